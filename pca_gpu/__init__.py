@@ -1,0 +1,26 @@
+"""Exact, streaming principal component analysis on the GPU and the CPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pca_gpu.estimator import PCA, load, plan
+    from pca_gpu.moments import Moments
+    from pca_gpu.sources.reading import read
+
+__version__ = "0.1.0"
+__all__ = ["PCA", "Moments", "load", "plan", "read"]
+
+_HOMES = {"PCA": "estimator", "load": "estimator", "plan": "estimator", "Moments": "moments", "read": "sources.reading"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported at first use, so that the command line answers --help without loading scikit-learn.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pca_gpu' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"pca_gpu.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

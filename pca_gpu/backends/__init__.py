@@ -1,0 +1,18 @@
+"""The devices that do the arithmetic."""
+
+from pca_gpu.backends.base import Backend
+
+
+class NoGpuError(RuntimeError):
+    """No GPU can be used. The message says what is missing and how to get it."""
+
+
+def open_backend(device: str, memory_limit: int | None = None) -> Backend:
+    """The back end for "cpu", "cuda" or "cuda:N"."""
+    if device == "cpu":
+        from pca_gpu.backends.cpu import CpuBackend
+
+        return CpuBackend(memory_limit)
+    from pca_gpu.backends.cuda import open_cuda
+
+    return open_cuda(int(device.removeprefix("cuda:")) if ":" in device else None, memory_limit)

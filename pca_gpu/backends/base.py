@@ -1,0 +1,116 @@
+"""What a solver may ask of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from pca_gpu.arrays import Array, Floats, Matrix
+from pca_gpu.backends.shifts import ShiftedSums
+from pca_gpu.blocks import Block
+from pca_gpu.moments import Moments
+
+Precision: TypeAlias = Literal["float32", "float64"]
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class Centring:
+    """The map ``((x - origin) - offset) * gain``, column by column, in float64."""
+
+    origin: Array
+    offset: Array
+    gain: Array
+
+    def moved(self, move: Callable[[Array], Array]) -> "Centring":
+        return Centring(move(self.origin), move(self.offset), move(self.gain))
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """The map ``(x - shift) @ matrix + bias``. All three are host arrays of the dtype to compute in."""
+
+    shift: Array
+    matrix: Array
+    bias: Array
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Round figures, per second, by which the plan compares devices and solvers."""
+
+    float32: float  # operations in matrix products
+    float64: float
+    eigh: float  # n**3 of an n x n eigendecomposition
+    host_bytes: float  # read from host memory
+    sparse: float | None  # multiply-adds on stored entries; None where sparse blocks become dense panels
+    latency: float  # seconds that the smallest pass takes
+
+
+class Backend(ABC):
+    """One device. Each call takes host data, or data on this device, of any real dtype and layout.
+
+    64-bit integers are shifted before they are rounded to float64. The same call gives the same bits.
+    """
+
+    name: str  # "cpu" or "cuda:0"
+    description: str  # for people: "cpu (16 threads)"
+    xp: Any  # numpy or cupy
+    memory: int  # bytes of working memory to stay within
+    rates: Rates
+    block_bytes: int  # how much input to hand over at a time
+    panel_bytes: int  # a good size for what `panel` returns
+
+    def active(self) -> AbstractContextManager[object]:
+        """The context in which to use this back end and its arrays. It may be entered again while it is open."""
+        return nullcontext()
+
+    @abstractmethod
+    def put(self, values: Matrix) -> Matrix:
+        """`values` where this back end reads them fastest: a dense array stays dense, and keeps its values."""
+
+    @abstractmethod
+    def fold(
+        self,
+        blocks: Iterable[Block],
+        start: Callable[[], State],
+        step: Callable[[State, Block], State],
+        max_rows: int,
+        state_bytes: int = 0,
+    ) -> list[State]:
+        """Pass every row through `step`, in pieces of at most `max_rows`, and return the state of each lane of work.
+
+        Lanes may run at the same time. `state_bytes` is the memory that one needs.
+        """
+
+    @abstractmethod
+    def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
+        """The scatter moments, on this device, of one or more blocks, none empty, with products in `precision`."""
+
+    @abstractmethod
+    def column_sums(self, piece: Block) -> ShiftedSums:
+        """One piece's sums, on this device, with no cross products. Safe to call from a `fold` step."""
+
+    @abstractmethod
+    def panel(self, piece: Block, centring: Centring, precision: Precision) -> Array:
+        """A new dense array on this device: the centred rows, each times the square root of its weight.
+
+        `centring` is on this device already. Safe to call from a `fold` step.
+        """
+
+    def normal_product(self, piece: Block, centring: Centring, vectors: Array) -> Array:
+        """``Z.T @ (Z @ vectors)`` for the piece's float64 panel ``Z``, with all arguments as for `panel`."""
+        panel = self.panel(piece, centring, "float64")
+        return panel.T @ (panel @ vectors)
+
+    @abstractmethod
+    def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
+        """Write the mapped rows to `out`, and say whether every result is finite.
+
+        `out` is C-contiguous, float32 or float64, on the host or on this device.
+        """
+
+    @abstractmethod
+    def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
+        """The eigenvalues, ascending, and eigenvectors, in columns, of a finite symmetric matrix, on the host."""

@@ -1,0 +1,42 @@
+"""The unit of streaming: some consecutive rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pca_gpu.arrays import Floats, Matrix, row_range
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows in their stored dtype and layout. They are never written to, and are valid until the next block is read."""
+
+    values: Matrix
+    start: int = 0  # where the first row stands in the whole input
+    weights: Floats | None = None  # always on the host
+    carried: Any = None  # a polars frame of the columns that are not features, for the output
+
+    def __len__(self) -> int:
+        return int(self.values.shape[0])
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + len(self))
+
+    @property
+    def total_weight(self) -> float:
+        return float(len(self) if self.weights is None else self.weights.sum())
+
+    def pieces(self, max_rows: int) -> Iterator["Block"]:
+        """The same rows, at most `max_rows` at a time."""
+        if 0 < len(self) <= max_rows:
+            yield self
+            return
+        for first in range(0, len(self), max_rows):
+            rows = slice(first, first + max_rows)
+            yield Block(
+                row_range(self.values, rows.start, rows.stop),
+                self.start + first,
+                None if self.weights is None else self.weights[rows],
+                None if self.carried is None else self.carried[rows],
+            )

@@ -1,0 +1,107 @@
+"""The count, mean and scatter of some rows: all that PCA needs, and exact under merging."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import sqrt
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from pca_gpu.arrays import Array, namespace
+
+Form: TypeAlias = Literal["scatter", "factor", "diagonal"]
+
+FLOAT64_NOISE = 1e-15  # what rounding leaves in a float64 scatter matrix, relative to its diagonal
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """The moments of some rows, in float64. The arrays are all on the host or all on one GPU.
+
+    Attributes
+    ----------
+    n_rows : int
+        How many rows were counted.
+    count : float
+        Their total weight.
+    origin, offset : arrays of shape (n_features,)
+        The mean is their sum. In two parts it keeps the digits that a large mean would round away.
+    spread : array
+        The scatter matrix ``S``, a factor ``R`` with ``R.T @ R == S``, or the diagonal of ``S``, as `form` says.
+    noise : array of shape (n_features,)
+        The estimated rounding error of ``S``, at the scale of its diagonal.
+    """
+
+    n_rows: int
+    count: float
+    origin: Array
+    offset: Array
+    spread: Array
+    noise: Array
+    form: Form = "scatter"
+
+    @property
+    def mean(self) -> Array:
+        return self.origin + self.offset
+
+    @property
+    def scatter(self) -> Array:
+        """The sum of the outer products of the centred rows."""
+        if self.form == "diagonal":
+            raise ValueError("These moments hold no cross products. Fit with svd_solver='covariance_eigh'.")
+        return self.spread.T @ self.spread if self.form == "factor" else self.spread
+
+    @property
+    def squares(self) -> Array:
+        """Each column's sum of squares about its mean."""
+        if self.form == "factor":
+            return (self.spread * self.spread).sum(axis=0)
+        return namespace(self.spread).maximum(self.spread.diagonal() if self.form == "scatter" else self.spread, 0.0)
+
+    def variance(self, ddof: float = 1) -> Array:
+        return self.squares / (self.count - ddof)
+
+    def covariance(self, ddof: float = 1) -> Array:
+        return self.scatter / (self.count - ddof)
+
+    def correlation(self) -> Array:
+        """The correlation matrix. A constant column has 0 throughout."""
+        norms = np.sqrt(self.squares)
+        norms[norms == 0] = np.inf
+        return np.clip(self.scatter / norms / norms[:, None], -1, 1)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows together (Chan's update). Neither is changed."""
+        if len(other.origin) != len(self.origin):
+            raise ValueError(f"Cannot merge moments of {len(self.origin)} and of {len(other.origin)} columns.")
+        heavy, light = (self, other) if self.count >= other.count else (other, self)
+        count = heavy.count + light.count
+        step = (light.origin - heavy.origin) + (light.offset - heavy.offset)
+        between = step * sqrt(heavy.count * light.count / count)
+        noise = heavy.noise + light.noise
+        form = heavy.form if heavy.form == light.form else "scatter"
+        if form == "diagonal":
+            spread = heavy.spread + light.spread + between * between
+        elif form == "factor":
+            xp = namespace(between)
+            spread = xp.linalg.qr(xp.concatenate([heavy.spread, light.spread, between[None]]), mode="r")
+        else:
+            spread = between[:, None] * between
+            spread += heavy.scatter
+            spread += light.scatter
+            noise = namespace(noise).maximum(noise, FLOAT64_NOISE * spread.diagonal())
+        origin, offset = split_sum(heavy.origin, heavy.offset + step * (light.count / count))
+        return Moments(heavy.n_rows + light.n_rows, count, origin, offset, spread, noise, form)
+
+    def moved(self, move: Callable[[Array], Array]) -> "Moments":
+        """The same moments, with each array passed through `move`, to or from a device."""
+        return replace(
+            self, origin=move(self.origin), offset=move(self.offset), spread=move(self.spread), noise=move(self.noise)
+        )
+
+
+def split_sum(first: Array, second: Array) -> tuple[Array, Array]:
+    """The rounded sum, and exactly what the rounding lost (Knuth's two-sum)."""
+    total = first + second
+    from_second = total - first
+    return total, (first - (total - from_second)) + (second - from_second)

@@ -1,0 +1,79 @@
+"""Dense arrays in host or GPU memory, and memory maps."""
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from pca_gpu.arrays import Array, Matrix, on_device, to_dense, to_host
+from pca_gpu.blocks import Block
+from pca_gpu.sources.base import Source
+
+
+def check_matrix(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse what is not a 2-D array of real numbers."""
+    if dtype.kind == "c":
+        raise ValueError("Complex data not supported. Pass np.hstack([X.real, X.imag]), or np.abs(X).")
+    if dtype.kind not in "biuf":
+        raise ValueError(f"PCA needs numbers, but the data has dtype {dtype}. Pass only numeric columns.")
+    if len(shape) < 2:
+        raise ValueError(
+            f"Expected 2D array, got {len(shape)}D array instead. Reshape your data with X.reshape(-1, 1) "
+            "if it has a single feature, or X.reshape(1, -1) if it is a single sample."
+        )
+    if len(shape) > 2:
+        raise ValueError(
+            f"Expected 2D array, got shape {shape}. Pass X.reshape(-1, {shape[-1]}) if the last axis holds the "
+            "features, or X.reshape(len(X), -1) if each item, such as an image, is one sample."
+        )
+    if shape[1] == 0:
+        raise ValueError(f"Found array with 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+
+
+class ArraySource(Source):
+    """A matrix whose blocks are views of it."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        check_matrix(matrix.shape, matrix.dtype)
+        self.matrix: Matrix = matrix
+        self.n_rows, self.n_features = matrix.shape
+        self.dtype = matrix.dtype
+        if on_device(matrix):
+            self.device = f"cuda:{matrix.device.id}"
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return Block(self.matrix).pieces(max_rows)
+
+    def sample(self, n_rows: int) -> Array:
+        return to_dense(to_host(self.matrix[:: max(1, self.matrix.shape[0] // n_rows)][:n_rows]))
+
+
+class MemmapSource(ArraySource):
+    """A mapped file. Pages are handed back after each block, so the process does not grow to the file's size."""
+
+    def __init__(self, mapped: np.memmap) -> None:
+        super().__init__(np.asarray(mapped))
+        self.paths = (Path(mapped.filename),) if mapped.filename else ()
+        owner: object = mapped
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        # A copy-on-write map holds the caller's changes nowhere but in its pages.
+        self._pages = owner if isinstance(owner, mmap.mmap) and mapped.mode != "c" else None
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        for block in super().blocks(max_rows):
+            yield block
+            self.release()
+
+    def sample(self, n_rows: int) -> Array:
+        # Touching one row maps many pages around it, so read a few runs and let each go.
+        runs = []
+        for block in Block(self.matrix).pieces(max(1, -(-len(self.matrix) // 16))):
+            runs.append(block.values[: -(-n_rows // 16)].copy())
+            self.release()
+        return np.concatenate(runs)
+
+    def release(self) -> None:
+        if self._pages is not None and hasattr(mmap, "MADV_DONTNEED"):
+            self._pages.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,67 @@
+"""What the engine may ask of an input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pca_gpu.arrays import Array, Matrix, to_dense, to_host
+from pca_gpu.blocks import Block
+
+Result = TypeVar("Result")
+
+
+class Source(ABC):
+    """Rows of real numbers, in blocks. A missing value is NaN. Making a source reads little or nothing."""
+
+    n_features: int
+    dtype: np.dtype  # as stored: it sets the accuracy aimed at and the dtype of scores
+    n_rows: int | None = None  # None until read
+    feature_names: tuple[str, ...] | None = None
+    unused_columns: tuple[str, ...] = ()
+    paths: tuple[Path, ...] = ()  # the files behind it, which no output may replace
+    matrix: Matrix | None = None  # all of the data, where any rows or columns can be sliced from it
+    density: float | None = None  # the share of cells stored, if blocks are sparse
+    device: str = "cpu"  # where blocks are: "cpu" or "cuda:N"
+    rereadable: bool = True
+    partitioned: bool = False  # whether `reduce` and `map_rows` run on other machines
+    bytes_per_second: float = float("inf")  # a round figure for how fast blocks are made
+
+    @abstractmethod
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        """Every row in order, in blocks of at most `max_rows`."""
+
+    @property
+    def expected_rows(self) -> int | None:
+        """The number of rows, or a guess that is good enough to plan by."""
+        return self.n_rows
+
+    def sample(self, n_rows: int) -> Array:
+        """About `n_rows` rows as a dense host array, spread out where that is cheap. Only if `rereadable`."""
+        for block in self.blocks(n_rows):
+            return to_dense(to_host(block.values))
+        return np.empty((0, self.n_features))
+
+    def locate(self, row: int, column: int) -> str:
+        """Where a cell is, in the user's terms."""
+        name = repr(self.feature_names[column]) if self.feature_names else column
+        return f"row {row}, column {name}"
+
+    def select(self, names: Sequence[str]) -> "Source | None":
+        """This input with exactly these features, in this order; None if its columns are not matched by name."""
+        return None
+
+    def active(self) -> AbstractContextManager[object]:
+        """The context in which to read: for GPU arrays, one that orders our work after their owner's."""
+        return nullcontext()
+
+    def reduce(self, task: Callable[["Source"], Result], merge: Callable[[Result, Result], Result]) -> Result:
+        """Run `task` on each partition, where it lives, and merge the results in a fixed order."""
+        return task(self)
+
+    def map_rows(self, task: Callable[["Source"], Array], n_columns: int, dtype: np.dtype) -> Any:
+        """Run `task`, which gives a row for each row, on each partition. The result is of the caller's kind."""
+        return task(self)
