@@ -22,6 +22,9 @@ class Source(ABC):
     n_rows: int | None = None  # None until read
     feature_names: tuple[str, ...] | None = None
     unused_columns: tuple[str, ...] = ()
+    vector_column: str | None = None  # the list column that holds the features, if one does
+    is_table: bool = False  # whether it has named columns, as a CSV or Parquet file does
+    notes: tuple[str, ...] = ()  # how it was understood, for a summary
     paths: tuple[Path, ...] = ()  # the files behind it, which no output may replace
     matrix: Matrix | None = None  # all of the data, where any rows or columns can be sliced from it
     density: float | None = None  # the share of cells stored, if blocks are sparse
@@ -53,6 +56,14 @@ class Source(ABC):
     def select(self, names: Sequence[str]) -> "Source | None":
         """This input with exactly these features, in this order; None if its columns are not matched by name."""
         return None
+
+    def carrying(self) -> "Source":
+        """This input with its other columns in each block's `carried`."""
+        return self
+
+    def shards(self) -> list["Source"]:
+        """One source for each file, with rows counted from 0."""
+        return [self]
 
     def active(self) -> AbstractContextManager[object]:
         """The context in which to read: for GPU arrays, one that orders our work after their owner's."""
