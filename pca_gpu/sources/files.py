@@ -1,0 +1,130 @@
+"""One or more files as one input."""
+
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.arrays import Array, Matrix
+from pca_gpu.blocks import Block
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.prefetch import prefetched
+
+SAMPLED_FILES = 4
+
+
+class Files(Source):
+    """The rows of each part in turn, read ahead on a thread. A part must not reuse the memory of its blocks."""
+
+    def __init__(self, parts: Sequence[Source], na_numbers: Sequence[float] = (), doubt: str | None = None) -> None:
+        first = parts[0]
+        for part in parts:
+            if part.n_features != first.n_features:
+                raise ValueError(
+                    f"{part.paths[0]} has {part.n_features} features, but {first.paths[0]} has {first.n_features}."
+                )
+        self.parts, self.na_numbers = list(parts), na_numbers
+        self.n_features, self.feature_names = first.n_features, first.feature_names
+        self.vector_column, self.is_table, self.density = first.vector_column, first.is_table, first.density
+        self.dtype = np.result_type(*{part.dtype for part in parts})
+        if na_numbers and self.dtype.kind != "f":
+            self.dtype = np.dtype(np.float64)
+        counts = [part.n_rows for part in parts if part.n_rows is not None]
+        self.n_rows = sum(counts) if len(counts) == len(parts) else None
+        self.unused_columns = tuple(dict.fromkeys(name for part in parts for name in part.unused_columns))
+        self.notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
+        self.paths = tuple(path for part in parts for path in part.paths)
+        self.bytes_per_second = min(part.bytes_per_second for part in parts)
+        self._doubt = doubt
+        self._carried: Any = None  # an empty frame with the carried columns of all parts
+        self._rows_read: dict[int, int] = {}
+
+    @property
+    def expected_rows(self) -> int:
+        return sum(part.expected_rows or 0 for part in self.parts)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        self._warn()
+        return prefetched(self._read(max_rows))
+
+    def sample(self, n_rows: int) -> Array:
+        self._warn()
+        filled = [part for part in self.parts if part.expected_rows] or self.parts
+        chosen = filled[:: -(-len(filled) // SAMPLED_FILES)]
+        return np.concatenate([self._conform(part.sample(-(-n_rows // len(chosen)))) for part in chosen])
+
+    def locate(self, row: int, column: int) -> str:
+        for index, part in enumerate(self.parts[:-1]):
+            count = self._rows_read.get(index, part.n_rows)
+            if count is None:
+                count = _count_past(part, row)
+            if row < count:
+                return part.locate(row, column)
+            row -= count
+        return self.parts[-1].locate(row, column)
+
+    def select(self, names: Sequence[str]) -> Source | None:
+        if not any(part.is_table for part in self.parts):
+            return None
+        parts = [selected for part in self.parts if (selected := part.select(names)) is not None]
+        if len(parts) < len(self.parts):
+            return None
+        files = Files(parts, self.na_numbers)
+        return files if self._carried is None else files.carrying()
+
+    def carrying(self) -> Source:
+        if not self.is_table:
+            return self
+        from pca_gpu.sources.table import common_carried
+
+        files = Files([part.carrying() for part in self.parts], self.na_numbers, self._doubt)
+        files._carried = common_carried(files.parts)
+        return files
+
+    def shards(self) -> list[Source]:
+        self._warn()
+        shards = [Files([part], self.na_numbers) for part in self.parts]
+        return [shard if self._carried is None else shard.carrying() for shard in shards]
+
+    def _warn(self) -> None:
+        # Not when opening: the doubt is about columns that `select` may yet replace with a model's.
+        doubt, self._doubt = self._doubt, None
+        if doubt:
+            warnings.warn(doubt, stacklevel=3)
+
+    def _read(self, max_rows: int) -> Generator[Block, None, None]:
+        start = 0
+        for index, part in enumerate(self.parts):
+            first = start
+            for block in part.blocks(max_rows):
+                yield replace(block, values=self._conform(block.values), start=start, carried=self._align(block))
+                start += len(block)
+            self._rows_read[index] = start - first
+
+    def _conform(self, values: Matrix) -> Matrix:
+        """Values in the common dtype, with marks such as -999 as NaN. Wide integers keep their digits."""
+        if self.na_numbers:
+            marks = np.array(self.na_numbers, values.dtype if values.dtype.kind == "f" else np.float64)
+            if (missing := np.isin(values, marks)).any():
+                values = np.where(missing, np.nan, values)
+        is_wide_integer = values.dtype.kind in "iu" and values.dtype.itemsize == 8
+        return values if is_wide_integer else values.astype(self.dtype, copy=False)
+
+    def _align(self, block: Block) -> Any:
+        if self._carried is None or not self._carried.width:
+            return None
+        from pca_gpu.sources.table import aligned
+
+        return aligned(block.carried, self._carried, len(block))
+
+
+def _count_past(part: Source, row: int) -> int:
+    """The rows of a part, counting no further than needed to tell whether `row` is among them."""
+    count = 0
+    for block in part.blocks(2**20):
+        count += len(block)
+        if count > row:
+            break
+    return count

@@ -1,0 +1,11 @@
+"""One file format a module. Each has `open_file(path, options) -> Source` and `OPTIONS`, the options it takes."""
+
+MODULES = {
+    ".npy": "npy",
+    **dict.fromkeys([".csv", ".tsv", ".tab", ".txt", ".dat", ".data"], "csv"),
+    **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], "arrow"),
+    **dict.fromkeys([".h5", ".hdf5", ".hdf"], "hdf5"),
+    ".zarr": "zarr",
+}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # of text, by the standard library's modules

@@ -1,0 +1,39 @@
+"""A matrix in an HDF5 file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pca_gpu.extras import require
+from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.stored import StoredArray, choose_dataset, naming
+
+OPTIONS = ("dataset", "na_values")
+
+
+def open_file(path: Path, options: ReadOptions) -> "Hdf5File":
+    h5py = require("h5py", "hdf5")
+    with naming(path, OSError), h5py.File(path, "r") as file:
+        names: list[str] = []
+        file.visit(names.append)
+        if options.dataset:
+            names.append(options.dataset.strip("/"))  # visiting passes over links
+        arrays = {name: file[name] for name in names if isinstance(file.get(name), h5py.Dataset)}
+        if options.dataset is None and any("pandas_type" in array.parent.attrs for array in arrays.values()):
+            # pandas splits a frame by dtype, so its one matrix may be only some of the columns.
+            raise ValueError(f"{path} holds a pandas frame. Pass pandas.read_hdf(path), or save it as Parquet.")
+        dataset = choose_dataset(arrays, options.dataset, path)
+    return Hdf5File(path, dataset)
+
+
+class Hdf5File(StoredArray):
+    def __init__(self, path: Path, dataset: str) -> None:
+        self.dataset = dataset
+        self.notes = (f"dataset {dataset!r}",)
+        super().__init__(path)
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        with require("h5py", "hdf5").File(self.paths[0], "r") as file:
+            yield file[self.dataset]

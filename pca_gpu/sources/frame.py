@@ -1,0 +1,163 @@
+"""Bare data frames, all of whose columns are features."""
+
+import sys
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from pca_gpu.arrays import Array
+from pca_gpu.blocks import Block
+from pca_gpu.sources.array import ArraySource, check_matrix
+from pca_gpu.sources.base import Source
+
+BLOCK_CELLS = 2**22  # what is converted at a time; a frame this small is converted whole
+SAMPLED_RUNS = 4
+
+
+def frame_source(frame: Any) -> Source:
+    """A pandas or polars frame, lazy or not, or an Arrow table."""
+    pandas = sys.modules.get("pandas")
+    source: Source
+    if pandas is not None and isinstance(frame, pandas.DataFrame):
+        names = frame.columns.tolist()
+        matrix = _pandas_matrix(frame)
+        source = PandasSource(frame) if matrix is None else ArraySource(matrix)
+    else:
+        frame = nw.from_native(frame)
+        source = LazySource(frame) if isinstance(frame, nw.LazyFrame) else EagerSource(frame)
+        names = source.names
+    if set(map(type, names)) <= {str, np.str_}:
+        source.feature_names = tuple(names)
+    return source
+
+
+def _pandas_matrix(frame: Any) -> Array | None:
+    """The frame as an array of numbers, if that is a view or a small copy."""
+    if frame.size > BLOCK_CELLS and not np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:1].to_numpy()):
+        return None
+    matrix = frame.to_numpy()
+    return matrix if matrix.dtype.kind in "biuf" else None
+
+
+def _not_numeric(name: object, found: object) -> ValueError:
+    return ValueError(
+        f"Column {name!r} is not numeric ({found}). Pass only numeric columns, or pass pca_gpu.read(frame) "
+        "to leave out text, dates and identifiers."
+    )
+
+
+class ConvertedSource(Source):
+    """A frame whose rows are copied into an array, a block at a time."""
+
+    bytes_per_second = 3e9
+
+    def __init__(self, frame: Any, dtypes: Sequence[np.dtype]) -> None:
+        self.frame = frame
+        self.n_features = len(dtypes)
+        self.stored = np.result_type(*set(dtypes)) if dtypes else np.dtype(np.float64)
+        check_matrix((0, self.n_features), self.stored)
+        # Any block may have a null, and so be floats; integers without one stay as they are, to keep their digits.
+        self.dtype = self.stored if self.stored.kind == "f" else np.dtype(np.float64)
+        self.step = max(1, BLOCK_CELLS // self.n_features)
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> Array: ...
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        step = min(max_rows, self.step)
+        for start in range(0, len(self.frame), step):
+            yield Block(self.rows(start, start + step), start)
+
+    def sample(self, n_rows: int) -> Array:
+        stride = max(1, -(-len(self.frame) // SAMPLED_RUNS))
+        length = min(stride, -(-n_rows // SAMPLED_RUNS))
+        return np.concatenate([self.rows(at, at + length) for at in range(0, len(self.frame) or 1, stride)])
+
+
+class PandasSource(ConvertedSource):
+    def __init__(self, frame: Any) -> None:
+        dtypes = [self._numpy_dtype(name, dtype) for name, dtype in frame.dtypes.items()]
+        super().__init__(frame, dtypes)
+        self.n_rows = len(frame)
+        self.is_plain = all(isinstance(dtype, np.dtype) and dtype.kind != "O" for dtype in frame.dtypes)
+
+    @staticmethod
+    def _numpy_dtype(name: object, dtype: Any) -> np.dtype:
+        if dtype.kind in "mM":
+            raise _not_numeric(name, dtype)
+        plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+        # Objects and categories may be numbers, which converting them will show.
+        return plain if isinstance(plain, np.dtype) and plain.kind in "biufc" else np.dtype(np.float64)
+
+    def rows(self, start: int, stop: int) -> Array:
+        rows = self.frame.iloc[start:stop]
+        if self.is_plain:
+            return rows.to_numpy(self.stored)
+        values = np.empty(rows.shape, self.dtype if rows.isna().any(axis=None) else self.stored, order="F")
+        missing = {"na_value": np.nan} if values.dtype.kind == "f" else {}
+        for index, (name, column) in enumerate(rows.items()):
+            try:
+                values[:, index] = column.to_numpy(values.dtype, **missing)
+            except (TypeError, ValueError) as error:
+                raise _not_numeric(name, error) from None
+        return values
+
+
+class NarwhalsSource(ConvertedSource):
+    def __init__(self, frame: Any) -> None:
+        schema = frame.collect_schema()
+        self.names = schema.names()
+        super().__init__(frame, [self._numpy_dtype(name, dtype) for name, dtype in schema.items()])
+        # Booleans with nulls, and decimals, would become Python objects.
+        self.casts = [
+            nw.col(name).cast(nw.UInt8 if dtype == nw.Boolean else nw.Float64)
+            for name, dtype in schema.items()
+            if dtype in (nw.Boolean, nw.Decimal, nw.Int128, nw.UInt128)
+        ]
+
+    @staticmethod
+    def _numpy_dtype(name: str, dtype: Any) -> np.dtype:
+        if dtype == nw.Boolean:
+            return np.dtype(np.uint8)
+        if not dtype.is_numeric():
+            raise _not_numeric(name, dtype)
+        return np.dtype(np.float64 if dtype in (nw.Decimal, nw.Int128, nw.UInt128) else str(dtype).lower())
+
+    def convert(self, rows: Any) -> Array:
+        values = (rows.with_columns(self.casts) if self.casts else rows).to_numpy()
+        return values.astype(self.dtype, copy=False) if values.dtype.kind == "f" else values
+
+
+class EagerSource(NarwhalsSource):
+    def __init__(self, frame: Any) -> None:
+        super().__init__(frame)
+        self.n_rows = len(frame)
+
+    def rows(self, start: int, stop: int) -> Array:
+        return self.convert(self.frame[start:stop])
+
+
+class LazySource(NarwhalsSource):
+    """A polars query, run again for each pass."""
+
+    bytes_per_second = 5e8
+
+    def __init__(self, frame: Any) -> None:
+        if not frame.implementation.is_polars():
+            raise ValueError(f"Lazy {frame.implementation} frames cannot be streamed. Pass Arrow or Parquet data.")
+        super().__init__(frame)
+
+    def rows(self, start: int, stop: int) -> Array:
+        return self.convert(nw.from_native(self.frame.to_native().slice(start, stop - start).collect()))
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        start = 0
+        for batch in self.frame.to_native().collect_batches(chunk_size=self.step):
+            yield from Block(self.convert(nw.from_native(batch)), start).pieces(max_rows)
+            start += len(batch)
+
+    def sample(self, n_rows: int) -> Array:
+        return self.rows(0, n_rows)

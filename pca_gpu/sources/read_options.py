@@ -1,0 +1,71 @@
+"""How the user wants files read."""
+
+import codecs
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from itertools import islice
+
+
+def option(name: str) -> str:
+    """An option as Python and the command line spell it."""
+    return f"`{name}` (--{name.replace('_', '-')})"
+
+
+def listing(names: Iterable[object], most: int = 6) -> str:
+    """The first few names, quoted so that no control character reaches a terminal."""
+    first = [repr(name) for name in islice(names, most + 1)]
+    return ", ".join(first[:most] + ["..."] * (len(first) > most))
+
+
+def as_words(given: object) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    return tuple(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else (str(given),)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The arguments of `read`, which describes them."""
+
+    columns: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    dataset: str | None = None
+    na_values: tuple[str, ...] = ()
+    header: bool | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    skip_rows: int = 0
+
+    def __post_init__(self) -> None:
+        if not (self.header is None or isinstance(self.header, bool)):
+            raise ValueError(f"`header` must be True, False or None (work it out), not {self.header!r}.")
+        if self.separator is not None and (len(self.separator.encode()) != 1 or self.separator in '"\r\n'):
+            raise ValueError(f"`separator` must be one ASCII character, such as ';', not {self.separator!r}.")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"`decimal` must be '.' or ',', not {self.decimal!r}.")
+        if not isinstance(self.skip_rows, int) or self.skip_rows < 0:
+            raise ValueError(f"{option('skip_rows')} must be a number of lines, not {self.skip_rows!r}.")
+        if len(set(self.columns)) < len(self.columns):
+            raise ValueError("`columns` names a column twice.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"Unknown `encoding` {self.encoding!r}. Try 'cp1252' or 'utf-16'.") from None
+
+    def allow(self, names: Iterable[str], label: str) -> None:
+        """Refuse the options that an input would otherwise ignore."""
+        for field in fields(self):
+            if field.name not in names and getattr(self, field.name) != field.default:
+                raise ValueError(f"{option(field.name)} does not apply to {label}.")
+
+    @property
+    def na_numbers(self) -> list[float]:
+        """The missing-value marks that are numbers, such as -999, which match however they are spelled."""
+        numbers = []
+        for word in self.na_values:
+            try:
+                numbers.append(float(word.replace(",", ".")))
+            except ValueError:
+                continue
+        return numbers

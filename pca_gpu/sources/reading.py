@@ -1,0 +1,99 @@
+"""`read`: files, or a data frame, as an input for PCA."""
+
+import os
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.files import Files
+from pca_gpu.sources.formats import MODULES
+from pca_gpu.sources.formats.npy import NpyFile
+from pca_gpu.sources.paths import find_files, format_of
+from pca_gpu.sources.read_options import ReadOptions, as_words
+
+
+def read(
+    path_or_frame: Any,
+    *,
+    columns: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    dataset: str | None = None,
+    na_values: str | float | Iterable[str | float] | None = None,
+    header: bool | None = None,
+    separator: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    skip_rows: int | None = 0,
+) -> Source:
+    """Open data for `PCA.fit` or `PCA.transform`, which stream it in bounded memory.
+
+    Parameters
+    ----------
+    path_or_frame : path, glob, folder, list of these, or data frame
+        Files are .npy, CSV, TSV, Parquet, Arrow, HDF5 or Zarr. Those of a glob or folder are read in natural
+        order (2 before 10), and a list in the order given. Tables are matched by column name.
+    columns : str or list of str, optional
+        The features. By default a table's vector column, or else its numeric columns, less identifiers and labels.
+    exclude : str or list of str, optional
+        Columns that are not features. They are carried to the output with the other unused ones.
+    dataset : str, optional
+        Which array of an HDF5 file or Zarr group, if it has several.
+    na_values : str, number or list of these, optional
+        Words or numbers that mean a missing value, besides an empty cell, NA, N/A, NaN and null.
+    header : bool, optional
+        Whether the first row of a text file holds names. By default this is worked out.
+    separator, decimal : str, optional
+        The field separator and the decimal mark of a text file. By default they are worked out.
+    encoding : str, default "utf-8"
+        The encoding of a text file.
+    skip_rows : int, default 0
+        Lines to skip at the top of a text file.
+    """
+    options = ReadOptions(
+        columns=as_words(columns),
+        exclude=as_words(exclude),
+        dataset=dataset,
+        na_values=as_words(na_values),
+        header=header,
+        separator="\t" if separator == r"\t" else separator,  # as a shell passes it
+        decimal=decimal,
+        encoding=encoding,
+        skip_rows=skip_rows or 0,
+    )
+    if columns is not None and not options.columns:
+        raise ValueError("`columns` is empty. Name the features, or leave it out to use the numeric columns.")
+    parts = _open_all(path_or_frame, options)
+    if any(part.is_table for part in parts):
+        from pca_gpu.sources.columns import choose_features
+
+        tables, doubt = choose_features(parts, options)
+        return Files(tables, options.na_numbers, doubt)
+    if len(parts) == 1 and isinstance(parts[0], NpyFile) and not options.na_values:
+        return parts[0].mapped()
+    return Files(parts, options.na_numbers)
+
+
+def _open_all(given: Any, options: ReadOptions) -> list[Source]:
+    if isinstance(given, str | os.PathLike):
+        given = [given]
+    if not isinstance(given, list | tuple):
+        from pca_gpu.sources.frame_table import open_frame
+
+        return [open_frame(given, options)]
+    if not given or not all(isinstance(item, str | os.PathLike) and item != "" for item in given):
+        raise ValueError("`read` takes a path, a glob, a folder, a list of these, or a data frame.")
+    return [_open_file(path, options) for item in given for path in find_files(item)]
+
+
+def _open_file(path: Path, options: ReadOptions) -> Source:
+    name = format_of(path) or ("csv" if options.separator else None)
+    if name is None:
+        raise ValueError(
+            f"{path} is not of a known format ({', '.join(MODULES)}). "
+            "Save it as one of these or, if it is a text table, give its `separator` (--separator)."
+        )
+    module = import_module(f"pca_gpu.sources.formats.{name}")
+    options.allow(module.OPTIONS, str(path))
+    return module.open_file(path.absolute(), options)

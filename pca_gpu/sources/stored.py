@@ -1,0 +1,93 @@
+"""What the array formats share: a matrix in a file, read a run of rows at a time."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.arrays import Array
+from pca_gpu.blocks import Block
+from pca_gpu.sources.array import check_matrix
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.read_options import listing
+
+BLOCK_BYTES = 32 * 2**20
+LARGEST_BLOCK_BYTES = 128 * 2**20
+SAMPLED_RUNS = 4
+
+
+def choose_dataset(arrays: Mapping[str, Any], dataset: str | None, path: Path) -> str:
+    """The name of the array to read from a file that can hold many."""
+    matrices = [name for name, array in arrays.items() if array.ndim == 2 and array.dtype.kind in "biuf"]
+    if dataset is not None:
+        if dataset.strip("/") in arrays:
+            return dataset.strip("/")
+        raise ValueError(f"{path} has no dataset {dataset!r}. It has {listing(matrices or arrays) or 'none'}.")
+    if len(matrices) == 1:
+        return matrices[0]
+    if matrices:
+        raise ValueError(f"{path} has several matrices: {listing(matrices)}. Choose one with `dataset` (--dataset).")
+    raise ValueError(f"{path} has no 2-D array of numbers. Its arrays: {listing(arrays) or 'none'}.")
+
+
+@contextmanager
+def naming(place: object, *errors: type[Exception]) -> Iterator[None]:
+    """Turn a library's complaint about a file into an error that says which file."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except errors as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise ValueError(f"{place} cannot be read; it may be truncated or damaged ({reason}).") from error
+
+
+class StoredArray(Source):
+    """The file is open only while it is read, so thousands of shards can be held, and pickled."""
+
+    bytes_per_second = 1e9
+    n_rows: int
+    damage: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, RuntimeError)
+
+    def __init__(self, path: Path) -> None:
+        self.paths = (path,)
+        with naming(path, *self.damage), self.opened() as array:
+            shape, self.dtype = array.shape, np.dtype(array.dtype)
+            self._chunk_rows = (getattr(array, "chunks", None) or (1,))[0]
+        try:
+            check_matrix(shape, self.dtype)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        self.n_rows, self.n_features = shape
+
+    @abstractmethod
+    def opened(self) -> AbstractContextManager[Any]:
+        """The array, which has a shape and a dtype and can be sliced."""
+
+    def rows(self, start: int, stop: int) -> Array:
+        with self.opened() as array:
+            return array[start:stop]
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        row_bytes = self.n_features * self.dtype.itemsize
+        step = max(1, BLOCK_BYTES // row_bytes)
+        # Whole chunks, so that each is decompressed once, unless they are too tall to hold.
+        step = max(1, step // self._chunk_rows) * self._chunk_rows
+        step = max(1, min(step, LARGEST_BLOCK_BYTES // row_bytes))
+        for start in range(0, self.n_rows, step):
+            yield from Block(self._checked_rows(start, start + step), start).pieces(max_rows)
+
+    def sample(self, n_rows: int) -> Array:
+        stride = max(1, -(-self.n_rows // SAMPLED_RUNS))
+        length = min(stride, -(-n_rows // SAMPLED_RUNS))
+        return np.concatenate([self._checked_rows(at, at + length) for at in range(0, self.n_rows or 1, stride)])
+
+    def locate(self, row: int, column: int) -> str:
+        return f"{self.paths[0]}, {super().locate(row, column)}"
+
+    def _checked_rows(self, start: int, stop: int) -> Array:
+        with naming(f"{self.paths[0]}, from row {start},", *self.damage):
+            return self.rows(start, stop)
