@@ -1,0 +1,198 @@
+"""The `Backend` for one NVIDIA GPU. It computes on CuPy's current stream."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import cupy
+import numpy as np
+from scipy.sparse import issparse
+
+from pca_gpu.arrays import Array, Floats, Matrix, on_device
+from pca_gpu.backends.base import Affine, Backend, Centring, Precision, State
+from pca_gpu.backends.cuda import blas, eigen, gram, launches
+from pca_gpu.backends.cuda.card import Card
+from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
+from pca_gpu.backends.cuda.transfers import Transfers
+from pca_gpu.backends.cuda.variants import device_dtype
+from pca_gpu.backends.shifts import ShiftedSums, assemble, choose_shift
+from pca_gpu.blocks import Block
+from pca_gpu.moments import Moments
+
+SHARE_OF_FREE_MEMORY = 0.8
+TRANSFER_BYTES = 32 << 20
+BLOCK_BYTES = 128 << 20
+PANEL_BYTES = 512 << 20
+SMALL_BYTES = 1 << 20  # CuPy's own copy does for these
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.transfers: dict[int, Transfers] = {}  # by GPU
+        self.active: set[int] = set()
+
+
+_thread = _ThreadState()
+
+
+class CudaBackend(Backend):
+    xp = cupy
+
+    def __init__(self, card: Card, memory_limit: int | None) -> None:
+        self.card = card
+        self.name = f"cuda:{card.index}"
+        self.description = f"{self.name} ({card.name}, {card.total_bytes / 2**30:.0f} GiB)"
+        self.rates = card.rates
+        self._memory_limit = memory_limit
+        self._affines: WeakKeyDictionary[Affine, tuple[Array, Array, Array]] = WeakKeyDictionary()
+
+    # Asking how much memory is free starts a CUDA context, which a plan that chooses the CPU should not pay for.
+    @cached_property
+    def memory(self) -> int:  # type: ignore[override]
+        free = int(SHARE_OF_FREE_MEMORY * self.card.free_bytes())
+        return free if self._memory_limit is None else min(free, self._memory_limit)
+
+    @cached_property
+    def block_bytes(self) -> int:  # type: ignore[override]
+        return self._share(4, BLOCK_BYTES)
+
+    @cached_property
+    def panel_bytes(self) -> int:  # type: ignore[override]
+        return self._share(8, PANEL_BYTES)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this GPU current. Leaving the outermost context waits for it, so any stream may read the results."""
+        index = self.card.index
+        outermost = index not in _thread.active
+        with cupy.cuda.Device(index):
+            if index not in _thread.transfers:
+                _thread.transfers[index] = Transfers()
+            finished = False
+            try:
+                _thread.active.add(index)
+                yield
+                finished = True
+            except cupy.cuda.memory.OutOfMemoryError as error:
+                raise MemoryError(
+                    f"{self.description} ran out of memory. Free some of it, pass a smaller memory_limit so that "
+                    f'the work is planned within what is free, or pass device="cpu". ({error})'
+                ) from error
+            finally:
+                if outermost:
+                    _thread.active.discard(index)
+                if outermost or not finished:
+                    _thread.transfers[index].settle()
+
+    def put(self, values: Matrix) -> Matrix:
+        if issparse(values) or on_device(values):
+            return values
+        dtype = device_dtype(values.dtype)
+        with self.active():
+            if values.nbytes <= SMALL_BYTES or values.ndim != 2:
+                return cupy.asarray(values.astype(dtype, copy=False))
+            copy = cupy.empty(values.shape, dtype, "F" if launches.is_column_major(values) else "C")
+            self._feeder().feed(Block(values), lambda piece: copy.__setitem__(piece.rows, piece.values), 0)
+            return copy
+
+    def fold(
+        self,
+        blocks: Iterable[Block],
+        start: Callable[[], State],
+        step: Callable[[State, Block], State],
+        max_rows: int,
+        state_bytes: int = 0,
+    ) -> list[State]:
+        with self.active():
+            state = start()
+            for block in blocks:
+                for piece in block.pieces(max_rows):
+                    state = step(state, piece)
+            return [state]
+
+    def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
+        with self.active():
+            feeder, parts, products, used = self._feeder(), [], None, set()
+            for block in blocks:
+                n_columns = block.values.shape[1]
+                if products is None:
+                    products = cupy.zeros((n_columns, n_columns))
+                real = gram.precision_for(self.card, block, precision)
+                used.add(real)
+                shift, sums = self.put(choose_shift(block, real)), cupy.zeros((2, n_columns))
+                gram.add_block(feeder, block, shift, np.dtype(real), products, sums)
+                parts.append(ShiftedSums(len(block), block.total_weight, shift, sums[0], sums[1]))
+            launches.mirror(products)
+            return assemble(parts, products, "float32" if "float32" in used else "float64")
+
+    def column_sums(self, piece: Block) -> ShiftedSums:
+        with self.active():
+            shift, sums = self.put(choose_shift(piece)), cupy.zeros((2, piece.values.shape[1]))
+
+            def add(part: Piece) -> None:
+                launches.add_slabs(launches.centre(self.card, part.values, shift, roots=part.roots, summed=True), sums)
+
+            self._feeder().feed(piece, add, 0)
+            return ShiftedSums(len(piece), piece.total_weight, shift, sums[0], sums[1])
+
+    def panel(self, piece: Block, centring: Centring, precision: Precision) -> Array:
+        with self.active():
+            column_major = not issparse(piece.values) and launches.is_column_major(piece.values)
+            panel = cupy.empty(piece.values.shape, precision, "F" if column_major else "C")
+            centring = centring.moved(lambda vector: cupy.ascontiguousarray(vector, np.float64))
+
+            def fill(part: Piece) -> None:
+                launches.centre(
+                    *(self.card, part.values, centring.origin),
+                    offset=centring.offset,
+                    gain=centring.gain,
+                    roots=part.roots,
+                    panel=panel[part.rows],
+                )
+
+            self._feeder().feed(piece, fill, 0)
+            return panel
+
+    def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
+        if out.size == 0:
+            return True
+        with self.active():
+            feeder, real = self._feeder(), affine.matrix.dtype
+            shift, matrix, bias = self._upload(affine)
+            not_finite = cupy.zeros(1, np.int32)
+
+            def map_rows(piece: Piece) -> None:
+                shape = (len(piece.values), out.shape[1])
+                panel = empty_panel(piece.values, shape[0], real)
+                result = out[piece.rows] if on_device(out) else cupy.empty(shape, out.dtype)
+                products = result if real == out.dtype else cupy.empty(shape, real)
+                launches.centre(self.card, piece.values, shift, panel=panel)
+                blas.multiply(panel, matrix, products)
+                launches.add_bias(self.card, products, bias, result, not_finite)
+                if not on_device(out):
+                    feeder.transfers.download(result, out[piece.rows])
+
+            result_bytes = out.shape[1] * out.itemsize
+            scratch_bytes = sum(affine.matrix.shape) * real.itemsize + result_bytes
+            feeder.feed(Block(values), map_rows, scratch_bytes, 0 if on_device(out) else result_bytes)
+            feeder.transfers.finish_downloads()
+            return not not_finite.get()[0]
+
+    def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
+        with self.active():
+            return eigen.eigh(matrix, self.memory)
+
+    def _feeder(self) -> Feeder:
+        return Feeder(self.card, _thread.transfers[self.card.index], self._share(32, TRANSFER_BYTES), self.panel_bytes)
+
+    def _share(self, divisor: int, most: int) -> int:
+        """A part of the memory. As a power of two it seldom moves with what is free, nor do the results' last bits."""
+        return min(most, 1 << (max(self.memory // divisor, 1).bit_length() - 1))
+
+    def _upload(self, affine: Affine) -> tuple[Array, Array, Array]:
+        if affine not in self._affines:
+            shift, matrix = affine.shift.astype(np.float64), np.ascontiguousarray(affine.matrix)
+            self._affines[affine] = self.put(shift), self.put(matrix), self.put(np.ascontiguousarray(affine.bias))
+        return self._affines[affine]

@@ -1,0 +1,86 @@
+"""Finding a GPU, and what it can do."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+import cupy
+from cupy.cuda import runtime
+
+from pca_gpu.backends import NoGpuError
+from pca_gpu.backends.base import Rates
+from pca_gpu.backends.cuda import INSTALL_CUPY, INSTALL_DRIVER, driver_version
+
+FLOAT32_PER_PROCESSOR = 3e11  # operations a second that cuBLAS gets from one multiprocessor, as a round figure
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    name: str
+    total_bytes: int
+    n_processors: int
+    float64_slowdown: int  # of matrix products, against float32
+
+    @property
+    def rates(self) -> Rates:
+        float32 = FLOAT32_PER_PROCESSOR * self.n_processors
+        float64 = float32 / self.float64_slowdown
+        # CUPY_TF32 cuts the operands of CuPy's own float32 products to 10 bits. Equal rates keep solvers off them.
+        if os.environ.get("CUPY_TF32", "0") != "0":
+            float32 = float64
+        eigh = min(2e11, float64 / 10)
+        return Rates(float32, float64, eigh=eigh, host_bytes=2e10, sparse=None, latency=2e-3)
+
+    def free_bytes(self) -> int:
+        """What could be allocated now, counting what CuPy's pool holds in reserve."""
+        with cupy.cuda.Device(self.index):
+            pool = cupy.get_default_memory_pool()
+            free = runtime.memGetInfo()[0] + pool.free_bytes()
+            return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
+
+
+def count_cards() -> int:
+    count, fault = _survey()
+    if fault:
+        raise NoGpuError(fault)
+    return count
+
+
+def find_card(index: int | None) -> Card:
+    count = count_cards()
+    if index is not None and not 0 <= index < count:
+        names = ", ".join(f"'cuda:{other}'" for other in range(count))
+        raise NoGpuError(f"There is no GPU 'cuda:{index}'. Choose from {names}, or check CUDA_VISIBLE_DEVICES.")
+    return _describe(runtime.getDevice() if index is None else index)
+
+
+@cache
+def _survey() -> tuple[int, str]:
+    """The number of GPUs, and why none can be used, if so."""
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        if driver_version() is None:
+            return 0, f'No NVIDIA driver was found. {INSTALL_DRIVER}. Or pass device="cpu".'
+        return 0, (
+            f"CuPy found no usable GPU ({error}). Check that nvidia-smi lists one, that CUDA_VISIBLE_DEVICES does not "
+            f"hide it, and that CuPy was built for the driver's CUDA {driver_version()}. {INSTALL_CUPY}."
+        )
+    try:
+        from cupy_backends.cuda.libs import cublas, cusolver, nvrtc  # noqa: F401
+
+        nvrtc.getVersion()
+    except (ImportError, RuntimeError) as error:
+        return 0, f"CuPy cannot load cuBLAS, cuSOLVER or NVRTC ({str(error).splitlines()[0]}). {INSTALL_CUPY}."
+    return count, "" if count else "CuPy found no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+
+
+@cache
+def _describe(index: int) -> Card:
+    properties = runtime.getDeviceProperties(index)
+    slowdown = runtime.deviceGetAttribute(runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, index)
+    if slowdown <= 2 and properties["major"] >= 8:  # cuBLAS makes up the difference on tensor cores
+        slowdown = 1
+    name = properties["name"].decode()
+    return Card(index, name, properties["totalGlobalMem"], properties["multiProcessorCount"], slowdown)

@@ -1,0 +1,42 @@
+"""The symmetric eigenproblem: on cuSOLVER where that is quicker, and checked."""
+
+import warnings
+
+import cupy
+import cupyx
+import numpy as np
+
+from pca_gpu.arrays import Array, Floats, to_host
+
+GPU_SIZES = range(129, 25_000)  # below, LAPACK is done sooner than cuSOLVER's launches; above, cuSOLVER has failed
+WORKSPACE_MATRICES = 6  # the scaled matrix, the vectors, and cuSOLVER's workspace
+TOLERANCE = 1e-10
+
+
+def eigh(matrix: Array, memory: int) -> tuple[Floats, Floats]:
+    if len(matrix) in GPU_SIZES and WORKSPACE_MATRICES * 8 * matrix.size <= memory:
+        try:
+            return _checked_eigh(cupy.asarray(matrix, np.float64))
+        except cupy.cuda.memory.OutOfMemoryError:
+            pass
+        except np.linalg.LinAlgError as error:
+            warnings.warn(f"cuSOLVER failed ({error}), so the CPU solved instead.", RuntimeWarning, stacklevel=2)
+    return np.linalg.eigh(to_host(matrix).astype(np.float64, copy=False))
+
+
+def _checked_eigh(matrix: Array) -> tuple[Floats, Floats]:
+    # cuSOLVER has crashed on huge values. A power of two scales exactly.
+    scale = 2.0 ** (int(np.frexp(float(cupy.abs(matrix).max()))[1]) - 1)
+    matrix = matrix / scale
+    with cupyx.errstate(linalg="raise"):
+        values, vectors = cupy.linalg.eigh(matrix)
+
+    # One random mixture of the eigenpairs shows a fault in any of them, at the cost of a few reads of the matrix.
+    mixture = cupy.asarray(np.random.default_rng(0).standard_normal(len(matrix)))
+    mixed = vectors @ mixture
+    residual = cupy.abs(matrix @ mixed - vectors @ (values * mixture)).max()
+    skew = cupy.abs(vectors.T @ mixed - mixture).max()
+    values = values.get()
+    if not (float(residual) <= TOLERANCE * np.abs(values).max() and float(skew) <= TOLERANCE):
+        raise np.linalg.LinAlgError("its eigenpairs do not fit the matrix")
+    return values * scale, vectors.get(order="A")

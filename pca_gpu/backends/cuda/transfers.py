@@ -1,0 +1,132 @@
+"""Moving host data to and from the GPU through rings of pinned buffers, while it computes.
+
+Computing happens on CuPy's current stream. Each direction of copying has a stream of its own, and events guard every
+reuse of a buffer. The host waits only when it is a whole ring ahead of the copies.
+"""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import accumulate
+
+import cupy
+import cupyx
+import numpy as np
+from cupy.cuda import runtime
+
+from pca_gpu.arrays import Array
+from pca_gpu.backends.cuda.launches import ceil_div, is_column_major
+from pca_gpu.backends.cuda.variants import device_dtype
+
+N_SLOTS = 3  # one being filled, one in flight, one being computed on
+ALIGNMENT = 256
+COPY_THREADS = 8  # one thread copies at a fraction of the bus's rate
+BYTES_PER_THREAD = 1 << 20
+
+
+class Slot:
+    """A pinned buffer, and the device array that it is copied to or from."""
+
+    def __init__(self) -> None:
+        self.pinned = np.empty(0, np.uint8)
+        self.on_device: Array = None
+        self.destination: Array = None  # where a download is to end up
+        self.copied = cupy.cuda.Event(disable_timing=True)  # the copy is over
+        self.computed = cupy.cuda.Event(disable_timing=True)  # the compute stream is done with `on_device`
+
+    def reserve(self, n_bytes: int) -> None:
+        if len(self.pinned) < n_bytes:
+            self.pinned = cupyx.empty_pinned(1 << (n_bytes - 1).bit_length(), np.uint8)
+
+
+class Transfers:
+    """The rings of one thread on one GPU. Pinned buffers are slow to make, so they are kept from call to call."""
+
+    def __init__(self) -> None:
+        self._up, self._down = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+        self._uploads, self._downloads = (deque(Slot() for _ in range(N_SLOTS)) for _ in range(2))
+        self._copiers: ThreadPoolExecutor | None = None
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._n_copiers = min(COPY_THREADS, cores)
+
+    @contextmanager
+    def uploaded(self, arrays: Sequence[Array]) -> Iterator[list[Array]]:
+        """Device copies of host arrays, for work launched within the context. The originals are free at once."""
+        dtypes = [device_dtype(array.dtype) for array in arrays]
+        orders = ["F" if array.ndim == 2 and is_column_major(array) else "C" for array in arrays]
+        sizes = (ceil_div(a.size * t.itemsize, ALIGNMENT) * ALIGNMENT for a, t in zip(arrays, dtypes, strict=True))
+        *starts, n_bytes = accumulate(sizes, initial=0)
+        places = list(zip(arrays, dtypes, starts, orders, strict=True))
+
+        slot = self._next(self._uploads)
+        slot.copied.synchronize()
+        slot.reserve(n_bytes)
+        for array, dtype, start, order in places:
+            self._copy(np.ndarray(array.shape, dtype, slot.pinned, start, order=order), array)  # type: ignore[arg-type]
+
+        self._up.wait_event(slot.computed)
+        if slot.on_device is None or slot.on_device.size < n_bytes:
+            slot.on_device = None
+            with self._up:  # CuPy's pool reuses memory on the stream that allocated it
+                slot.on_device = cupy.empty(n_bytes, np.uint8)
+        memory = slot.on_device.data
+        runtime.memcpyAsync(memory.ptr, slot.pinned.ctypes.data, n_bytes, runtime.memcpyHostToDevice, self._up.ptr)
+        self._up.record(slot.copied)
+
+        compute = cupy.cuda.get_current_stream()
+        compute.wait_event(slot.copied)
+        try:
+            yield [cupy.ndarray(a.shape, dtype, memory + start, order=order) for a, dtype, start, order in places]
+        finally:
+            compute.record(slot.computed)
+
+    def download(self, result: Array, destination: Array) -> None:
+        """Start copying a C-contiguous device array to the host. It has arrived after `finish_downloads`."""
+        slot = self._next(self._downloads)
+        self._deliver(slot)
+        slot.reserve(result.nbytes)
+        slot.on_device, slot.destination = result, destination
+        cupy.cuda.get_current_stream().record(slot.computed)
+        self._down.wait_event(slot.computed)
+        pinned = slot.pinned.ctypes.data
+        runtime.memcpyAsync(pinned, result.data.ptr, result.nbytes, runtime.memcpyDeviceToHost, self._down.ptr)
+        self._down.record(slot.copied)
+
+    def finish_downloads(self) -> None:
+        for _ in range(N_SLOTS):
+            self._deliver(self._next(self._downloads))
+
+    def settle(self) -> None:
+        """Wait for the GPU, then let go of its memory, of undelivered results and of the copying threads."""
+        if self._copiers is not None:
+            self._copiers.shutdown()
+            self._copiers = None
+        for stream in (cupy.cuda.get_current_stream(), self._up, self._down):
+            stream.synchronize()
+        for slot in (*self._uploads, *self._downloads):
+            slot.on_device = slot.destination = None
+
+    @staticmethod
+    def _next(ring: deque[Slot]) -> Slot:
+        ring.rotate(-1)
+        return ring[-1]
+
+    def _deliver(self, slot: Slot) -> None:
+        if slot.destination is not None:
+            slot.copied.synchronize()
+            self._copy(slot.destination, np.ndarray(slot.destination.shape, slot.destination.dtype, slot.pinned))
+            slot.on_device = slot.destination = None
+
+    def _copy(self, target: Array, source: Array) -> None:
+        """Copy within the host, on several threads if that pays."""
+        n_parts = min(self._n_copiers, target.nbytes // BYTES_PER_THREAD)
+        if n_parts < 2:
+            np.copyto(target, source)
+            return
+        if not target.flags.c_contiguous:
+            target, source = target.T, source.T
+        axis = 0 if len(target) >= n_parts else -1
+        self._copiers = self._copiers or ThreadPoolExecutor(self._n_copiers, "pca_gpu-copy")
+        list(self._copiers.map(np.copyto, np.array_split(target, n_parts, axis), np.array_split(source, n_parts, axis)))

@@ -1,0 +1,270 @@
+"""Device arrays, which neither turn into host arrays nor mix with them, and the functions on them.
+
+These operations run at once, after the work queued on the current stream and on no other.
+"""
+
+import operator
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.cuda.stand_in.machine import POISON, Allocation, Device, addressed, get_current_stream, lock, machine
+
+
+class MemoryPointer:
+    def __init__(self, allocation, ptr):
+        self.allocation, self.ptr = allocation, ptr
+        with lock:
+            addressed.add(allocation)
+
+    def __add__(self, offset):
+        return MemoryPointer(self.allocation, self.ptr + offset)
+
+
+class ndarray:
+    __slots__ = ("__weakref__", "_allocation", "_host")
+    __hash__ = None
+
+    def __init__(self, shape, dtype=float, memptr=None, *, order="C"):
+        dtype = np.dtype(dtype)
+        if dtype.kind not in "biufc" or dtype.char in "gG" or not dtype.isnative:
+            raise TypeError(f"Unsupported dtype {dtype}")
+        if memptr is None:
+            self._allocation = Allocation(np.full(int(np.prod(shape)) * dtype.itemsize, POISON, np.uint8))
+        else:
+            self._allocation = memptr.allocation
+        offset = 0 if memptr is None else memptr.ptr - self._allocation.bounds[0]
+        self._host = np.ndarray(shape, dtype, self._allocation.bytes, offset, order=order)
+
+    @property
+    def data(self):
+        return MemoryPointer(self._allocation, self._host.ctypes.data)
+
+    @property
+    def device(self):
+        return Device(self._allocation.device)
+
+    @property
+    def T(self):
+        return self.transpose()
+
+    def transpose(self, *axes):
+        return _view(self, self._host.transpose(*axes))
+
+    def diagonal(self):
+        diagonal = self._host.diagonal()
+        diagonal.flags.writeable = True
+        return _view(self, diagonal)
+
+    def view(self, dtype):
+        return _view(self, self._host.view(dtype))
+
+    def reshape(self, *shape):
+        reshaped = self._host.reshape(*shape)
+        return (
+            _view(self, reshaped)
+            if np.may_share_memory(reshaped, self._host)
+            else compute(np.reshape, self, reshaped.shape)
+        )
+
+    def astype(self, dtype, order="K", *, copy=True):
+        if not copy and order == "K" and self.dtype == dtype:
+            return self
+        return compute(np.ndarray.astype, self, np.dtype(dtype), order)
+
+    def get(self, *, order="C"):
+        with self.device:
+            get_current_stream().synchronize()
+        machine.counts["bytes down"] += self.nbytes
+        return self._host.copy(order)
+
+    def __getitem__(self, key):
+        parts = key if isinstance(key, tuple) else (key,)
+        if not any(isinstance(part, ndarray | np.ndarray | list) for part in parts):
+            return _view(self, self._host[parts if ... in parts else (*parts, ...)])
+        key = _index(parts)
+        return compute(lambda host: host[key], self)
+
+    def __setitem__(self, key, value):
+        key = _index(key if isinstance(key, tuple) else (key,))
+        compute(lambda host, value: host.__setitem__(key, value), self, value)
+
+    def __len__(self):
+        return len(self._host)
+
+    def __iter__(self):
+        return (self[index] for index in range(len(self)))
+
+    def __deepcopy__(self, memo):
+        return self.copy()
+
+    def __reduce__(self):
+        raise TypeError("A pickled device array could not be loaded without a GPU")
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        return compute(ufunc, *inputs, **options) if method == "__call__" else NotImplemented
+
+    def __array_function__(self, function, types, arguments, options):
+        offered = FUNCTIONS.get(function.__name__)
+        return offered(*arguments, **options) if offered else NotImplemented
+
+    def __repr__(self):
+        return f"<device array, {self.shape} {self.dtype}>"
+
+
+def _wrap(host, allocation):
+    array = object.__new__(ndarray)
+    array._host, array._allocation = host, allocation
+    return array
+
+
+def _view(array, host):
+    return _wrap(host, array._allocation)
+
+
+def _copy_in(host, order="K"):
+    column_major = order == "F" or (order == "K" and host.flags.f_contiguous and not host.flags.c_contiguous)
+    array = ndarray(host.shape, host.dtype, order="F" if column_major else "C")
+    array._host[...] = host
+    return array
+
+
+def _index(parts):
+    """CuPy takes host arrays as indices. A mask makes it wait, to learn the size of the result."""
+    get_current_stream().run()
+    machine.counts["synchronisations"] += any(isinstance(part, ndarray) and part.dtype == bool for part in parts)
+    return tuple(part._host if isinstance(part, ndarray) else part for part in parts)
+
+
+def unwrap(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError(f"Unsupported type {type(value)}: a host array was mixed with device arrays")
+    if isinstance(value, list | tuple):
+        return type(value)(unwrap(item) for item in value)
+    if not isinstance(value, ndarray):
+        return value
+    if value._allocation.device != machine.device:
+        raise ValueError(f"The array is on device {value._allocation.device}, not the current {machine.device}")
+    return value._host
+
+
+def compute(function, *arguments, **options):
+    hosts, named = unwrap(arguments), {name: unwrap(value) for name, value in options.items()}
+    get_current_stream().run()
+    machine.counts["array operations"] += 1
+    with np.errstate(all="ignore"):
+        result = function(*hosts, **named)
+    if result is None or "out" in options:
+        return result if result is None else options["out"][0] if isinstance(options["out"], tuple) else options["out"]
+    if isinstance(result, tuple):
+        return tuple(_copy_in(np.asarray(part)) for part in result)
+    return _copy_in(np.asarray(result))
+
+
+def _lift(function):
+    return lambda *arguments, **options: compute(function, *arguments, **options)
+
+
+def _in_place(function):
+    def method(self, other):
+        compute(lambda *hosts: (function(*hosts), None)[1], self, other)
+        return self
+
+    return method
+
+
+for _name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"):
+    setattr(ndarray, _name, property(operator.attrgetter(f"_host.{_name}")))
+for _name in ("sum", "mean", "max", "min", "any", "all", "argmax", "copy"):
+    setattr(ndarray, _name, _lift(getattr(np.ndarray, _name)))
+for _name in ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "matmul"):
+    setattr(ndarray, f"__{_name}__", _lift(getattr(operator, _name)))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    _operator = getattr(operator, f"__{_name}__")
+    setattr(ndarray, f"__{_name}__", _lift(_operator))
+    setattr(ndarray, f"__r{_name}__", _lift(lambda right, left, apply=_operator: apply(left, right)))
+    setattr(ndarray, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
+for _type in (bool, int, float):
+    setattr(ndarray, f"__{_type.__name__}__", lambda self, convert=_type: convert(self.get()))
+
+
+def empty(shape, dtype=float, order="C"):
+    return ndarray(shape, dtype, order=order)
+
+
+def zeros(shape, dtype=float, order="C"):
+    array = ndarray(shape, dtype, order=order)
+    get_current_stream().queue.append(lambda host=array._host: host.fill(0))
+    return array
+
+
+def asarray(a, dtype=None, order=None):
+    if isinstance(a, ndarray):
+        return a.astype(a.dtype if dtype is None else dtype, order or "K", copy=False)
+    host = np.array(a, dtype, order=order or "K")
+    array = empty(host.shape, host.dtype.newbyteorder("="), "C" if host.flags.c_contiguous else "F")
+    machine.counts["bytes up"] += host.nbytes
+    get_current_stream().queue.append(lambda target=array._host: np.copyto(target, host))
+    return array
+
+
+def ascontiguousarray(a, dtype=None):
+    dtype = unwrap(a).dtype if dtype is None else dtype
+    return a if a.flags.c_contiguous and a.dtype == dtype else a.astype(dtype, "C")
+
+
+def asnumpy(a):
+    return a.get() if isinstance(a, ndarray) else np.asarray(a)
+
+
+def from_dlpack(array):
+    """Shares the memory of a host tensor, which thus plays one on the GPU."""
+    host = np.from_dlpack(array)
+    low, high = np.lib.array_utils.byte_bounds(host)
+    span = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
+    return _wrap(host, Allocation(np.asarray(SimpleNamespace(__array_interface__=span, owner=host)), owned=False))
+
+
+def eigh(a):
+    return compute(
+        lambda host: (lambda values, vectors: (values, np.asfortranarray(vectors)))(*np.linalg.eigh(host)), a
+    )
+
+
+def qr(a, mode="reduced"):
+    return compute(np.linalg.qr, a, mode)
+
+
+_LIKE_NUMPY = (
+    """abs argmax clip concatenate exp2 floor isfinite isinf isnan log2 maximum minimum rint sqrt stack where"""
+)
+FUNCTIONS = {name: _lift(getattr(np, name)) for name in _LIKE_NUMPY.split()} | {
+    function.__name__: function for function in (empty, zeros, asarray, ascontiguousarray, asnumpy, from_dlpack)
+}
+
+
+class _SparseMatrix:
+    """A SciPy matrix said to be on the device. All it can do is come back."""
+
+    def __init__(self, arg1):
+        self._host = arg1.asformat(self.format, copy=True)
+        self.shape, self.dtype, self.nnz = arg1.shape, arg1.dtype, arg1.nnz
+
+    def get(self):
+        get_current_stream().synchronize()
+        return self._host.copy()
+
+
+class csr_matrix(_SparseMatrix):
+    format = "csr"
+
+
+class csc_matrix(_SparseMatrix):
+    format = "csc"
+
+
+def issparse(x):
+    return isinstance(x, _SparseMatrix)

@@ -1,0 +1,109 @@
+"""The few calls of the CUDA runtime and cuBLAS that take raw pointers, with their bounds and rules checked."""
+
+import ctypes
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.cuda.stand_in.machine import device_bytes, get_current_stream, machine, pinned_bytes, streams
+
+RUNTIME_CONSTANTS = {
+    "memcpyHostToDevice": 1,
+    "memcpyDeviceToHost": 2,
+    "CUDA_R_32F": 0,
+    "CUDA_R_64F": 1,
+    "cudaDevAttrSingleToDoublePrecisionPerfRatio": 87,
+}
+CUBLAS_CONSTANTS = {
+    "CUBLAS_OP_N": 0,
+    "CUBLAS_OP_T": 1,
+    "CUBLAS_COMPUTE_32F": 68,
+    "CUBLAS_COMPUTE_64F": 70,
+    "CUBLAS_GEMM_DEFAULT": -1,
+}
+GEMM_TYPES = {(0, 0, 0, 68): ctypes.c_float, (1, 1, 1, 70): ctypes.c_double}
+FIRST_HANDLE = 0xB1A5
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def getDeviceCount():
+    if not machine.n_gpus:
+        raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+    return machine.n_gpus
+
+
+def getDevice():
+    return machine.device
+
+
+def getDeviceProperties(device):
+    return {"name": b"CPU stand-in", "major": 9, "totalGlobalMem": machine.memory, "multiProcessorCount": 1}
+
+
+def deviceGetAttribute(attrib, device):
+    return {87: machine.float64_slowdown}[attrib]
+
+
+def memGetInfo():
+    return machine.memory - machine.usage["now"], machine.memory
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    find_target, find_source, count = {
+        1: (device_bytes, pinned_bytes, "bytes up"),
+        2: (pinned_bytes, device_bytes, "bytes down"),
+    }[kind]
+    target, source = find_target(dst, size), find_source(src, size)
+    machine.counts[count] += size
+    machine.counts["copies"] += 1
+    streams[stream].queue.append(lambda: np.copyto(target, source))
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(free_bytes=lambda: 0, get_limit=lambda: 0, used_bytes=lambda: machine.usage["now"])
+
+
+def getVersion():
+    return 13, 0
+
+
+def errstate(*, linalg=None):
+    return nullcontext()
+
+
+def get_cublas_handle():
+    return FIRST_HANDLE + machine.device
+
+
+def _column_major(address, dtype, n_rows, n_columns, pitch, step, count):
+    if min(n_rows, n_columns, count) < 1 or max(n_rows, n_columns, count, pitch) >= 2**31:
+        raise ValueError("cuBLAS takes sizes from 1 to 2**31 - 1")
+    if pitch < n_rows or address % dtype.itemsize:
+        raise ValueError("CUBLAS_STATUS_INVALID_VALUE")
+    extent = (count - 1) * step + (n_columns - 1) * pitch + n_rows
+    strides = np.array([step, 1, pitch]) * dtype.itemsize
+    return np.ndarray((count, n_rows, n_columns), dtype, device_bytes(address, extent * dtype.itemsize), 0, strides)
+
+
+def gemmStridedBatchedEx(
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
+    beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
+):  # fmt: skip
+    if handle != get_cublas_handle() or algo != -1 or (batchCount > 1 and strideC < ldc * n):
+        raise ValueError("CUBLAS_STATUS_INVALID_VALUE")
+    number = GEMM_TYPES[Atype, Btype, Ctype, computeType]
+    dtype, alpha, beta = np.dtype(number), number.from_address(alpha).value, number.from_address(beta).value
+    a = _column_major(A, dtype, *((k, m) if transa else (m, k)), lda, strideA, batchCount)
+    b = _column_major(B, dtype, *((n, k) if transb else (k, n)), ldb, strideB, batchCount)
+    c = _column_major(C, dtype, m, n, ldc, strideC, batchCount)
+    machine.counts["launches"] += 1
+
+    def run():
+        with np.errstate(all="ignore"):
+            c[...] = alpha * ((a.mT if transa else a) @ (b.mT if transb else b)) + (beta * c if beta else 0)
+
+    get_current_stream().queue.append(run)

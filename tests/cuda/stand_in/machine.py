@@ -1,0 +1,162 @@
+"""The pretended GPU: its memory, and streams that run their work as late as the events allow."""
+
+import threading
+import weakref
+from collections import Counter, deque
+
+import numpy as np
+
+POISON = 0xFF  # every float made of these bytes is NaN
+lock = threading.RLock()
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class Machine(threading.local):
+    """Each thread has its own current device and streams, and shares the rest."""
+
+    def __init__(self):
+        self.device, self.streams = 0, []
+
+    @classmethod
+    def reset(cls, memory, n_gpus, float64_slowdown):
+        cls.memory, cls.n_gpus, cls.float64_slowdown = memory, n_gpus, float64_slowdown
+        cls.counts = Counter()  # launches, waits, allocations and bytes, for tests to read
+        cls.usage = Counter()  # "now" and "peak", in bytes
+        cls.default_streams = [Stream(device_id=device) for device in range(n_gpus)]
+        cls.on_launch = None
+
+
+machine = Machine()
+addressed = weakref.WeakSet()  # the allocations whose addresses have been asked for
+pinned = weakref.WeakValueDictionary()
+streams = weakref.WeakValueDictionary()
+
+
+class Allocation:
+    """Device memory. Once freed it is overwritten in the order of the stream that allocated it, as a pool would."""
+
+    bytes = None
+
+    def __init__(self, contents, owned=True):
+        self.device, self.stream = machine.device, get_current_stream()
+        self.usage = machine.usage if owned else None
+        if owned:
+            if self.usage["now"] + contents.nbytes > machine.memory:
+                raise OutOfMemoryError(f"Out of memory allocating {contents.nbytes:,} bytes")
+            self.usage["now"] += contents.nbytes
+            self.usage["peak"] = max(self.usage["peak"], self.usage["now"])
+            machine.counts["allocations"] += 1
+        self.bytes = contents
+        self.bounds = np.lib.array_utils.byte_bounds(contents)
+
+    def __del__(self):
+        if self.bytes is not None and self.usage is not None:
+            self.usage["now"] -= self.bytes.nbytes
+            self.stream.queue.append(lambda contents=self.bytes: contents.fill(POISON))
+
+
+def _within(buffers, address, n_bytes, kind):
+    for buffer in buffers:
+        start = address - buffer.ctypes.data
+        if start >= 0 and start + n_bytes <= buffer.nbytes:
+            return buffer[start : start + n_bytes]
+    raise RuntimeError(f"{n_bytes} bytes at {address:#x} are not within one allocation of {kind} memory")
+
+
+def device_bytes(address, n_bytes):
+    with lock:
+        here = [allocation.bytes for allocation in addressed if allocation.device == machine.device]
+    return _within(here, address, n_bytes, "device")
+
+
+def pinned_bytes(address, n_bytes):
+    with lock:
+        return _within(list(pinned.values()), address, n_bytes, "pinned")
+
+
+def empty_pinned(shape, dtype=float):
+    array = np.empty(shape, dtype)
+    array.view(np.uint8).fill(POISON)
+    with lock:
+        pinned[id(array)] = array
+    machine.counts["pinned allocations"] += 1
+    return array
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id, self._outer = machine.device if device is None else int(device), []
+
+    def __enter__(self):
+        if not 0 <= self.id < machine.n_gpus:
+            raise RuntimeError("invalid device ordinal")
+        self._outer.append(machine.device)
+        machine.device = self.id
+        return self
+
+    def __exit__(self, *error):
+        machine.device = self._outer.pop()
+
+    def synchronize(self):
+        for stream in list(streams.values()):
+            stream.synchronize()
+
+
+class Event:
+    def __init__(self, *, disable_timing=False):
+        self.reach = lambda: None  # runs whatever comes before the event
+
+    def synchronize(self):
+        machine.counts["event waits"] += 1
+        self.reach()
+
+
+class Stream:
+    """No stream waits for another unless told to, not even for the default one."""
+
+    def __init__(self, *, non_blocking=False, device_id=None):
+        self.device_id = machine.device if device_id is None else device_id
+        self.queue, self.ptr = deque(), id(self)
+        streams[self.ptr] = self
+
+    @classmethod
+    def from_external(cls, obj):
+        return streams.get(obj.__cuda_stream__()[1]) or machine.default_streams[machine.device]
+
+    def __cuda_stream__(self):
+        return 0, self.ptr
+
+    def __enter__(self):
+        if self.device_id != machine.device:
+            raise RuntimeError("The stream belongs to another device")
+        machine.streams.append(self)
+        return self
+
+    def __exit__(self, *error):
+        machine.streams.pop()
+
+    def run(self, until=lambda: False):
+        with lock:
+            while self.queue and not until():
+                self.queue.popleft()()
+
+    def synchronize(self):
+        machine.counts["synchronisations"] += 1
+        self.run()
+
+    def record(self, event=None):
+        event, reached = event or Event(), []
+        self.queue.append(lambda: reached.append(True))
+        event.reach = lambda: self.run(until=lambda: reached)
+        return event
+
+    def wait_event(self, event):
+        self.queue.append(event.reach)
+
+
+def get_current_stream():
+    own = (stream for stream in reversed(machine.streams) if stream.device_id == machine.device)
+    return next(own, machine.default_streams[machine.device])

@@ -1,0 +1,138 @@
+// Runs a CUDA kernel on the CPU, unchanged: g++ -include shim.h kernel.cu, then EXPORT(kernel).
+//
+// Blocks run one after another. A block's threads are fibers that take turns at each barrier or, with
+// -DSHIM_THREADS, real threads that the sanitizers can watch. Only what kernels/*.cu use is here.
+#pragma once
+#include <pthread.h>
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <utility>
+
+#define __global__
+#define __device__
+#define __launch_bounds__(...)
+#define __shared__ static
+#define isfinite __builtin_isfinite
+
+using float16 = _Float16;
+
+struct dim3 {
+  unsigned x, y, z;
+};
+
+static dim3 gridDim, blockDim;
+inline int atomicOr(int* target, int bits) { return __atomic_fetch_or(target, bits, __ATOMIC_RELAXED); }
+
+namespace shim {
+constexpr unsigned MOST_THREADS = 256;
+static void (*body)();
+}  // namespace shim
+
+#ifdef SHIM_THREADS
+static thread_local dim3 threadIdx, blockIdx;
+
+namespace shim {
+static pthread_barrier_t barrier, block_over;
+
+inline void* run_thread(void* index) {
+  threadIdx = {unsigned(reinterpret_cast<unsigned long>(index)), 0, 0};
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) body(), pthread_barrier_wait(&block_over);
+  return nullptr;
+}
+
+inline bool run_grid() {
+  pthread_t threads[MOST_THREADS];
+  pthread_attr_t small_stack;
+  pthread_attr_init(&small_stack), pthread_attr_setstacksize(&small_stack, 1 << 18);
+  pthread_barrier_init(&barrier, nullptr, blockDim.x), pthread_barrier_init(&block_over, nullptr, blockDim.x);
+  for (unsigned long i = 0; i < blockDim.x; i++)
+    if (pthread_create(&threads[i], &small_stack, run_thread, reinterpret_cast<void*>(i))) __builtin_abort();
+  for (unsigned i = 0; i < blockDim.x; i++) pthread_join(threads[i], nullptr);
+  pthread_barrier_destroy(&barrier), pthread_barrier_destroy(&block_over);
+  return true;
+}
+}  // namespace shim
+
+inline void __syncthreads() { pthread_barrier_wait(&shim::barrier); }
+
+#else
+static dim3 threadIdx, blockIdx;
+
+namespace shim {
+// makecontext starts each fiber, once. _longjmp switches between them with no system call.
+static jmp_buf scheduler, fibers[MOST_THREADS];
+static char stacks[MOST_THREADS][1 << 15];
+static unsigned n_started, n_finished;
+
+[[gnu::noinline]] static void yield() {
+  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+static void run_fiber() {
+  for (;;) body(), n_finished++, yield();
+}
+
+[[gnu::noinline]] static void resume() {
+  if (_setjmp(scheduler)) return;
+  if (threadIdx.x < n_started) _longjmp(fibers[threadIdx.x], 1);
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[n_started++], 0, sizeof stacks[0]};
+  makecontext(&context, run_fiber, 0);
+  setcontext(&context);
+}
+
+// False if some threads of a block finish while others wait at a barrier.
+static bool run_grid() {
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
+      for (n_finished = 0; !n_finished;)
+        for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++) resume();
+      if (n_finished != blockDim.x) return n_started = 0, false;
+    }
+  return true;
+}
+}  // namespace shim
+
+static void __syncthreads() { shim::yield(); }
+#endif
+
+namespace shim {
+// A parameter's type as NumPy would spell it, after '*' for a pointer or ' ' for a value.
+template <class Number>
+struct Spelling {
+  static constexpr char text[] = {' ', Number(0.5) != 0 ? 'f' : Number(-1) < 0 ? 'i' : 'u', '0' + sizeof(Number)};
+};
+
+template <class Number>
+struct Spelling<Number*> {
+  static constexpr char text[] = {'*', Spelling<Number>::text[1], Spelling<Number>::text[2]};
+};
+
+template <class... Parameters>
+const char* signature(void (*)(Parameters...)) {
+  static char text[3 * sizeof...(Parameters) + 1];
+  char* end = text;
+  ((__builtin_memcpy(end, Spelling<Parameters>::text, 3), end += 3), ...);
+  return text;
+}
+
+// Each argument stands at the start of its own eight bytes.
+template <class... Parameters>
+void call(void (*kernel)(Parameters...), const unsigned long* arguments) {
+  [&]<unsigned long... I>(std::index_sequence<I...>) {
+    kernel(*reinterpret_cast<const Parameters*>(arguments + I)...);
+  }(std::index_sequence_for<Parameters...>{});
+}
+}  // namespace shim
+
+#define EXPORT(kernel)                                                                                    \
+  extern "C" const char* signature() { return shim::signature(kernel); }                                  \
+  extern "C" bool launch(unsigned across, unsigned down, unsigned threads, const unsigned long* values) { \
+    static const unsigned long* arguments;                                                                \
+    arguments = values, gridDim = {across, down, 1}, blockDim = {threads, 1, 1};                          \
+    shim::body = [] { shim::call(kernel, arguments); };                                                   \
+    return threads <= shim::MOST_THREADS && shim::run_grid();                                             \
+  }
