@@ -31,8 +31,7 @@ class Files(Source):
         self.dtype = np.result_type(*{part.dtype for part in parts})
         if na_numbers and self.dtype.kind != "f":
             self.dtype = np.dtype(np.float64)
-        counts = [part.n_rows for part in parts if part.n_rows is not None]
-        self.n_rows = sum(counts) if len(counts) == len(parts) else None
+        self.n_rows = _total([part.n_rows for part in parts])
         self.unused_columns = tuple(dict.fromkeys(name for part in parts for name in part.unused_columns))
         self.notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
         self.paths = tuple(path for part in parts for path in part.paths)
@@ -42,8 +41,8 @@ class Files(Source):
         self._rows_read: dict[int, int] = {}
 
     @property
-    def expected_rows(self) -> int:
-        return sum(part.expected_rows or 0 for part in self.parts)
+    def expected_rows(self) -> int | None:
+        return _total([part.expected_rows for part in self.parts])
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         self._warn()
@@ -118,6 +117,10 @@ class Files(Source):
         from pca_gpu.sources.table import aligned
 
         return aligned(block.carried, self._carried, len(block))
+
+
+def _total(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _count_past(part: Source, row: int) -> int:

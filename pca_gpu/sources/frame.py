@@ -12,9 +12,9 @@ from pca_gpu.arrays import Array
 from pca_gpu.blocks import Block
 from pca_gpu.sources.array import ArraySource, check_matrix
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.stored import sampled_runs
 
 BLOCK_CELLS = 2**22  # what is converted at a time; a frame this small is converted whole
-SAMPLED_RUNS = 4
 
 
 def frame_source(frame: Any) -> Source:
@@ -72,9 +72,7 @@ class ConvertedSource(Source):
             yield Block(self.rows(start, start + step), start)
 
     def sample(self, n_rows: int) -> Array:
-        stride = max(1, -(-len(self.frame) // SAMPLED_RUNS))
-        length = min(stride, -(-n_rows // SAMPLED_RUNS))
-        return np.concatenate([self.rows(at, at + length) for at in range(0, len(self.frame) or 1, stride)])
+        return np.concatenate([self.rows(run.start, run.stop) for run in sampled_runs(len(self.frame), n_rows)])
 
 
 class PandasSource(ConvertedSource):

@@ -19,6 +19,13 @@ LARGEST_BLOCK_BYTES = 128 * 2**20
 SAMPLED_RUNS = 4
 
 
+def sampled_runs(total: int, wanted: int) -> list[slice]:
+    """A few evenly spread runs that hold about `wanted` of `total` rows."""
+    stride = max(1, -(-total // SAMPLED_RUNS))
+    length = min(stride, -(-wanted // SAMPLED_RUNS))
+    return [slice(start, start + length) for start in range(0, total or 1, stride)]
+
+
 def choose_dataset(arrays: Mapping[str, Any], dataset: str | None, path: Path) -> str:
     """The name of the array to read from a file that can hold many."""
     matrices = [name for name, array in arrays.items() if array.ndim == 2 and array.dtype.kind in "biuf"]
@@ -81,9 +88,7 @@ class StoredArray(Source):
             yield from Block(self._checked_rows(start, start + step), start).pieces(max_rows)
 
     def sample(self, n_rows: int) -> Array:
-        stride = max(1, -(-self.n_rows // SAMPLED_RUNS))
-        length = min(stride, -(-n_rows // SAMPLED_RUNS))
-        return np.concatenate([self._checked_rows(at, at + length) for at in range(0, self.n_rows or 1, stride)])
+        return np.concatenate([self._checked_rows(run.start, run.stop) for run in sampled_runs(self.n_rows, n_rows)])
 
     def locate(self, row: int, column: int) -> str:
         return f"{self.paths[0]}, {super().locate(row, column)}"

@@ -1,0 +1,164 @@
+"""A text file as chunks of whole lines, and those as records."""
+
+import codecs
+import csv
+import io
+import lzma
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from pca_gpu.sources.formats import COMPRESSIONS
+from pca_gpu.sources.read_options import option
+
+LONGEST_CELL = 2**22
+LONGEST_LINE = 2**26
+FILLER = b",;|\t \r\n"  # all there is in the rows that a spreadsheet leaves below its data
+
+# The module's own limit, for the whole process, is less than some documents that lie beside their embeddings.
+csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    data: bytes  # whole lines, in UTF-8
+    line: int  # the number of the first
+    n_lines: int
+    share: float  # how much of the file has been read with it: 1 for the last chunk alone
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str | None = None
+
+    def chunks(self, size: int, skip_lines: int = 0) -> Iterator[Chunk]:
+        """About `size` bytes at a time, cut between rows and not within a quoted cell."""
+        line = skip_lines + 1
+        try:
+            with self._opened() as (stream, stored):
+                for _ in range(skip_lines):
+                    stream.readline()
+                while data := _read_rows(stream, size):
+                    is_last = not stream.peek(1)
+                    if is_last:
+                        data = _without_filler(data)
+                    n_lines = count(data, "\n") + (not data.endswith(b"\n"))
+                    share = 1 if is_last else min(stored.tell() / self.path.stat().st_size, 0.99)
+                    yield Chunk(data, line, n_lines, share)
+                    line += n_lines
+        except (FileNotFoundError, PermissionError):
+            raise
+        except UnicodeError:
+            raise self._wrong_encoding(f"{self.path}") from None
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise ValueError(f"{self.path} is truncated or damaged, at or after line {line} ({error}).") from None
+
+    def lines(self, chunk: Chunk) -> list[str]:
+        try:
+            text = chunk.data.decode()
+        except UnicodeDecodeError as error:
+            line = chunk.line + chunk.data.count(b"\n", 0, error.start)
+            raise self._wrong_encoding(f"{self.path}, line {line}") from None
+        if chunk.line == 1 and "\0" in text[:4]:
+            raise self._wrong_encoding(f"{self.path}")
+        # A CRLF that passed through text mode on Windows has gained a second CR.
+        return io.StringIO(text.replace("\r\r\n", "\n"), newline="").readlines()
+
+    def _wrong_encoding(self, place: str) -> ValueError:
+        return ValueError(
+            f"{place} is not {self.encoding or 'UTF-8'} text. Give its {option('encoding')}: "
+            "Excel on Windows saves CSV as 'cp1252' in the West, and Unicode text as 'utf-16'."
+        )
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, IO[bytes]]]:
+        """The text as a stream of UTF-8, and the file under it."""
+        with self.path.open("rb") as stored:
+            module = COMPRESSIONS.get(self.path.suffix.lower())
+            stream: Any = import_module(module).open(stored) if module else stored
+            start = stream.read(2**16)
+            stream.seek(0)
+            ends_lines_with_cr = b"\r" in start[:-2] and b"\n" not in start
+            if self.encoding or ends_lines_with_cr:
+                stream = io.BufferedReader(_Recoded(io.TextIOWrapper(stream, self.encoding or "utf-8")))
+            if stream.peek(3).startswith(codecs.BOM_UTF8):
+                stream.read(3)
+            with stream:
+                yield stream, stored
+
+
+class _Recoded(io.RawIOBase):
+    """Text as UTF-8 bytes."""
+
+    def __init__(self, text: IO[str]) -> None:
+        self.text = text
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.text.read(len(buffer) // 4).encode()  # a character takes up to four bytes
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self.text.close()
+        super().close()
+
+
+def count(data: bytes, character: str) -> int:
+    """As `bytes.count`, several times faster, and letting other threads run."""
+    codes, run = np.frombuffer(data, np.uint8), 2**18
+    return sum(int(np.count_nonzero(codes[at : at + run] == ord(character))) for at in range(0, len(codes), run))
+
+
+def _read_rows(stream: IO[bytes], size: int) -> bytes:
+    data = stream.read(size)
+    more = [stream.readline(LONGEST_LINE)]
+    if len(more[0]) == LONGEST_LINE:
+        raise OSError(f"a line is longer than {LONGEST_LINE >> 20} MiB")
+    quotes, extra = (count(data, '"') if b'"' in data else 0) + more[0].count(b'"'), 0
+    # A lone quote, as in 5" nail, is never closed, so the search for its partner has a limit.
+    while more[-1] and extra < LONGEST_CELL and (quotes % 2 or not more[-1].strip(FILLER)):
+        more.append(stream.readline(LONGEST_LINE))
+        quotes, extra = quotes + more[-1].count(b'"'), extra + len(more[-1])
+    return b"".join([data, *more])
+
+
+def _without_filler(data: bytes) -> bytes:
+    end = len(data)
+    while end and not data[(start := data.rfind(b"\n", 0, end - 1) + 1) : end].strip(FILLER):
+        end = start
+    return data[:end]
+
+
+def split(lines: list[str], separator: str, *, padded: bool, strict: bool) -> Any:
+    """A `csv.reader`. A space as the separator stands for any run of them."""
+    rows = map(str.strip, lines) if separator == " " else lines
+    return csv.reader(rows, delimiter=separator, skipinitialspace=padded or separator == " ", strict=strict)
+
+
+def records(lines: list[str], first_line: int, separator: str, padded: bool, path: Path) -> Iterator[Record]:
+    """The rows among these lines, passing over blank ones."""
+    reader, done = split(lines, separator, padded=padded, strict=True), 0
+    try:
+        for cells in reader:
+            if len(cells) > 1 or lines[done].strip():
+                yield Record(first_line + done, cells)
+            done = reader.line_num
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}, line {first_line + done} has a quote that is not closed, or text after a closing one ({error})."
+        ) from None

@@ -1,0 +1,122 @@
+"""Cells of text as numbers, and telling a column of numbers from one of words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from pca_gpu.arrays import Array
+from pca_gpu.sources.read_options import option
+from pca_gpu.sources.table import Kind, increasing
+
+MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null")
+FLAGS = {word: word.lower() == "true" for word in ("true", "True", "TRUE", "false", "False", "FALSE")}
+STATUS_WORDS = 3  # a column with more distinct words than this, and few numbers, is text
+
+_SIGN = "[-+\u2212(]?"
+_DIGITS = "(\\d+|\\d{1,3}([.,' \u00a0\u202f]\\d{3})+)([.,]\\d+)?([eEdD][-+]?\\d+)?"
+_UNIT = r"(\s?[%\p{Sc}°]\S{0,2}|\s[\pL/]{1,4})"
+# Numbers to the eye but not to a parser: $5, 1,234.5, 12 kg, (3), <0.1, [0.1, 0.2].
+DRESSED = rf"^([<>]?{_SIGN}\p{{Sc}}?\s?-?{_DIGITS}[-)]?{_UNIT}?|\[\s*-?\d+\.\d(?s:.*)\])$"
+THOUSANDS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 is a thousand in some countries and one in others
+
+
+@dataclass(frozen=True)
+class Numerals:
+    """How numbers are spelled."""
+
+    decimal: str | None = "."  # None: either mark, where that is unambiguous
+    na_values: tuple[str, ...] = ()
+
+    @property
+    def missing_words(self) -> list[str]:
+        return [*MISSING_WORDS, *self.na_values]
+
+    def parse(self, cells: pl.Series) -> tuple[Array, Array]:
+        """The cells as floats, and which of them are words: neither a number nor a mark for a missing one."""
+        if self.decimal == "." and not self.na_values:
+            numbers = cells.cast(pl.Float64, strict=False)
+            if numbers.null_count() == cells.null_count():
+                return numbers.to_numpy(), np.zeros(len(cells), bool)
+        text = cells.str.strip_chars().fill_null("")
+        missing = text.is_in(["", *self.missing_words])
+        if self.decimal == ",":
+            text = text.str.replace(".", "!", literal=True).str.replace(",", ".", literal=True)
+        elif self.decimal is None:
+            text = text.zip_with(text.str.contains(THOUSANDS), text.str.replace(",", ".", literal=True))
+        numbers = text.cast(pl.Float64, strict=False)
+        return np.where(missing.to_numpy(), np.nan, numbers.to_numpy()), (numbers.is_null() & ~missing).to_numpy()
+
+
+def flags_as_digits(cells: pl.Series) -> pl.Series:
+    return cells.str.strip_chars().replace({word: str(int(truth)) for word, truth in FLAGS.items()})
+
+
+def not_a_number(place: str, column: str, word: str, advice: str = "") -> ValueError:
+    word = word.strip()
+    if pl.Series([word]).str.contains(DRESSED).item():
+        remedy = f"Write plain numbers, with no units or thousands marks, or set {option('decimal')}"
+    else:
+        remedy = f"If it marks a missing value, add it to {option('na_values')}"
+    shown = word if len(word) <= 40 else word[:37] + "..."
+    return ValueError(
+        f"{place}, column {column!r}: {shown!r} is not a number. {remedy}; "
+        f"if the column is not a feature, use {option('exclude')}.{advice}"
+    )
+
+
+class Cells:
+    """Some rows of text. Each property is an array of their shape, or has an entry for each column."""
+
+    def __init__(self, cells: Sequence[str | None] | pl.Series, width: int, numerals: Numerals) -> None:
+        self.text = pl.Series(cells, dtype=pl.String).str.strip_chars().fill_null("")
+        self.width = width
+        values, words = numerals.parse(self.text)
+        self.values, self.is_word = values.reshape(-1, width), words.reshape(-1, width)
+        self.is_number = ~np.isnan(self.values)
+
+    def match(self, pattern: str) -> Array:
+        return self.text.str.contains(pattern).to_numpy().reshape(-1, self.width)
+
+    @cached_property
+    def is_integer(self) -> Array:
+        return self.match(r"^[-+]?\d+$") & self.is_number
+
+    @cached_property
+    def empty(self) -> Array:
+        return ~(self.is_word | self.is_number).any(axis=0)
+
+    @cached_property
+    def integers(self) -> Array:
+        return (self.is_integer == (self.is_number | self.is_word)).all(axis=0) & ~self.empty
+
+    @cached_property
+    def flags(self) -> Array:
+        is_flag = self.text.is_in(list(FLAGS)).to_numpy().reshape(-1, self.width)
+        return is_flag.any(axis=0) & (is_flag == self.is_word).all(axis=0) & ~self.is_number.any(axis=0)
+
+    @cached_property
+    def few_words(self) -> Array:
+        few = np.ones(self.width, bool)
+        for column in np.flatnonzero(self.is_word.sum(axis=0) > STATUS_WORDS):
+            words = self.text.gather_every(self.width, column).filter(self.is_word[:, column])
+            few[column] = words.n_unique() <= STATUS_WORDS
+        return few
+
+    @cached_property
+    def numeric(self) -> Array:
+        """Columns meant as numbers. A stray word makes one an error to report, not text to leave out."""
+        numbers, words = self.is_number.sum(axis=0), self.is_word.sum(axis=0)
+        dressed = (self.match(DRESSED) & self.is_word).sum(axis=0) if words.any() else 0
+        mostly = (numbers + dressed >= words - dressed) & ~self.empty
+        return mostly | (numbers > 0) & self.few_words | self.flags
+
+    def kinds(self) -> list[Kind]:
+        codes = self.integers & self.match(r"^0\d").any(axis=0)  # 007
+        counters = self.integers & increasing(self.values)
+        return [
+            Kind.OTHER if not is_numeric else Kind.COUNTER if is_counter else Kind.NUMBER
+            for is_numeric, is_counter in zip(self.numeric & ~codes, counters, strict=True)
+        ]

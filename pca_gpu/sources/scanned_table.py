@@ -1,0 +1,39 @@
+"""What Parquet and Arrow files share: polars can read any run of their rows."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from pca_gpu.arrays import Array
+from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.stored import sampled_runs
+from pca_gpu.sources.typed_table import TypedTable
+
+
+class ScannedTable(TypedTable):
+    n_rows: int
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.paths, self.label = (path,), str(path)
+        with self.naming(0):
+            query = self.scan()
+            super().__init__(query.collect_schema(), options)
+            self.n_rows = query.select(pl.len()).collect().item()
+        self.bytes_per_row = path.stat().st_size // max(1, self.n_rows)
+
+    @abstractmethod
+    def scan(self) -> pl.LazyFrame: ...
+
+    def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
+        # One query for each slice: `collect_batches` reads gigabytes ahead of a slower consumer.
+        query = self.scan().select(pl.selectors.by_name(names))
+        return (query.slice(start, step).collect() for start in range(0, self.n_rows, step))
+
+    def sample(self, n_rows: int) -> Array:
+        with self.naming(0):
+            query = self.scan().select(pl.selectors.by_name(self.features))
+            runs = {run.start: query[run].collect() for run in sampled_runs(self.n_rows, n_rows)}
+        return np.concatenate([self.values(frame, start) for start, frame in runs.items()])

@@ -1,0 +1,161 @@
+"""Tables whose columns have types: Parquet, Arrow and data frames."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+import polars as pl
+
+from pca_gpu.arrays import Array
+from pca_gpu.blocks import Block
+from pca_gpu.sources.numerals import Cells, Numerals, not_a_number
+from pca_gpu.sources.read_options import ReadOptions, option
+from pca_gpu.sources.stored import BLOCK_BYTES, naming
+from pca_gpu.sources.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
+
+OPTIONS = ("columns", "exclude", "na_values")
+VECTORS_MEASURED = 16
+
+
+def _is_number(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or dtype == pl.Boolean
+
+
+def _element_type(dtype: pl.DataType) -> pl.DataType | None:
+    """The type of the numbers in a vector column, or None for any other column."""
+    if isinstance(dtype, pl.List | pl.Array) and _is_number(inner := pl.Series(dtype=dtype.inner).dtype):
+        return inner
+    return None
+
+
+def _float_dtype(dtypes: set[pl.DataType]) -> np.dtype:
+    """The narrowest floats that hold all of these."""
+    exact = [pl.Series(dtype=dtype).to_numpy().dtype if _is_number(dtype) else np.dtype(object) for dtype in dtypes]
+    common = np.result_type(*exact)
+    return common if common.kind == "f" else np.dtype(np.float64)
+
+
+class TypedTable(Table):
+    bytes_per_second = 1e9
+    damage: tuple[type[Exception], ...] = (pl.exceptions.PolarsError, OSError)
+    bytes_per_row = 0  # as stored, which bounds what the carried columns add
+
+    def __init__(self, schema: Mapping[str, pl.DataType], options: ReadOptions) -> None:
+        self.schema, self.names = dict(schema), tuple(schema)
+        self.numerals = Numerals(".", options.na_values)
+
+    @abstractmethod
+    def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
+        """These columns, about `step` rows at a time."""
+
+    def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
+        with self.naming(0):
+            return next(self.frames(names, n_rows), self.empty(names))
+
+    def naming(self, row: int) -> AbstractContextManager[None]:
+        return naming(f"{self.label}, from row {row}," if row else self.label, *self.damage)
+
+    def empty(self, names: Sequence[str]) -> pl.DataFrame:
+        return pl.DataFrame(schema={name: self.schema[name] for name in names})
+
+    def place(self, row: int) -> str:
+        return f"{self.label}, row {row}"
+
+    def kinds(self, names: Sequence[str]) -> list[Kind]:
+        types = {name: self.schema[name] for name in names}
+        kinds = {
+            name: Kind.NUMBER if _is_number(dtype) else Kind.OTHER if _element_type(dtype) is None else Kind.VECTOR
+            for name, dtype in types.items()
+        }
+        if Kind.VECTOR in kinds.values():
+            return list(kinds.values())
+        integers = [name for name, dtype in types.items() if dtype.is_integer()]
+        texts = [name for name, dtype in types.items() if dtype == pl.String]
+        if integers or texts:
+            head = self.head(integers + texts, HEAD_ROWS)
+            rising = increasing(head[integers].to_numpy()) if integers else []
+            kinds |= {name: Kind.COUNTER for name, rises in zip(integers, rising, strict=True) if rises}
+            # One status word makes pandas save a whole column as text. Digits alone were saved as text on purpose.
+            cells = {name: Cells(head[name], 1, self.numerals) for name in texts}
+            kinds |= {name: Kind.NUMBER for name, column in cells.items() if self._is_measured(column)}
+        return list(kinds.values())
+
+    @staticmethod
+    def _is_measured(column: Cells) -> bool:
+        is_code = (column.is_integer == column.is_number).all() and not (
+            column.few_words.item() and column.match("^[^0-9-]").any()
+        )
+        return bool(column.is_number.any() and column.numeric.item() and not is_code)
+
+    def measure(self) -> None:
+        types = {self.schema[name] for name in self.features}
+        if len(self.features) == 1 and (element := _element_type(*types)) is not None:
+            self.vector_column, self.n_features, types = self.features[0], self._vector_length(), {element}
+        for dtype in types:
+            if not (_is_number(dtype) or dtype in (pl.String, pl.Null)):
+                name = next(name for name in self.features if self.schema[name] == dtype)
+                raise ValueError(
+                    f"{self.label}, column {name!r} holds {dtype}. "
+                    f"The features ({option('columns')}) must be columns of numbers, or one column of vectors."
+                )
+        self.dtype = _float_dtype(types)
+
+    def _vector_length(self) -> int:
+        if isinstance(dtype := self.schema[self.features[0]], pl.Array):
+            return dtype.size
+        lengths = self.head(self.features, VECTORS_MEASURED).to_series().list.len().fill_null(0).to_list()
+        if lengths and not any(lengths):
+            raise self._bad_vector(0, "no vector")
+        return max(filter(None, lengths), key=lengths.count, default=0)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        row_bytes = max(self.n_features * self.dtype.itemsize, self.bytes_per_row if self.carried else 0)
+        frames = self.frames([*self.features, *self.carried], max(1, BLOCK_BYTES // row_bytes))
+        start = 0
+        while True:
+            with self.naming(start):
+                frame = next(frames, None)
+            if frame is None:
+                return
+            carried = frame[list(self.carried)] if self.carried else None
+            yield from Block(self.values(frame, start), start, carried=carried).pieces(max_rows)
+            start += len(frame)
+
+    def sample(self, n_rows: int) -> Array:
+        return self.values(self.head(self.features, n_rows), 0)
+
+    def values(self, frame: pl.DataFrame, start: int) -> Array:
+        """The features of some rows, the first of which is row `start`."""
+        if self.vector_column is not None:
+            return self._vectors(frame[self.vector_column], start)
+        features = frame[list(self.features)] if self.carried else frame
+        if texts := [self._numbers(frame[name], start) for name in self.features if self.schema[name] == pl.String]:
+            features = features.with_columns(texts)
+        return to_matrix(features, self.dtype)
+
+    def _numbers(self, cells: pl.Series, start: int) -> pl.Series:
+        values, is_word = self.numerals.parse(cells)
+        if is_word.any():
+            row = int(is_word.argmax())
+            raise not_a_number(self.place(start + row), cells.name, cells[row])
+        return pl.Series(cells.name, values)
+
+    def _vectors(self, column: pl.Series, start: int) -> Array:
+        if not len(column):
+            return np.empty((0, self.n_features), self.dtype)
+        lengths = column.arr.len() if isinstance(column.dtype, pl.Array) else column.list.len()
+        if (is_wrong := lengths.ne_missing(self.n_features)).any():
+            row = is_wrong.arg_true()[0]
+            found = (
+                "no vector" if lengths[row] is None else f"a vector of {lengths[row]} numbers, not {self.n_features}"
+            )
+            raise self._bad_vector(start + row, found)
+        elements = column.explode(empty_as_null=False).to_frame()
+        return to_matrix(elements, self.dtype).reshape(-1, self.n_features)
+
+    def _bad_vector(self, row: int, found: str) -> ValueError:
+        return ValueError(
+            f"{self.place(row)}, column {self.vector_column!r} has {found}. "
+            f"Remove that row or, if the column is not the features, use {option('exclude')}."
+        )
