@@ -104,6 +104,10 @@ class Backend(ABC):
         panel = self.panel(piece, centring, "float64")
         return panel.T @ (panel @ vectors)
 
+    def triangular_factor(self, panel: Array) -> Array:
+        """The ``R`` of a QR decomposition of a float64 panel, which may be overwritten."""
+        return self.xp.linalg.qr(panel, mode="r")
+
     @abstractmethod
     def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
         """Write the mapped rows to `out`, and say whether every result is finite.

@@ -41,10 +41,11 @@ def choose_shift(piece: Block, precision: str = "float64") -> Array:
     of two near its standard deviation, so that small integers stay small integers and multiply exactly.
     """
     xp = namespace(piece.values)
+    size = min(SAMPLE_ROWS, 4 + len(piece) // 32)
     if piece.weights is None:
-        sample = piece.values[:: -(-len(piece) // SAMPLE_ROWS)]
+        sample = piece.values[:: -(-len(piece) // size)]
     else:
-        quantiles = (np.arange(SAMPLE_ROWS) + 0.5) / SAMPLE_ROWS * piece.total_weight
+        quantiles = (np.arange(size) + 0.5) / size * piece.total_weight
         sample = piece.values[xp.asarray(np.searchsorted(np.cumsum(piece.weights), quantiles))]
     with np.errstate(all="ignore"):
         sample = to_dense(sample).astype(np.float64)

@@ -1,0 +1,75 @@
+"""Column sums and the Gram matrix of shifted rows, in one read."""
+
+import numpy as np
+
+from .launch import aligned_zeros, lanes, padded, rows_kernel
+from .simd import TILE_ROWS, VECTOR_BYTES, add_sums, add_tile, prefetch, store_deviations
+
+PANEL_ROWS = 241  # two strips fit the first cache, and an odd count keeps them off each other's lines
+SUMS_PANEL_ROWS = 17
+SWEEP_ROWS = 16
+
+
+def new_gram(n_features: int) -> np.ndarray:
+    """A float64 matrix for `add_gram` to add to, with room for whole tiles."""
+    side = -(-n_features // lanes(np.float32)) * lanes(np.float32)
+    return aligned_zeros((side, side + lanes(np.float64)), np.float64)
+
+
+def add_gram(
+    values: np.ndarray, shift: np.ndarray, weights: np.ndarray | None, precision: str, gram: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add to the lower triangle of `gram`, if given, and return the weighted column sums and sums of squares."""
+    n_features = values.shape[1]
+    rows = SUMS_PANEL_ROWS if gram is None else PANEL_ROWS
+    panel = aligned_zeros((-(-n_features // lanes(precision)), rows, lanes(precision)), precision)
+    sums, squares = padded(np.zeros(n_features)), padded(np.zeros(n_features))
+    roots = np.ones(rows) if weights is None else np.sqrt(weights)
+    gram = np.zeros((0, 0)) if gram is None else gram
+    _add_gram(values, padded(shift), roots, weights is not None, panel, sums, squares, gram)
+    return sums[:n_features], squares[:n_features]
+
+
+@rows_kernel
+def _add_gram(
+    x: np.ndarray,
+    shift: np.ndarray,
+    roots: np.ndarray,
+    weighted: bool,
+    panel: np.ndarray,
+    sums: np.ndarray,
+    squares: np.ndarray,
+    gram: np.ndarray,
+) -> None:
+    # The panel holds a few hundred shifted rows as strips, one vector wide. Each tile of products is summed over
+    # the panel in registers, then added to the float64 total.
+    n_rows, n_features = x.shape
+    n_strips, panel_rows, width = panel.shape
+    strip, pitch = panel_rows * width, gram.shape[1]
+    by_rows = abs(x.strides[1]) <= abs(x.strides[0])
+    sweep = SWEEP_ROWS if by_rows else panel_rows
+    n_tiles = n_strips * (n_strips + 1) // 2 * -(-min(width, n_features) // TILE_ROWS)
+    lines_per_tile = 1 + panel_rows * x.strides[0] // (VECTOR_BYTES * n_tiles) if by_rows else 0
+    if lines_per_tile > panel_rows:  # rows far apart: most of what lies ahead is not ours
+        lines_per_tile = 0
+    for first in range(0, n_rows, panel_rows):
+        rows = min(panel_rows, n_rows - first)
+        for i in range(0, rows, sweep):
+            for s in range(n_strips):
+                store_deviations(
+                    x, first + i, min(sweep, rows - i), s * width, shift, panel, s * strip + i * width, width
+                )
+        ahead = (first + rows) * x.strides[0]
+        for s in range(n_strips):
+            if weighted:
+                for i in range(rows):
+                    for lane in range(VECTOR_BYTES // panel.itemsize):
+                        panel[s, i, lane] *= roots[first + i]
+            add_sums(panel, s * strip, rows, roots, first if weighted else 0, sums, squares, s * width)
+            for t in range(s + 1 if pitch else 0):
+                for r in range(0, min(width, n_features - s * width), TILE_ROWS):
+                    for _ in range(lines_per_tile):
+                        prefetch(x, ahead)
+                        ahead += VECTOR_BYTES
+                    corner = (s * width + r) * pitch + t * width
+                    add_tile(panel, s * strip + r, 1, width, panel, t * strip, rows, gram, corner, pitch)

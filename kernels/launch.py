@@ -1,0 +1,66 @@
+"""Compiling and calling the Numba kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding
+
+from .simd import VECTOR_BYTES
+
+_HALF = np.dtype([("half", np.uint16)])  # Numba has no float16, but passes records through
+_CONVERTS_HALF = binding.get_host_cpu_features().get("f16c", True)
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """Compile at the first call, without the GIL, and keep the result on disk."""
+    try:
+        return numba.njit(function, nogil=True, cache=True)
+    except RuntimeError:  # no folder can be written to
+        return numba.njit(function, nogil=True)
+
+
+def rows_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jit` for a kernel whose first argument is the data: one compilation serves all its layouts."""
+    dispatcher = jit(function)
+    compiled: dict[tuple[object, ...], Callable[..., Any]] = {}
+
+    def launch(values: np.ndarray, *args: Any) -> Any:
+        values = _readable(values)
+        key = (values.dtype, *(getattr(arg, "dtype", None) for arg in args))
+        if key not in compiled:
+            rows = numba.types.Array(numba.from_dtype(values.dtype), 2, "A", readonly=True)
+            compiled[key] = dispatcher.compile((rows, *map(numba.typeof, args)))
+        return compiled[key](values, *args)
+
+    return launch
+
+
+def _readable(values: np.ndarray) -> np.ndarray:
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    if values.dtype == np.float16:
+        return values.view(_HALF) if _CONVERTS_HALF else values.astype(np.float32)
+    if values.dtype == np.longdouble:
+        return values.astype(np.float64)
+    return values.view(np.uint8) if values.dtype == np.bool_ else values
+
+
+def lanes(dtype: Any) -> int:
+    return VECTOR_BYTES // np.dtype(dtype).itemsize
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + VECTOR_BYTES, np.uint8)
+    skip = -raw.ctypes.data % VECTOR_BYTES
+    return raw[skip : skip + size].view(dtype).reshape(shape)
+
+
+def padded(vector: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
+    """A copy with zeros after it, so that a vector can be read from any of its positions."""
+    result = np.zeros(len(vector) + lanes(np.float32), dtype)
+    result[: len(vector)] = vector
+    return result

@@ -1,0 +1,122 @@
+"""The CPU back end: each block's rows are split evenly over a team of threads."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+from scipy.sparse import issparse
+
+from pca_gpu.arrays import Array, Floats, Matrix, to_dense, to_host
+from pca_gpu.backends.base import Affine, Backend, Centring, Precision, Rates, State
+from pca_gpu.backends.cpu import small
+from pca_gpu.backends.cpu.tally import Tally, total_gram
+from pca_gpu.backends.cpu.threads import Team, thread_count
+from pca_gpu.backends.shifts import ShiftedSums, assemble
+from pca_gpu.blocks import Block
+from pca_gpu.memory import default_host_limit
+from pca_gpu.moments import Moments
+
+THREAD_BLOCK_BYTES = 64 << 20
+PIECE_CELLS = 1 << 24
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    xp = np
+
+    def __init__(self, memory_limit: int | None = None) -> None:
+        self.memory = memory_limit or default_host_limit()
+        self.threads = thread_count()
+        self.description = f"cpu ({self.threads} thread{'s' * (self.threads > 1)})"
+        self.block_bytes = min(THREAD_BLOCK_BYTES * self.threads, self.memory // 8)
+        self.panel_bytes = min(8 << 20, self.block_bytes // self.threads)
+
+    @cached_property
+    def rates(self) -> Rates:  # type: ignore[override]
+        n = self.threads
+        return Rates(8e10 * n, 4e10 * n, 6e9 * n**0.5, min(1e10 * n, 8e10), sparse=1.8e9 * n, latency=1e-4)
+
+    def put(self, values: Matrix) -> Matrix:
+        return to_host(values)
+
+    def fold(
+        self,
+        blocks: Iterable[Block],
+        start: Callable[[], State],
+        step: Callable[[State, Block], State],
+        max_rows: int,
+        state_bytes: int = 0,
+    ) -> list[State]:
+        def run(lane: int, share: Block) -> State:
+            state = states[lane] if lane < len(states) else start()
+            for piece in share.pieces(max_rows):
+                state = step(state, piece)
+            return state
+
+        states: list[State] = []
+        most_lanes = max(1, min(self.threads, self.memory // 2 // max(state_bytes, 1)))
+        with Team() as team:
+            for block in blocks:
+                shares = _shares(replace(block, values=to_host(block.values)), most_lanes)
+                states[: len(shares)] = team.map(run, range(len(shares)), shares)
+        return states
+
+    def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
+        blocks = iter(blocks)
+        first = next(blocks)
+        n_features = first.values.shape[1]
+        piece_rows = max(4096, PIECE_CELLS // n_features)
+        tallies = self.fold(chain([first], blocks), lambda: Tally(precision), Tally.add, piece_rows, 8 * n_features**2)
+        return assemble([part for tally in tallies for part in tally.parts], total_gram(tallies, n_features), precision)
+
+    def column_sums(self, piece: Block) -> ShiftedSums:
+        return Tally("float64", cross=False).add(piece).parts[0]
+
+    def panel(self, piece: Block, centring: Centring, precision: Precision) -> Array:
+        if small.is_small(piece.values):
+            panel = small.centre(piece.values, centring, precision)
+        else:
+            from pca_gpu.kernels.centre import centre
+
+            panel = centre(to_dense(piece.values), centring.origin, centring.offset, centring.gain, precision)
+        if piece.weights is not None:
+            panel *= np.sqrt(piece.weights)[:, None]
+        return panel
+
+    def normal_product(self, piece: Block, centring: Centring, vectors: Array) -> Array:
+        if not issparse(piece.values) or small.is_small(piece.values):
+            return super().normal_product(piece, centring, vectors)
+        from pca_gpu.backends.cpu import sparse
+
+        return sparse.normal_product(piece, centring, vectors)
+
+    def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
+        values = to_host(values)
+        if small.is_small(values):
+            return small.project(values, affine, out)
+        if issparse(values):
+            from pca_gpu.backends.cpu import sparse
+
+            def step(finite: bool, piece: Block) -> bool:
+                return sparse.project(piece.values, affine, out[piece.rows]) and finite
+        else:
+            from pca_gpu.kernels.project import project, strips_of
+
+            strips = strips_of(affine.matrix)
+
+            def step(finite: bool, piece: Block) -> bool:
+                return project(piece.values, affine.shift, strips, affine.bias, out[piece.rows]) and finite
+
+        piece_rows = max(4096, PIECE_CELLS // 4 // (out.shape[1] if issparse(values) else values.shape[1]))
+        return all(self.fold([Block(values)], lambda: True, step, piece_rows))
+
+    def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
+        return np.linalg.eigh(matrix)
+
+
+def _shares(block: Block, most: int) -> list[Block]:
+    """The block in equal parts, none of them small: a thread would take longer to start than to finish."""
+    count = max(1, min(most, len(block) * block.values.shape[1] // (small.SMALL_CELLS + block.values.shape[1])))
+    return list(block.pieces(-(-len(block) // count)))

@@ -1,0 +1,51 @@
+"""One thread's work on CSR rows, centred implicitly."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from pca_gpu.arrays import Array, Floats, Matrix
+from pca_gpu.backends.base import Affine, Centring
+from pca_gpu.backends.cpu.small import deviations
+from pca_gpu.blocks import Block
+from pca_gpu.kernels import sparse as kernels
+
+
+def shifted(rows: Matrix, shift: Floats) -> Matrix:
+    """``rows - shift``, still sparse, for a shift that is zero in most columns."""
+    columns = np.flatnonzero(shift)
+    if not len(columns):
+        return rows
+    n_rows = rows.shape[0]
+    rest = csr_array((np.where(shift[rows.indices] == 0, rows.data, 0), rows.indices, rows.indptr), rows.shape)
+    full = deviations(rows[:, columns], shift[columns]).ravel()
+    return rest + csr_array((full, np.tile(columns, n_rows), np.arange(n_rows + 1) * len(columns)), rows.shape)
+
+
+def _split_shift(rows: Matrix, shift: Floats) -> tuple[Matrix, Floats]:
+    """Subtract `shift` from the columns that are mostly filled, and return what is left of it.
+
+    Only in those can the mean be much larger than the spread, so that it must go before any product.
+    """
+    sample = rows[:: -(-rows.shape[0] // 32)]
+    full = np.bincount(sample.indices, minlength=len(shift)) > 0.9 * sample.shape[0]
+    return shifted(rows, shift * full), shift * ~full
+
+
+def normal_product(piece: Block, centring: Centring, vectors: Floats) -> Floats:
+    rows, origin = _split_shift(piece.values, centring.origin)
+    mean = origin + centring.offset
+    vectors = vectors * centring.gain[:, None]
+    scores = kernels.product(rows, vectors) - mean @ vectors
+    if piece.weights is not None:
+        scores *= piece.weights[:, None]
+    product = kernels.transposed_product(rows, scores)
+    product -= mean[:, None] * scores.sum(axis=0)
+    product *= centring.gain[:, None]
+    return product
+
+
+@np.errstate(all="ignore")
+def project(rows: Matrix, affine: Affine, out: Array) -> bool:
+    rows, shift = _split_shift(rows, affine.shift.astype(np.float64))
+    np.add(kernels.product(rows, affine.matrix), affine.bias - shift @ affine.matrix, out=out)
+    return bool(np.isfinite(out).all())

@@ -1,0 +1,76 @@
+"""Our own threads, with BLAS held to one each."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+Result = TypeVar("Result")
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _BlasHold:
+    """BLAS has one setting for the process, so the first team to start lowers it and the last to end restores it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.holders = 0
+        self.threads_before = 1
+        self.limiter: Any = None
+
+    def allowed_threads(self) -> int:
+        with self.lock:
+            return self.threads_before if self.holders else self._setting()
+
+    def _setting(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return int(min([cores, *(library.num_threads for library in _blas().lib_controllers)]))
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self.lock:
+            if not self.holders:
+                self.threads_before = self._setting()
+                self.limiter = _blas().limit(limits=1)
+            self.holders += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.holders -= 1
+                if not self.holders:
+                    self.limiter.restore_original_limits()
+
+
+_HOLD = _BlasHold()
+
+
+def thread_count() -> int:
+    """As many as BLAS may use, which follows OMP_NUM_THREADS, threadpoolctl and the affinity mask."""
+    return _HOLD.allowed_threads()
+
+
+class Team(ExitStack):
+    """Threads that start when first needed, and are all gone when the ``with`` block ends."""
+
+    _pool: ThreadPoolExecutor | None = None
+
+    def map(self, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
+        """Call `function` on each set of arguments, each call in a thread of its own."""
+        calls = list(zip(*arguments, strict=False))
+        if len(calls) <= 1:
+            return [function(*call) for call in calls]
+        if self._pool is None:
+            self.enter_context(_HOLD.held())
+            self._pool = self.enter_context(ThreadPoolExecutor(thread_count(), thread_name_prefix="pca_gpu"))
+        others = [self._pool.submit(function, *call) for call in calls[1:]]
+        return [function(*calls[0]), *(future.result() for future in others)]
