@@ -4,14 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pca_gpu.estimator import PCA, load, plan
+    from pca_gpu.estimator import PCA, plan
+    from pca_gpu.model_file import load
     from pca_gpu.moments import Moments
     from pca_gpu.sources.reading import read
 
 __version__ = "0.1.0"
 __all__ = ["PCA", "Moments", "load", "plan", "read"]
 
-_HOMES = {"PCA": "estimator", "load": "estimator", "plan": "estimator", "Moments": "moments", "read": "sources.reading"}
+_HOMES = {
+    "PCA": "estimator",
+    "load": "model_file",
+    "plan": "estimator",
+    "Moments": "moments",
+    "read": "sources.reading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -66,6 +66,11 @@ class MemmapSource(ArraySource):
             yield block
             self.release()
 
+    def column_blocks(self, max_columns: int) -> Iterator[Block]:
+        for block in super().column_blocks(max_columns):
+            yield block
+            self.release()
+
     def sample(self, n_rows: int) -> Array:
         # Touching one row maps many pages around it, so read a few runs and let each go.
         runs = []

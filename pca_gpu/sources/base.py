@@ -31,11 +31,23 @@ class Source(ABC):
     device: str = "cpu"  # where blocks are: "cpu" or "cuda:N"
     rereadable: bool = True
     partitioned: bool = False  # whether `reduce` and `map_rows` run on other machines
+    first_row: int = 0  # where a partition starts in the whole input
     bytes_per_second: float = float("inf")  # a round figure for how fast blocks are made
 
     @abstractmethod
     def blocks(self, max_rows: int) -> Iterator[Block]:
         """Every row in order, in blocks of at most `max_rows`."""
+
+    def column_blocks(self, max_columns: int) -> Iterator[Block]:
+        """The blocks of the transpose. Only if there is a `matrix`."""
+        assert self.matrix is not None
+        for first in range(0, self.n_features, max_columns):
+            yield Block(self.matrix[:, first : first + max_columns].T, first)
+
+    @property
+    def row_bytes(self) -> float:
+        cell_bytes = self.dtype.itemsize if self.density is None else self.density * (self.dtype.itemsize + 4)
+        return self.n_features * cell_bytes
 
     @property
     def expected_rows(self) -> int | None:

@@ -1,0 +1,165 @@
+"""An input as a solver sees it: weighted, cleaned of missing values, and read in passes by a back end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pca_gpu.arrays import Floats, on_device, to_host
+from pca_gpu.backends.base import Backend
+from pca_gpu.backends.shifts import NotFiniteError
+from pca_gpu.blocks import Block
+from pca_gpu.missing import Observed, filled, incomplete_rows, observed, only_rows
+from pca_gpu.options import Options
+from pca_gpu.progress import tracked
+from pca_gpu.sources.base import Source
+
+Result = TypeVar("Result")
+CLEANED_BLOCK_BYTES = 32 << 20
+
+
+@dataclass
+class Data:
+    source: Source
+    options: Options
+    backend: Backend
+    backend_for: Callable[[Source], Backend]  # how a partition on another machine finds its own
+    weights: Floats | None = None
+    fill: Floats | None = None  # what stands in for missing cells, once `find_fill` has run
+    is_whole: bool = True  # False for one partition of a larger input
+    passes: int = field(default=0, init=False)
+    n_dropped: int = field(default=0, init=False)  # by the latest pass on this machine
+    n_filled: int = field(default=0, init=False)
+    _open: list[Any] = field(default_factory=list, init=False)
+
+    def reduce(self, job: Callable[["Data"], Result], merge: Callable[[Result, Result], Result]) -> Result:
+        """One pass: run `job` on each partition, and merge the results. Both must pickle."""
+        if not self.source.partitioned:
+            with self.reading():
+                return job(self)
+        self.passes += 1
+        options = replace(self.options, progress=False)
+        return self.source.reduce(partial(_run, job, options, self.backend_for, self.weights, self.fill), merge)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Count a pass. If it meets a value that is not finite, say where that is."""
+        self.passes += 1
+        try:
+            yield
+        except NotFiniteError:
+            for block in (
+                self.source.blocks(block_rows(self.source, self.backend, CLEANED_BLOCK_BYTES))
+                if self.source.rereadable
+                else ()
+            ):
+                incomplete_rows(block, self.source, allow_nan=self.options.missing != "raise")
+            raise ValueError("The values are too large to add up in float64. Divide the data by a constant.") from None
+        finally:
+            while self._open:  # a traceback would keep a reader and its thread alive
+                getattr(self._open.pop(), "close", object)()
+
+    def blocks(self) -> Iterator[Block]:
+        """The rows that count, with their weights. No block is empty. Only inside `reading`."""
+        for block, keep in self._screened_blocks():
+            block = block if keep.all() else only_rows(block, keep)
+            if len(block):
+                yield block
+
+    def opened(self, blocks: Iterator[Block], total: int | None, unit: str) -> Iterator[Block]:
+        """`blocks`, with a progress bar if one is wanted, to be closed when the pass ends."""
+        self._open.append(blocks)
+        if self.options.progress:
+            self._open.append(tracked(blocks, total, f"Fitting, pass {self.passes}", unit))
+        return self._open[-1]
+
+    def kept_rows(self) -> NDArray[np.bool_] | None:
+        """Which rows count, if some may not."""
+        if self.options.missing != "drop":
+            return None if self.weights is None else self.weights > 0
+        with self.reading():
+            return np.concatenate([np.broadcast_to(keep, len(block)) for block, keep in self._screened_blocks()])
+
+    def _screened_blocks(self) -> Iterator[tuple[Block, NDArray[np.bool_]]]:
+        source, missing = self.source, self.options.missing
+        self.n_dropped, end = 0, 0
+        cleans = missing != "raise" or (self.weights is not None and not self.weights.all())
+        blocks = source.blocks(block_rows(self.source, self.backend, CLEANED_BLOCK_BYTES if cleans else np.inf))
+        for block in self.opened(blocks, source.expected_rows, "rows"):
+            end = source.first_row + block.start + len(block)
+            if on_device(block.values) and self.backend.name == "cpu":
+                block = replace(block, values=to_host(block.values))
+            keep: Any = np.True_
+            if self.weights is not None:
+                self._check_weight_count(end > len(self.weights))
+                block = replace(block, weights=self.weights[end - len(block) : end])
+                keep = block.weights > 0
+            # Otherwise a bad value shows in the sums, at no cost, and `reading` goes back to find it.
+            gaps = incomplete_rows(block, source, missing != "raise") if cleans or not source.rereadable else None
+            if gaps is not None and missing == "drop":
+                self.n_dropped += int((gaps & keep).sum())
+                keep = keep & ~gaps
+            elif gaps is not None and self.fill is not None:
+                block = replace(block, values=filled(block.values, self.fill))
+            yield block, keep
+        self._check_weight_count(self.weights is not None and self.is_whole and end < len(self.weights))
+
+    def _check_weight_count(self, wrong: bool) -> None:
+        if wrong:
+            raise ValueError("sample_weight needs one weight for each row, but its length differs from the row count.")
+
+    def find_fill(self) -> None:
+        """Under missing="mean", take a pass to find the means, for solvers that cannot fill gaps afterwards."""
+        if self.options.missing == "mean" and self.fill is None:
+            found = self.reduce(_observe, Observed.merge)
+            self.fill, self.n_filled = found.complete_mean(), found.n_missing
+
+
+def block_rows(source: Source, backend: Backend, most_bytes: float = np.inf) -> int:
+    """How many rows to hand to the back end at a time."""
+    if source.device == backend.name != "cpu" and most_bytes == np.inf:
+        return max(1, (2**31 - 1) // source.n_features)  # used in place
+    return max(1, int(min(backend.block_bytes, most_bytes) // max(8, source.row_bytes)))
+
+
+def _observe(data: Data) -> Observed:
+    found = Observed(np.zeros(data.source.n_features), np.zeros(data.source.n_features))
+    for block in data.blocks():
+        found = found.merge(observed(block))
+    return found
+
+
+def _run(
+    job: Callable[[Data], Result],
+    options: Options,
+    backend_for: Callable[[Source], Backend],
+    weights: Floats | None,
+    fill: Floats | None,
+    partition: Source,
+) -> Result:
+    data = Data(partition, options, backend_for(partition), backend_for, weights, fill, is_whole=False)
+    with partition.active(), data.backend.active(), data.reading():
+        return job(data)
+
+
+def checked_weights(sample_weight: Any, n_rows: int | None) -> Floats | None:
+    """Frequency weights as a float64 host vector."""
+    if sample_weight is None:
+        return None
+    weights = np.asarray(to_host(sample_weight.cpu() if hasattr(sample_weight, "cpu") else sample_weight), np.float64)
+    if weights.ndim == 0 and n_rows is not None:
+        weights = np.full(n_rows, weights)
+    if weights.ndim != 1 or n_rows not in (None, len(weights)):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but needs one weight for each of the {n_rows} rows."
+        )
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(
+            "sample_weight has a negative or non-finite entry. Weights are frequencies: rescale them so that each "
+            "says how many times its row counts."
+        )
+    return weights

@@ -1,0 +1,149 @@
+"""The state of a `PCA`, and the fitted attributes that are read from it."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.exceptions import NotFittedError
+
+from pca_gpu.arrays import Floats
+from pca_gpu.fitting import Fit
+from pca_gpu.model import Model
+from pca_gpu.moments import Moments
+from pca_gpu.options import Options, checked_options
+from pca_gpu.planning import Plan
+from pca_gpu.schema import Schema
+from pca_gpu.solvers.problem import TooFewRowsError
+from pca_gpu.sources import as_source
+from pca_gpu.sources.base import Source
+
+
+class FittedState:
+    whiten: bool
+    _fit: Fit
+    _schema: Schema
+    n_features_in_: int
+
+    @property
+    def _state(self) -> Fit:
+        if not hasattr(self, "_fit"):
+            raise NotFittedError("This PCA instance is not fitted yet. Call 'fit' or 'partial_fit' first.")
+        return self._fit
+
+    @property
+    def _model(self) -> Model:
+        try:
+            return self._state.model
+        except TooFewRowsError as error:
+            raise NotFittedError(f"This PCA instance has seen too few rows so far. {error}") from None
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_model")
+
+    @property
+    def components_(self) -> Floats:
+        """The principal axes, in rows, by falling variance."""
+        return self._model.components
+
+    @property
+    def explained_variance_(self) -> Floats:
+        """The variance along each component."""
+        return self._model.explained_variance
+
+    @property
+    def explained_variance_ratio_(self) -> Floats:
+        """Each component's share of the total variance."""
+        return self._model.explained_variance / (self._model.total_variance or 1)
+
+    @property
+    def singular_values_(self) -> Floats:
+        """The singular values of the centred and scaled data."""
+        return np.sqrt(self._model.explained_variance * (self._model.count - 1))
+
+    @property
+    def noise_variance_(self) -> float:
+        """The mean variance of the components not kept."""
+        return self._model.noise_variance
+
+    @property
+    def mean_(self) -> Floats:
+        """What is subtracted from each row: the column means, or zeros with ``center=False``."""
+        return self._model.mean if self._model.centered else np.zeros(len(self._model.mean))
+
+    @property
+    def var_(self) -> Floats:
+        """The variance of each column, with divisor n - 1."""
+        return self._model.variance
+
+    @property
+    def scale_(self) -> Floats | None:
+        """What each column is divided by, or None unless standardising."""
+        return self._model.scale
+
+    @property
+    def n_components_(self) -> int:
+        """How many components were kept."""
+        return len(self._model.components)
+
+    @property
+    def n_samples_(self) -> int | float:
+        """How many rows were used, or with `sample_weight` their total weight."""
+        count = float(self._model.count)
+        return int(count) if count.is_integer() else count
+
+    @property
+    def n_rows_dropped_(self) -> int:
+        """How many rows ``missing="drop"`` left out."""
+        return self._model.n_dropped
+
+    @property
+    def n_cells_filled_(self) -> int:
+        """How many cells ``missing="mean"`` filled."""
+        return self._model.n_filled
+
+    @property
+    def moments_(self) -> Moments | None:
+        """The count, mean and scatter matrix, or None if the solver formed no d x d matrix."""
+        totals = self._state.totals
+        return totals.moments if totals else None
+
+    @property
+    def plan_(self) -> Plan:
+        """The device, solver, precision and passes that ran, and the estimated error."""
+        return self._model.plan
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the features, if the input had any."""
+        if not hasattr(self, "_schema") or self._schema.feature_names is None:
+            raise AttributeError("This PCA instance was not fitted with feature names.")
+        return np.array(self._schema.feature_names, object)
+
+    @property
+    def unused_columns_(self) -> list[str]:
+        """The columns of a table that were not taken as features."""
+        return list(self._state and self._schema.unused_columns)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_components_
+
+    def _options(self) -> Options:
+        return checked_options(vars(self))
+
+    def _adopt(self, fit: Fit, schema: Schema) -> Self:
+        """Take on a new state, all at once and only after the work has succeeded."""
+        vars(self).update(_fit=fit, _schema=schema, n_features_in_=schema.n_features)
+        return self
+
+    def _rows(self, X: Any) -> Source:
+        """The input to a fitted model."""
+        _ = self._model
+        return self._schema.matched(as_source(X))
+
+    def _scores(self, X: Any) -> Source:
+        names = [f"PC{number + 1}" for number in range(self.n_components_)]
+        source = as_source(X)
+        source = (source.select(names) if source.feature_names else None) or source
+        if source.n_features != len(names):
+            raise ValueError(f"X has {source.n_features} columns, but this PCA has {len(names)} components.")
+        return source

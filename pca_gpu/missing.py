@@ -1,0 +1,107 @@
+"""Finding, dropping and filling the missing cells (NaN) of a block, on whichever device holds it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import issparse
+
+from pca_gpu.arrays import Floats, Matrix, namespace, to_host
+from pca_gpu.blocks import Block
+from pca_gpu.sources.base import Source
+
+
+def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np.bool_] | None:
+    """Which rows have a missing cell; None if none has. Infinity, or a NaN that is not allowed, is an error."""
+    values, xp = block.values, namespace(block.values)
+    cells = values.data if issparse(values) else values
+    if values.dtype.kind != "f":
+        return None
+    finite = xp.isfinite(cells)
+    if bool(finite.all()):
+        return None
+    refused = xp.isinf(cells) if allow_nan else ~finite
+    if bool(refused.any()):
+        place = int(xp.argmax(refused))
+        row, column = (
+            (int(_row_of_entries(values)[place]), int(values.indices[place]))
+            if issparse(values)
+            else divmod(place, values.shape[1])
+        )
+        where = source.locate(source.first_row + block.start + row, column)
+        if np.isnan(float(values[row, column])):
+            raise ValueError(
+                f"Input contains NaN, a missing value, at {where}. Pass missing='drop' to leave out incomplete "
+                "rows or missing='mean' to fill the gaps (--missing on the command line)."
+            )
+        raise ValueError(f"Input contains infinity at {where}. Replace it with a number, or with NaN if it is missing.")
+    if issparse(values):
+        return np.bincount(_row_of_entries(values)[~finite], minlength=len(block)) > 0
+    return to_host(~finite.all(axis=1))
+
+
+def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
+    values = block.values[namespace(block.values).asarray(np.flatnonzero(keep))]
+    return replace(block, values=values, weights=None if block.weights is None else block.weights[keep], carried=None)
+
+
+def filled(values: Matrix, fill: Floats) -> Matrix:
+    """A float64 copy with each missing cell set to its column's `fill`."""
+    if issparse(values):
+        data = np.where(np.isnan(values.data), fill[values.indices], values.data)
+        return type(values)((data, values.indices, values.indptr), values.shape)
+    xp = namespace(values)
+    return xp.where(xp.isnan(values), xp.asarray(fill), values)
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Each column's mean over the cells that are not missing, and their total weight."""
+
+    mean: Floats
+    weight: Floats
+    n_missing: int = 0
+
+    def merge(self, other: "Observed") -> "Observed":
+        weight = self.weight + other.weight
+        mean = self.mean + (other.mean - self.mean) * (other.weight / np.maximum(weight, 1e-300))
+        return Observed(np.where(self.weight > 0, mean, other.mean), weight, self.n_missing + other.n_missing)
+
+    def complete_mean(self) -> Floats:
+        if not self.weight.all():
+            raise ValueError(
+                f"Column {int(np.argmin(self.weight))} has no values, so missing='mean' has no mean to fill it with. "
+                "Leave the column out."
+            )
+        return self.mean
+
+
+def observed(block: Block) -> Observed:
+    values, n_features = block.values, block.values.shape[1]
+    weights = np.ones(len(block)) if block.weights is None else block.weights
+    xp = namespace(values)
+    if issparse(values):
+        gaps, entry_weights = np.isnan(values.data), weights[_row_of_entries(values)]
+        full = np.bincount(values.indices, minlength=n_features) == len(block)
+        unstored = np.where(full, 0, weights.sum() - np.bincount(values.indices, entry_weights, n_features))
+        weight = unstored + np.bincount(values.indices, entry_weights * ~gaps, n_features)
+
+        def total(about: Any) -> Any:
+            deviations = np.where(gaps, 0, values.data - about[values.indices])
+            return np.bincount(values.indices, entry_weights * deviations, n_features) - unstored * about
+    else:
+        gaps, row_weights = xp.isnan(values), xp.asarray(weights)
+        weight = row_weights @ (~gaps).astype(np.float64)
+
+        def total(about: Any) -> Any:
+            return row_weights @ xp.where(gaps, 0.0, values - about)
+
+    mean = xp.zeros(n_features)
+    for _ in range(2):  # the second round makes a constant column's mean exactly that constant
+        mean = mean + total(mean) / xp.maximum(weight, 1e-300)
+    return Observed(to_host(mean), to_host(weight), int(gaps.sum()))
+
+
+def _row_of_entries(rows: Matrix) -> NDArray[np.intp]:
+    return np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr))

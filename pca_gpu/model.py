@@ -1,0 +1,133 @@
+"""The result of a fit: host arrays that never change, and the maps that follow from them."""
+
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+
+import numpy as np
+
+from pca_gpu.arrays import Floats
+from pca_gpu.backends.base import Affine, Centring
+from pca_gpu.moments import split_sum
+from pca_gpu.planning import Plan
+from pca_gpu.solvers.problem import Spectrum
+
+# Scores are formed in float32 only if each component has this share of its columns' variance.
+FLOAT32_SHARE = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Variances are in the units of the scaled columns; `mean`, `variance` and `scale` are in the data's own."""
+
+    components: Floats  # orthonormal rows
+    explained_variance: Floats  # exactly 0 for a null component
+    total_variance: float
+    residual_variance: float  # the sum of the eigenvalues not kept
+    residual_shape: Floats  # the sums of their squares and of their cubes, each taken as a share of that
+    mean: Floats
+    mean_remainder: Floats  # what rounding the mean to float64 lost
+    variance: Floats
+    scale: Floats | None
+    centered: bool
+    n_rows: int
+    count: float  # their total weight
+    n_dropped: int
+    n_filled: int
+    plan: Plan
+    _affines: dict[tuple[object, ...], Affine] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Model, tuple(getattr(self, item.name) for item in fields(self) if item.init)
+
+    @classmethod
+    def of(cls, spectrum: Spectrum, plan: Plan, n_dropped: int, n_filled: int) -> "Model":
+        problem = spectrum.problem
+        moments, options, divisor = problem.moments, problem.options, problem.moments.count - 1
+        if not len(spectrum.values) and options.fixed_count != 0:
+            raise ValueError(
+                f"No component has a variance of min_eigenvalue={options.min_eigenvalue} or more. Lower it."
+            )
+        return cls(
+            np.ascontiguousarray(spectrum.vectors),
+            spectrum.values / divisor,
+            problem.total / divisor,
+            spectrum.tail / divisor,
+            spectrum.tail_shape,
+            *split_sum(moments.origin, moments.offset),
+            moments.variance(),
+            problem.scale if options.standardize else None,
+            bool(options.center),
+            moments.n_rows,
+            moments.count,
+            n_dropped,
+            n_filled,
+            plan,
+        )
+
+    @property
+    def noise_variance(self) -> float:
+        """The mean of the eigenvalues not kept."""
+        others = min(len(self.mean), max(self.n_rows, self.count)) - len(self.components)
+        return self.residual_variance / others if others > 0 else 0.0
+
+    @cached_property
+    def centring(self) -> Centring:
+        """The map from the data's units to the components'."""
+        gain = np.ones(len(self.mean)) if self.scale is None else 1 / self.scale
+        return Centring(self.mean * self.centered, self.mean_remainder * self.centered, gain)
+
+    def score_scale(self, whiten: bool) -> Floats:
+        """What each component's score is multiplied by."""
+        if not whiten:
+            return np.ones(len(self.components))
+        deviation = np.sqrt(self.explained_variance)
+        return np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation > 0)
+
+    def projection(self, whiten: bool, dtype: np.dtype) -> Affine:
+        """The map from rows to scores, in `dtype` if that is precise enough, and otherwise in float64."""
+        key = ("projection", whiten, dtype)
+        if key not in self._affines:
+            matrix = (self.components * self.centring.gain).T * self.score_scale(whiten)
+            dtype = dtype if self._float32_suffices else np.dtype(np.float64)
+            # The mean goes before the product even when the model is not centred, and comes back in the bias.
+            shift = self.mean.astype(dtype)
+            bias = ((shift - self.centring.origin) - self.centring.offset) @ matrix
+            self._affines[key] = Affine(shift, np.ascontiguousarray(matrix, dtype), bias.astype(dtype))
+        return self._affines[key]
+
+    def reconstruction(self, whiten: bool, dtype: np.dtype) -> Affine:
+        """The map from scores back to rows."""
+        key = ("reconstruction", whiten, dtype)
+        if key not in self._affines:
+            matrix = self.components / self.centring.gain
+            if whiten:
+                matrix *= np.sqrt(self.explained_variance)[:, None]
+            dtype = dtype if self._in_float32_range else np.dtype(np.float64)
+            self._affines[key] = Affine(
+                np.zeros(len(matrix), dtype), matrix.astype(dtype), self.centring.origin.astype(dtype)
+            )
+        return self._affines[key]
+
+    @cached_property
+    def _in_float32_range(self) -> bool:
+        variances = self.variance[self.variance > 0]
+        return bool(((variances > 1e-40) & (variances < 1e40)).all() and (np.abs(self.mean) < 1e20).all())
+
+    @cached_property
+    def _float32_suffices(self) -> bool:
+        typical = np.einsum("ij,ij,j->i", self.components, self.components, self.variance * self.centring.gain**2)
+        resolved = (self.explained_variance == 0) | (self.explained_variance >= FLOAT32_SHARE * typical)
+        return self._in_float32_range and bool(resolved.all())
+
+    def covariance(self, power: float = 1) -> Floats:
+        """A power of the probabilistic PCA model's covariance. Directions with no variance are left at zero."""
+        variances = np.append(np.maximum(self.explained_variance, self.noise_variance), self.noise_variance)
+        variances = np.power(variances, power, out=np.zeros_like(variances), where=variances > 0)
+        matrix = (self.components.T * (variances[:-1] - variances[-1])) @ self.components
+        matrix[np.diag_indices_from(matrix)] += variances[-1]
+        return matrix

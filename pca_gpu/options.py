@@ -1,0 +1,116 @@
+"""The parameters of a fit, checked."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.memory import parse_bytes
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the engine needs of `PCA`'s parameters."""
+
+    n_components: int | float | str | None
+    min_eigenvalue: float | None
+    standardize: bool
+    scale_ddof: int
+    center: bool
+    missing: str
+    svd_solver: str
+    matmul_precision: str
+    device: str
+    memory_limit: int | None
+    progress: bool
+    seed: int
+
+    @property
+    def fixed_count(self) -> int | None:
+        """The most components that can be kept, if `n_components` is a count."""
+        return self.n_components if isinstance(self.n_components, int) else None
+
+    @property
+    def keeps_all(self) -> bool:
+        """Whether the whole spectrum is needed."""
+        return self.n_components == "mle" or (self.n_components is None and self.min_eigenvalue is None)
+
+
+def _is_count(value: object, least: int = 0) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= least)
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, float | int | Real) and not isinstance(value, bool) and 0 <= value < np.inf
+
+
+def _one_of(*choices: str) -> tuple[Callable[[Any], bool], str]:
+    return lambda value: isinstance(value, str) and value in choices, "one of " + ", ".join(map(repr, choices))
+
+
+_FLAG = (lambda value: isinstance(value, bool | np.bool_), "True or False")
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "n_components": (
+        lambda value: value is None or _is_count(value) or (0 < value < 1 if _is_amount(value) else value == "mle"),
+        "a count, a share of the variance strictly between 0 and 1, 'mle' or None",
+    ),
+    "min_eigenvalue": (lambda value: value is None or _is_amount(value), "a number from 0 up, or None"),
+    "standardize": _FLAG,
+    "scale_ddof": (lambda value: _is_count(value) and value <= 1, "0 or 1"),
+    "center": _FLAG,
+    "whiten": _FLAG,
+    "missing": _one_of("raise", "drop", "mean"),
+    "svd_solver": _one_of("auto", "covariance_eigh", "full", "randomized", "arpack"),
+    "matmul_precision": _one_of("auto", "float32", "float64"),
+    "device": (
+        lambda value: isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:\d+)?", value) is not None,
+        "'auto', 'cpu', 'cuda' or a GPU's number, as in 'cuda:1'",
+    ),
+    "progress": _FLAG,
+    "random_state": (
+        lambda value: (
+            value is None or _is_count(value) or isinstance(value, np.random.RandomState | np.random.Generator)
+        ),
+        "an integer from 0 up, a NumPy generator or None",
+    ),
+    "copy": _FLAG,
+    "tol": (_is_amount, "a number from 0 up"),
+    "iterated_power": (lambda value: _is_count(value) or value == "auto", "a count or 'auto'"),
+    "n_oversamples": (lambda value: _is_count(value, 1), "a count from 1 up"),
+    "power_iteration_normalizer": _one_of("auto", "QR", "LU", "none"),
+}
+_COPIED = [field.name for field in fields(Options) if field.name not in ("n_components", "memory_limit", "seed")]
+
+
+def checked_options(params: dict[str, Any]) -> Options:
+    """Options from `PCA`'s parameters, or an error that names the bad one."""
+    for name, (allows, expected) in _RULES.items():
+        if not allows(params[name]):
+            raise ValueError(f"The {name!r} parameter of PCA must be {expected}. Got {params[name]!r} instead.")
+    count, limit, state = params["n_components"], params["memory_limit"], params["random_state"]
+    return Options(
+        n_components=int(count) if isinstance(count, Integral) else float(count) if isinstance(count, Real) else count,
+        memory_limit=None if limit is None else parse_bytes(limit),
+        # The start of an iterative solver does not change its answer, so a generator is left untouched.
+        seed=int(state) if _is_count(state) else 0,
+        **{name: params[name] for name in _COPIED},
+    )
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The contract for one kind of input."""
+
+    tolerance: float  # relative, for each kept eigenvalue
+    null_ratio: float  # an eigenvalue this far under the largest, with columns scaled alike, may count as zero
+
+
+SINGLE, DOUBLE = Accuracy(1e-5, 1e-12), Accuracy(1e-8, 1e-14)
+
+
+def accuracy_for(dtype: np.dtype) -> Accuracy:
+    """Values that float32 holds exactly get its contract."""
+    return SINGLE if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else DOUBLE

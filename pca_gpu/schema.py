@@ -1,0 +1,55 @@
+"""The columns that a model was fitted on, and matching later input to them."""
+
+import warnings
+from dataclasses import dataclass
+
+from pca_gpu.sources.base import Source
+
+
+@dataclass(frozen=True)
+class Schema:
+    n_features: int
+    feature_names: tuple[str, ...] | None
+    unused_columns: tuple[str, ...]
+    vector_column: str | None  # the list column that held the features, if one did
+
+    @classmethod
+    def of(cls, source: Source) -> "Schema":
+        return cls(source.n_features, source.feature_names, source.unused_columns, source.vector_column)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The feature names, or x0, x1, ... as in scikit-learn."""
+        return self.feature_names or tuple(f"x{column}" for column in range(self.n_features))
+
+    def matched(self, source: Source) -> Source:
+        """Files are matched by column name. Anything else must already agree."""
+        source = (source.select(self.feature_names) if self.feature_names else None) or source
+        self.check(Schema.of(source))
+        return source
+
+    def check(self, other: "Schema") -> None:
+        """Compare columns, in scikit-learn's words, which pipelines filter warnings by."""
+        fitted, given = self.feature_names, other.feature_names
+        if fitted and given and fitted != given:
+            raise ValueError(_mismatch(fitted, given))
+        if other.n_features != self.n_features:
+            raise ValueError(
+                f"X has {other.n_features} features, but PCA is expecting {self.n_features} features as input."
+            )
+        if fitted and not given:
+            warnings.warn("X does not have valid feature names, but PCA was fitted with feature names", stacklevel=5)
+        if given and not fitted:
+            warnings.warn("X has feature names, but PCA was fitted without feature names", stacklevel=5)
+
+
+def _mismatch(fitted: tuple[str, ...], given: tuple[str, ...]) -> str:
+    message = ""
+    for heading, names in (
+        ("Feature names unseen at fit time", sorted(set(given) - set(fitted))),
+        ("Feature names seen at fit time, yet now missing", sorted(set(fitted) - set(given))),
+    ):
+        if names:
+            message += f"{heading}:\n" + "".join(f"- {name}\n" for name in [*names[:5], *["..."] * (len(names) > 5)])
+    message = message or "Feature names must be in the same order as they were in fit.\n"
+    return "The feature names should match those that were passed during fit.\n" + message

@@ -1,0 +1,127 @@
+"""Applying a model to rows, block by block: scores, reconstructions and likelihoods."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from pca_gpu.arrays import Array, Matrix, float_dtype, namespace, on_device
+from pca_gpu.backends import NoGpuError, open_backend
+from pca_gpu.backends.base import Affine, Backend
+from pca_gpu.blocks import Block
+from pca_gpu.data import CLEANED_BLOCK_BYTES, block_rows
+from pca_gpu.missing import filled, incomplete_rows
+from pca_gpu.model import Model
+from pca_gpu.options import Options
+from pca_gpu.planning import backend_for
+from pca_gpu.progress import tracked
+from pca_gpu.sources.base import Source
+
+
+class RowMap(Protocol):
+    """Something that gives a row of results for each row of input. It must pickle."""
+
+    @property
+    def n_columns(self) -> int: ...
+
+    @property
+    def model(self) -> Model: ...
+
+    def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
+        """Fill `out`, and say whether all of it is finite. If `careful`, compute in float64."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    model: Model
+    whiten: bool
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.model.components)
+
+    def affine(self, dtype: np.dtype) -> Affine:
+        return self.model.projection(self.whiten, dtype)
+
+    def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
+        affine = self.affine(np.dtype(np.float64) if careful else float_dtype(values.dtype))
+        if not affine.matrix.size:
+            out[...] = namespace(out).asarray(affine.bias)
+            return False  # no product has looked at the input
+        return backend.project(values, affine, out)
+
+
+class Reconstruction(Scores):
+    @property
+    def n_columns(self) -> int:
+        return len(self.model.mean)
+
+    def affine(self, dtype: np.dtype) -> Affine:
+        return self.model.reconstruction(self.whiten, dtype)
+
+
+def map_rows(source: Source, row_map: RowMap, options: Options) -> Any:
+    """All the results, as the kind of array that the input was."""
+    if source.partitioned:
+        options = replace(options, progress=False)
+    task = partial(_collect, row_map, options, float_dtype(source.dtype))
+    return source.map_rows(task, row_map.n_columns, float_dtype(source.dtype))
+
+
+def stream(source: Source, row_map: RowMap, options: Options) -> Iterator[Block]:
+    """The results on the host, a block at a time, each with the columns that its input carried."""
+    backend, dtype = _backend(source, row_map, options), float_dtype(source.dtype)
+    most_rows = max(1, backend.block_bytes // 2 // (dtype.itemsize * max(1, row_map.n_columns)))
+    for block in _blocks(source, options, min(most_rows, block_rows(source, backend))):
+        out = np.empty((len(block), row_map.n_columns), dtype)
+        with source.active(), backend.active():
+            _write(backend, block, source, row_map, options, out)
+        yield replace(block, values=out)
+
+
+def _collect(row_map: RowMap, options: Options, dtype: np.dtype, source: Source) -> Array:
+    if source.n_rows is None:
+        parts = [block.values for block in stream(source, row_map, options)]
+        result = np.concatenate([np.empty((0, row_map.n_columns), dtype), *parts]).astype(dtype, copy=False)
+    else:
+        backend = _backend(source, row_map, options)
+        with source.active(), backend.active():
+            xp = backend.xp if backend.name == source.device else np
+            result = xp.empty((source.n_rows, row_map.n_columns), dtype)
+            for block in _blocks(source, options, block_rows(source, backend)):
+                _write(backend, block, source, row_map, options, result[block.rows])
+    if source.device == "cpu" or on_device(result):
+        return result
+    with source.active(), (home := open_backend(source.device)).active():
+        return home.put(result)
+
+
+def _backend(source: Source, row_map: RowMap, options: Options) -> Backend:
+    try:
+        return backend_for(options, 2 * row_map.n_columns, source)
+    except NoGpuError:
+        if not row_map.model.plan.device.startswith("cuda"):
+            raise
+        return open_backend("cpu", options.memory_limit)  # a model fitted on a GPU runs without one
+
+
+def _blocks(source: Source, options: Options, max_rows: int) -> Iterator[Block]:
+    blocks = source.blocks(max_rows)
+    return tracked(blocks, source.expected_rows, "Transforming") if options.progress else blocks
+
+
+def _write(backend: Backend, block: Block, source: Source, row_map: RowMap, options: Options, out: Array) -> None:
+    """Clean input costs no check: only results that are not finite lead to a look at it."""
+    if row_map.write(backend, block.values, out, careful=False):
+        return
+    for piece in block.pieces(block_rows(source, backend, CLEANED_BLOCK_BYTES)):
+        results = out[piece.start - block.start :][: len(piece)]
+        gaps = incomplete_rows(piece, source, allow_nan=options.missing != "raise")
+        if gaps is None:
+            row_map.write(backend, piece.values, results, careful=True)
+        elif options.missing == "mean" and not isinstance(row_map, Reconstruction):
+            row_map.write(backend, filled(piece.values, row_map.model.mean), results, careful=True)
+        else:
+            results[namespace(results).asarray(gaps)] = np.nan

@@ -1,0 +1,84 @@
+"""Passes over the columns of wide data, a slab at a time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse import issparse
+
+from pca_gpu.arrays import Array, Floats, to_host
+from pca_gpu.backends.base import Precision, State
+from pca_gpu.blocks import Block
+from pca_gpu.data import Data
+from pca_gpu.missing import filled, only_rows
+from pca_gpu.moments import Moments
+from pca_gpu.solvers.passes import column_moments
+from pca_gpu.solvers.problem import centring_for, check_size
+
+
+class Columns:
+    """The centred, scaled and weighted data ``Z``. Its column moments are a by-product of the first pass."""
+
+    def __init__(self, data: Data) -> None:
+        data.find_fill()
+        self.data, self.backend, self.kept = data, data.backend, data.kept_rows()
+        self.n_rows = data.source.n_rows or 0 if self.kept is None else int(self.kept.sum())
+        count = self.n_rows if data.weights is None else float(data.weights[self.kept].sum())
+        check_size(self.n_rows, count, data.source.n_features, data.options)
+        self.moments = Moments(self.n_rows, count, *np.zeros((4, data.source.n_features)), "diagonal")
+        self._measured = False
+
+    def gram(self, precision: Precision, without: Floats) -> Floats:
+        """``Z @ Z.T``, after the directions in the rows of `without` are taken out of each column."""
+        basis = self.backend.put(without)
+
+        def add(total: Array, panel: Array, _: slice) -> Array:
+            if len(without):
+                panel -= basis.T @ (basis @ panel)
+            total += panel @ panel.T
+            return total
+
+        lanes = self._fold(precision, lambda: self.backend.xp.zeros((self.n_rows, self.n_rows)), add)
+        return sum(map(to_host, lanes[1:]), to_host(lanes[0]))
+
+    def combine(self, precision: Precision, mixes: Floats, out: Floats) -> None:
+        """Write ``mixes @ Z`` to `out`."""
+        resident = self.backend.put(np.ascontiguousarray(mixes, precision))
+
+        def write(_: None, panel: Array, columns: slice) -> None:
+            out[:, columns] = to_host(resident @ panel)
+
+        self._fold(precision, lambda: None, write)
+
+    def _fold(
+        self, precision: Precision, start: Callable[[], State], step: Callable[[State, Array, slice], State]
+    ) -> list[State]:
+        data, backend, n = self.data, self.backend, self.n_rows
+
+        def on_slab(state: State, piece: Block) -> State:
+            with np.errstate(over="ignore", invalid="ignore"):  # float32 may overflow, which the solver notices
+                return step(state, self._panel(piece, precision), piece.rows)
+
+        # A slab several times as wide as it is tall makes the n x n additions cheap beside the product.
+        width = max(1, backend.panel_bytes // (8 * n), min(4 * n, backend.block_bytes // (8 * n)))
+        with data.reading():
+            per_block = max(1, backend.block_bytes // (data.source.dtype.itemsize * (data.source.n_rows or 1)))
+            blocks = data.opened(data.source.column_blocks(per_block), data.source.n_features, "columns")
+            lanes = backend.fold(blocks, start, on_slab, width, 16 * n * n + 8 * n * width)
+        self._measured = True
+        return lanes
+
+    def _panel(self, piece: Block, precision: Precision) -> Array:
+        values, columns, whole = piece.values.T, piece.rows, self.moments
+        slab = Block(values.tocsr() if issparse(values) else values, weights=self.data.weights)
+        if self.kept is not None and self.n_rows < len(slab):
+            slab = only_rows(slab, self.kept)
+        if self.data.fill is not None and self.data.n_filled:
+            slab = replace(slab, values=filled(slab.values, self.data.fill[columns]))
+        slab = replace(slab, values=self.backend.put(slab.values))
+        if not self._measured:
+            found = column_moments(self.backend, slab).moved(to_host)
+            whole.origin[columns], whole.offset[columns] = found.origin, found.offset
+            whole.spread[columns], whole.noise[columns] = found.spread, found.noise
+        centring = centring_for(whole.moved(lambda array: array[columns]), self.data.options)
+        return self.backend.panel(slab, centring.moved(self.backend.put), precision)

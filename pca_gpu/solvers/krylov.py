@@ -1,0 +1,84 @@
+"""Many rows and many columns: block Lanczos on the data itself, one pass for each step."""
+
+import operator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pca_gpu.arrays import Array, Floats, to_host
+from pca_gpu.backends.base import Centring
+from pca_gpu.blocks import Block
+from pca_gpu.data import Data
+from pca_gpu.solvers.lanczos import BLOCK, NotConvergedError, leading_eigenpairs
+from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum, centring_for
+from pca_gpu.solvers.symmetric import RESIDUAL_SHARE
+
+
+def solve(problem: Problem, data: Data, max_passes: float) -> Spectrum:
+    """The spectrum, in stages. Each finds the eigenvalues that stand clear of its largest one's rounding error, and
+    the next works in the space that is left.
+    """
+    centring = centring_for(problem.moments, problem.options)
+    size, tolerance = np.count_nonzero(problem.live), RESIDUAL_SHARE * problem.accuracy.tolerance
+    values, vectors, residuals = np.empty(0), np.empty((0, size)), np.empty(0)
+
+    def apply(rows: Floats) -> Floats:
+        if data.passes >= max_passes:
+            raise NotConvergedError(f"{data.passes} passes over the data did not separate the components")
+        columns = np.ascontiguousarray(problem.on_all_columns(rows).T)
+        return data.reduce(partial(_scatter_times, centring, columns), operator.add)[problem.live].T
+
+    def n_wanted(found: Floats) -> int:
+        return max(1, problem.n_needed(np.concatenate([values, found])) - len(values))
+
+    def clear(found: Floats) -> Array:
+        return EIGH_ERROR * found[0] <= tolerance * found
+
+    def null(found: Floats) -> bool:
+        return len(values) > 0 and found[0] <= problem.null_floor(values[0]) / 100
+
+    def residual_bound(found: Floats) -> float:
+        # What will be deflated must be right to the last digit.
+        return 1 if null(found) else tolerance if clear(found).all() else 0
+
+    while size:
+        stage = leading_eigenpairs(
+            apply, size, n_wanted, residual_bound, problem.rng, vectors, data.backend.memory / (16 * size)
+        )
+        last = null(stage.values) or clear(stage.values).all()
+        count = len(stage.values) if last else np.count_nonzero(clear(stage.values))
+        # One more product makes the small entries accurate at their own scale, as deflation needs.
+        directions = stage.vectors if last else _orthonormal_in_order(apply(stage.vectors[:count]), vectors)
+        values, vectors = np.concatenate([values, stage.values[:count]]), np.concatenate([vectors, directions])
+        residuals = np.concatenate([residuals, np.asarray(stage.uncertainty)[:count]])
+        if last:
+            return problem.spectrum(replace(stage, values=values, vectors=vectors, uncertainty=residuals))
+    return problem.spectrum(Eigenpairs(values, vectors, 0))  # every column is constant
+
+
+def _orthonormal_in_order(rows: Floats, earlier: Floats) -> Floats:
+    """Gram-Schmidt, which unlike a Householder QR leaves small entries their relative accuracy."""
+    basis = np.concatenate([earlier, rows])
+    for i in range(len(earlier), len(basis)):
+        for _ in range(2):
+            basis[i] -= (basis[:i] @ basis[i]) @ basis[:i]
+            basis[i] /= np.abs(basis[i]).max()
+        basis[i] /= np.linalg.norm(basis[i])
+    return basis[len(earlier) :]
+
+
+def _scatter_times(centring: Centring, vectors: Floats, data: Data) -> Floats:
+    backend = data.backend
+    centring, resident = centring.moved(backend.put), backend.put(vectors)
+
+    def add(total: Array, piece: Block) -> Array:
+        total += backend.normal_product(piece, centring, resident)
+        return total
+
+    if data.source.density is not None and backend.rates.sparse:
+        rows = max(len(vectors), backend.panel_bytes // (8 * BLOCK))  # no panel is formed, only scores
+    else:
+        rows = max(2 * BLOCK, backend.panel_bytes // (8 * len(vectors)))
+    lanes = backend.fold(data.blocks(), lambda: backend.xp.zeros(vectors.shape), add, rows, 4 * vectors.nbytes)
+    return sum((to_host(lane) for lane in lanes), np.zeros(vectors.shape))

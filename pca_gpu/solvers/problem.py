@@ -1,0 +1,203 @@
+"""The step that all solvers share: scaling, how many components to keep, and whether they can be trusted."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from pca_gpu.arrays import Array, Floats, namespace
+from pca_gpu.backends.base import Centring
+from pca_gpu.moments import Moments
+from pca_gpu.options import Accuracy, Options
+
+EIGH_ERROR = 1e-15  # of a float64 eigenvalue or singular value, relative to the largest
+TIE = 1e-6
+TAIL_SLACK = 100  # the variance left over is held to a looser bound than the eigenvalues kept
+
+
+class TooFewRowsError(ValueError):
+    """The rows so far cannot give the model that was asked for."""
+
+
+@dataclass(frozen=True)
+class Eigenpairs:
+    """What a solver found, in descending order."""
+
+    values: Floats
+    vectors: Floats  # in rows
+    uncertainty: Floats | float  # of the values, from the solver alone
+    later: Floats = field(default_factory=lambda: np.empty(0))  # rough values that come next
+    rest_norm: float = 0.0  # the root sum of squares of all those after that
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The kept eigenpairs of a problem's scatter matrix, in order."""
+
+    problem: "Problem"
+    values: Floats
+    vectors: Floats  # in rows
+    tail: float  # the sum of the other eigenvalues
+    tail_shape: Floats  # the sums of their squares and of their cubes, as shares of `tail`
+    error: float  # the estimated relative error of the worst
+
+    @property
+    def accurate(self) -> bool:
+        return self.error <= self.problem.accuracy.tolerance
+
+
+def column_scales(moments: Moments, options: Options) -> Array:
+    """What each column is divided by."""
+    xp = namespace(moments.origin)
+    if not options.standardize:
+        return xp.zeros(len(moments.origin)) + 1
+    deviation = xp.sqrt(moments.variance(options.scale_ddof))
+    return xp.where(deviation > 0, deviation, 1.0)
+
+
+def centring_for(moments: Moments, options: Options) -> Centring:
+    keep = float(options.center)
+    return Centring(moments.origin * keep, moments.offset * keep, 1 / column_scales(moments, options))
+
+
+def check_size(n_rows: int, count: float, n_features: int, options: Options) -> None:
+    """Refuse rows that are too few for a variance, or for the components asked for."""
+    if count < 2 - 1e-9:
+        if count == n_rows > 0 or (count, n_rows) == (0, 0):
+            raise TooFewRowsError(
+                f"PCA needs at least 2 rows that are complete and of non-zero weight, but got {n_rows} sample(s)."
+            )
+        raise TooFewRowsError(
+            f"sample_weight sums to {count:.3g}, and must sum to at least 2. Weights are frequencies: rescale them, "
+            "as in w * len(w) / w.sum()."
+        )
+    if (options.fixed_count or 0) > min(n_rows, n_features):
+        raise TooFewRowsError(
+            f"n_components={options.fixed_count} must be between 0 and min(n_samples, n_features)="
+            f"{min(n_rows, n_features)}, with n_samples={n_rows} and n_features={n_features}. Ask for fewer components."
+        )
+    if options.n_components == "mle" and count < n_features:
+        raise TooFewRowsError(
+            "n_components='mle' is only supported if n_samples >= n_features. Pass a count or a share."
+        )
+
+
+class Problem:
+    """The scatter matrix of the scaled, and usually centred, columns: what its host moments say about it."""
+
+    def __init__(self, moments: Moments, options: Options, accuracy: Accuracy) -> None:
+        check_size(moments.n_rows, moments.count, len(moments.origin), options)
+        self.moments, self.options, self.accuracy = moments, options, accuracy
+        self.scale = column_scales(moments, options)
+        with np.errstate(over="ignore", invalid="ignore"):
+            self.squares = moments.squares / self.scale**2
+            # Without centring, the matrix gains the outer product of this row.
+            self.mean_row = None if options.center else np.sqrt(moments.count) * moments.mean / self.scale
+            self.diagonal = self.squares if self.mean_row is None else self.squares + self.mean_row**2
+            self.total = float(self.diagonal.sum())
+        if not np.isfinite(self.total):
+            raise ValueError("The variances are too large for float64. Divide the data by a constant.")
+        self.live = self.diagonal > 0  # any other column has no part in a component with variance
+        self.most = min(moments.n_rows, len(self.scale))
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.options.seed)
+
+    def n_kept(self, leading: Floats) -> int:
+        """How many components to keep. If that is more than `leading` holds, it is only a lower bound."""
+        options, wanted = self.options, self.options.n_components
+        if isinstance(wanted, float):
+            reach = np.cumsum(leading) > wanted * self.total
+            wanted = 1 + int(np.argmax(reach) if reach.any() else np.count_nonzero(leading) - 1 + bool(leading.all()))
+        elif wanted == "mle" and len(leading) == len(self.scale):
+            from pca_gpu.solvers.mle import likeliest_rank
+
+            wanted = likeliest_rank(leading, self.moments.count)
+        count = min(max(wanted, options.fixed_count is None), self.most) if isinstance(wanted, int) else self.most
+        if options.min_eigenvalue is not None:
+            above = int(np.count_nonzero(leading >= options.min_eigenvalue * (self.moments.count - 1)))
+            count = min(count, above + (above == len(leading)))
+        return count
+
+    def n_needed(self, leading: Floats) -> int:
+        """How many eigenvalues must be accurate: with a threshold, the first one under it too."""
+        threshold = self.options.min_eigenvalue is not None
+        return max(1, min(self.n_kept(leading) + threshold, self.options.fixed_count or self.most))
+
+    def null_floor(self, largest: float) -> float:
+        """A level under which any eigenvalue may count as zero."""
+        squares = self._null_scales[self.live]
+        if not len(squares):
+            return np.inf
+        boost = max(1, largest / squares.max()) if self.options.center else 1
+        return float(self.accuracy.null_ratio * squares.min() * boost)
+
+    @property
+    def _null_scales(self) -> Floats:
+        return self.squares if self.options.center else self.squares + 1e-16 * self.diagonal
+
+    def spectrum(self, pairs: Eigenpairs, noisy: bool = False) -> Spectrum:
+        """Order, count and judge what a solver found. If `noisy`, the moments' own rounding counts as error."""
+        values, vectors, uncertainty = pairs.values, self.on_all_columns(pairs.vectors), pairs.uncertainty
+        noise = self.moments.noise / self.scale**2 * noisy
+        typical, from_noise = (np.einsum("ij,ij,j->i", vectors, vectors, v) for v in (self._null_scales, noise))
+        uncertainty = uncertainty + from_noise
+        boost = max(1, values[0] / typical[0]) if len(values) and typical[0] and self.options.center else 1
+        null_level = self.accuracy.null_ratio * boost * typical
+        null = values <= null_level / 4
+        values = np.where(null, 0, values)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            errors = np.where(null & (uncertainty <= null_level), 0, uncertainty / values)
+        order = np.argsort(-values, kind="stable")
+        n_dead = len(self.live) - np.count_nonzero(self.live)
+        whole = len(values) >= min(self.most, len(self.live) - n_dead)
+        values = np.concatenate([values[order], np.zeros(min(n_dead, len(self.live) - len(values)) * whole)])
+        count = min(self.n_kept(values), len(values))
+        error = errors[order][: len(values) if self.options.keeps_all else count].max(initial=0)
+        if self.options.min_eigenvalue is not None and null.any():  # one hidden by rounding may belong above it
+            error = max(
+                error,
+                errors[null & (uncertainty > self.options.min_eigenvalue * (self.moments.count - 1))].max(initial=0),
+            )
+
+        tail = float(values[count:].sum() if whole else max(self.total - values[:count].sum(), 0))
+        tail_noise = from_noise[order][count:].sum() if whole else noise.sum()
+        if count < self.most and tail_noise > 1e-12 * self.total:
+            error = max(error, tail_noise / max(tail, 1e-300) / TAIL_SLACK)
+
+        shape = _tail_shape(np.concatenate([values[count:], pairs.later]), pairs.rest_norm, tail)
+        vectors = vectors[order[:count]]
+        if count > len(vectors):
+            units = np.zeros((count - len(vectors), len(self.live)))
+            units[np.arange(len(units)), np.flatnonzero(~self.live)[: len(units)]] = 1
+            vectors = np.concatenate([vectors, units])
+        return Spectrum(self, values[:count], _with_fixed_signs(vectors), tail, shape, float(min(error, 1.0)))
+
+    def on_all_columns(self, vectors: Floats) -> Floats:
+        """Rows over the live columns, with zeros for the others."""
+        if vectors.shape[1] == len(self.live):
+            return vectors
+        full = np.zeros((len(vectors), len(self.live)))
+        full[:, self.live] = vectors
+        return full
+
+
+def _tail_shape(known: Floats, rest_norm: float, tail: float) -> Floats:
+    """The eigenvalues that are not `known` are taken as equal ones with the right sum and sum of squares."""
+    if not tail:
+        return np.ones(2)
+    shares = known / tail
+    rest = max(1 - shares.sum(), 0)
+    rest_squares = min(rest_norm / tail, rest) ** 2
+    return np.array([(shares**2).sum() + rest_squares, (shares**3).sum() + (rest_squares**2 / rest if rest else 0)])
+
+
+def _with_fixed_signs(vectors: Floats) -> Floats:
+    """Make each row's first entry of the largest magnitude, to within a tie, positive."""
+    for first in range(0, len(vectors), 64):
+        rows = vectors[first : first + 64]
+        sizes = np.abs(rows)
+        leaders = np.argmax(sizes >= (1 - TIE) * sizes.max(axis=1, keepdims=True), axis=1)
+        rows *= np.sign(rows[np.arange(len(rows)), leaders])[:, None]
+    return vectors

@@ -1,0 +1,58 @@
+"""Every kind of input, as blocks of rows."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+
+from pca_gpu.arrays import on_device
+from pca_gpu.sources.array import ArraySource, MemmapSource
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.sparse import DeviceSparseSource, SparseSource
+from pca_gpu.sources.stream import MaskedSource, StreamSource
+
+
+def as_source(data: Any) -> Source:
+    """The source for whatever a user passed. A library is imported only if the data is one of its objects."""
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, np.ma.MaskedArray):
+        return MaskedSource(data, as_source(data.data))
+    if isinstance(data, np.memmap):
+        return MemmapSource(data)
+    if isinstance(data, np.ndarray):
+        return ArraySource(_as_numbers(np.asarray(data)))
+    if on_device(data):
+        return ArraySource(data)
+    if issparse(data):
+        return SparseSource(data)
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    if isinstance(first, str | os.PathLike):
+        from pca_gpu.sources.reading import read
+
+        return read(data)
+    if isinstance(data, list | tuple):
+        is_block = len(getattr(first, "shape", ())) >= 2
+        return StreamSource(data, as_source) if is_block else as_source(np.asarray(data))
+    return _from_library(data)
+
+
+def _from_library(data: Any) -> Source:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    if "cupyx" in libraries:
+        return DeviceSparseSource(data)
+    if libraries & {"pandas", "polars", "pyarrow"} and hasattr(type(data), "columns"):
+        from pca_gpu.sources.frame import frame_source
+
+        return frame_source(data)
+    if hasattr(data, "__array__") or not isinstance(data, Iterable):
+        return as_source(np.asarray(data))
+    if isinstance(data, Mapping | bytes):
+        raise TypeError(f"Cannot read rows from a {type(data).__name__}. Pass an array, a data frame or a path.")
+    return StreamSource(data, as_source)
+
+
+def _as_numbers(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64) if array.dtype == object else array

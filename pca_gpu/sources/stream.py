@@ -1,0 +1,95 @@
+"""Inputs that arrive as blocks: lists, iterators and generators of them, and masked arrays."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+from scipy.sparse import issparse
+
+from pca_gpu.arrays import float_dtype, on_device
+from pca_gpu.blocks import Block
+from pca_gpu.sources.base import Source
+
+JOINED_BYTES = 16 << 20
+
+
+class StreamSource(Source):
+    """Blocks of any kind that `as_source` takes. Only a list of them can be read twice.
+
+    Any other iterable may give other rows the next time, as a shuffling or augmenting data loader does.
+    """
+
+    def __init__(self, items: Iterable[object], as_source: Callable[[object], Source]) -> None:
+        self._items, self._as_source = items, as_source
+        self.rereadable = isinstance(items, list | tuple)
+        self._parts: Iterator[Source] | None = self._sources()
+        first = next(self._parts, None)
+        if first is None:
+            raise ValueError("The input gave no blocks. An iterator that was read before must be made anew.")
+        self._parts = chain([first], self._parts)
+        self.n_features, self.dtype, self.feature_names = first.n_features, first.dtype, first.feature_names
+        self.density, self.device = first.density, first.device
+        self.active = first.active  # type: ignore[method-assign]
+        self.map_rows = lambda task, *shape: first.map_rows(lambda _: task(self), *shape)  # type: ignore[method-assign]
+        if self.rereadable:
+            parts = list(self._parts)
+            self.n_rows, self.dtype = sum(part.n_rows or 0 for part in parts), np.result_type(*(p.dtype for p in parts))
+
+    def _sources(self) -> Iterator[Source]:
+        for item in self._items:
+            if isinstance(item, tuple | dict) or (isinstance(item, list) and item and np.ndim(item[0]) > 1):
+                raise ValueError(
+                    f"Each block must be one 2-D array, but got a {type(item).__name__}. Pass only the features, "
+                    "as in (batch[0] for batch in loader)."
+                )
+            yield self._as_source(item)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        parts, self._parts = self._sources() if self.rereadable else self._parts, None
+        if parts is None:
+            raise ValueError("This iterator was read before. Make it anew.")
+        start = 0
+        joined_rows = min(max_rows, max(1, JOINED_BYTES // (self.n_features * self.dtype.itemsize)))
+        for block in _joined(chain.from_iterable(self._checked(part).blocks(max_rows) for part in parts), joined_rows):
+            yield replace(block, start=start)
+            start += len(block)
+
+    def _checked(self, part: Source) -> Source:
+        if part.n_features != self.n_features:
+            raise ValueError(f"A block has {part.n_features} columns, but the first had {self.n_features}.")
+        if part.feature_names != self.feature_names:
+            raise ValueError("A block's column names differ from the first's. Select the same columns, in one order.")
+        return part
+
+
+def _joined(blocks: Iterable[Block], n_rows: int) -> Iterator[Block]:
+    """Short host blocks copied together, since each block has a fixed cost and its owner may refill it."""
+    buffer, used = np.empty((0, 0)), 0
+    for block in blocks:
+        values = block.values
+        joins = not (issparse(values) or on_device(values)) and len(block) <= n_rows // 2
+        if used and (not joins or values.dtype != buffer.dtype or used + len(block) > n_rows):
+            yield Block(buffer[:used])
+            used = 0
+        if not joins:
+            yield block
+            continue
+        if not len(buffer) or buffer.dtype != values.dtype:
+            buffer = np.empty((n_rows, values.shape[1]), values.dtype)
+        buffer[used : used + len(block)] = values
+        used += len(block)
+    if used:
+        yield Block(buffer[:used])
+
+
+class MaskedSource(Source):
+    """A masked array, whose masked cells are missing values."""
+
+    def __init__(self, masked: np.ma.MaskedArray, data: Source) -> None:
+        self._masked = masked
+        self.n_rows, self.n_features, self.dtype = data.n_rows, data.n_features, float_dtype(data.dtype)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        for block in Block(self._masked).pieces(min(max_rows, max(1, JOINED_BYTES // (8 * self.n_features)))):
+            yield replace(block, values=np.asarray(block.values.astype(self.dtype).filled(np.nan)))

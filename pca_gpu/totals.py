@@ -1,0 +1,98 @@
+"""All that a streaming fit remembers of the rows that it has seen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pca_gpu.arrays import Array, Floats, to_host
+from pca_gpu.missing import Observed
+from pca_gpu.moments import Moments, split_sum
+
+
+@dataclass(frozen=True, eq=False)
+class Totals:
+    """Moments, and what became of missing cells.
+
+    The mean that fills a gap is known only after the last row. So gaps hold a stand-in, `fill`, and `joint` gains
+    a 0/1 column for each feature that marks them. Changing the stand-in is then a linear map of `joint`.
+    """
+
+    joint: Moments | None = None  # None until a row has been counted
+    fill: Floats | None = None  # None, and no marker columns, until a gap has been filled
+    n_dropped: int = 0
+    n_filled: int = 0
+
+    def merge(self, other: "Totals") -> "Totals":
+        counts = self.n_dropped + other.n_dropped, self.n_filled + other.n_filled
+        if self.joint is None or other.joint is None:
+            only = other if self.joint is None else self
+            return Totals(only.joint, only.fill, *counts)
+        if self.fill is None and other.fill is None:
+            return Totals(self.joint.merge(other.joint), None, *counts)
+        (first, first_fill), (second, second_fill) = self._marked(), other._marked()
+        fill = _observed(first, first_fill).merge(_observed(second, second_fill)).mean
+        return Totals(_refilled(first, fill - first_fill).merge(_refilled(second, fill - second_fill)), fill, *counts)
+
+    @property
+    def moments(self) -> Moments | None:
+        """The moments, on the host, with each gap filled by its column's mean."""
+        if self.joint is None:
+            return None
+        if self.fill is None:
+            return self.joint.moved(to_host)
+        joint = _refilled(self.joint, _observed(self.joint, self.fill).complete_mean() - self.fill)
+        return _map_columns(joint, lambda array: array[..., : len(joint.origin) // 2].copy())
+
+    def moved(self, move: Callable[[Array], Array]) -> "Totals":
+        """The same totals on another device. Those with marker columns stay on the host."""
+        return self if self.joint is None or self.fill is not None else replace(self, joint=self.joint.moved(move))
+
+    def _marked(self) -> tuple[Moments, Floats]:
+        assert self.joint is not None
+        if self.fill is not None:
+            return self.joint, self.fill
+        joint = self.joint.moved(to_host)
+        return with_all_markers(joint, np.empty(0, np.intp)), joint.mean
+
+
+def with_all_markers(joint: Moments, marked: NDArray[np.intp]) -> Moments:
+    """Moments that end in markers for the `marked` features only, with a marker for every feature."""
+    n_features = len(joint.origin) - len(marked)
+    places = np.concatenate([np.arange(n_features), n_features + marked])
+
+    def widen(array: Floats) -> Floats:
+        wide = np.zeros((*array.shape[:-1], 2 * n_features))
+        wide[..., places] = array
+        return wide
+
+    return _map_columns(joint, widen)
+
+
+def _observed(joint: Moments, fill: Floats) -> Observed:
+    n_features = len(fill)
+    share = np.maximum((1 - joint.origin[n_features:]) - joint.offset[n_features:], 0)
+    excess = (joint.origin[:n_features] - fill) + joint.offset[:n_features]
+    return Observed(fill + np.divide(excess, share, out=np.zeros(n_features), where=share > 0), share * joint.count)
+
+
+def _refilled(joint: Moments, change: Floats) -> Moments:
+    """The moments with `change` added to every filled cell."""
+    n_features = len(change)
+
+    def add_markers(array: Floats) -> Floats:
+        result = array.copy()
+        result[..., :n_features] += array[..., n_features:] * change
+        return result
+
+    nothing = np.zeros(n_features)
+    origin, lost = split_sum(joint.origin, np.concatenate([joint.mean[n_features:] * change, nothing]))
+    noise = joint.noise + np.concatenate([joint.noise[n_features:] * change**2, nothing])
+    return replace(_map_columns(joint, add_markers), origin=origin, offset=joint.offset + lost, noise=noise)
+
+
+def _map_columns(moments: Moments, linear: Callable[[Floats], Floats]) -> Moments:
+    """The moments of rows that went through `linear`, which acts on the last axis."""
+    mapped = moments.moved(linear)
+    return replace(mapped, spread=linear(mapped.spread.T)) if moments.form == "scatter" else mapped
