@@ -1,16 +1,17 @@
-// Converts and centres rows in float64, and sums each column on the way.
+// Converts and centres rows, and sums each column in float64 on the way.
 //
 //   z = ((value - origin) - offset) * gain        offset and gain are both given or both null
 //   panel = z * root                              root is the square root of the row's weight, or 1 if null
 //   slabs[blockIdx.y] = sums of z * root^2, then sums of (z * root)^2
 //
-// Either output may be null. A thread owns one column, and DEPTH of its rows at a time.
+// Either output may be null. With no offset, Real must hold the origin exactly.
+// A thread owns one column, and DEPTH of its rows at a time.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
 constexpr int DEPTH = 8;  // loads in flight for each thread
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
     centre(const Stored* __restrict__ values, int64 n_rows, int64 n_columns, int64 row_step, int64 column_step,
            int block_columns, int column_major, const double* __restrict__ origins, const double* __restrict__ offsets,
            const double* __restrict__ gains, const double* __restrict__ roots, Real* __restrict__ panel,
@@ -21,27 +22,43 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
   const bool working = seat.taken && column < n_columns;
   double sum = 0, squares = 0;
 
-  if (working) {
-    const double origin = origins[column], offset = offsets ? offsets[column] : 0, gain = gains ? gains[column] : 1;
+  // Writes what `map` makes of each of this thread's values to the panel.
+  const auto map_values = [&](auto map) {
     const int chunk_rows = seat.lanes * DEPTH;
     for (int64 first = int64(blockIdx.y) * chunk_rows + seat.lane; first < n_rows; first += gridDim.y * chunk_rows) {
-      const int rows_left = n_rows - first < chunk_rows ? n_rows - first : chunk_rows;
-      int64 from = first * row_step + column * column_step, to = first * panel_row_step + column * panel_column_step;
-      Stored loaded[DEPTH] = {};
+      const int rows = at_most(chunk_rows, n_rows - first);
+      const Stored* from = values + first * row_step + column * column_step;
+      Stored loaded[DEPTH];
 #pragma unroll
-      for (int i = 0; i < DEPTH; i++, from += seat.lanes * row_step)
-        if (i * seat.lanes < rows_left) loaded[i] = values[from];
+      for (int i = 0; i < DEPTH; i++, from += seat.lanes * row_step) loaded[i] = i * seat.lanes < rows ? *from : Stored();
+      int64 to = first * panel_row_step + column * panel_column_step;
 #pragma unroll
-      for (int i = 0; i < DEPTH; i++, to += seat.lanes * panel_row_step) {
-        if (i * seat.lanes >= rows_left) break;
-        double z = minus(loaded[i], origin);
-        if (offsets) z = (z - offset) * gain;
-        const double root = roots ? roots[first + i * seat.lanes] : 1;
-        if (roots) z *= root;
-        if (panel) panel[to] = Real(z);
-        if (slabs) sum += z * root, squares += z * z;
+      for (int i = 0; i < DEPTH && i * seat.lanes < rows; i++, to += seat.lanes * panel_row_step) {
+        const Real result = map(loaded[i], first + i * seat.lanes);
+        if (panel) panel[to] = result;
       }
     }
+  };
+
+  // Most GPUs are slow in float64, so the two common cases get loops that use no more of it than they need.
+  if (working) {
+    const double origin = origins[column], offset = offsets ? offsets[column] : 0, gain = gains ? gains[column] : 1;
+    const Real shift = origin;
+    if (offsets || roots)
+      map_values([&](Stored value, int64 row) {
+        const double root = roots ? roots[row] : 1, z = (minus(value, origin) - offset) * gain * root;
+        sum += z * root, squares += z * z;
+        return Real(z);
+      });
+    else if (slabs)
+      map_values([&](Stored value, int64) {
+        const Real shifted = minus(value, shift);
+        const double z = widen(shifted);
+        sum += z, squares += z * z;
+        return shifted;
+      });
+    else
+      map_values([&](Stored value, int64) { return minus(value, shift); });
   }
 
   if (!slabs) return;

@@ -56,6 +56,19 @@ __device__ inline double minus(uint64 value, double origin) {
   return (double(value - value % 2048) - origin) + double(value % 2048);
 }
 
+template <class Count>
+__device__ int at_most(int most, Count count) {
+  return count < most ? count : most;
+}
+
+// As many adjacent values as one 16-byte access moves, once they are Real.
+constexpr int PACK = 16 / sizeof(Real);
+
+template <class Number>
+struct alignas(PACK * sizeof(Number)) Pack {
+  Number at[PACK];
+};
+
 // A block's threads, laid out as `lanes` rows of `columns` so that neighbouring threads read neighbouring memory.
 struct Seat {
   int lanes, lane, column;

@@ -9,17 +9,11 @@
 
 constexpr int THREADS = 192;
 constexpr int DEPTH = 6;
-constexpr int PACK = 16 / sizeof(Real);
 constexpr int TILE = 2 * PACK;
 
 // A tile's two packs lie in separate planes, so that neighbouring tiles fall in neighbouring banks. The four spare
 // packs put the planes half of the banks apart.
 constexpr int PLANE = THREADS * DEPTH + 4;
-
-template <class Number>
-struct alignas(PACK * sizeof(Number)) Pack {
-  Number at[PACK];
-};
 
 // `packed` promises that every pack of columns is whole, contiguous and aligned.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
@@ -45,25 +39,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   for (int j = 0; j < PACK; j++) shift[j] = column + j < n_columns ? shifts[column + j] : 0;
   for (int i = threadIdx.x; i < 2 * PLANE; i += THREADS) chunk[i] = {};
 
-  const auto rows_from = [&](int64 first) { return int(n_rows - first < chunk_rows ? n_rows - first : chunk_rows); };
   const auto load = [&](int64 first) {
     if (!seat.taken || first >= n_rows) return;
-    const int rows = rows_from(first);
-    int64 from = (first + seat.lane) * row_step + column * column_step;
+    const int rows = at_most(chunk_rows, n_rows - first);
+    const Stored* from = values + (first + seat.lane) * row_step + column * column_step;
 #pragma unroll
     for (int i = 0; i < DEPTH; i++, from += seat.lanes * row_step) {
       const bool inside = seat.lane + i * seat.lanes < rows;
-      if (inside && packed) loaded[i] = *reinterpret_cast<const Pack<Stored>*>(values + from);
+      if (inside && packed) loaded[i] = *reinterpret_cast<const Pack<Stored>*>(from);
 #pragma unroll
       for (int j = 0; j < PACK; j++)
-        if (inside && !packed && column + j < n_columns) loaded[i].at[j] = values[from + j * column_step];
+        if (inside && !packed && column + j < n_columns) loaded[i].at[j] = from[j * column_step];
     }
   };
 
   const int64 grid_rows = int64(gridDim.x) * chunk_rows;
   load(int64(blockIdx.x) * chunk_rows);
   for (int64 first = int64(blockIdx.x) * chunk_rows; first < n_rows; first += grid_rows) {
-    const int rows = rows_from(first);
+    const int rows = at_most(chunk_rows, n_rows - first);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < DEPTH; i++) {

@@ -194,7 +194,18 @@ def test_put_keeps_the_values(gpu, layout, dtype):
 
 @pytest.mark.parametrize(("real", "result"), [("f4", "f4"), ("f8", "f4"), ("f4", "f8"), ("f8", "f8")])
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (1, 7, 3), (900, 1, 5), (900, 16, 1), (900, 33, 4), (700, 9, 140), (500, 270, 20)]
+    "shape",
+    [
+        (1, 1, 1),
+        (1, 7, 3),
+        (900, 1, 5),
+        (900, 16, 1),
+        (900, 33, 4),
+        (700, 9, 140),
+        (500, 270, 37),
+        (300, 70, 135),
+        (9, 1100, 1),
+    ],
 )
 @pytest.mark.parametrize("place", ["host", "device", "column-major", "sparse"])
 def test_project(gpu, place, shape, real, result):
@@ -210,7 +221,7 @@ def test_project(gpu, place, shape, real, result):
     assert_allclose(to_host(out), expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("n_columns", [3, 200])
+@pytest.mark.parametrize("n_columns", [3, 1100])
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
 def test_project_says_when_a_result_is_not_finite(gpu, value, n_columns):
     X = make_rows(500, n_columns, "f8")

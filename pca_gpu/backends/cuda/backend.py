@@ -12,11 +12,11 @@ from scipy.sparse import issparse
 
 from pca_gpu.arrays import Array, Floats, Matrix, on_device
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, State
-from pca_gpu.backends.cuda import blas, eigen, gram, launches
+from pca_gpu.backends.cuda import eigen, gram, launches, projection
 from pca_gpu.backends.cuda.card import Card
-from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
+from pca_gpu.backends.cuda.feeding import Feeder, Piece
 from pca_gpu.backends.cuda.transfers import Transfers
-from pca_gpu.backends.cuda.variants import device_dtype
+from pca_gpu.backends.cuda.variants import device_dtype, real_for
 from pca_gpu.backends.shifts import ShiftedSums, assemble, choose_shift
 from pca_gpu.blocks import Block
 from pca_gpu.moments import Moments
@@ -46,7 +46,7 @@ class CudaBackend(Backend):
         self.description = f"{self.name} ({card.name}, {card.total_bytes / 2**30:.0f} GiB)"
         self.rates = card.rates
         self._memory_limit = memory_limit
-        self._affines: WeakKeyDictionary[Affine, tuple[Array, Array, Array]] = WeakKeyDictionary()
+        self._affines: WeakKeyDictionary[Affine, dict[np.dtype, Affine]] = WeakKeyDictionary()
 
     # Asking how much memory is free starts a CUDA context, which a plan that chooses the CPU should not pay for.
     @cached_property
@@ -119,10 +119,10 @@ class CudaBackend(Backend):
                 n_columns = block.values.shape[1]
                 if products is None:
                     products = cupy.zeros((n_columns, n_columns))
-                real = gram.precision_for(self.card, block, precision)
-                used.add(real)
-                shift, sums = self.put(choose_shift(block, real)), cupy.zeros((2, n_columns))
-                gram.add_block(feeder, block, shift, np.dtype(real), products, sums)
+                real = gram.product_dtype(self.card, block, precision)
+                used.add(real.name)
+                shift, sums = self.put(choose_shift(block, real.name)), cupy.zeros((2, n_columns))
+                gram.add_block(feeder, block, shift, real, products, sums)
                 parts.append(ShiftedSums(len(block), block.total_weight, shift, sums[0], sums[1]))
             launches.mirror(products)
             return assemble(parts, products, "float32" if "float32" in used else "float64")
@@ -140,7 +140,8 @@ class CudaBackend(Backend):
     def panel(self, piece: Block, centring: Centring, precision: Precision) -> Array:
         with self.active():
             column_major = not issparse(piece.values) and launches.is_column_major(piece.values)
-            panel = cupy.empty(piece.values.shape, precision, "F" if column_major else "C")
+            real = real_for(piece.values.dtype, precision)
+            panel = cupy.empty(piece.values.shape, real, "F" if column_major else "C")
             centring = centring.moved(lambda vector: cupy.ascontiguousarray(vector, np.float64))
 
             def fill(part: Piece) -> None:
@@ -153,32 +154,18 @@ class CudaBackend(Backend):
                 )
 
             self._feeder().feed(piece, fill, 0)
-            return panel
+            return panel.astype(precision, copy=False)
 
     def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
         if out.size == 0:
             return True
         with self.active():
-            feeder, real = self._feeder(), affine.matrix.dtype
-            shift, matrix, bias = self._upload(affine)
-            not_finite = cupy.zeros(1, np.int32)
-
-            def map_rows(piece: Piece) -> None:
-                shape = (len(piece.values), out.shape[1])
-                panel = empty_panel(piece.values, shape[0], real)
-                result = out[piece.rows] if on_device(out) else cupy.empty(shape, out.dtype)
-                products = result if real == out.dtype else cupy.empty(shape, real)
-                launches.centre(self.card, piece.values, shift, panel=panel)
-                blas.multiply(panel, matrix, products)
-                launches.add_bias(self.card, products, bias, result, not_finite)
-                if not on_device(out):
-                    feeder.transfers.download(result, out[piece.rows])
-
-            result_bytes = out.shape[1] * out.itemsize
-            scratch_bytes = sum(affine.matrix.shape) * real.itemsize + result_bytes
-            feeder.feed(Block(values), map_rows, scratch_bytes, 0 if on_device(out) else result_bytes)
-            feeder.transfers.finish_downloads()
-            return not not_finite.get()[0]
+            real = real_for(values.dtype, affine.matrix.dtype)
+            uploaded = self._affines.setdefault(affine, {})
+            if real not in uploaded:
+                parts = (affine.shift, np.float64), (affine.matrix, real), (affine.bias, real)
+                uploaded[real] = Affine(*(self.put(np.ascontiguousarray(*part)) for part in parts))
+            return projection.project(self._feeder(), values, uploaded[real], out)
 
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
         with self.active():
@@ -190,9 +177,3 @@ class CudaBackend(Backend):
     def _share(self, divisor: int, most: int) -> int:
         """A part of the memory. As a power of two it seldom moves with what is free, nor do the results' last bits."""
         return min(most, 1 << (max(self.memory // divisor, 1).bit_length() - 1))
-
-    def _upload(self, affine: Affine) -> tuple[Array, Array, Array]:
-        if affine not in self._affines:
-            shift, matrix = affine.shift.astype(np.float64), np.ascontiguousarray(affine.matrix)
-            self._affines[affine] = self.put(shift), self.put(matrix), self.put(np.ascontiguousarray(affine.bias))
-        return self._affines[affine]

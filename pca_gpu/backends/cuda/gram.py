@@ -9,18 +9,17 @@ from pca_gpu.backends.cuda import blas, launches
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
 from pca_gpu.backends.cuda.launches import FLOAT32_TERMS, FLOAT64, ceil_div
-from pca_gpu.backends.cuda.variants import EXACT_IN_FLOAT32, type_name
+from pca_gpu.backends.cuda.variants import real_for
 from pca_gpu.blocks import Block
 
 STRIP_ROWS = 128  # of the Gram matrix, in one product: a multiple of cuBLAS's own tiles
 MOST_STRIPS = 16
 
 
-def precision_for(card: Card, block: Block, precision: Precision) -> Precision:
+def product_dtype(card: Card, block: Block, precision: Precision) -> np.dtype:
     """`precision`, or float64 where the values need it or where it is no slower."""
-    if type_name(block.values.dtype) not in EXACT_IN_FLOAT32:
-        return "float64"
-    return "float64" if card.float64_slowdown == 1 and not _is_narrow(block, np.dtype(precision)) else precision
+    real = real_for(block.values.dtype, precision)
+    return FLOAT64 if card.float64_slowdown == 1 and not _is_narrow(block, real) else real
 
 
 def add_block(feeder: Feeder, block: Block, shift: Array, real: np.dtype, gram: Array, sums: Array) -> None:

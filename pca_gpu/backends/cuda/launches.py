@@ -16,6 +16,7 @@ NULL = np.uint64(0)
 FLOAT64 = np.dtype(np.float64)
 THREADS, DEPTH = 256, 8  # as in the kernels
 NARROW_THREADS, NARROW_DEPTH = 192, 6
+PROJECT_THREADS = 128
 NARROW_TILES = 16  # along each side, at most: a thread has to own each tile of the triangle
 FLOAT32_TERMS = 2048  # the most products to add up in float32 before going on in float64
 
@@ -65,6 +66,20 @@ def narrow_gram(card: Card, values: Array, shift: Array, real: np.dtype) -> Arra
     return slabs
 
 
+def project_side(real: np.dtype) -> int:
+    """How many columns of results one block of `narrow_project` owns."""
+    return 128 // real.itemsize
+
+
+def narrow_project(values: Array, shift: Array, matrix: Array, bias: Array, out: Array, not_finite: Array) -> None:
+    (n_rows, n_columns), n_results = values.shape, len(bias)
+    grid = (ceil_div(n_rows, 2 * PROJECT_THREADS) * ceil_div(n_results, project_side(matrix.dtype)),)
+    layout = (n_rows, np.int32(n_columns), *steps(values), np.int32(is_column_major(values)))
+    outs = (NULL, out) if out.dtype == FLOAT64 else (out, NULL)
+    arguments = (values, *layout, shift, matrix, bias, np.int32(n_results), *outs, not_finite)
+    _kernel("narrow_project", values.dtype, matrix.dtype)(grid, (PROJECT_THREADS,), arguments)
+
+
 def centre(
     card: Card,
     values: Array,
@@ -108,7 +123,8 @@ def mirror(matrix: Array) -> None:
 def densify(entries: Array, columns: Array, row_starts: Array, shape: tuple[int, int]) -> Array:
     dense = cupy.zeros(shape, entries.dtype)
     grid = (ceil_div(shape[0], THREADS // 32),)
-    _kernel("densify", entries.dtype)(grid, (THREADS,), (entries, columns, row_starts, *shape, dense))
+    bits = np.dtype(f"u{entries.itemsize}")
+    _kernel("densify", bits)(grid, (THREADS,), (entries.view(bits), columns, row_starts, *shape, dense.view(bits)))
     return dense
 
 
@@ -118,4 +134,4 @@ def _column_grid(card: Card, shape: tuple[int, int], most_columns: int) -> tuple
     block_columns = min(n_columns, most_columns)
     across = ceil_div(n_columns, block_columns)
     chunks = ceil_div(n_rows, THREADS // block_columns * DEPTH)
-    return (across, min(chunks, ceil_div(16 * card.n_processors, across))), np.int32(block_columns)
+    return (across, min(chunks, ceil_div(12 * card.n_processors, across))), np.int32(block_columns)

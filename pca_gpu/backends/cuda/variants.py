@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 REALS = ("float32", "float64")
 EXACT_IN_FLOAT32 = ("uint8", "int8", "uint16", "int16", "float16", "float32")
@@ -30,11 +31,10 @@ class Variant:
         return ("--std=c++17", f"-DStored={self.stored}", f"-DReal={self.real}")
 
 
+READINGS = (*((stored, "float32") for stored in EXACT_IN_FLOAT32), *((stored, "float64") for stored in STORED))
 VARIANTS = (
-    *(Variant("narrow_gram", stored, "float32") for stored in EXACT_IN_FLOAT32),
-    *(Variant("narrow_gram", stored, "float64") for stored in STORED),
-    *(Variant("centre", stored, real) for stored in STORED for real in REALS),
-    *(Variant("densify", stored) for stored in STORED),
+    *(Variant(name, *types) for name in ("narrow_gram", "narrow_project", "centre") for types in READINGS),
+    *(Variant("densify", f"uint{bits}") for bits in (8, 16, 32, 64)),
     *(Variant("add_bias", stored, real) for stored in REALS for real in REALS),
     *(Variant("add_slabs", real=real) for real in REALS),
     Variant("mirror"),
@@ -44,6 +44,11 @@ VARIANTS = (
 def device_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype in which values stored as `dtype` go to the GPU."""
     return np.dtype(np.float64) if dtype.itemsize > 8 else dtype.newbyteorder("=")
+
+
+def real_for(stored: np.dtype, wanted: DTypeLike) -> np.dtype:
+    """The dtype to compute in: `wanted`, unless the values would be rounded before they are shifted."""
+    return np.dtype(wanted if type_name(stored) in EXACT_IN_FLOAT32 else np.float64)
 
 
 def type_name(dtype: np.dtype) -> str:

@@ -25,7 +25,10 @@ class Machine(threading.local):
         cls.memory, cls.n_gpus, cls.float64_slowdown = memory, n_gpus, float64_slowdown
         cls.counts = Counter()  # launches, waits, allocations and bytes, for tests to read
         cls.usage = Counter()  # "now" and "peak", in bytes
-        cls.default_streams = [Stream(device_id=device) for device in range(n_gpus)]
+        cls.default_streams = []
+        for device in range(n_gpus):
+            with Device(device):
+                cls.default_streams.append(Stream())
         cls.on_launch = None
 
 
@@ -117,8 +120,8 @@ class Event:
 class Stream:
     """No stream waits for another unless told to, not even for the default one."""
 
-    def __init__(self, *, non_blocking=False, device_id=None):
-        self.device_id = machine.device if device_id is None else device_id
+    def __init__(self, *, non_blocking=False):
+        self.device_id = machine.device
         self.queue, self.ptr = deque(), id(self)
         streams[self.ptr] = self
 

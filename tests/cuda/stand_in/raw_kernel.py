@@ -2,7 +2,8 @@
 
 import ctypes
 import hashlib
-import os
+import platform
+import shutil
 import subprocess
 import tempfile
 from functools import cache
@@ -12,6 +13,7 @@ import numpy as np
 
 from tests.cuda.stand_in.arrays import ndarray, unwrap
 from tests.cuda.stand_in.machine import get_current_stream, machine
+from tests.cuda.tools import unavailable
 
 SHIM = Path(__file__).with_name("shim.h")
 CACHE = Path(__file__).parents[3] / "build" / "stand-in"
@@ -19,16 +21,23 @@ LIBRARY_FLAGS = ("-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-U_FORTIFY_SOURC
 MOST_BLOCKS = (2**31 - 1, 65535)
 
 
-def build(code, flags):
-    """The path of the compiled code. It is made once, whichever process asks first."""
-    target = CACHE / hashlib.sha256(repr((code, flags, SHIM.read_text())).encode()).hexdigest()[:24]
+def cached_file(inputs, make):
+    """The file that `make(path)` writes, made once for these inputs. No process ever sees half of it."""
+    target = CACHE / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
     if not target.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            command = ["g++", "-std=c++20", "-fno-strict-aliasing", *flags, "-include", SHIM, "-xc++", "-"]
-            subprocess.run([*command, "-o", f"{folder}/built"], input=code, text=True, check=True)
-            os.replace(f"{folder}/built", target)
+            make(Path(folder, "made"))
+            Path(folder, "made").replace(target)
     return target
+
+
+def build(code, flags):
+    if not shutil.which("g++"):
+        unavailable("Running the CUDA kernels on the CPU needs g++ 12 or later")
+    command = ["g++", "-std=c++20", "-fno-strict-aliasing", *flags, "-include", SHIM, "-xc++", "-", "-o"]
+    inputs = code, flags, SHIM.read_text(), platform.platform()
+    return cached_file(inputs, lambda path: subprocess.run([*command, path], input=code, text=True, check=True))
 
 
 @cache
@@ -64,7 +73,7 @@ class RawKernel:
             raise ValueError(f"Invalid grid {grid}")
         values = b"".join(encode(value, *parameter) for value, parameter in zip(args, self.parameters, strict=True))
         # The memory must outlive the launch, but is free for reuse: a real launch holds no reference either.
-        memory = [argument._allocation.bytes for argument in args if isinstance(argument, ndarray)]
+        memory = [argument._allocation.bytes if isinstance(argument, ndarray) else None for argument in args]
         machine.counts["launches"] += 1
 
         def run(observe=machine.on_launch):
@@ -72,6 +81,5 @@ class RawKernel:
                 observe(self, (across, down, threads), values, memory)
             if not self._library.launch(across, down, threads, values):
                 raise RuntimeError(f"Not all threads of {self.name} reached the same barriers")
-            memory.clear()
 
         get_current_stream().queue.append(run)

@@ -1,0 +1,50 @@
+"""Streaming rows through an affine map: scores from data, or data from scores."""
+
+import cupy
+import numpy as np
+
+from pca_gpu.arrays import Array, Matrix, on_device
+from pca_gpu.backends.base import Affine
+from pca_gpu.backends.cuda import blas, launches
+from pca_gpu.backends.cuda.card import Card
+from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
+from pca_gpu.blocks import Block
+
+NARROW_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
+
+
+def project(feeder: Feeder, values: Matrix, affine: Affine, out: Array) -> bool:
+    """As `Backend.project`, with `affine` on the device and its shift in float64."""
+    not_finite = cupy.zeros(1, np.int32)
+    narrow = is_narrow(affine.matrix)
+    download_per_row = 0 if on_device(out) else out.shape[1] * out.itemsize
+    scratch_per_row = download_per_row + (0 if narrow else sum(affine.matrix.shape) * affine.matrix.itemsize)
+
+    def map_rows(piece: Piece) -> None:
+        result = out[piece.rows] if on_device(out) else cupy.empty((len(piece.values), out.shape[1]), out.dtype)
+        if narrow:
+            launches.narrow_project(piece.values, affine.shift, affine.matrix, affine.bias, result, not_finite)
+        else:
+            _project_wide(feeder.card, piece.values, affine, result, not_finite)
+        if not on_device(out):
+            feeder.transfers.download(result, out[piece.rows])
+
+    feeder.feed(Block(values), map_rows, scratch_per_row, download_per_row)
+    feeder.transfers.finish_downloads()
+    return not not_finite.get()[0]
+
+
+def is_narrow(matrix: Array) -> bool:
+    """Whether memory, not arithmetic, sets the pace, so that one fused read beats cuBLAS and two more passes."""
+    n_columns, n_results = matrix.shape
+    side = launches.project_side(matrix.dtype)
+    return n_columns <= side or (n_results <= 2 * side and n_columns <= NARROW_COLUMNS)
+
+
+def _project_wide(card: Card, values: Array, affine: Affine, result: Array, not_finite: Array) -> None:
+    real = affine.matrix.dtype
+    panel = empty_panel(values, len(values), real)
+    products = result if real == result.dtype else cupy.empty(result.shape, real)
+    launches.centre(card, values, affine.shift, panel=panel)
+    blas.multiply(panel, affine.matrix, products)
+    launches.add_bias(card, products, affine.bias, result, not_finite)

@@ -1,0 +1,75 @@
+"""NVRTC compiles every variant of every kernel for each generation of GPU, with no GPU and no driver."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+
+import pytest
+
+from pca_gpu.backends.cuda.variants import VARIANTS, Variant
+from tests.cuda.stand_in.raw_kernel import cached_file
+from tests.cuda.tools import unavailable
+
+ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
+NO_LOCAL_MEMORY = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        from cupy_backends.cuda.libs import nvrtc
+
+        nvrtc.getVersion()
+    except (ImportError, RuntimeError) as error:
+        unavailable(f"Needs CuPy and NVRTC: {error}")
+    return nvrtc
+
+
+def compile_kernel(nvrtc, source, options):
+    """The compiler's log, then the PTX."""
+    options = [*options, "-ftz=true", "--ptxas-options=-v"]  # CuPy adds the first
+
+    def make(path):
+        program = nvrtc.createProgram(source, "kernel.cu", (), ())
+        try:
+            nvrtc.compileProgram(program, options)
+            path.write_text(nvrtc.getProgramLog(program) + nvrtc.getPTX(program).decode())
+        except nvrtc.NVRTCError:
+            pytest.fail(nvrtc.getProgramLog(program))
+        finally:
+            nvrtc.destroyProgram(program)
+
+    return cached_file((source, options, nvrtc.getVersion()), make).read_text()
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: f"{variant.name}-{variant.stored}-{variant.real}")
+def test_compiles_with_no_spills_and_no_warnings(nvrtc, variant):
+    def log_for(architecture):
+        return compile_kernel(nvrtc, variant.source, (*variant.options, f"-arch={architecture}")).split(".version")[0]
+
+    with ThreadPoolExecutor(len(ARCHITECTURES)) as pool:
+        for log in pool.map(log_for, ARCHITECTURES):
+            assert NO_LOCAL_MEMORY in log
+            assert "warning" not in log
+
+
+def test_a_spill_is_seen(nvrtc):
+    variant = Variant("narrow_gram", "float32", "float32")
+    starved = variant.source.replace("__launch_bounds__(THREADS, 2)", "__launch_bounds__(THREADS, 5)")
+    assert re.search(r"[1-9]\d* bytes spill stores", compile_kernel(nvrtc, starved, (*variant.options, "-arch=sm_90")))
+
+
+def test_every_kernel_has_variants():
+    sources = {path.name for path in files("pca_gpu.kernels").iterdir() if path.name.endswith(".cu")}
+    assert sources == {f"{variant.name}.cu" for variant in VARIANTS}
+
+
+def test_float32_kernels_load_widely_and_multiply_in_float32(nvrtc):
+    gram, project = (
+        compile_kernel(nvrtc, variant.source, (*variant.options, "-arch=sm_90"))
+        for variant in (Variant(name, "float32", "float32") for name in ("narrow_gram", "narrow_project"))
+    )
+    assert re.search(r"ld\.global\.nc\.v4\.[bf]32", gram)
+    assert re.search(r"ld\.shared\.v4\.[bf]32", gram)
+    assert re.search(r"ld\.shared\.v4\.[bf]32", project)
+    assert not re.search(r"(add|sub|mul|fma)[.a-z]*\.f64", project)

@@ -1,0 +1,173 @@
+"""What the CUDA back end asks of the machine: launches, waits, bytes and memory, as the stand-in counts them."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+from pca_gpu.backends import NoGpuError, open_backend
+from pca_gpu.backends.base import Affine
+from pca_gpu.blocks import Block
+from tests.cuda.stand_in import installed
+
+LIMIT = 2**22
+TRANSFER_BYTES = LIMIT // 32
+
+
+def rows(n_pieces, n_columns):
+    return np.random.default_rng(0).random((n_pieces * TRANSFER_BYTES // 4 // n_columns, n_columns), np.float32)
+
+
+def identity(n_columns, n_results):
+    return Affine(np.zeros(n_columns, "f4"), np.eye(n_columns, n_results, dtype="f4"), np.zeros(n_results, "f4"))
+
+
+def cost_per_piece(work, n_columns):
+    """What each piece adds to the counts, once the rings are full."""
+    counts = []
+    for n_pieces in (4, 8):
+        with installed() as machine:
+            work(open_backend("cuda", LIMIT), rows(n_pieces, n_columns))
+            counts.append(machine.counts)
+    return {name: count / 4 for name, count in (counts[1] - counts[0]).items()}
+
+
+@pytest.mark.parametrize(("n_columns", "launches", "allocations"), [(16, 3, 1), (128, 3, 1), (256, 6, 3)])
+def test_a_fit_uploads_each_byte_once_and_never_waits_for_the_arithmetic(n_columns, launches, allocations):
+    assert cost_per_piece(lambda gpu, X: gpu.moments([Block(X)], "float32"), n_columns) == {
+        "copies": 1,
+        "bytes up": TRANSFER_BYTES,
+        "event waits": 1,  # for the copy made three pieces ago
+        "launches": launches,
+        "allocations": allocations,
+    }
+
+
+@pytest.mark.parametrize(("n_columns", "n_results", "launches"), [(16, 4, 1), (256, 128, 3)])
+def test_a_transform_moves_each_byte_once(n_columns, n_results, launches):
+    def transform(gpu, X):
+        gpu.project(X, identity(n_columns, n_results), np.empty((len(X), n_results), "f4"))
+
+    cost = cost_per_piece(transform, n_columns)
+    assert (cost["bytes up"], cost["bytes down"]) == (TRANSFER_BYTES, TRANSFER_BYTES * n_results / n_columns)
+    assert cost["launches"] == launches
+    assert "synchronisations" not in cost
+
+
+def test_more_blocks_bring_no_more_synchronisation():
+    assert "synchronisations" not in cost_per_piece(lambda gpu, X: gpu.moments(Block(X).pieces(500), "float32"), 16)
+
+
+def test_narrow_data_on_the_device_is_read_in_place():
+    with installed() as machine:
+        gpu = open_backend("cuda")
+        X = gpu.put(rows(64, 32))[::2, 1:]
+        machine.counts.clear()
+        machine.usage["peak"] = before = machine.usage["now"]
+        gpu.moments([Block(X)], "float32")
+        assert machine.counts["launches"] == 4
+        assert machine.counts["bytes up"] + machine.counts["bytes down"] < 100
+        assert machine.usage["peak"] - before < X.nbytes / 20
+
+
+def test_sparse_rows_cross_the_bus_as_they_are_stored():
+    X = sparse.random_array((3000, 200), density=0.01, format="csr", dtype="f4", rng=np.random.default_rng(0))
+    with installed() as machine:
+        open_backend("cuda").moments([Block(X)], "float32")
+        assert machine.counts["bytes up"] < 8 * (X.nnz + 3000) + 4000
+
+
+@pytest.mark.parametrize("n_columns", [16, 128, 200])
+@pytest.mark.parametrize("capped_by", ["the card", "memory_limit"])
+def test_data_larger_than_memory(n_columns, capped_by):
+    X, out = rows(96, n_columns), np.empty((96 * TRANSFER_BYTES // 4 // n_columns, n_columns), "f4")
+    with installed(**{"memory": LIMIT} if capped_by == "the card" else {}) as machine:
+        gpu = open_backend("cuda", None if capped_by == "the card" else LIMIT)
+        assert_allclose(gpu.moments([Block(X)], "float32").covariance().get(), np.cov(X.T), rtol=0, atol=1e-7)
+        assert gpu.project(X, identity(n_columns, n_columns), out)
+        assert np.array_equal(out, X)
+        assert machine.usage["peak"] <= LIMIT
+        assert machine.usage["now"] == 0
+
+
+def test_pieces_shrink_when_memory_is_taken_by_someone_else():
+    X, out = rows(40, 80), np.empty((40 * TRANSFER_BYTES // 320, 80), "f4")
+    with installed() as machine:
+        gpu = open_backend("cuda")
+        assert gpu.memory > X.nbytes
+        machine.memory = X.nbytes // 8
+        assert_allclose(gpu.moments([Block(X)], "float64").covariance().get(), np.cov(X.T), rtol=0, atol=1e-14)
+        assert gpu.project(X, identity(80, 80), out)
+        assert np.array_equal(out, X)
+
+
+def test_too_little_memory_gives_a_clear_error_and_no_lasting_harm():
+    with installed(memory=2**18):
+        gpu = open_backend("cuda")
+        with pytest.raises(MemoryError, match=r'cuda:0 .* ran out of memory.*device="cpu"'):
+            gpu.moments([Block(rows(1, 512))], "float64")
+        assert gpu.moments([Block(rows(1, 8))], "float64").n_rows == 4096
+
+
+def test_the_cpu_solves_where_the_gpu_has_no_room():
+    with installed() as machine:
+        gpu = open_backend("cuda")
+        matrix = gpu.put(np.diag(np.arange(200.0)))
+        machine.memory = matrix.nbytes
+        assert_allclose(gpu.eigh(matrix)[0], np.arange(200))
+
+
+def test_a_card_that_is_as_fast_in_float64_uses_it_for_wide_data():
+    X = rows(1, 200)
+    with installed(float64_slowdown=2):
+        gpu = open_backend("cuda")
+        assert gpu.rates.float32 == gpu.rates.float64
+        assert_allclose(gpu.moments([Block(X)], "float32").covariance().get(), np.cov(X.T), rtol=0, atol=1e-15)
+
+
+def test_solvers_are_kept_off_tf32(monkeypatch):
+    with installed():
+        assert open_backend("cuda").rates.float32 > open_backend("cuda").rates.float64
+        monkeypatch.setenv("CUPY_TF32", "1")
+        assert open_backend("cuda").rates.float32 == open_backend("cuda").rates.float64
+
+
+def test_a_second_gpu():
+    with installed(n_gpus=2):
+        first, second = open_backend("cuda"), open_backend("cuda:1")
+        assert second.moments([Block(rows(1, 200))], "float32").spread.device.id == 1
+        assert open_backend("cuda").name == "cuda:0"
+        with pytest.raises(ValueError, match="Pass device='cuda:0'"):
+            second.project(first.put(rows(1, 8)), identity(8, 1), np.empty((4096, 1), "f4"))
+        with pytest.raises(NoGpuError, match="Choose from 'cuda:0', 'cuda:1'"):
+            open_backend("cuda:2")
+
+
+@pytest.mark.parametrize(("driver", "advice"), [(None, "install its driver"), ("13.0", "CUDA_VISIBLE_DEVICES")])
+def test_no_gpu(monkeypatch, driver, advice):
+    monkeypatch.setattr("pca_gpu.backends.cuda.driver_version", lambda: driver)
+    with installed(n_gpus=0), pytest.raises(NoGpuError, match=advice):
+        open_backend("cuda")
+
+
+def test_a_driver_but_no_cupy(monkeypatch):
+    monkeypatch.setattr("pca_gpu.backends.cuda.driver_version", lambda: "13.0")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(NoGpuError, match=r"pip install .*cuda13"):
+        open_backend("cuda")
+
+
+def test_with_no_driver_cupy_is_not_even_imported():
+    program = """
+import sys
+from pca_gpu.backends import NoGpuError, cuda
+cuda.driver_version = lambda: None
+try:
+    cuda.open_cuda(None, None)
+except NoGpuError:
+    print("cupy" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
