@@ -67,7 +67,7 @@ class PandasTable(FrameTable):
         self.columns = {str(name): column for name, column in frame.items()}
         if len(self.columns) < frame.shape[1]:
             raise ValueError("The data frame has two columns of the same name. Rename or drop one.")
-        if any(frame.index.names) or frame.index.dtype.kind != "i":
+        if any(frame.index.names) or not frame.index.equals(nw.dependencies.get_pandas().RangeIndex(len(frame))):
             levels = {str(name or "index"): level for level, name in enumerate(frame.index.names)}
             index = {
                 name: frame.index.get_level_values(level).to_series()
@@ -101,5 +101,7 @@ def _to_polars(column: Any, dtype: pl.DataType | None = None) -> pl.Series:
     types = set(map(type, cells)) - {type(None)}
     if dtype == pl.String or str in types:
         return pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)
+    if np.ndarray in types and type(None) in set(map(type, cells)):  # polars takes arrays only if none is missing
+        cells = [cell if cell is None else pl.Series(cell) for cell in cells]
     series = pl.Series(cells, strict=False)
     return series if dtype is None else series.cast(dtype)

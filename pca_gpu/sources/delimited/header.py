@@ -7,6 +7,7 @@ from pca_gpu.sources.columns import is_identifier
 from pca_gpu.sources.numerals import FLAGS, Cells
 
 FAR = 10  # times the spread of the data
+FEW_ROWS = 8
 LONG_RUN = 8  # values that are in order by chance once in 20,000 rows
 
 
@@ -29,26 +30,40 @@ def is_header(first: Cells, body: Cells) -> bool | None:
     """None where the row is unlike the data below it, but not enough like a header either."""
     if has_names(first, body):
         return True
-    columns = first.is_number[0] & body.numeric
+    columns = first.is_number[0] & body.numeric & np.isfinite(body.values).any(axis=0)
     row, below = first.values[0, columns], body.values[:, columns]
-    whole = bool(first.is_integer[0, columns].all())
-    unlike_in_kind = whole and not body.is_integer[:, columns].any()
-    if len(row) and whole and np.array_equal(row, np.arange(len(row))):  # as pandas names the columns of an array
-        is_common = (below == row).all(axis=1).mean() > 0.01
-        return None if is_common else len(row) > 1 or unlike_in_kind
-    if len(row) < 2 or len(np.unique(row)) < len(row) or not np.isfinite(below).any():
+    if not len(row) or len(np.unique(row)) < len(row):
         return False
-    finite = below[np.isfinite(below)]
-    margin = FAR * np.ptp(finite)
-    is_far = len(below) > 1 and bool(((row < finite.min() - margin) | (row > finite.max() + margin)).all())
-    if not _in_order(row):
-        return None if is_far or (unlike_in_kind and len(row) >= LONG_RUN) else False
-    if is_far or (len(row) >= LONG_RUN and _in_order(below).mean() < 0.5):
+    is_whole = bool(first.is_integer[0, columns].all())
+    lacks_decimals = is_whole and not body.is_integer[:, columns].any()
+    if is_whole and np.array_equal(row, np.arange(len(row))) and (len(row) > 1 or lacks_decimals):
+        # As pandas names the columns of an array, unless such rows are common.
+        return None if (below == row).all(axis=1).mean() > 0.01 else True
+    if len(row) < 2:
+        return False
+    is_far = len(below) >= 2 and _beyond(row, below.reshape(-1, 1), FAR)
+    is_outside = len(below) >= FEW_ROWS and _beyond(row, below, 1)
+    is_even = len(row) >= 3 and bool(_evenly_spaced(row)) and _evenly_spaced(below).mean() < 0.01
+    is_long = len(row) >= LONG_RUN and bool(_in_order(row)) and not _in_order(below).any()
+    signs = [lacks_decimals and len(row) >= 3, is_outside, is_long, _names_labels(first, body)]
+    is_axis = (is_even and (row.min() >= 100 or len(row) >= 5)) or (is_long and len(below) >= FEW_ROWS)
+    if _in_order(row) and (is_far or is_axis or sum(signs) >= 2):  # wavelengths, years
         return True
-    if len(row) >= 3 and _evenly_spaced(row) and _evenly_spaced(below).mean() < 0.01:
-        is_axis = row.min() >= 100 or len(row) >= 5  # years, wavelengths
-        return True if is_axis else None if unlike_in_kind else False
-    return False
+    return None if is_far or any(signs) else False
+
+
+def _beyond(row: Array, below: Array, spreads: float) -> bool:
+    """Whether every value lies outside the range of its column, by so many times that range."""
+    finite = np.ma.masked_invalid(below)
+    low, high = finite.min(axis=0).data, finite.max(axis=0).data
+    margin = spreads * (high - low)
+    return bool(((row < low - margin) | (row > high + margin)).all())
+
+
+def _names_labels(first: Cells, body: Cells) -> bool:
+    """Whether a word without digits stands over labels that all have some, as `sample` does over s1, s2, s3."""
+    numbered = (body.match(r"\d") & body.is_word).all(axis=0) & ~body.numeric
+    return len(body.values) >= FEW_ROWS and bool((numbered & first.is_word[0] & ~first.match(r"\d")[0]).any())
 
 
 def _in_order(rows: Array) -> Array:

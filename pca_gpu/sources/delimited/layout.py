@@ -56,7 +56,8 @@ def sniff(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, Ce
     """The layout, and the first rows of data."""
     lines = file.lines(head)
     separator = options.separator or max(SEPARATORS, key=lambda candidate: _fitness(lines, candidate))
-    padded = any(f'{separator} "' in line for line in lines[:TOP_ROWS])
+    opening = f'{separator} "'
+    padded = any(opening in line and line[: line.index(opening)].count('"') % 2 == 0 for line in lines[:TOP_ROWS])
     rows = list(islice(records(lines, head.line, separator, padded, file.path), HEAD_ROWS))
     rows = _without_comments(rows, separator)
     width = _common_width([row.cells for row in rows])
@@ -104,7 +105,7 @@ def _common_width(rows: list[list[str]]) -> int:
 
 def _fitness(lines: list[str], separator: str) -> tuple[bool, int, float]:
     """How well a separator cuts lines into equal rows of numbers."""
-    top = [line for line in lines[: 4 * TOP_ROWS] if line.strip() and not line.startswith("#")][:TOP_ROWS]
+    top = [line for line in lines[: 4 * TOP_ROWS] if line.strip() and not line.startswith(("# ", "##"))][:TOP_ROWS]
     try:
         rows = list(split(top, separator, padded=True, strict=False))
     except csv.Error:
@@ -118,18 +119,20 @@ def _fitness(lines: list[str], separator: str) -> tuple[bool, int, float]:
 
 
 def _without_comments(rows: list[Record], separator: str) -> list[Record]:
-    """Drop the `#` lines at the top, but for a last one that is a row of the table, as `numpy.savetxt` writes names."""
-    top = next((index for index, row in enumerate(rows) if not row.cells[0].startswith("#")), 0)
+    """Drop the `#` lines at the top, but for a last one that holds names, as `numpy.savetxt` writes them."""
+    top = next((index for index, row in enumerate(rows) if not _is_comment(row.cells, len(rows[-1].cells))), 0)
     if not top:
         return rows
     following, (line, cells) = rows[top].cells, rows[top - 1]
-    if any(len(row.cells) == len(following) and any(map(NUMBER.fullmatch, row.cells[1:])) for row in rows[:top]) and (
-        not cells[0].startswith("# ") and cells[0] != "#"
-    ):
-        return rows  # data that starts with #, such as a colour or #N/A
     cells = cells[1:] if separator == " " and cells[0] == "#" else [cells[0].removeprefix("#").strip(), *cells[1:]]
     names_columns = len(cells) == len(following) and any(map(NUMBER.fullmatch, following))
     return [Record(line, cells), *rows[top:]] if names_columns else rows[top:]
+
+
+def _is_comment(cells: list[str], width: int) -> bool:
+    """Data can start with `#` too: a colour, #N/A."""
+    is_data = cells[0][1:2].strip() and len(cells) == width and any(map(NUMBER.fullmatch, cells))
+    return cells[0].startswith("#") and not is_data
 
 
 def _is_title(row: Record, width: int) -> bool:

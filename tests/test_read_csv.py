@@ -1,0 +1,336 @@
+"""Text tables, as people and programs save them."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+pl = pytest.importorskip("polars")
+pd = pytest.importorskip("pandas")
+
+from pca_gpu.sources.delimited import layout  # noqa: E402
+from pca_gpu.sources.formats import csv as csv_format  # noqa: E402
+from pca_gpu.sources.reading import read  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+CLEAN = "name,a,b,c\nx,1.5,-2,30.25\ny,0.25,4,1e3\nz,7,-6,0.5\nw,2.5,1,8\n"
+VALUES = [[1.5, -2, 30.25], [0.25, 4, 1000], [7, -6, 0.5], [2.5, 1, 8]]
+HEADER, BODY = CLEAN.split("\n", 1)
+
+
+def values(source):
+    return np.concatenate([block.values for block in source.blocks(1000)])
+
+
+def carried(source):
+    return pl.concat([block.carried for block in source.carrying().blocks(1000)]).to_dict(as_series=False)
+
+
+def rows_of(matrix, first=""):
+    return "".join(first.format(index) + ",".join(map(str, row)) + "\n" for index, row in enumerate(matrix.tolist()))
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write_and_read(content, name="table.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read(tmp_path / name, **options)
+
+    return write_and_read
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Makes a few kilobytes as long a file, in heads and chunks, as a gigabyte really is."""
+    monkeypatch.setattr(csv_format, "CHUNK_BYTES", 256)
+    monkeypatch.setattr(layout, "HEAD_BYTES", 256)
+
+
+SPELLINGS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "decimal commas and tabs": CLEAN.replace(",", "\t").replace(".", ","),
+    "quoted decimal commas": 'name,a,b,c\nx,"1,5",-2,"30,25"\ny,"0,25",4,1e3\nz,7,-6,"0,5"\nw,"2,5",1,8\n',
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "spaces": CLEAN.replace(",", " "),
+    "aligned": "".join("".join(cell.rjust(8) for cell in line.split(",")) + "\n" for line in CLEAN.splitlines()),
+    "space after commas": CLEAN.replace(",", ", "),
+    "space before commas": CLEAN.replace(",", " ,").replace("\n", " \n"),
+    "all quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
+    "quoted and spaced": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
+    "BOM": "\ufeff" + CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "CRCRLF": CLEAN.replace("\n", "\r\r\n"),
+    "no last newline": CLEAN.rstrip(),
+    "blank lines": "\n" + CLEAN.replace("\n", "\n\n") + "  \n",
+    "title": "Plant 7, March\n\n" + CLEAN,
+    "Excel title": "Plant 7,,,\r\n,,,\r\n" + CLEAN,
+    "Excel separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "Excel empty rows": CLEAN + ",,,\n,,,\n",
+    "comments": "# exported 2024-05-01\n# line: 7\n" + CLEAN,
+    "commented header": "# " + CLEAN,
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators in rows": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "trailing separator in header": HEADER + ",\n" + BODY,
+    "stray quote": CLEAN.replace("x,", '5" nail,'),
+    "line break in a cell": CLEAN.replace("x,", '"x\n1,2,3,4",'),
+    "R write.csv": '"","a","b","c"\n"1",1.5,-2,30.25\n"2",0.25,4,1000\n"3",7,-6,0.5\n"4",2.5,1,8\n',
+    "R write.csv2": '"";"a";"b";"c"\n"1";1,5;-2;30,25\n"2";0,25;4;1000\n"3";7;-6;0,5\n"4";2,5;1;8\n',
+    "R write.table": '"a" "b" "c"\n"1" 1.5 -2 30.25\n"2" 0.25 4 1000\n"3" 7 -6 0.5\n"4" 2.5 1 8\n',
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_reads_as_the_clean_file(table, spelling):
+    source = table(SPELLINGS[spelling])
+    assert source.feature_names == ("a", "b", "c")
+    assert_array_equal(values(source), VALUES)
+    assert_array_equal(source.sample(10), VALUES)
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_compressed(table, suffix, module):
+    assert_array_equal(values(table(module.compress(CLEAN.encode()), f"table.csv.{suffix}")), VALUES)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_another_encoding_is_asked_for_and_then_read(table, encoding):
+    content = CLEAN.replace("x", "Zoë").replace(",", "\t").encode(encoding)
+    with pytest.raises(ValueError, match=r"table\.csv.*not UTF-8.*--encoding"):
+        table(content)
+    source = table(content, encoding=encoding)
+    assert_array_equal(values(source), VALUES)
+    assert carried(source)["name"][0] == "Zoë"
+
+
+@pytest.mark.parametrize("options", [{}, {"index": False}, {"sep": "\t"}, {"sep": ";", "decimal": ","}])
+@pytest.mark.parametrize("names", [None, ["a", "b", "c"]])
+def test_as_pandas_saves(table, options, names):
+    matrix = np.random.default_rng(0).normal(size=(30, 3))
+    matrix[4, 2] = matrix[9] = np.nan
+    source = table(pd.DataFrame(matrix, columns=names).to_csv(**options))
+    assert source.feature_names == tuple(names or "012")
+    assert_array_equal(values(source), matrix)
+
+
+@pytest.mark.parametrize(("header", "names"), [("", None), ("a b c", ("a", "b", "c"))])
+def test_as_numpy_saves(table, header, names):
+    matrix, text = np.random.default_rng(0).normal(size=(30, 3)), io.StringIO()
+    np.savetxt(text, matrix, header=header)
+    source = table(text.getvalue(), "table.txt")
+    assert source.feature_names == names
+    assert_array_equal(values(source), matrix)
+
+
+@pytest.mark.parametrize("first", ["", "s{},", "#a{}f,"])
+@pytest.mark.parametrize("width", [1, 2, 3, 12])
+def test_no_header(table, first, width):
+    for seed in range(10):
+        matrix = np.random.default_rng(seed).normal(size=(20, width)).round(3)
+        source = table(rows_of(matrix, first))
+        assert_array_equal(values(source), matrix)
+        assert source.notes == ("no header: the first row is data",)
+        assert source.feature_names is None and source.select(["a"]) is None
+
+
+@pytest.mark.parametrize("text", ["1,2,3\n4,5,6\n9,7,8\n2,2,2\n", "5,10\n3,4\n", "1,2,3\n"])
+def test_no_header_over_integers(table, text):
+    assert_array_equal(values(table(text)), np.loadtxt(io.StringIO(text), delimiter=",", ndmin=2))
+
+
+def test_numeric_ids_with_no_header_get_a_warning(table):
+    rng = np.random.default_rng(0)
+    text = "".join(f"{key},{rng.normal()},{rng.normal()}\n" for key in rng.permutation(10**4)[:30])
+    with pytest.warns(UserWarning, match="'column_1'.*exclude"):
+        assert values(table(text)).shape == (30, 3)
+    assert values(table(text, exclude="column_1")).shape == (30, 2)
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "scale"),
+    [
+        ("0,1,2", "", 1),
+        ("sample,400,402.5,405", "s{},", 1),
+        ("sample,400,402,404", "s{},", 1e4),
+        ("sample,4000.1,3998.3,3996.2", "s{},", 1),
+        ("id,400.1,402.7,403.2", "{},", 1e3),
+        ("country,2019,2020,2021", "c{},", 1e4),
+        ("x,y,2021", "", 1),
+        ("sample,450,550,670", "s{},", 100),
+    ],
+)
+def test_header_of_numbers(table, header, first, scale):
+    matrix = np.random.default_rng(0).random((20, 3)) * scale
+    source = table(header + "\n" + rows_of(matrix, first))
+    assert source.feature_names == tuple(header.split(",")[-3:])
+    assert_array_equal(values(source), matrix)
+
+
+@pytest.mark.parametrize(
+    "text", ["7157,672,1956\n0.1,0.3,0.2\n0.5,0.1,0.9\n", "0,1\n1,0\n0,1\n0,0\n", "1,2,3\n0.5,0.1,2.5\n1.5,3.5,0.5\n"]
+)
+def test_a_first_row_that_could_be_either_is_asked_about(table, text):
+    with pytest.raises(ValueError, match=r"line 1 could be column names or data.*--no-header"):
+        table(text)
+    assert len(values(table(text, header=False))) == len(values(table(text, header=True))) + 1 == text.count("\n")
+
+
+@pytest.mark.parametrize("offline", [[0], [150], range(100), range(199)], ids=["first", "late", "half", "all but one"])
+@pytest.mark.parametrize("header", ["a,b,c\n", ""])
+def test_a_status_word_is_an_error_until_it_is_declared(table, small_chunks, offline, header):
+    matrix = np.random.default_rng(0).normal(size=(200, 3)).round(2)
+    matrix[list(offline), 1] = np.nan
+    text = header + rows_of(matrix).replace("nan", "Offline")
+    place = f"line {offline[0] + 1 + bool(header)}, column '{'b' if header else 'column_2'}'"
+    with pytest.raises(ValueError, match=rf"table\.csv, {place}: 'Offline'.*--na-values"):
+        values(table(text))
+    assert_array_equal(values(table(text, na_values="Offline")), matrix)
+
+
+@pytest.mark.parametrize("cell", ['"1,234.5"', "$12.50", "12%", "12.5 kg", "(3.5)", "\u22123.5", '"[0.1, 0.2]"'])
+def test_a_column_of_formatted_numbers_is_not_dropped(table, cell):
+    with pytest.raises(ValueError, match=r"line 2, column 'b'.*plain numbers"):
+        values(table(f"a,b\n1.5,{cell}\n0.5,{cell}\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "decimal", "expected"),
+    [("a;b\n1.234;5\n2.500;3\n", ".", 1.234), ("a\tb\n1,234\t5\n2,500\t3\n", ",", 1.234)],
+)
+def test_a_mark_that_may_be_for_thousands_is_not_guessed(table, text, decimal, expected):
+    with pytest.raises(ValueError, match=r"line 2, column 'a'.*--decimal"):
+        values(table(text))
+    assert values(table(text, decimal=decimal))[0, 0] == expected
+
+
+def test_points_among_decimal_commas_are_refused(table):
+    with pytest.raises(ValueError, match=r"line 3, column 'b': '1\.234'"):
+        values(table("a;b\n1,5;7\n2,5;1.234\n"))
+
+
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ","), (";", ".")])
+def test_integers_or_nothing_at_first_and_decimals_later(table, small_chunks, separator, mark):
+    text = "a,b,note,never\n" + "1,,,\n" * 500 + "2.5,0.5,fine,\n"
+    source = table(text.replace(",", separator).replace(".", mark))
+    assert_array_equal(values(source), [[1, np.nan]] * 500 + [[2.5, 0.5]])
+    assert source.unused_columns == ("note", "never")
+
+
+def test_missing_values(table):
+    source = table("a,b,land\n,NA,NA\nnan,N/A,DE\n-999.0,-,FR\n1.5,2,-\n", na_values=[-999, "-"])
+    assert_array_equal(values(source), [[np.nan, np.nan]] * 3 + [[1.5, 2]])
+    assert carried(source) == {"land": ["NA", "DE", "FR", "-"]}
+
+
+def test_true_and_false_are_numbers_only_in_a_column_of_their_own(table):
+    assert_array_equal(values(table("a,b\n1.5,True\n0.5,FALSE\n1,\n")), [[1.5, 1], [0.5, 0], [1, np.nan]])
+    assert_array_equal(values(table("a,b\n1.5,True\n\n0.5,FALSE\n")), [[1.5, 1], [0.5, 0]])
+    with pytest.raises(ValueError, match="'FALSE' is not a number"):
+        values(table("a,b\n1.5,2\n0.5,FALSE\n"))
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_wide_integers_keep_their_digits(table, gap):
+    stamps = [[1_700_000_000_000_000_003, 5], [1_700_000_000_000_000_001, 4]]
+    assert values(table("a,b\n" + rows_of(np.array(stamps)).replace("\n", "\n" + gap))).tolist() == stamps
+
+
+@pytest.mark.parametrize("at", [0, 1, 120, 199])
+@pytest.mark.parametrize("row", ["1.5,2", '"p,q",2', "x,1.5,2,3"])
+def test_a_ragged_row(table, small_chunks, at, row):
+    rows = ['"x,y",0.5,2'] * 200
+    rows[at] = row
+    with pytest.raises(ValueError, match=rf"table\.csv, line {at + 2} has [24] fields, but the table has 3"):
+        values(table("\n".join(["name,a,b", *rows])))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("a,b\n", "has no rows"),
+        ("a,b\nx,y\nz,w\n", "no numeric columns"),
+        ("a,a\n1,2\n", "more than one column 'a'"),
+        ("Report\n1.5,2\n2.5,1\n", "line 1 has 1 fields.*--skip-rows"),
+        ("1.5\n1.5,2\n2.5,1\n", "line 1 has 1 fields"),
+        ("x\n1,5\n2,5\n3,5\n", "line 1 has 1 fields"),
+        ("a,b\nmm,kg\n1.5,2\n2.5,1\n", "line 2, column 'a': 'mm'.*names or units"),
+        ('a,b\n1.5,"x\n2.5,y\n3.5,z\n', "line 2 has a quote"),
+        ('a,b\n1.5,"x\n2.5,y\n3.5,"z\n', "line 2 has a quote"),
+    ],
+)
+def test_what_cannot_be_read_says_why(table, text, message):
+    with pytest.raises(ValueError, match=rf"table\.csv.*{message}"):
+        values(table(text))
+
+
+def test_a_truncated_gzip(table, small_chunks):
+    packed = gzip.compress(rows_of(np.random.default_rng(0).normal(size=(5000, 3))).encode())
+    with pytest.raises(ValueError, match=r"table\.csv\.gz is truncated.*line \d{4}"):
+        values(table(packed[:-500], "table.csv.gz"))
+
+
+def test_a_totals_row_is_left_out_but_not_a_row_that_is_only_called_so(table):
+    with pytest.warns(UserWarning, match="holds totals"):
+        assert_array_equal(values(table(CLEAN + "Total,11.25,-3,1038.75\n")), VALUES)
+    assert len(values(table(CLEAN + "total,1,2,3\n"))) == 5
+
+
+def test_options_overrule_what_is_worked_out(table):
+    source = table("a b\nc d\n1:2,5\n3:4\n", "table.log", separator=":", decimal=",", header=False, skip_rows=2)
+    assert_array_equal(values(source), [[1, 2.5], [3, 4]])
+
+
+def test_locate_counts_the_lines_of_the_file(table, small_chunks):
+    source = table("Title\n\nname,a,b\n" + '"two\nlines",1.5,2\n\n' * 100 + "x,1,\n")
+    assert source.locate(100, 1).endswith("table.csv, line 304, column 'b'")
+
+
+def test_a_wide_table(table):
+    matrix = np.random.default_rng(0).normal(size=(12, 5000)).round(4)
+    source = table("cell," + ",".join(f"g{index}" for index in range(5000)) + "\n" + rows_of(matrix, "00{},"))
+    assert_array_equal(values(source), matrix)
+    assert carried(source)["cell"][7] == "007"
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_expected_rows_is_near(table, pack):
+    text = rows_of(np.random.default_rng(0).normal(size=(40_000, 3)))
+    source = table(pack(text.encode()), "table.csv" if pack is bytes else "table.csv.gz")
+    assert source.n_rows is None
+    assert source.expected_rows == pytest.approx(40_000, rel=0.3)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    rows=st.lists(
+        st.tuples(st.none() | st.floats(), st.text('aNA0 ,;"\n#é', max_size=6), st.none() | st.integers(-99, 99)),
+        min_size=1,
+        max_size=60,
+    ),
+    separator=st.sampled_from(",;\t"),
+    ending=st.sampled_from(["\n", "\r\n"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    max_rows=st.integers(1, 50),
+)
+def test_what_the_csv_module_writes_comes_back(table, small_chunks, rows, separator, ending, quoting, max_rows):
+    rows, text = [(0.5, "first", 1), *rows, (0.5, "last", 1)], io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator=ending, quoting=quoting).writerows([("a", "t", "b"), *rows])
+    blocks = list(table(text.getvalue(), columns=["b", "a"]).carrying().blocks(max_rows))
+    assert [block.start for block in blocks] == np.cumsum([0, *map(len, blocks)])[:-1].tolist()
+    assert max(map(len, blocks)) <= max_rows
+    assert_array_equal(
+        np.concatenate([block.values for block in blocks]), np.array([(b, a) for a, _, b in rows], float)
+    )
+    assert [cell or "" for block in blocks for cell in block.carried["t"]] == [cell for _, cell, _ in rows]
