@@ -153,6 +153,14 @@ def test_no_gpu(monkeypatch, driver, advice):
         open_backend("cuda")
 
 
+def test_cupy_without_its_libraries(monkeypatch):
+    with installed():
+        monkeypatch.delattr("cupy_backends.cuda.libs.cublas")
+        del sys.modules["cupy_backends.cuda.libs.cublas"]
+        with pytest.raises(NoGpuError, match=r"cannot load cuBLAS.*pip install"):
+            open_backend("cuda")
+
+
 def test_a_driver_but_no_cupy(monkeypatch):
     monkeypatch.setattr("pca_gpu.backends.cuda.driver_version", lambda: "13.0")
     monkeypatch.setitem(sys.modules, "cupy", None)

@@ -8,32 +8,16 @@ from functools import cache
 
 import numpy as np
 import pytest
-from scipy import sparse
 
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.backends.cuda.variants import VARIANTS
-from pca_gpu.blocks import Block
 from tests.cuda.stand_in import installed
 from tests.cuda.stand_in.raw_kernel import SHIM, build
+from tests.cuda.workload import use_every_kernel
 
 KERNELS = sorted({variant.name for variant in VARIANTS})
 MOST_BLOCKS = 40  # larger launches take the same paths, and real threads are slow to pass so many barriers
 SANITIZERS = ["address,undefined", "thread"]
-
-
-def use_every_kernel(gpu):
-    """Ragged shapes, both layouts, aligned or not, and more than one chunk of rows for a block."""
-    rng = np.random.default_rng(0)
-    for dtype, shape in [("f4", (2500, 3)), ("f4", (700, 20)), ("f4", (90, 127)), ("f8", (300, 34)), ("f8", (9, 131))]:
-        X = gpu.put(rng.standard_normal(shape).astype(dtype))
-        for values in (X, X.T.copy().T[::-1]):
-            gpu.moments([Block(values)], "float32")
-            affine = Affine(np.zeros(shape[1], dtype), np.ones((shape[1], 35), dtype), np.zeros(35, dtype))
-            gpu.project(values[:300], affine, gpu.xp.empty((min(300, shape[0]), 35), dtype))
-    X = rng.standard_normal((260, 23))
-    gpu.moments([Block(gpu.put(X.astype("f4").ravel())[1:4001].reshape(200, 20))], "float32")
-    gpu.panel(Block(sparse.csr_array(X * (X > 0)), weights=np.ones(260)), Centring(*gpu.put(X[:3])), "float64")
 
 
 @cache

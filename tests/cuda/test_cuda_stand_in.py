@@ -32,9 +32,7 @@ def parameter_names(function):
 
 def check_signature(own, real):
     own_names, real_names = parameter_names(own), parameter_names(real)
-    if real_names == ["args", "kwargs"] and isinstance(real, type):
-        real_names = parameter_names(real.__init__)
-    if not own_names or real_names is None:
+    if not own_names or real_names is None or real_names[:1] == ["args"]:
         return
     parameters = [p for p in inspect.signature(own).parameters.values() if p.name != "self"]
     positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]

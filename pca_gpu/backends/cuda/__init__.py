@@ -14,10 +14,12 @@ INSTALL_DRIVER = "On a machine with an NVIDIA GPU, install its driver; start a c
 def open_cuda(index: int | None, memory_limit: int | None) -> Backend:
     """The back end for one GPU, by default CuPy's current one."""
     _require_cupy()
-    from pca_gpu.backends.cuda.backend import CudaBackend
     from pca_gpu.backends.cuda.card import find_card
 
-    return CudaBackend(find_card(index), memory_limit)
+    card = find_card(index)  # first, because it explains a missing cuBLAS, which the next import needs
+    from pca_gpu.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(card, memory_limit)
 
 
 def count_gpus() -> int:

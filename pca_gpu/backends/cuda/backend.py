@@ -169,7 +169,7 @@ class CudaBackend(Backend):
 
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
         with self.active():
-            return eigen.eigh(matrix, self.memory)
+            return eigen.eigh(matrix, self.memory, self.put)
 
     def _feeder(self) -> Feeder:
         return Feeder(self.card, _thread.transfers[self.card.index], self._share(32, TRANSFER_BYTES), self.panel_bytes)

@@ -12,7 +12,7 @@ from pca_gpu.arrays import Array
 from pca_gpu.backends.cuda.launches import steps
 
 TYPES = {4: (runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F), 8: (runtime.CUDA_R_64F, cublas.CUBLAS_COMPUTE_64F)}
-ZERO_AND_ONE = {4: np.array([0, 1], np.float32), 8: np.array([0, 1], np.float64)}
+ZERO_AND_ONE = {size: np.array([0, 1], f"f{size}") for size in TYPES}
 
 
 def multiply(left: Array, right: Array, out: Array) -> None:

@@ -1,6 +1,7 @@
 """The symmetric eigenproblem: on cuSOLVER where that is quicker, and checked."""
 
 import warnings
+from collections.abc import Callable
 
 import cupy
 import cupyx
@@ -13,10 +14,10 @@ WORKSPACE_MATRICES = 6  # the scaled matrix, the vectors, and cuSOLVER's workspa
 TOLERANCE = 1e-10
 
 
-def eigh(matrix: Array, memory: int) -> tuple[Floats, Floats]:
+def eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Floats, Floats]:
     if len(matrix) in GPU_SIZES and WORKSPACE_MATRICES * 8 * matrix.size <= memory:
         try:
-            return _checked_eigh(cupy.asarray(matrix, np.float64))
+            return _checked_eigh(put(matrix).astype(np.float64, copy=False))
         except cupy.cuda.memory.OutOfMemoryError:
             pass
         except np.linalg.LinAlgError as error:

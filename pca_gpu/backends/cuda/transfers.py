@@ -48,8 +48,7 @@ class Transfers:
         self._up, self._down = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
         self._uploads, self._downloads = (deque(Slot() for _ in range(N_SLOTS)) for _ in range(2))
         self._copiers: ThreadPoolExecutor | None = None
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._n_copiers = min(COPY_THREADS, cores)
+        self._n_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
     @contextmanager
     def uploaded(self, arrays: Sequence[Array]) -> Iterator[list[Array]]:
@@ -121,12 +120,12 @@ class Transfers:
 
     def _copy(self, target: Array, source: Array) -> None:
         """Copy within the host, on several threads if that pays."""
-        n_parts = min(self._n_copiers, target.nbytes // BYTES_PER_THREAD)
+        n_parts = min(COPY_THREADS, self._n_cores, target.nbytes // BYTES_PER_THREAD)
         if n_parts < 2:
             np.copyto(target, source)
             return
         if not target.flags.c_contiguous:
             target, source = target.T, source.T
         axis = 0 if len(target) >= n_parts else -1
-        self._copiers = self._copiers or ThreadPoolExecutor(self._n_copiers, "pca_gpu-copy")
+        self._copiers = self._copiers or ThreadPoolExecutor(COPY_THREADS, "pca_gpu-copy")
         list(self._copiers.map(np.copyto, np.array_split(target, n_parts, axis), np.array_split(source, n_parts, axis)))

@@ -28,14 +28,15 @@ OFFERED = {
         "get_default_memory_pool": libraries.get_default_memory_pool,
     },
     "cupy.linalg": _pick(arrays, "eigh qr"),
-    "cupy.cuda": _pick(hardware, "Device Event Stream get_current_stream") | _pick(libraries, "get_cublas_handle"),
+    "cupy.cuda": _pick(hardware, "Device Event Stream get_current_stream")
+    | _pick(libraries, "get_cublas_handle set_allocator"),
     "cupy.cuda.memory": _pick(hardware, "OutOfMemoryError"),
     "cupy.cuda.runtime": libraries.RUNTIME_CONSTANTS
     | _pick(libraries, "CUDARuntimeError getDevice getDeviceCount getDeviceProperties deviceGetAttribute")
     | _pick(libraries, "memGetInfo memcpyAsync"),
     "cupyx": _pick(hardware, "empty_pinned") | _pick(libraries, "errstate"),
     "cupyx.scipy": {},
-    "cupyx.scipy.sparse": _pick(arrays, "csr_matrix csc_matrix issparse"),
+    "cupyx.scipy.sparse": _pick(arrays, "spmatrix csr_matrix csc_matrix issparse"),
     "cupy_backends": {},
     "cupy_backends.cuda": {},
     "cupy_backends.cuda.libs": {},

@@ -22,6 +22,7 @@ class MemoryPointer:
 
 
 class ndarray:
+    __module__ = "cupy"
     __slots__ = ("__weakref__", "_allocation", "_host")
     __hash__ = None
 
@@ -66,6 +67,9 @@ class ndarray:
             if np.may_share_memory(reshaped, self._host)
             else compute(np.reshape, self, reshaped.shape)
         )
+
+    def ravel(self):
+        return self.reshape(-1)
 
     def astype(self, dtype, order="K", *, copy=True):
         if not copy and order == "K" and self.dtype == dtype:
@@ -246,10 +250,13 @@ FUNCTIONS = {name: _lift(getattr(np, name)) for name in _LIKE_NUMPY.split()} | {
 }
 
 
-class _SparseMatrix:
+class spmatrix:
     """A SciPy matrix said to be on the device. All it can do is come back."""
 
+    __module__ = "cupyx.scipy.sparse"
+
     def __init__(self, arg1):
+        self.data = asarray(arg1.data)
         self._host = arg1.asformat(self.format, copy=True)
         self.shape, self.dtype, self.nnz = arg1.shape, arg1.dtype, arg1.nnz
 
@@ -258,13 +265,13 @@ class _SparseMatrix:
         return self._host.copy()
 
 
-class csr_matrix(_SparseMatrix):
+class csr_matrix(spmatrix):
     format = "csr"
 
 
-class csc_matrix(_SparseMatrix):
+class csc_matrix(spmatrix):
     format = "csc"
 
 
 def issparse(x):
-    return isinstance(x, _SparseMatrix)
+    return isinstance(x, spmatrix)

@@ -67,6 +67,10 @@ def get_default_memory_pool():
     return SimpleNamespace(free_bytes=lambda: 0, get_limit=lambda: 0, used_bytes=lambda: machine.usage["now"])
 
 
+def set_allocator(allocator=None):
+    """The stand-in has no pool to turn off."""
+
+
 def getVersion():
     return 13, 0
 

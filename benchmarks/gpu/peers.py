@@ -1,0 +1,66 @@
+"""What a user would otherwise run. Each fit returns the leading variances."""
+
+from importlib.util import find_spec
+
+import cupy
+import numpy as np
+from sklearn import decomposition
+
+BASELINE = "plain CuPy"
+
+
+def baseline_fit(X, n_components):
+    """cuML's algorithm in plain CuPy, not cuML itself: mean, centre in place, a full GEMM, a full eigh, restore."""
+    X = cupy.asarray(X)
+    mean = X.mean(axis=0)
+    X -= mean
+    values, _ = cupy.linalg.eigh((X.T @ X if len(X) >= X.shape[1] else X @ X.T) / (len(X) - 1))
+    X += mean
+    return values[::-1][:n_components]
+
+
+def baseline_map(X, shift, matrix, bias=None):
+    """Scores or reconstructions, returned to where `X` came from."""
+    result = (cupy.asarray(X) - cupy.asarray(shift, X.dtype)) @ cupy.asarray(matrix, X.dtype)
+    if bias is not None:
+        result += cupy.asarray(bias, X.dtype)
+    return result if isinstance(X, cupy.ndarray) else result.get()
+
+
+def baseline_partial_fit(batches, n_components):
+    """Raw sums in float64, which is the least that anyone could do for each batch."""
+    count, sums, products = 0, 0, 0
+    for batch in batches:
+        batch = cupy.asarray(batch).astype(np.float64)
+        count, sums, products = count + len(batch), sums + batch.sum(axis=0), products + batch.T @ batch
+    return cupy.linalg.eigh((products - sums[:, None] * sums / count) / (count - 1))[0][::-1][:n_components]
+
+
+def scikit_learn_fit(X, n_components):
+    return decomposition.PCA(n_components).fit(X).explained_variance_
+
+
+def torch_fit(X, n_components):
+    import torch
+
+    X = torch.from_dlpack(X).cuda()
+    singular_values = torch.pca_lowrank(X, min(n_components + 10, *X.shape))[1][:n_components]
+    return (singular_values**2 / (len(X) - 1)).cpu().numpy()
+
+
+def cuml_fit(X, n_components):
+    import cuml
+
+    return cuml.PCA(n_components=n_components).fit(X).explained_variance_
+
+
+def fits(X, n_components, with_libraries):
+    """The peers that are installed, for this dense `X`. The baseline is last, because it rounds `X` in place."""
+    chosen = {}
+    if with_libraries and isinstance(X, np.ndarray):
+        chosen["scikit-learn"] = scikit_learn_fit
+    if with_libraries and find_spec("torch"):
+        chosen["torch.pca_lowrank"] = torch_fit
+    if find_spec("cuml"):
+        chosen["cuML"] = cuml_fit
+    return {name: lambda fit=fit: fit(X, n_components) for name, fit in (chosen | {BASELINE: baseline_fit}).items()}

@@ -1,0 +1,148 @@
+"""What is installed and usable here, whether it gives right answers, and how to mend what is missing."""
+
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from typing import Any
+
+CORE = {
+    "numpy": "numpy",
+    "scipy": "scipy",
+    "numba": "numba",
+    "scikit-learn": "sklearn",
+    "threadpoolctl": "threadpoolctl",
+    "polars": "polars",
+    "narwhals": "narwhals",
+    "matplotlib": "matplotlib",
+}
+EXTRAS = {"hdf5": "h5py", "zarr": "zarr", "anndata": "anndata", "dask": "dask.array"}
+REINSTALL = "In the pca_gpu checkout, run: pip install ."
+
+# The standardised breast cancer data that comes with scikit-learn.
+KNOWN_EIGENVALUES = (13.2816077, 5.69135461, 2.81794898)
+TOLERANCE = 1e-5
+SCORE_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    ok: bool
+    detail: str
+    remedy: str = ""
+    essential: bool = False  # whether a failure means wrong answers or none, not just a missing feature
+
+
+def examine() -> list[Finding]:
+    """Look at the libraries, then check the CPU and each GPU on problems whose answers are known."""
+    from pca_gpu import __version__
+
+    findings = [Finding("pca_gpu", True, f"{__version__} on Python {platform.python_version()}")]
+    findings += [_library(name, module, REINSTALL, essential=True) for name, module in CORE.items()]
+    findings += [
+        _library(f"{extra} extra", module, f'In the pca_gpu checkout, run: pip install ".[{extra}]"')
+        for extra, module in EXTRAS.items()
+    ]
+    if all(finding.ok for finding in findings if finding.subject in ("numpy", "scipy", "threadpoolctl")):
+        findings += [_blas(), _device("cpu"), *_gpus()]
+    return findings
+
+
+def _library(subject: str, module: str, remedy: str, essential: bool = False) -> Finding:
+    package = module.partition(".")[0]
+    try:
+        import_module(module)
+    except Exception as error:  # a library built for another NumPy may raise anything
+        absent = isinstance(error, ModuleNotFoundError) and error.name == package
+        return Finding(subject, False, "not installed" if absent else _summary(error), remedy, essential)
+    return Finding(subject, True, import_module(package).__version__, essential=essential)
+
+
+def _blas() -> Finding:
+    from threadpoolctl import threadpool_info
+
+    found = {
+        f"{library['internal_api']} {library['version']}, {library['num_threads']} threads"
+        for library in threadpool_info()
+        if library["user_api"] == "blas"
+    }
+    return Finding("BLAS", True, "; ".join(sorted(found)) or "the system's own, which chooses its number of threads")
+
+
+def _gpus() -> Iterator[Finding]:
+    from pca_gpu.backends import NoGpuError, cuda
+
+    driver = cuda.driver_version()
+    if driver is None:
+        yield Finding("NVIDIA driver", False, "not found, so pca_gpu runs on the CPU", cuda.INSTALL_DRIVER)
+    else:
+        yield Finding("NVIDIA driver", True, f"supports CUDA {driver}")
+
+    builds = sorted(set(metadata.packages_distributions().get("cupy", ())))
+    if len(builds) > 1:
+        remedy = f"Run: pip uninstall {' '.join(builds)}. {cuda.INSTALL_CUPY}"
+        yield Finding("CuPy", False, f"{' and '.join(builds)} have overwritten each other", remedy)
+    elif builds:
+        yield Finding("CuPy", True, f"{builds[0]} {metadata.version(builds[0])}")
+    else:
+        yield Finding("CuPy", False, "not installed", cuda.INSTALL_CUPY if driver else "")
+
+    try:
+        count = cuda.count_gpus()
+    except NoGpuError as error:
+        if driver and builds:  # otherwise the cause has been given
+            yield Finding("GPU", False, "none can be used", str(error))
+    else:
+        yield from (_device(f"cuda:{index}") for index in range(count))
+
+
+def _device(device: str) -> Finding:
+    from pca_gpu.backends import open_backend
+
+    remedy = f"{REINSTALL} --force-reinstall" if device == "cpu" else 'Pass device="cpu" until this is mended.'
+    name = "opening it"
+    try:
+        description = open_backend(device).description
+        for name, share_of_tolerance in _known_answers(device).items():
+            if not (share := share_of_tolerance()) <= 1:
+                return Finding(device, False, f"{name}: wrong by {share:.1g} times the tolerance", remedy, True)
+    except Exception as error:  # whatever went wrong is the finding
+        return Finding(device, False, f"{name}: {_summary(error)}", remedy, True)
+    return Finding(device, True, f"right on known answers: {description}", essential=True)
+
+
+def _known_answers(device: str) -> dict[str, Callable[[], float]]:
+    """Between them these use every kernel. The planted answers are the same for each device, the CPU included."""
+    import numpy as np
+    from scipy.sparse import csr_array
+    from sklearn.datasets import load_breast_cancer
+
+    from pca_gpu import PCA
+
+    def breast_cancer() -> float:
+        pca = PCA(3, standardize=True, device=device).fit(load_breast_cancer().data)
+        return np.abs(pca.explained_variance_ / KNOWN_EIGENVALUES - 1).max() / TOLERANCE
+
+    def planted(n_rows: int, n_columns: int, n_components: int, form: Callable[..., Any] = np.asarray) -> float:
+        rng, deviations = np.random.default_rng(0), np.linspace(3, 1, n_components)
+        noise = rng.standard_normal((n_rows, n_components))
+        scores = np.linalg.qr(noise - noise.mean(axis=0))[0] * deviations * np.sqrt(n_rows - 1)
+        X = (scores @ np.linalg.qr(rng.standard_normal((n_columns, n_components)))[0].T + 5).astype(np.float32)
+        pca = PCA(n_components, device=device, matmul_precision="float32").fit(form(X))
+        found = pca.transform(form(X))
+        score_errors = np.abs(np.abs(found) - np.abs(scores)).max(), np.abs(pca.inverse_transform(found) - X).max()
+        variance_error = np.abs(pca.explained_variance_ / deviations**2 - 1).max()
+        return np.max([variance_error / TOLERANCE, *np.divide(score_errors, SCORE_TOLERANCE)])
+
+    return {
+        "the breast cancer data": breast_cancer,
+        "20 columns": lambda: planted(20_000, 20, 5),
+        "200 columns": lambda: planted(5_000, 200, 70),
+        "wide data": lambda: planted(100, 3_000, 5),
+        "sparse data": lambda: planted(1_000, 40, 5, csr_array),
+    }
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

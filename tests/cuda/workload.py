@@ -1,0 +1,29 @@
+"""Small calls that between them take every path through every kernel, for sanitizers to watch."""
+
+import numpy as np
+from scipy import sparse
+
+from pca_gpu.backends import open_backend
+from pca_gpu.backends.base import Affine, Centring
+from pca_gpu.blocks import Block
+
+
+def use_every_kernel(gpu):
+    """Ragged shapes, both layouts, aligned or not, and more than one chunk of rows for a block."""
+    rng = np.random.default_rng(0)
+    for dtype, shape in [("f4", (2500, 3)), ("f4", (700, 20)), ("f4", (90, 127)), ("f8", (300, 34)), ("f8", (9, 131))]:
+        X = gpu.put(rng.standard_normal(shape).astype(dtype))
+        for values in (X, X.T.copy().T[::-1]):
+            gpu.moments([Block(values)], "float32")
+            affine = Affine(np.zeros(shape[1], dtype), np.ones((shape[1], 35), dtype), np.zeros(35, dtype))
+            gpu.project(values[:300], affine, gpu.xp.empty((min(300, shape[0]), 35), dtype))
+    X = rng.standard_normal((260, 23))
+    gpu.moments([Block(gpu.put(X.astype("f4").ravel())[1:4001].reshape(200, 20))], "float32")
+    gpu.panel(Block(sparse.csr_array(X * (X > 0)), weights=np.ones(260)), Centring(*gpu.put(X[:3])), "float64")
+
+
+if __name__ == "__main__":
+    backend = open_backend("cuda")
+    backend.xp.cuda.set_allocator(None)  # within the pool's large blocks, an overrun would go unseen
+    use_every_kernel(backend)
+    print(f"Ran every kernel on {backend.description}")
