@@ -14,17 +14,18 @@ from pca_gpu.backends import open_backend
 from pca_gpu.data import Data, block_rows
 from pca_gpu.model import Model
 from pca_gpu.options import Accuracy, Options, accuracy_for
-from pca_gpu.planning import Plan, backend_for, fit_operations, plans_for, with_probed_rung
+from pca_gpu.planning import Plan, backend_for, covariance_bytes, fit_operations, plans_for, with_probed_rung
 from pca_gpu.solvers import covariance, gram, krylov
 from pca_gpu.solvers.columns import Columns
 from pca_gpu.solvers.lanczos import NotConvergedError
 from pca_gpu.solvers.passes import Rung, gather
 from pca_gpu.solvers.problem import Problem, Spectrum, check_size
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.spool import spooled
+from pca_gpu.sources.spool import LookedAhead, spooled
 from pca_gpu.totals import Totals
 
 MOST_PASSES = 2000
+LOOK_AHEAD_FROM = 1024  # features
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +105,8 @@ def partial_fit(source: Source, options: Options, weights: Floats | None) -> Fit
     with _opened(source, options, weights) as data:
         plan = plans_for(source, options, data.backend, streaming=True)[0]
         totals = gather(data, _rung(plan))
+    if plan.precision == "float32":
+        _within_float32(totals, options)
     return Fit(totals, options, accuracy_for(source.dtype), plan, source.n_features)
 
 
@@ -112,13 +115,7 @@ def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
     check_size(n_rows, n_rows if weights is None else np.inf, source.n_features, options)
     with ExitStack() as stack:
         data = stack.enter_context(_opened(source, options, weights))
-        plans = plans_for(source, options, data.backend)
-        needs_copy = {"gram": source.matrix is None, "krylov": not source.rereadable}
-        if needs_copy.get(plans[0].solver):
-            with data.reading():
-                data.source = stack.enter_context(spooled(source, block_rows(source, data.backend)))
-            plans = plans_for(data.source, options, data.backend)
-
+        plans = _plans_with_access(data, stack)
         plan, exact = plans[0], [plan for plan in plans if plan.solver != "krylov"]
         if plan.solver == "krylov":
             # Once it has cost as much as an exact solver would, that one takes over.
@@ -130,8 +127,29 @@ def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
                     raise NotConvergedError(f"{error}. Raise memory_limit, or ask for fewer components.") from None
             plan = exact[0]
             if plan.solver == "gram" and data.source.matrix is None:
-                data.source = stack.enter_context(spooled(source, block_rows(source, data.backend)))
+                _spool(data, stack)
         return _fit_wide(data, plan) if plan.solver == "gram" else _fit_tall(data, plan)
+
+
+def _plans_with_access(data: Data, stack: ExitStack) -> list[Plan]:
+    """The plans, after giving `data` whatever access to its rows and columns the best one needs."""
+    source, options = data.source, data.options
+    if not source.rereadable and source.n_features > LOOK_AHEAD_FROM and options.svd_solver != "covariance_eigh":
+        # Only reading shows whether a stream is tall or wide.
+        if covariance_bytes(source.n_features, options) > data.backend.memory / 2:
+            _spool(data, stack)
+        else:
+            data.source = LookedAhead(source, block_rows(source, data.backend))
+    plans = plans_for(data.source, options, data.backend)
+    if {"gram": data.source.matrix is None, "krylov": not data.source.rereadable}.get(plans[0].solver):
+        _spool(data, stack)
+        plans = plans_for(data.source, options, data.backend)
+    return plans
+
+
+def _spool(data: Data, stack: ExitStack) -> None:
+    with data.reading():
+        data.source = stack.enter_context(spooled(data.source, block_rows(data.source, data.backend)))
 
 
 def _fit_tall(data: Data, plan: Plan) -> Fit:
@@ -139,19 +157,21 @@ def _fit_tall(data: Data, plan: Plan) -> Fit:
     plan, data.fill = with_probed_rung(plan, source, options, data.backend), None
     while True:
         totals = gather(data, _rung(plan)).moved(to_host)
-        may_retry = source.rereadable and plan.solver != "qr"
-        if (
-            plan.precision == "float32"
-            and totals.joint
-            and not (totals.joint.noise <= 0.1 * totals.joint.squares.max()).all()
-        ):
-            if not may_retry or options.matmul_precision == "float32":
-                raise ValueError("The values are too large or small for float32 products. Use matmul_precision='auto'.")
-        else:
+        final = not source.rereadable or plan.solver == "qr" or options.matmul_precision == "float32"
+        if plan.precision == "float64" or _within_float32(totals, options):
             spectrum = covariance.solve(_problem(totals, source.n_features, options, accuracy), data.backend)
-            if spectrum.accurate or not may_retry or options.matmul_precision == "float32":
+            if spectrum.accurate or final:
                 return _finished(spectrum, data, plan, totals, totals)
         plan = replace(plan, solver="covariance" if plan.precision == "float32" else "qr", precision="float64")
+
+
+def _within_float32(totals: Totals, options: Options) -> bool:
+    """Whether the products neither overflowed nor underflowed. If float32 was demanded, that is an error."""
+    noise, largest = (0.0, 0.0) if totals.joint is None else (totals.joint.noise.max(), totals.joint.squares.max())
+    within = bool(noise <= 0.1 * largest < np.inf)
+    if not within and options.matmul_precision == "float32":
+        raise ValueError("The values are too large or too small for float32 products. Pass matmul_precision='auto'.")
+    return within
 
 
 def _fit_wide(data: Data, plan: Plan) -> Fit:
@@ -172,6 +192,10 @@ def _fit_krylov(data: Data, plan: Plan, max_passes: float) -> Fit:
 
 
 def _finished(spectrum: Spectrum, data: Data, plan: Plan, counts: Totals, totals: Totals | None = None) -> Fit:
+    if not spectrum.accurate and data.source.rereadable and data.options.matmul_precision != "float32":
+        warnings.warn(
+            f"The smallest components may be off by {spectrum.error:.0e}. Try standardize=True.", stacklevel=5
+        )
     plan = replace(plan, passes=data.passes, estimated_error=spectrum.error)
     model = Model.of(spectrum, plan, counts.n_dropped, counts.n_filled)
     return Fit.solved(model, totals, data.options, spectrum.problem.accuracy)

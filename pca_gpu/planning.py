@@ -87,6 +87,11 @@ def fit_operations(source: Source) -> float:
     return min(source.n_features, _rows(source))
 
 
+def covariance_bytes(n_features: int, options: Options) -> int:
+    """The scatter matrix, its scaled copy and the solver's workspace; with gaps, the markers' products too."""
+    return 8 * (16 if options.missing == "mean" else 6) * n_features**2
+
+
 def plans_for(source: Source, options: Options, backend: Backend, streaming: bool = False) -> list[Plan]:
     """The plans that fit in memory, best first. With `streaming`, only those whose totals can be added to."""
     n, d, rates, asked = _rows(source), source.n_features, backend.rates, options.svd_solver
@@ -105,7 +110,7 @@ def plans_for(source: Source, options: Options, backend: Backend, streaming: boo
         return Plan(backend.name, solver, exact, round(passes), int(8 * state + blocks), None, seconds + passes * read)
 
     products = min(n * d * d / flops, np.inf if stored is None else stored * (source.density or 0) * d / 2)
-    state = (16 if options.missing == "mean" else 6) * d * d
+    state = covariance_bytes(d, options) / 8
     tall = plan("covariance", 1, state, products + solve_seconds(d, k, rates))
     if asked == "full":
         tall = plan("qr", 1, 4 * state, QR_COST * n * d * d / rates.float64 + 4 * d**3 / rates.eigh)

@@ -12,7 +12,7 @@ settings.load_profile("repeatable")
 
 @pytest.fixture(params=["cpu", "stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
-    """What to pass as ``PCA(device=...)``: the CPU, the CUDA back end on the stand-in, and a real GPU if there is one."""
+    """What to pass as ``PCA(device=...)``: the CPU, the CUDA back end on the stand-in, and any real GPU."""
     if request.param == "cpu":
         yield "cpu"
     elif request.param == "stand-in":

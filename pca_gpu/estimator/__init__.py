@@ -12,12 +12,10 @@ from pca_gpu.data import checked_weights
 from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.files import FileMethods
 from pca_gpu.likelihood import LogLikelihood
-from pca_gpu.options import Options, checked_options
 from pca_gpu.planning import Plan
 from pca_gpu.schema import Schema
 from pca_gpu.scoring import Reconstruction, Scores, map_rows, stream
 from pca_gpu.sources import as_source
-from pca_gpu.sources.base import Source
 
 
 class PCA(AnalysisMethods, FileMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -124,8 +122,7 @@ class PCA(AnalysisMethods, FileMethods, ClassNamePrefixFeaturesOutMixin, Transfo
 
     def fit_transform(self, X: Any, y: object = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`."""
-        source = as_source(X)
-        if not source.rereadable:
+        if isinstance(X, Iterator) or not (source := as_source(X)).rereadable:
             raise ValueError(
                 "fit_transform reads its input twice, and an iterator can be read once. "
                 "Call fit and then transform, each with a new iterator, or pass a list of blocks."

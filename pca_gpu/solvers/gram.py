@@ -66,6 +66,8 @@ def _eigenpairs_in_stages(gram: Floats, problem: Problem, columns: Columns, prec
         clear = int(np.count_nonzero((10 * rounding <= problem.accuracy.tolerance * found) & (found > floor / 4)))
         done = clear >= min(n_wanted(found), len(found)) or (found[clear] <= floor / 4 and rounding <= floor)
         values, mixes = np.concatenate([values, found[:clear]]), np.concatenate([mixes, vectors[:clear]])
+        if len(mixes) > clear:  # a later stage is orthogonal to the earlier ones only to its own precision
+            mixes = np.linalg.qr(mixes.T)[0].T
         if done or precision == "float32":
             return Eigenpairs(values, mixes, 0, np.concatenate([found[clear:], stage.later]), stage.rest_norm)
         gram = columns.gram(precision, mixes)

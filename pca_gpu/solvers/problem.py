@@ -97,6 +97,9 @@ class Problem:
             self.total = float(self.diagonal.sum())
         if not np.isfinite(self.total):
             raise ValueError("The variances are too large for float64. Divide the data by a constant.")
+        vanished = (moments.squares < 1e-290) & (moments.offset != 0) & (np.abs(moments.offset) < 1e-140)
+        if vanished.any() and (options.standardize or self.total < 1e-280):
+            raise ValueError("The variances are too small for float64. Multiply the data by a constant.")
         self.live = self.diagonal > 0  # any other column has no part in a component with variance
         self.most = min(moments.n_rows, len(self.scale))
 

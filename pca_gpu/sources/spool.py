@@ -1,13 +1,15 @@
-"""A copy of a stream, for solvers that need its columns or a second look."""
+"""Copies of a stream, for solvers that need its columns or a second look."""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from pca_gpu.arrays import to_dense, to_host
+from pca_gpu.blocks import Block
 from pca_gpu.sources.array import ArraySource, MemmapSource
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.sparse import SparseSource
@@ -34,3 +36,23 @@ def spooled(source: Source, max_rows: int) -> Iterator[Source]:
             copy = MemmapSource(np.memmap(file, dtype, "r", shape=shape)) if n_rows else ArraySource(np.empty(shape))
         copy.locate = source.locate  # type: ignore[method-assign]
         yield copy
+
+
+class LookedAhead(Source):
+    """A stream with up to a square of its first rows held in memory. If that was all, it has a known length."""
+
+    def __init__(self, stream: Source, max_rows: int) -> None:
+        self.n_features, self.dtype = stream.n_features, stream.dtype
+        self.density, self.device = stream.density, stream.device
+        self._head: list[Block] = []
+        self._rest = stream.blocks(max_rows)
+        for block in self._rest:
+            self._head.append(Block(block.values.copy(), block.start))
+            if block.rows.stop >= self.n_features:
+                self.rereadable = False
+                return
+        self.n_rows = sum(map(len, self._head))
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        for block in chain(self._head, self._rest):
+            yield from block.pieces(max_rows)

@@ -13,6 +13,7 @@ from pca_gpu.backends.base import Affine, Backend, Centring, Precision, Rates, S
 from pca_gpu.backends.cpu import small
 from pca_gpu.backends.cpu.tally import Tally, total_gram
 from pca_gpu.backends.cpu.threads import Team, thread_count
+from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums, assemble
 from pca_gpu.blocks import Block
 from pca_gpu.memory import default_host_limit
@@ -111,6 +112,20 @@ class CpuBackend(Backend):
 
         piece_rows = max(4096, PIECE_CELLS // 4 // (out.shape[1] if issparse(values) else values.shape[1]))
         return all(self.fold([Block(values)], lambda: True, step, piece_rows))
+
+    def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
+        values = to_host(values)
+        if small.is_small(values) or (issparse(values) and subspace.thin):
+            return super().distances(values, subspace, out)
+        from pca_gpu.backends.cpu.distances import dense_writer, sparse_writer
+
+        write = sparse_writer(subspace) if issparse(values) else dense_writer(subspace)
+
+        def step(finite: bool, piece: Block) -> bool:
+            return write(piece.values, out[:, piece.rows]) and finite
+
+        width = subspace.whitening.shape[1] if issparse(values) else values.shape[1]
+        return all(self.fold([Block(values)], lambda: True, step, max(4096, PIECE_CELLS // 4 // width)))
 
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
         return np.linalg.eigh(matrix)

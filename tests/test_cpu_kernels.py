@@ -1,0 +1,52 @@
+"""The compiled kernels against NumPy, at sizes that leave every kind of partial tile."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from pca_gpu.kernels.centre import centre
+from pca_gpu.kernels.gram import add_gram, new_gram
+from pca_gpu.kernels.project import project, strips_of
+
+
+@st.composite
+def matrices(draw):
+    """A view with NaN all around it, so that reading a cell too many spoils the result."""
+    n, d = draw(st.integers(1, 600)), draw(st.integers(1, 40) | st.integers(250, 300))
+    margin, order, dtype = draw(st.integers(0, 1)), draw(st.sampled_from("CF")), draw(st.sampled_from(["f4", "f8"]))
+    values = np.full((n + 2, d + margin), np.nan, dtype, order)[1:-1, :d]
+    values[:] = np.random.default_rng(n).integers(-9, 9, (n, d))
+    return values[::-1] if draw(st.booleans()) else values
+
+
+@settings(max_examples=150)
+@given(matrices(), st.booleans())
+def test_gram(values, weighted):
+    n, d = values.shape
+    weights, shift, gram = (np.arange(n) % 3) ** 2.0 if weighted else None, np.arange(d) % 4.0, new_gram(d)
+    sums, squares = add_gram(values, shift, weights, values.dtype.name, gram)
+    rows = values - shift
+    counted = rows * weights[:, None] if weighted else rows
+    assert_allclose(np.tril(gram[:d, :d]), np.tril(counted.T @ rows), rtol=0)
+    assert_allclose([sums, squares], [counted.sum(axis=0), (counted * rows).sum(axis=0)], rtol=0)
+
+
+@settings(max_examples=150)
+@given(matrices(), st.integers(1, 40))
+def test_project(values, k):
+    n, d = values.shape
+    matrix = np.random.default_rng(k).integers(-3, 3, (d, k)).astype(values.dtype)
+    shift, bias, out = np.arange(d) % 4.0, np.arange(k), np.full((n + 20, k), 7, values.dtype)
+    assert project(values, shift, strips_of(matrix), bias, out[:n])
+    assert_allclose(out[:n], (values - shift) @ matrix + bias, rtol=0)
+    assert (out[n:] == 7).all()
+    values[n // 2, -1] = np.inf
+    assert not project(values, shift, strips_of(matrix), bias, out[:n])
+
+
+@settings(max_examples=50)
+@given(matrices())
+def test_centre(values):
+    origin, offset, gain = np.random.default_rng(0).random((3, values.shape[1]))
+    assert_allclose(centre(values, origin, offset, gain, "float64"), (values - origin - offset) * gain, rtol=1e-15)
