@@ -1,0 +1,159 @@
+"""Each row's squared distances within and outside a subspace, in one read."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .launch import aligned_zeros, jit, lanes, padded, rows_kernel
+from .project import DEPTH, PANEL_ROWS, strips_of
+from .simd import TILE_ROWS, VECTOR_BYTES, _Vectors, prefetch, store_deviations, store_tile
+from .sparse import _parts
+
+PANEL_BYTES = 256 << 10  # the rows wait in the second cache between the two products
+
+
+class DenseDistances:
+    """For ``y = x - shift`` and ``t = y @ forward + bias``: the squared norms of ``t`` and of
+    ``(y + t @ backward) * gain + offset``, and the squares of the `constant` columns of ``y`` that exceed `tolerance`.
+
+    The residual is formed outright, since a difference of two norms would cancel.
+    """
+
+    def __init__(
+        self,
+        shift: np.ndarray,
+        forward: np.ndarray,
+        bias: np.ndarray,
+        backward: np.ndarray,
+        gain: np.ndarray,
+        offset: np.ndarray,
+        constant: np.ndarray,
+        tolerance: np.ndarray,
+    ) -> None:
+        real = self.real = shift.dtype
+        self.bias = bias
+        self.arguments = (
+            *(padded(shift), strips_of(forward.astype(real)), strips_of(backward.astype(real))),
+            *(padded(gain, real), padded(offset, real), padded(np.ones(len(bias)), real), padded(0 * bias, real)),
+            *(constant.astype(np.uintp), tolerance.astype(np.float64)),
+        )
+
+    def write(self, values: np.ndarray, out: np.ndarray) -> bool:
+        """Fill the rows of the float64 `out`, each contiguous, and say whether all is finite."""
+        width = lanes(self.real)
+        n_rows = min(PANEL_ROWS, max(1, PANEL_BYTES // (TILE_ROWS * values.shape[1] * self.real.itemsize)) * TILE_ROWS)
+        panel = aligned_zeros((n_rows, (-(-values.shape[1] // width) | 1) * width), self.real)
+        scores = aligned_zeros((n_rows + 1, (-(-len(self.bias) // width) | 1) * width), self.real)
+        scores[-1, : len(self.bias)] = self.bias
+        return bool(_dense(values, *self.arguments, panel, scores, out[0], out[1], out[-1]))
+
+
+@intrinsic
+def _sum_squares(typing, a, at, count, gain, offset):  # type: ignore[no-untyped-def]
+    """The sum of the squares of ``a[at:] * gain + offset`` over `count` vectors. A lane with no gain may hold junk."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        simd = _Vectors(context, builder, a.dtype)
+        zero, total = ir.Constant(simd.narrow, None), simd.zeros(simd.narrow)
+        origin = args[1].type(0)
+        starts = simd.pointer(a, *args[:2]), simd.pointer(gain, args[3], origin), simd.pointer(offset, args[4], origin)
+        with cgutils.for_range(builder, args[2]) as loop:
+            cells, gains, offsets = (simd.load(simd.step(p, simd.lanes, loop.index), simd.narrow) for p in starts)
+            terms = builder.fadd(builder.fmul(cells, gains, flags=["contract"]), offsets, flags=["contract"])
+            terms = builder.select(builder.fcmp_ordered("!=", gains, zero), terms, zero)
+            simd.multiply_add(total, terms, terms)
+        vector = builder.load(total)
+        while (half := vector.type.count // 2) > 0:
+            masks = (ir.Constant(ir.VectorType(ir.IntType(32), half), [*range(i, i + half)]) for i in (0, half))
+            vector = builder.fadd(*(builder.shuffle_vector(vector, vector, mask) for mask in masks))
+        return builder.extract_element(vector, origin)
+
+    return a.dtype(a, types.intp, types.intp, gain, offset), emit
+
+
+@rows_kernel
+def _dense(
+    x: np.ndarray,
+    shift: np.ndarray,
+    forward: np.ndarray,
+    backward: np.ndarray,
+    gain: np.ndarray,
+    offset: np.ndarray,
+    ones: np.ndarray,
+    zeros: np.ndarray,
+    constant: np.ndarray,
+    tolerance: np.ndarray,
+    panel: np.ndarray,
+    scores: np.ndarray,
+    within: np.ndarray,
+    outside: np.ndarray,
+    drift: np.ndarray,
+) -> bool:
+    n_rows, n_features = x.shape
+    (n_strips, _, width), (n_vectors, n_axes, _) = forward.shape, backward.shape
+    (panel_rows, pitch), scores_pitch = panel.shape, scores.shape[1]
+    by_rows = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize
+    n_tiles = panel_rows // TILE_ROWS * n_strips * -(-n_features // DEPTH)
+    lines_per_tile = -(-panel_rows * x.strides[0] // (VECTOR_BYTES * n_tiles)) if by_rows else 0
+    finite = True
+    for first in range(0, n_rows, panel_rows):
+        rows = min(panel_rows, n_rows - first)
+        ahead = (first + rows) * x.strides[0]
+        for left in range(0, n_features, DEPTH):
+            depth = min(DEPTH, n_features - left)
+            for column in range(left, left + depth, width):
+                store_deviations(x, first, rows, column, shift, panel, column, pitch)
+            for s in range(n_strips):
+                for r in range(0, rows, TILE_ROWS):
+                    for _ in range(lines_per_tile):
+                        prefetch(x, ahead)
+                        ahead += VECTOR_BYTES
+                    at, strip = r * scores_pitch + s * width, (s * n_features + left) * width
+                    base, base_row = (at, scores_pitch) if left else (panel_rows * scores_pitch + s * width, 0)
+                    cells = r * pitch + left
+                    store_tile(panel, cells, pitch, 1, forward, strip, depth, scores, at, scores_pitch, base, base_row)
+        if len(constant):
+            for i in range(rows):
+                total = 0.0
+                for j in range(len(constant)):
+                    move = np.float64(panel[i, constant[j]])
+                    if abs(move) > tolerance[j]:
+                        total += move * move
+                drift[first + i] = total
+        for s in range(n_vectors if n_axes else 0):
+            for r in range(0, rows, TILE_ROWS):
+                at, strip = r * pitch + s * width, s * n_axes * width
+                store_tile(
+                    scores, r * scores_pitch, scores_pitch, 1, backward, strip, n_axes, panel, at, pitch, at, pitch
+                )
+        for i in range(rows):
+            near = _sum_squares(scores, i * scores_pitch, n_strips, ones, zeros)
+            far = _sum_squares(panel, i * pitch, n_vectors, gain, offset)
+            within[np.uintp(first + i)], outside[np.uintp(first + i)] = near, far
+            finite &= near + far < np.inf
+    return finite
+
+
+def sparse_squares(rows: Any, gain: np.ndarray, offset: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
+    """For CSR rows: the squared norms of ``x * gain + offset``, and the squares of the entries beyond `tolerance`."""
+    out = np.empty((2, rows.shape[0]))
+    _sparse_squares(*_parts(rows), np.stack([gain * gain, 2 * gain * offset, tolerance], axis=1), offset @ offset, out)
+    return out
+
+
+@jit
+def _sparse_squares(
+    data: np.ndarray, indices: np.ndarray, starts: np.ndarray, columns: np.ndarray, empty: float, out: np.ndarray
+) -> None:
+    for row in range(out.shape[1]):
+        total, drift = empty, 0.0
+        for entry in range(np.uintp(starts[row]), np.uintp(starts[row + 1])):
+            value, column = np.float64(data[entry]), indices[entry]
+            total += value * (value * columns[column, 0] + columns[column, 1])
+            if abs(value) > columns[column, 2]:
+                drift += value * value
+        out[0, row], out[1, row] = total, drift

@@ -1,0 +1,57 @@
+"""One thread's share of `Backend.distances`, on the compiled kernels."""
+
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from pca_gpu.arrays import Floats, Matrix
+from pca_gpu.backends.cpu.sparse import shifted
+from pca_gpu.backends.distances import Subspace
+from pca_gpu.kernels.distances import DenseDistances, sparse_squares
+from pca_gpu.kernels.sparse import product
+
+Writer = Callable[[Matrix, Floats], bool]
+
+_packed: WeakKeyDictionary[Subspace, DenseDistances] = WeakKeyDictionary()
+
+
+def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """For rows less `shift`: the matrix and bias that give their scores, and the gain and offset of what counts."""
+    centring, counted = subspace.centring, subspace.counted
+    offset = ((shift - centring.origin) - centring.offset) * centring.gain
+    matrix = subspace.whitening * centring.gain[:, None]
+    return matrix, offset @ subspace.whitening, centring.gain * counted, offset * counted
+
+
+def dense_writer(subspace: Subspace) -> Writer:
+    if subspace not in _packed:
+        shift = subspace.mean.astype(subspace.precision)
+        forward, bias, gain, offset = _about(subspace, shift)
+        backward = -subspace.axes / subspace.centring.gain
+        _packed[subspace] = DenseDistances(
+            shift, forward, bias, backward, gain, offset, subspace.constant, subspace.tolerance
+        )
+    return _packed[subspace].write
+
+
+def sparse_writer(subspace: Subspace) -> Writer:
+    """By Pythagoras in float64, so that the work follows the stored entries. Not for a thin residual."""
+    shift = subspace.mean * (subspace.mean**2 > 4 * subspace.variance)  # only mostly filled columns are like that
+    matrix, bias, gain, offset = _about(subspace, shift)
+    variances = (subspace.axes**2).sum(axis=1)
+    tolerance = np.full(len(shift), np.inf)
+    tolerance[subspace.constant] = subspace.tolerance
+
+    @np.errstate(all="ignore")
+    def write(rows: Matrix, out: Floats) -> bool:
+        rows = shifted(rows, shift)
+        squares = product(rows, matrix)
+        squares += bias
+        squares *= squares
+        whole, out[2:] = sparse_squares(rows, gain, offset, tolerance)
+        out[0] = squares @ np.ones(len(bias))
+        out[1] = np.maximum(whole - squares[:, : len(variances)] @ variances, 0)
+        return bool(np.isfinite(out).all())
+
+    return write

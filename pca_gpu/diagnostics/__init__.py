@@ -1,0 +1,83 @@
+"""Outliers: each row's Hotelling T² within the components, and its squared prediction error (SPE) outside them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pca_gpu.arrays import Floats, float_dtype
+from pca_gpu.blocks import Block
+from pca_gpu.data import block_rows
+from pca_gpu.diagnostics.monitor import COLUMNS, Monitor
+from pca_gpu.scoring import Scores, _backend, _blocks, _write
+from pca_gpu.sources.base import Source
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from pca_gpu.estimator.fitted import FittedState
+
+__all__ = ["COLUMNS", "diagnose", "diagnosed_blocks", "distances", "measured_blocks", "monitor_for", "to_frame"]
+
+
+def monitor_for(pca: "FittedState", dtype: np.dtype, alpha: float) -> Monitor:
+    return Monitor(pca._model, pca._state.accuracy, dtype, alpha)
+
+
+def diagnose(pca: "FittedState", source: Source, alpha: float) -> "pl.DataFrame":
+    monitor = monitor_for(pca, source.dtype, alpha)
+    return to_frame(pca, monitor, distances(pca, source, monitor))
+
+
+def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
+    """What `monitor` measures, for all rows, on the host."""
+    options, backend = pca._options(), _backend(source, Scores(monitor.model, False), pca._options())
+    parts = [monitor.empty(source.n_rows or 0)]
+    with source.active(), backend.active():
+        for block in _blocks(source, options, block_rows(source, backend)):
+            if source.n_rows is None:
+                parts.append(monitor.empty(len(block)))
+            _write(backend, block, source, monitor, options, parts[0][block.rows] if len(parts) == 1 else parts[-1])
+    return parts[0] if len(parts) == 1 else np.concatenate([part.T for part in parts], axis=1).T
+
+
+def measured_blocks(
+    pca: "FittedState", source: Source, monitor: Monitor, max_rows: float = np.inf
+) -> Iterator[tuple[Block, Floats, Floats]]:
+    """In one read: each block of input, its scores as `transform` gives them, and what `monitor` measures."""
+    options, scoring, dtype = pca._options(), Scores(monitor.model, pca.whiten), float_dtype(source.dtype)
+    backend = _backend(source, scoring, options)
+    result_bytes = dtype.itemsize * scoring.n_columns + 8 * monitor.n_columns
+    max_rows = min(max_rows, block_rows(source, backend), max(1, backend.block_bytes // 2 // result_bytes))
+    for block in _blocks(source, options, int(max_rows)):
+        scores, found = np.empty((len(block), scoring.n_columns), dtype), monitor.empty(len(block))
+        with source.active(), backend.active():
+            _write(backend, block, source, scoring, options, scores)
+            _write(backend, block, source, monitor, options, found)
+        yield block, scores, found
+
+
+def diagnosed_blocks(pca: "FittedState", source: Source, alpha: float = 0.01) -> Iterator[Block]:
+    """Blocks of scores, whose `carried` frames have gained the columns of `PCA.diagnose`."""
+    source = pca._rows(source)
+    monitor = monitor_for(pca, source.dtype, alpha)
+
+    def joined(block: Block, scores: Floats, found: Floats) -> Block:
+        frame = to_frame(pca, monitor, found)
+        if block.carried is not None and block.carried.width:
+            if taken := [name for name in COLUMNS if name in block.carried.columns]:
+                raise ValueError(f"The input has a column {taken[0]!r}, as the diagnostics do. Rename or remove it.")
+            frame = block.carried.hstack(frame)
+        return replace(block, values=scores, carried=frame)
+
+    return (joined(*parts) for parts in measured_blocks(pca, source, monitor))
+
+
+def to_frame(pca: "FittedState", monitor: Monitor, found: Floats) -> "pl.DataFrame":
+    import polars as pl
+
+    frame = pl.DataFrame(monitor.judge(found))
+    if pca._options().missing == "drop":
+        frame = frame.with_columns(pl.when(pl.col("t2").is_not_nan()).then(pl.col(name)) for name in COLUMNS[2:])
+    return frame

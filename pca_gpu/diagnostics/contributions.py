@@ -1,0 +1,76 @@
+"""Each feature's part in a row's T² and SPE."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pca_gpu.arrays import Array, Floats, to_dense, to_host
+from pca_gpu.backends.cpu.small import centre
+from pca_gpu.blocks import Block
+from pca_gpu.data import CLEANED_BLOCK_BYTES
+from pca_gpu.diagnostics.monitor import Monitor
+from pca_gpu.diagnostics.subspace import rank
+from pca_gpu.missing import filled, incomplete_rows
+from pca_gpu.sources.base import Source
+
+MOST_CELLS = 10_000_000
+
+
+def contributions(monitor: Monitor, rows: Array, missing: str) -> tuple[Floats, Floats]:
+    """For dense host rows, two matrices of their shape, whose rows add up to T² and to SPE."""
+    model, subspace = monitor.model, monitor.subspace(careful=True)
+    if missing == "mean" and rows.dtype.kind == "f":
+        rows = filled(rows, model.mean)
+    centred, n_axes = centre(rows, model.centring, "float64"), rank(model)
+    with np.errstate(all="ignore"):
+        scores = centred @ subspace.whitening
+        residuals = centred - scores[:, : len(subspace.axes)] @ subspace.axes
+        squares = residuals**2 * subspace.counted
+        if model.centered:
+            moves = centred[:, subspace.constant]
+            squares[:, subspace.constant] = moves**2 * (np.abs(moves) > subspace.tolerance)
+        squares[np.isnan(centred).any(axis=1)] = np.nan
+        return (scores[:, :n_axes] @ model.components[:n_axes]) ** 2, squares
+
+
+def chosen_rows(source: Source, rows: int | Sequence[int] | None, allow_nan: bool) -> tuple[np.ndarray, Array]:
+    """The numbers of the rows, or of all, and their values as a dense host array. It reads no further than the last."""
+    numbers = None if rows is None else _checked_numbers(rows, source)
+    _check_size(source.n_rows or 0 if numbers is None else len(numbers), source)
+    wanted = None if numbers is None else np.unique(numbers)
+    parts, end = [np.empty((0, source.n_features), np.bool_)], 0
+    with source.active():
+        for block in source.blocks(max(1, int(CLEANED_BLOCK_BYTES // max(8, source.row_bytes)))):
+            end = block.rows.stop
+            if wanted is None:
+                _check_size(end, source)
+            here = np.arange(block.start, end) if wanted is None else wanted[(wanted >= block.start) & (wanted < end)]
+            if len(here):
+                parts.append(to_dense(to_host(block.values[here - block.start])))
+                for place in np.flatnonzero(~np.isfinite(parts[-1]).all(axis=1)):
+                    incomplete_rows(Block(parts[-1][place : place + 1], int(here[place])), source, allow_nan)
+            if wanted is not None and end > wanted.max(initial=0):
+                break
+    values = np.concatenate(parts)
+    if wanted is None or numbers is None:
+        return np.arange(end), values
+    if len(values) < len(wanted):
+        raise ValueError(f"There is no row {wanted[-1]}: the input has {end} rows, counted from 0.")
+    return numbers, values[np.searchsorted(wanted, numbers)]
+
+
+def _checked_numbers(rows: int | Sequence[int], source: Source) -> np.ndarray:
+    numbers = np.atleast_1d(np.asarray(rows))
+    if numbers.ndim == 1 and numbers.dtype == bool and source.n_rows in (None, len(numbers)):
+        return np.flatnonzero(numbers)
+    if numbers.ndim != 1 or (len(numbers) and (numbers.dtype.kind not in "iu" or numbers.min() < 0)):
+        raise ValueError("rows takes row numbers, counted from 0, or one true or false for each row.")
+    return numbers.astype(np.int64)
+
+
+def _check_size(n_rows: int, source: Source) -> None:
+    if n_rows * source.n_features > max(MOST_CELLS, source.n_features):
+        raise ValueError(
+            f"Contributions take a line for each row and feature, and at most {MOST_CELLS:,} lines. "
+            "Choose fewer rows, as in rows=[3, 17]."
+        )

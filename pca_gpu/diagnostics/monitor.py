@@ -1,0 +1,71 @@
+"""From rows to T², SPE and alarms."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pca_gpu.arrays import Array, Floats, Matrix, float_dtype
+from pca_gpu.backends.base import Backend
+from pca_gpu.backends.distances import Subspace
+from pca_gpu.diagnostics.limits import Limits, check_alpha, rounding_limit, spe_limit, t2_limit
+from pca_gpu.diagnostics.subspace import rank, subspace_of
+from pca_gpu.model import Model
+from pca_gpu.options import DOUBLE, Accuracy, accuracy_for
+
+COLUMNS = ("t2", "spe", "t2_alarm", "spe_alarm")
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """The row map of a model's distances, for rows stored as `dtype`, and the judge of what they mean."""
+
+    model: Model
+    accuracy: Accuracy  # of the fit
+    dtype: np.dtype
+    alpha: float
+
+    def __post_init__(self) -> None:
+        check_alpha(self.alpha)
+
+    @property
+    def n_columns(self) -> int:
+        return self.subspace().n_distances
+
+    def subspace(self, careful: bool = False) -> Subspace:
+        resolution = max(self._step, float(np.finfo(np.float64 if self.accuracy == DOUBLE else np.float32).eps))
+        return subspace_of(self.model, np.dtype(np.float64) if careful else float_dtype(self.dtype), resolution)
+
+    def empty(self, n_rows: int) -> Floats:
+        """What `write` fills: float64, since squares outgrow float32, and by columns, as a frame keeps them."""
+        return np.empty((self.n_columns, n_rows)).T
+
+    def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
+        return backend.distances(values, self.subspace(careful), out.T)
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits(t2_limit(self.model, self.alpha), max(spe_limit(self.model, self.alpha), self._rounding))
+
+    @np.errstate(all="ignore")
+    def judge(self, distances: Floats) -> dict[str, np.ndarray]:
+        """The `COLUMNS` of these rows. A row that could not be measured is over both limits."""
+        t2, spe, *drift = distances.T
+        t2_alarm, spe_alarm = ~(t2 <= self.limits.t2), ~(spe <= self.limits.spe)
+        over = np.flatnonzero(spe_alarm)
+        # A row far out along the components has rounding errors to match.
+        spe_alarm[over[spe[over] < t2[over] * (self._rounding / max(1, rank(self.model)))]] = False
+        if drift:
+            spe_alarm |= drift[0] > 0
+            spe = spe + drift[0] if self.model.centered else spe
+        return dict(zip(COLUMNS, (t2, spe, t2_alarm, spe_alarm), strict=True))
+
+    @property
+    def _step(self) -> float:
+        return float(np.finfo(self.dtype).eps) if self.dtype.kind == "f" else 0.0
+
+    @cached_property
+    def _rounding(self) -> float:
+        coarser = accuracy_for(self.dtype).null_ratio > self.accuracy.null_ratio
+        precision = self.subspace().precision
+        return rounding_limit(self.model, self.alpha, self.accuracy.null_ratio, self._step * coarser, precision)

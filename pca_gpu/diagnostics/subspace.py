@@ -1,0 +1,63 @@
+"""A model as the subspace that rows are measured against, for diagnostics and likelihoods alike."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from pca_gpu.backends.distances import Subspace
+from pca_gpu.model import Model
+
+THIN_SHARE = 1e-6  # of the variance; a residual under it would lose its digits in float32
+FLOAT32_SQUARES = 1e-25, 1e25
+
+_known: WeakKeyDictionary[Model, dict[tuple[object, ...], Subspace]] = WeakKeyDictionary()
+
+
+def subspace_of(model: Model, dtype: np.dtype, resolution: float | None = None) -> Subspace:
+    """The span of the components that have variance, measured in `dtype` if that is precise enough.
+
+    With a relative `resolution`, a constant column's moves beyond it are measured apart, as drift.
+    """
+    known = _known.setdefault(model, {})
+    if (dtype, resolution) not in known:
+        known[dtype, resolution] = _subspace(model, dtype, resolution)
+    return known[dtype, resolution]
+
+
+def rank(model: Model) -> int:
+    """How many components have variance. A null one belongs to the residual."""
+    return int(np.count_nonzero(model.explained_variance))
+
+
+def live_columns(model: Model) -> np.ndarray:
+    """Which columns can have a part in a component with variance."""
+    return (model.variance > 0) | ((model.mean != 0) & (not model.centered))
+
+
+def is_complete(model: Model) -> bool:
+    """Whether the components span all those columns, so that no residual is left in them."""
+    return rank(model) >= np.count_nonzero(live_columns(model))
+
+
+def _subspace(model: Model, dtype: np.dtype, resolution: float | None) -> Subspace:
+    n_axes, n_features, complete = rank(model), len(model.mean), is_complete(model)
+    components, deviations = model.components[:n_axes], np.sqrt(model.explained_variance[:n_axes, None])
+    constant = np.flatnonzero((model.variance == 0) & (resolution is not None))
+    counted = 1.0 - live_columns(model) * complete
+    counted[constant] *= not model.centered
+
+    thin = not complete and model.residual_variance < THIN_SHARE * model.total_variance
+    in_range = FLOAT32_SQUARES[0] < model.total_variance < FLOAT32_SQUARES[1]
+    single = dtype == np.float32 and in_range and not thin and model.projection(True, dtype).matrix.dtype == dtype
+    return Subspace(
+        model.mean,
+        model.variance,
+        model.centring,
+        whitening=(components / deviations).T if n_axes else np.zeros((n_features, 1)),
+        axes=(components * deviations)[: 0 if complete else n_axes],
+        counted=counted,
+        constant=constant,
+        tolerance=np.abs(model.mean[constant]) * (resolution or 0),
+        precision="float32" if single else "float64",
+        thin=thin,
+    )

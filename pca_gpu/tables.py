@@ -1,0 +1,81 @@
+"""A fit as polars frames, by component and by feature name."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pca_gpu.arrays import Floats, to_host
+from pca_gpu.model import Model
+from pca_gpu.moments import Moments
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def component_names(count: int) -> list[str]:
+    return [f"PC{number + 1}" for number in range(count)]
+
+
+def shares(model: Model) -> Floats:
+    return model.explained_variance / (model.total_variance or 1)
+
+
+def summary(model: Model) -> "pl.DataFrame":
+    import polars as pl
+
+    return pl.DataFrame(
+        {
+            "component": pl.Series(component_names(len(model.components)), dtype=pl.String),
+            "eigenvalue": model.explained_variance,
+            "share": shares(model),
+            "cumulative": np.minimum(np.cumsum(shares(model)), 1),
+        }
+    )
+
+
+def loadings(model: Model, kind: str, components: slice | list[int] = slice(None)) -> Floats:
+    """A row for each feature and a column for each of these components."""
+    weights = model.components[components].T
+    if kind == "weights":
+        return weights
+    if kind == "contributions":
+        return weights**2
+    if kind != "correlations":
+        raise ValueError(f"kind must be 'weights', 'correlations' or 'contributions', not {kind!r}.")
+    squares = model.variance if model.centered else model.variance + model.mean**2 * model.count / (model.count - 1)
+    deviations = np.where(squares > 0, np.sqrt(squares) * model.centring.gain, np.inf)
+    return np.clip(weights * np.sqrt(model.explained_variance[components]) / deviations[:, None], -1, 1)
+
+
+def association(moments: Moments | None, kind: str) -> Floats:
+    """The data's own covariance or correlation matrix."""
+    if kind not in ("covariance", "correlation"):
+        raise ValueError(f"kind must be 'covariance' or 'correlation', not {kind!r}.")
+    if moments is None:
+        raise ValueError(
+            f"This fit formed no d x d matrix, so it does not know the data's {kind}. "
+            'Fit with svd_solver="covariance_eigh".'
+        )
+    moments = moments.moved(to_host)
+    return moments.covariance() if kind == "covariance" else moments.correlation()
+
+
+def by_feature(matrix: Floats, features: Sequence[str], columns: Sequence[str]) -> "pl.DataFrame":
+    """The matrix beside a first column of feature names. A name that is already taken gains underscores."""
+    import polars as pl
+
+    names: dict[str, None] = {}
+    for name in [*columns, "feature"]:
+        while name in names:
+            name += "_"
+        names[name] = None
+    *columns, first = names
+    return pl.DataFrame({first: list(features), **dict(zip(columns, np.array(matrix.T, order="C"), strict=True))})
+
+
+def by_row_and_feature(rows: np.ndarray, features: Sequence[str], t2: Floats, spe: Floats) -> "pl.DataFrame":
+    import polars as pl
+
+    names = pl.Series(features).gather(np.tile(np.arange(len(features)), len(rows)))
+    return pl.DataFrame({"row": np.repeat(rows, len(features)), "feature": names, "t2": t2.ravel(), "spe": spe.ravel()})
