@@ -1,7 +1,92 @@
 """The methods of `PCA` that write files."""
 
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pca_gpu.arrays import float_dtype
+from pca_gpu.atomic import StrPath
 from pca_gpu.estimator.fitted import FittedState
+from pca_gpu.scoring import Reconstruction, Scores, stream
+from pca_gpu.sinks.layout import Layout, checked_dtype
+from pca_gpu.sinks.targets import named_paths
+from pca_gpu.sinks.writing import Output
+from pca_gpu.sources import as_source
+from pca_gpu.sources.base import Source
+from pca_gpu.tables import component_names
 
 
 class FileMethods(FittedState):
-    pass
+    progress: bool
+
+    def transform_to(
+        self, X: Any, out: StrPath, *, dtype: Any = None, diagnostics: bool = False, alpha: float = 0.01
+    ) -> list[Path]:
+        """Stream the scores of `X` to a file, beside the columns of `X` that are not features.
+
+        Parameters
+        ----------
+        X : anything that `transform` takes
+        out : path
+            A .npy, .csv, .tsv or .parquet file. For one file per input file, a folder ("scores/") or a pattern
+            ("scores/{name}.npy"). An earlier output is replaced only once the new one is whole.
+        dtype : {"float16", "float32", "float64"}, optional
+            By default, that of `transform`. A score that it cannot hold is an error.
+        diagnostics : bool
+            Add the columns t2, spe, t2_alarm and spe_alarm, as in `diagnose`.
+        alpha : float
+            The false-alarm rate of each alarm.
+
+        Returns
+        -------
+        list of Path
+            The files written.
+        """
+        source, options = self._rows(X), self._options()
+        layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.vector_column)
+        results = partial(stream, row_map=Scores(self._model, self.whiten), options=replace(options, progress=False))
+        if diagnostics:
+            from pca_gpu.diagnostics import COLUMNS, diagnosed_blocks
+
+            quiet: Any = copy(self)
+            quiet.progress = False
+            layout, results = (
+                replace(layout, trailing=COLUMNS),
+                partial(diagnosed_blocks, quiet, alpha=alpha),
+            )
+        return Output(layout, results, options.progress).write(source, out, named_paths(X))
+
+    def inverse_transform_to(self, X: Any, out: StrPath, *, dtype: Any = None) -> list[Path]:
+        """Stream the rows that the scores `X` stand for to a file, under the features' names. See `transform_to`."""
+        source, options, schema = self._stored_scores(X), self._options(), self._schema
+        vector_column = None if schema.feature_names else schema.vector_column or source.vector_column
+        layout = Layout(schema.labels, _dtype(dtype, source), vector_column)
+        row_map = Reconstruction(self._model, self.whiten)
+        results = partial(stream, row_map=row_map, options=replace(options, progress=False))
+        return Output(layout, results, options.progress).write(source, out, named_paths(X))
+
+    def save(self, path: StrPath, *, moments: bool = True) -> None:
+        """Write the model to an .npz file of plain arrays, which `pca_gpu.load` and NumPy alone can read.
+
+        Without `moments` the file has no d x d matrix: it is smaller, but `partial_fit` cannot go on from it.
+        """
+        from pca_gpu.model_file import save
+
+        save(self, path, moments)
+
+    def _stored_scores(self, X: Any) -> Source:
+        """Scores as `transform_to` writes them. Columns PC1, PC2, ... count before a carried column of vectors."""
+        source, names = as_source(X), component_names(self.n_components_ + 1)
+        columns = {*(source.feature_names or ()), *source.unused_columns}
+        if names[-1] in columns:
+            raise ValueError(
+                f"The scores have a column {names[-1]}, but this PCA has {len(names) - 1} components. "
+                "Use the model that wrote them."
+            )
+        return self._scores((source.select(names[:-1]) if names[0] in columns else None) or source)
+
+
+def _dtype(chosen: Any, source: Source) -> Any:
+    return float_dtype(source.dtype) if chosen is None else checked_dtype(chosen)

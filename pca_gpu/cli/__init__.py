@@ -1,0 +1,70 @@
+"""The `pca-gpu` command. Each subcommand imports the library only when it runs, so that --help answers at once."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from pca_gpu import __version__
+from pca_gpu.cli.terminal import complain
+
+COMMANDS = ("fit", "transform", "inverse", "info", "report", "demo", "doctor")
+# What the library raises for bad input, a missing extra, too little memory or no GPU.
+EXPECTED = (ValueError, OSError, ImportError, MemoryError, RuntimeError)
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for _name in COMMANDS:
+    app.command()(getattr(import_module(f"pca_gpu.cli.{_name}"), _name))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"pca-gpu {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    traceback: Annotated[bool, typer.Option("--traceback", help="Show where an error arose.")] = False,
+) -> None:
+    """Exact principal component analysis of files of any size, on a GPU or the CPU. To try it: pca-gpu demo"""
+    context.obj["traceback"] = traceback
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    settings = {"traceback": False}
+    earlier_handler = signal.signal(signal.SIGTERM, _stop)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain("Warning", str(message))
+            app(args, prog_name="pca-gpu", obj=settings)
+    except EXPECTED as error:
+        if settings["traceback"]:
+            raise
+        complain("Error", _message(error))
+        sys.exit(1)
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.strerror}: {error.filename}"
+    return str(error) or type(error).__name__
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    """Unwind as for Ctrl-C, so that a half-written output is removed."""
+    sys.exit(128 + number)

@@ -1,0 +1,3 @@
+from pca_gpu.cli import main
+
+main()

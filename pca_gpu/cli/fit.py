@@ -1,0 +1,141 @@
+"""pca-gpu fit"""
+
+from contextlib import nullcontext, suppress
+from enum import StrEnum
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import BadParameter, Option
+
+from pca_gpu.cli import shared
+from pca_gpu.cli.inputs import Inputs, reads_files
+from pca_gpu.cli.summary import show_json, show_summary
+from pca_gpu.cli.terminal import in_options, say, show_written
+
+if TYPE_CHECKING:
+    from pca_gpu.sources.base import Source
+
+
+class Solver(StrEnum):
+    AUTO = "auto"
+    COVARIANCE_EIGH = "covariance_eigh"
+    FULL = "full"
+    RANDOMIZED = "randomized"
+    ARPACK = "arpack"
+
+
+def _count_or_share(text: str) -> int | float | str:
+    with suppress(ValueError):
+        if text == "mle":
+            return text
+        if text.isdecimal() and int(text) > 0:
+            return int(text)
+        if 0 < float(text) < 1:
+            return float(text)
+    raise BadParameter(f"{text!r} is not a count such as 10, a share of the variance such as 0.95, or mle.")
+
+
+@reads_files
+def fit(
+    inputs: Inputs,
+    n_components: Annotated[
+        Any,
+        Option(
+            "--components",
+            "-k",
+            metavar="K",
+            parser=_count_or_share,
+            help="How many to keep: a count (10), a share of the variance (0.95) or mle. By default, all.",
+        ),
+    ] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="MODEL.npz", help="Save the model.")] = None,
+    scores: Annotated[str | None, Option(metavar="OUT", help=f"Write the scores: {shared.TABLE_HELP}")] = None,
+    report: Annotated[str | None, Option(metavar="OUT.html", help="Write a one-page report with plots.")] = None,
+    color: shared.Color = None,
+    as_json: shared.AsJson = False,
+    standardize: Annotated[bool, Option("--standardize", help="Give each column unit variance first.")] = False,
+    whiten: Annotated[bool, Option("--whiten", help="Give the scores unit variance.")] = False,
+    center: Annotated[bool, Option(help="Subtract each column's mean.")] = True,
+    min_eigenvalue: Annotated[
+        float | None, Option(metavar="X", help="Keep only components with at least this variance.")
+    ] = None,
+    missing: Annotated[
+        shared.Missing, Option(help="For a missing value: stop, drop its row, or use the column's mean.")
+    ] = shared.Missing.RAISE,
+    solver: Annotated[Solver, Option(help="All are exact.")] = Solver.AUTO,
+    dtype: shared.Dtype = None,
+    device: shared.Device = "auto",
+    memory_limit: shared.MemoryLimit = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Read the files on the workers of this running Dask cluster.")
+    ] = None,
+) -> None:
+    """Find the principal components of some files."""
+    if color is not None and report is None:
+        raise BadParameter("it colours the report, so give --report too.", param_hint="--color")
+    if dtype is not None and scores is None:
+        raise BadParameter("it is the type of the scores, so give --scores too.", param_hint="--dtype")
+
+    from pca_gpu import PCA
+    from pca_gpu.remarks import dominant_column
+
+    pca = PCA(
+        n_components,
+        min_eigenvalue=min_eigenvalue,
+        standardize=standardize,
+        center=center,
+        whiten=whiten,
+        missing=missing.value,
+        svd_solver=solver.value,
+        device=device,
+        memory_limit=memory_limit,
+        progress=shared.wants_progress(),
+    )
+    pca._options()
+    shared.check_outputs(inputs.paths, model=output, table=scores, report=report)
+    source = inputs.open(color)
+    shared.check_outputs(inputs.paths, source, model=output, table=scores, report=report)
+
+    with _placed(source, scheduler) as placed:
+        started = perf_counter()
+        pca.fit(placed)
+        seconds = perf_counter() - started
+    remark = dominant_column(pca)
+    if not as_json:
+        show_summary(pca, source.notes, seconds)
+        if remark:
+            say()
+            say(in_options(remark))
+
+    written: list[list[Path]] = []
+    if output is not None:
+        # A bar is this run's choice, not the model's.
+        pca.set_params(progress=False).save(output)
+        pca.set_params(progress=shared.wants_progress())
+        written.append([Path(output)])
+    if scores is not None:
+        written.append(pca.transform_to(source, scores, dtype=dtype))
+    if report is not None:
+        from pca_gpu.report import write_report
+
+        write_report(pca, source, report, color=color)
+        written.append([Path(report)])
+
+    if as_json:
+        files = [str(path) for paths in written for path in paths]
+        show_json(pca, seconds=seconds, notes=[*source.notes, *map(in_options, filter(None, [remark]))], written=files)
+        return
+    say()
+    for paths in written:
+        show_written(paths)
+    if not written:
+        say("Nothing was saved. Add -o model.npz, --scores scores.csv or --report report.html.")
+
+
+def _placed(source: "Source", scheduler: str | None) -> Any:
+    if scheduler is None:
+        return nullcontext(source)
+    from pca_gpu.distributed import on_cluster
+
+    return on_cluster(source, scheduler)

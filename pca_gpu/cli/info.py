@@ -1,0 +1,11 @@
+"""pca-gpu info"""
+
+from pca_gpu.cli import shared
+from pca_gpu.cli.summary import show_json, show_summary
+
+
+def info(model: shared.ModelPath, as_json: shared.AsJson = False) -> None:
+    """Describe a saved model."""
+    from pca_gpu.model_file import load
+
+    (show_json if as_json else show_summary)(load(model))

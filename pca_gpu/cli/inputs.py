@@ -1,0 +1,89 @@
+"""The input files of a command, with every option of `read`."""
+
+import csv
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from pca_gpu.sources.base import Source
+
+
+@dataclass(frozen=True)
+class Inputs:
+    paths: Annotated[
+        list[str],
+        Argument(metavar="INPUT...", help="Files, folders or globs: .npy, CSV, TSV, Parquet, Arrow, HDF5 or Zarr."),
+    ]
+    columns: Annotated[
+        list[str] | None, Option(metavar="A,B", help="The features. By default, the vector column or the numeric ones.")
+    ] = None
+    exclude: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Columns that are not features. They are carried to the output.")
+    ] = None
+    na_values: Annotated[
+        list[str] | None, Option(metavar="WORD", help="A word or number that marks a missing value. Can be repeated.")
+    ] = None
+    dataset: Annotated[str | None, Option(metavar="NAME", help="Which array of an HDF5 file or Zarr group.")] = None
+    header: Annotated[bool | None, Option(help="Whether the first row holds names. By default, worked out.")] = None
+    separator: Annotated[str | None, Option(metavar="CHAR", help="Between fields. By default, worked out.")] = None
+    decimal: Annotated[str | None, Option(metavar="CHAR", help="The decimal mark. By default, worked out.")] = None
+    encoding: Annotated[str | None, Option(metavar="NAME", help="Of a text file. By default, UTF-8.")] = None
+    skip_rows: Annotated[int, Option(metavar="N", min=0, help="Lines to skip at the top.", show_default=False)] = 0
+
+    def open(self, color: str | None = None) -> "Source":
+        """The data, without the column `color` among its features."""
+        from pca_gpu.sources.reading import read
+
+        options: dict[str, Any] = vars(self) | {
+            "columns": None if self.columns is None else _names(self.columns),
+            "exclude": [*_names(self.exclude or []), *([] if color is None else [color])],
+            "na_values": [word for given in self.na_values or [] for word in self._words(given)],
+        }
+        try:
+            return read(options.pop("paths"), **options)
+        except FileNotFoundError as error:
+            if len(self.paths) > 1 and (self.columns or self.exclude or self.na_values):
+                raise FileNotFoundError(f"{error}\nTo give an option several values, use commas: a,b,c") from None
+            raise
+        except ValueError as error:
+            message = str(error)
+            if color is not None and not self.exclude and "`exclude` (--exclude) does not apply" in message:
+                raise ValueError(message.replace("`exclude` (--exclude)", "--color")) from None
+            if color is not None and f"{color!r} to exclude" in message:
+                raise ValueError(message.replace(" to exclude", " for --color")) from None
+            raise
+
+    def _words(self, given: str) -> list[str]:
+        if not re.fullmatch(r"[-+]?\d+,\d+", given):
+            return given.split(",")
+        if self.decimal is None:
+            raise ValueError(
+                f'--na-values {given} may be one number or two. For one, add --decimal ","; for two, repeat it.'
+            )
+        return [given] if self.decimal == "," else given.split(",")
+
+
+def _names(given: list[str]) -> list[str]:
+    """Names between commas. One that has a comma of its own is in double quotes, as in a CSV header."""
+    return [name for text in given for row in csv.reader(text.splitlines(keepends=True)) for name in row]
+
+
+def reads_files(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the fields of `Inputs` on its command line, in place of its parameter `inputs`."""
+    paths, *options = inspect.signature(Inputs).parameters.values()
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        inputs = Inputs(**{field.name: given.pop(field.name) for field in (paths, *options)})
+        command(inputs=inputs, **given)
+
+    own = [paths if item.name == "inputs" else item for item in inspect.signature(command).parameters.values()]
+    run.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
+    run.__annotations__ = {item.name: item.annotation for item in (*own, *options)}
+    return run

@@ -1,0 +1,95 @@
+"""The options that several commands take, and the checks on outputs that come before any reading."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from pca_gpu.atomic import StrPath, check_output
+from pca_gpu.cli.inputs import Inputs
+
+if TYPE_CHECKING:
+    from pca_gpu import PCA
+    from pca_gpu.sources.base import Source
+
+
+class Missing(StrEnum):
+    RAISE = "raise"
+    DROP = "drop"
+    MEAN = "mean"
+
+
+class FloatType(StrEnum):
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+
+TABLE_HELP = ".npy, .csv, .tsv or .parquet. For one file per input, a folder (out/) or a pattern (out/{name}.npy)."
+
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model that `fit -o` saved.")]
+TablePath = Annotated[str, Option("--output", "-o", metavar="OUT", help=f"Where to write: {TABLE_HELP}")]
+Dtype = Annotated[FloatType | None, Option(help="Of the numbers written. By default, float32 for float32 or float16.")]
+Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
+MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Working memory, such as 2GB.")]
+MissingRule = Annotated[
+    Missing | None, Option(help="For a missing value: stop, give its row NaN, or use the mean. By default, as fitted.")
+]
+Color = Annotated[str | None, Option(metavar="COLUMN", help="Colour the report's scores by this. It is no feature.")]
+AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
+
+
+def wants_progress() -> bool:
+    return sys.stderr.isatty()
+
+
+def prepared(
+    model: str,
+    inputs: Inputs,
+    device: str,
+    memory_limit: str | None,
+    missing: Missing | None,
+    color: str | None = None,
+    **outputs: str,
+) -> tuple["PCA", "Source"]:
+    """A saved model and its input, once the outputs are known to be good."""
+    from pca_gpu.model_file import load
+
+    given = [model, *inputs.paths]
+    check_outputs(given, None, **outputs)
+    pca = load(model)
+    # Where and how to run is this machine's choice, not that of the one that fitted the model.
+    pca.set_params(device=device, memory_limit=memory_limit, progress=wants_progress())
+    pca.set_params(missing=str(missing or pca.missing))._options()
+    source = inputs.open(color)
+    check_outputs(given, source, **outputs)
+    return pca, source
+
+
+def check_outputs(
+    given: list[str],
+    source: "Source | None" = None,
+    *,
+    model: str | None = None,
+    table: str | None = None,
+    report: str | None = None,
+) -> None:
+    """Refuse bad outputs: by their names before the input is opened, and against its files once there is a `source`."""
+    from pca_gpu.sinks.targets import check_apart, check_name, checked_targets
+
+    files: list[StrPath] = [*filter(os.path.isfile, given), *(source.paths if source else ())]
+    for path in (model, report):
+        if path is not None:
+            check_output(path, files)
+            check_apart([Path(path)], given)
+    if model is not None and not model.lower().endswith(".npz"):
+        raise ValueError(f"A model is saved as .npz, which {model} is not. For the scores, use --scores.")
+    if report is not None and not report.lower().endswith((".html", ".htm")):
+        raise ValueError(f"A report is a web page, which {report} is not. End its name with .html.")
+    if table is not None:
+        check_name(table, files)
+        if source is not None:
+            checked_targets(source, table, given)

@@ -1,0 +1,96 @@
+"""What a model says about itself, for people and as JSON."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from pca_gpu.cli.terminal import say, show_facts, show_table
+
+if TYPE_CHECKING:
+    from pca_gpu import PCA
+
+MOST_COMPONENTS, MOST_NAMES = 30, 8
+
+
+def show_json(pca: "PCA", **more: Any) -> None:
+    plan, schema = pca.plan_, pca._schema
+    summary = {
+        "n_samples": pca.n_samples_,
+        "n_features": pca.n_features_in_,
+        "n_components": pca.n_components_,
+        "feature_names": schema.feature_names,
+        "vector_column": schema.vector_column,
+        "unused_columns": pca.unused_columns_,
+        "n_rows_dropped": int(pca.n_rows_dropped_),
+        "n_cells_filled": int(pca.n_cells_filled_),
+        "standardize": pca.standardize,
+        "whiten": pca.whiten,
+        "explained_variance": pca.explained_variance_.tolist(),
+        "explained_variance_ratio": pca.explained_variance_ratio_.tolist(),
+        "device": plan.device,
+        "solver": plan.solver,
+        "precision": plan.precision,
+        "passes": plan.passes,
+        "estimated_error": plan.estimated_error,
+    }
+    print(json.dumps(summary | more, indent=2))
+
+
+def show_summary(pca: "PCA", notes: Sequence[str] = (), seconds: float | None = None) -> None:
+    show_facts([*_data_facts(pca), *(("Note", note) for note in notes)])
+    say()
+    _show_variances(pca)
+    say()
+    plan = pca.plan_
+    facts = [
+        ("Device", plan.device),
+        ("Solver", f"{plan.solver}, {plan.precision} products, {_counted(plan.passes, 'pass', 'passes')}"),
+    ]
+    if seconds is not None:
+        facts.append(("Time", f"{seconds:.2f} s, {(pca.n_samples_ + pca.n_rows_dropped_) / seconds:,.0f} rows/s"))
+    show_facts(facts)
+
+
+def _data_facts(pca: "PCA") -> Iterator[tuple[str, str]]:
+    schema, rows = pca._schema, f"{pca.n_samples_:,} used"
+    if pca.n_rows_dropped_:
+        rows += f", {pca.n_rows_dropped_:,} left out for missing values"
+    if pca.n_cells_filled_:
+        rows += f", {_counted(pca.n_cells_filled_, 'missing cell', 'missing cells')} filled with the column's mean"
+    yield "Rows", rows
+    features = f"{pca.n_features_in_:,}"
+    if schema.vector_column is not None:
+        features += f", the vectors in {schema.vector_column}"
+    elif schema.feature_names:
+        features += f": {_some(schema.feature_names)}"
+    yield "Features", features
+    if schema.unused_columns:
+        yield "Not used", _some(schema.unused_columns, 5 * MOST_NAMES)
+    steps = {"centred": pca.center, "standardised": pca.standardize, "whitened scores": pca.whiten}
+    yield "Scaling", ", ".join(step for step, is_taken in steps.items() if is_taken) or "none"
+
+
+def _show_variances(pca: "PCA") -> None:
+    ratios = pca.explained_variance_ratio_
+    columns = zip(pca.explained_variance_, ratios, accumulate(ratios), strict=True)
+    rows = [
+        (f"PC{number}", _variance(variance), f"{ratio:.2%}", f"{total:.2%}")
+        for number, (variance, ratio, total) in enumerate(columns, start=1)
+    ]
+    if len(rows) > MOST_COMPONENTS:
+        rows[MOST_COMPONENTS // 2 : -1] = [("...", "", "", "")]
+    show_table(("Component", "Variance", "Share", "Cumulative"), rows)
+
+
+def _variance(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 0.01 <= value < 1e7 else f"{value:.3e}"
+
+
+def _some(names: Sequence[str], most: int = MOST_NAMES) -> str:
+    shown = ", ".join(name or "(unnamed)" for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"

@@ -1,0 +1,204 @@
+"""The model file: a versioned .npz of plain arrays. docs/model-file.md describes it.
+
+Every later release must open what this one writes, so the names in the file are spelled out here. They stay as they
+are even if a field that holds one is renamed.
+"""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import NotFittedError
+
+from pca_gpu import __version__
+from pca_gpu.arrays import to_host
+from pca_gpu.atomic import StrPath, replacing
+from pca_gpu.estimator import PCA
+from pca_gpu.fitting import Fit
+from pca_gpu.model import Model
+from pca_gpu.moments import Moments
+from pca_gpu.options import Accuracy
+from pca_gpu.planning import Plan
+from pca_gpu.schema import Schema
+from pca_gpu.sources.paths import format_of
+from pca_gpu.totals import Totals
+
+FORMAT, VERSION = "pca_gpu", 1
+
+# For each entry, its kind of dtype and its shape: k components, d features, and m columns of moments.
+MODEL = {
+    "components": ("f", "k", "d"),
+    "explained_variance": ("f", "k"),
+    "total_variance": ("f",),
+    "residual_variance": ("f",),
+    "residual_shape": ("f", 2),
+    "mean": ("f", "d"),
+    "mean_remainder": ("f", "d"),
+    "variance": ("f", "d"),
+    "centered": ("b",),
+    "n_rows": ("i",),
+    "count": ("f",),
+}
+MOMENTS = {
+    "n_rows": ("i",),
+    "count": ("f",),
+    "origin": ("f", "m"),
+    "offset": ("f", "m"),
+    "noise": ("f", "m"),
+    "form": ("U",),
+}
+PLAN = ("device", "solver", "precision", "passes", "memory", "estimated_error")
+_STORED_AS = {"f": np.float64, "i": np.int64, "b": np.bool_, "U": np.str_}
+
+
+def save(pca: Any, path: StrPath, moments: bool = True) -> None:
+    if format_of(Path(path)) or format_of(Path(path).resolve()):
+        raise ValueError(f"{path} is named like a data file, but a model is saved as .npz. End its name with .npz.")
+    pca._options()  # a parameter that is not valid would make a file that does not load
+    fit, schema = pca._state, pca._schema
+    try:
+        model = pca._model
+    except NotFittedError:  # too few rows so far, which more may be added to
+        if not moments:
+            raise
+        model = None
+    plan, counted = (model or fit).plan, model or fit.totals
+    entries = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": __version__,
+        "n_features": schema.n_features,
+        "feature_names": schema.feature_names,
+        "unused_columns": np.array(schema.unused_columns, str),
+        "vector_column": schema.vector_column,
+        "n_dropped": counted.n_dropped,
+        "n_filled": counted.n_filled,
+        **(_stored(model, MODEL) | {"scale": model.scale} if model else {}),
+        **(_stored_totals(fit.totals.moved(to_host)) if moments and fit.totals else {}),
+        "tolerance": fit.accuracy.tolerance,
+        "null_ratio": fit.accuracy.null_ratio,
+        "plan": json.dumps({name: getattr(plan, name) for name in PLAN}, default=_plain),
+        # Last, so that a directory of entries that was cut short lacks one that is required.
+        "parameters": json.dumps({name: getattr(pca, name) for name in PCA().get_params()}, default=_plain),
+    }
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, **{name: value for name, value in entries.items() if value is not None})
+
+
+def _stored(holder: object, table: Mapping[str, tuple[Any, ...]], prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: np.asarray(getattr(holder, name), _STORED_AS[kind]) for name, (kind, *_) in table.items()}
+
+
+def _stored_totals(totals: Totals) -> dict[str, Any]:
+    if totals.joint is None:
+        return {}
+    return _stored(totals.joint, MOMENTS, "moments_") | {"moments_spread": totals.joint.spread, "fill": totals.fill}
+
+
+def _plain(value: Any) -> object:
+    """What JSON lacks. A random generator does not affect the result, and is stored as None."""
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return None
+    return value.item() if isinstance(value, np.generic) else float(value)
+
+
+def load(path: StrPath) -> PCA:
+    """Read a model that `PCA.save` wrote. Nothing in the file is run: it holds no pickle."""
+    arrays = _read(Path(path).expanduser())
+    try:
+        return _estimator(_Entries(arrays))
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, error) from None
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    foreign = ValueError(f"{path} is not a pca_gpu model. Make one with PCA.save, or with: pca-gpu fit INPUT -o MODEL")
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            raise foreign
+        try:
+            with zipfile.ZipFile(file) as archive:
+                is_ours = "format.npy" in archive.namelist() and str(_entry(archive, "format.npy")) == FORMAT
+                if is_ours and (broken := archive.testzip()):
+                    raise zipfile.BadZipFile(f"{broken!r} fails its checksum")
+                version = int(_entry(archive, "version.npy")) if is_ours else None
+                if version == VERSION:
+                    return {name.removesuffix(".npy"): _entry(archive, name) for name in archive.namelist()}
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile has many ways to fail on bad bytes
+            raise _damaged(path, error) from None
+    if version is None or version < 1:
+        raise foreign
+    raise ValueError(
+        f"{path} is a version {version} model file, but pca_gpu {__version__} reads up to version {VERSION}. "
+        "Upgrade pca_gpu."
+    )
+
+
+def _entry(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _damaged(path: StrPath, error: Exception) -> ValueError:
+    return ValueError(f"The model file {path} is damaged or incomplete ({error}). Copy or save it again.")
+
+
+class _Entries:
+    """The arrays of a file, checked as they are taken. A named size is set by the first array that has it."""
+
+    def __init__(self, arrays: dict[str, np.ndarray]) -> None:
+        self.arrays = arrays
+        self.sizes: dict[str, int] = {}
+
+    def take(self, name: str, kind: str, *shape: str | int) -> Any:
+        if name not in self.arrays:
+            raise ValueError(f"it lacks {name!r}")
+        array = self.arrays[name]
+        named = [
+            self.sizes.setdefault(size, found) if isinstance(size, str) else size
+            for size, found in zip(shape, array.shape, strict=False)
+        ]
+        if array.dtype.kind != kind or array.ndim != len(shape) or tuple(named) != array.shape:
+            raise ValueError(f"{name!r} has dtype {array.dtype} and shape {array.shape}")
+        if kind == "f" and np.isnan(array).any():
+            raise ValueError(f"{name!r} holds NaN")
+        return array.item() if not shape else tuple(array.tolist()) if kind == "U" else np.asarray(array, np.float64)
+
+    def optional(self, name: str, kind: str, *shape: str | int) -> Any:
+        return self.take(name, kind, *shape) if name in self.arrays else None
+
+    def group(self, table: Mapping[str, tuple[Any, ...]], prefix: str = "") -> dict[str, Any]:
+        return {name: self.take(prefix + name, *form) for name, form in table.items()}
+
+
+def _estimator(entries: _Entries) -> PCA:
+    pca = PCA(**json.loads(entries.take("parameters", "U")))
+    n_features = entries.sizes["d"] = entries.take("n_features", "i")
+    schema = Schema(
+        n_features,
+        entries.optional("feature_names", "U", "d"),
+        entries.take("unused_columns", "U", "unused"),
+        entries.optional("vector_column", "U"),
+    )
+    stored_plan = json.loads(entries.take("plan", "U"))
+    plan = Plan(**{name: stored_plan[name] for name in PLAN})
+    accuracy = Accuracy(entries.take("tolerance", "f"), entries.take("null_ratio", "f"))
+    counts = {name: entries.take(name, "i") for name in ("n_dropped", "n_filled")}
+    totals = _totals(entries, counts) if "moments_spread" in entries.arrays else None
+    if entries.arrays.keys().isdisjoint(MODEL):
+        return pca._adopt(Fit(totals or Totals(**counts), pca._options(), accuracy, plan, n_features), schema)
+    model = Model(**entries.group(MODEL), scale=entries.optional("scale", "f", "d"), plan=plan, **counts)
+    return pca._adopt(Fit.solved(model, totals, pca._options(), accuracy), schema)
+
+
+def _totals(entries: _Entries, counts: dict[str, int]) -> Totals:
+    fill = entries.optional("fill", "f", "d")
+    entries.sizes["m"] = entries.sizes["d"] * (1 if fill is None else 2)
+    parts = entries.group(MOMENTS, "moments_")
+    shape = {"scatter": ("m", "m"), "factor": ("rows", "m"), "diagonal": ("m",)}[parts["form"]]
+    return Totals(Moments(**parts, spread=entries.take("moments_spread", "f", *shape)), fill, **counts)

@@ -1,0 +1,41 @@
+"""Results as files, one format a module. Each has `write(path, blocks, layout)`, which streams."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from pca_gpu.blocks import Block
+from pca_gpu.sinks.layout import Layout
+
+
+@dataclass(frozen=True)
+class Format:
+    module: str
+    options: dict[str, object]
+    is_table: bool = True  # whether it has room for other columns beside the results
+
+    @property
+    def write(self) -> Callable[[Path, Iterable[Block], Layout], None]:
+        return partial(import_module(f"pca_gpu.sinks.{self.module}").write, **self.options)
+
+
+FORMATS = {
+    ".npy": Format("npy", {}, is_table=False),
+    ".csv": Format("csv", {"separator": ","}),
+    ".tsv": Format("csv", {"separator": "\t"}),
+    ".csv.gz": Format("csv", {"separator": ",", "compressed": True}),
+    ".tsv.gz": Format("csv", {"separator": "\t", "compressed": True}),
+    ".parquet": Format("parquet", {}),
+}
+
+
+def known_suffix(path: Path) -> str | None:
+    return next((suffix for suffix in FORMATS if path.name.lower().endswith(suffix)), None)
+
+
+def format_for(path: Path) -> Format:
+    if (suffix := known_suffix(path)) is None:
+        raise ValueError(f"Cannot tell what format to write {path} in. End its name with {', '.join(FORMATS)}.")
+    return FORMATS[suffix]

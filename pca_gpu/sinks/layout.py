@@ -1,0 +1,84 @@
+"""How results stand in a file: their names, their type, and the columns beside them."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.blocks import Block
+from pca_gpu.sources.read_options import listing, option
+
+DTYPES = ("float16", "float32", "float64")
+
+
+def checked_dtype(dtype: Any) -> np.dtype:
+    name = dtype if isinstance(dtype, str) and dtype not in np.sctypeDict else np.dtype(dtype).name
+    if name not in DTYPES:
+        raise ValueError(f"{option('dtype')} must be one of {', '.join(DTYPES)}, not {name!r}.")
+    return np.dtype(name)
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: tuple[str, ...]
+    dtype: np.dtype
+    vector_column: str | None = None  # one list column in place of `names`, in a format that has lists
+    trailing: tuple[str, ...] = ()  # further results, which arrive among the carried columns
+
+    @property
+    def row_bytes(self) -> int:
+        return len(self.names) * self.dtype.itemsize
+
+    def frame(self, block: Block) -> Any:
+        """A block as a polars frame: carried columns, results, trailing columns."""
+        import polars as pl
+
+        if self.vector_column is None:
+            results = pl.from_numpy(block.values, list(self.names), orient="row")
+        else:
+            results = pl.Series(self.vector_column, block.values).to_frame()
+        if block.carried is None:
+            return results
+        leading = [column for column in block.carried if column.name not in self.trailing]
+        return pl.DataFrame([*leading, *results, *(block.carried[name] for name in self.trailing)])
+
+    def renamings(self, carried: Sequence[str]) -> dict[str, str]:
+        """New names for the carried columns that would be taken for results."""
+        reserved = {*self.names, *self.trailing, self.vector_column}
+        taken, renamed = {*reserved, *carried}, {}
+        for name in carried:
+            if name in reserved or (self.names[0] == "PC1" and re.fullmatch(r"PC\d+", name)):
+                renamed[name] = name
+                while renamed[name] == name or renamed[name] in taken:
+                    renamed[name] += "_input"
+                taken.add(renamed[name])
+        if renamed:
+            warnings.warn(
+                f"The input's column {listing(renamed)} is named like a result, "
+                f"so it is written as {listing(renamed.values())}.",
+                stacklevel=2,
+            )
+        return renamed
+
+
+def converted(blocks: Iterable[Block], layout: Layout) -> Iterator[Block]:
+    """The blocks in the layout's dtype, or an error if that cannot hold them."""
+    limits, largest = np.finfo(layout.dtype), 0.0
+    advice = f"Choose a wider {option('dtype')}, or rescale the data."
+    for block in blocks:
+        with np.errstate(over="ignore", under="ignore"):
+            values = block.values.astype(layout.dtype, copy=False)
+        if np.isinf(values).any():
+            row, column = np.argwhere(np.isinf(values))[0]
+            raise ValueError(
+                f"{layout.names[column]!r} in row {block.start + row} is too large for {layout.dtype}, "
+                f"which ends at {float(limits.max):.5g}. {advice}"
+            )
+        if largest < float(limits.tiny) and layout.dtype.itemsize < block.values.dtype.itemsize:
+            largest = float(np.fmax.reduce(np.abs(block.values), axis=None, initial=largest))
+        yield replace(block, values=values)
+    if 0 < largest < float(limits.tiny):
+        raise ValueError(f"No result is over {largest:.2g}, which is too small for {layout.dtype}. {advice}")

@@ -1,0 +1,121 @@
+"""Which files an output means, and whether they may be written."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from pca_gpu.atomic import StrPath, check_output
+from pca_gpu.sinks import format_for, known_suffix
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.formats import COMPRESSIONS
+from pca_gpu.sources.paths import format_of
+
+NAME = "{name}"
+
+
+def is_per_shard(out: StrPath) -> bool:
+    return NAME in os.fspath(out) or _is_folder(out)
+
+
+def _is_folder(out: StrPath) -> bool:
+    return os.fspath(out).endswith(("/", os.sep)) or (bool(os.fspath(out)) and Path(out).expanduser().is_dir())
+
+
+def check_name(out: StrPath, inputs: Iterable[StrPath] = ()) -> None:
+    """What can be checked of an output before its input is opened."""
+    if not _is_folder(out):
+        format_for(Path(out))
+    if not is_per_shard(out):
+        check_output(out, inputs)
+
+
+def checked_targets(source: Source, out: StrPath, given: Iterable[StrPath] = ()) -> dict[Path, Source]:
+    """Each file to write, with its rows. `source` was opened from the paths, folders and globs `given`."""
+    check_name(out, source.paths)
+    targets = _per_shard(source.shards(), out) if is_per_shard(out) else {Path(out).expanduser(): source}
+    # Comparing each of many outputs with each of many inputs would be slow.
+    files = {_identity(path): path for path in source.paths if path.is_file()}
+    folders = [path for path in source.paths if path.is_dir()]
+    for target in targets:
+        same = files.get(_identity(target)) if target.exists() else None
+        if target.parent.exists():
+            check_output(target, [*folders, same] if same else folders)
+        else:  # its first missing folder stands in for it
+            check_output(min(folder for folder in target.parents if not folder.exists()), folders)
+    check_apart(targets, given)
+    return targets
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _per_shard(shards: list[Source], out: StrPath) -> dict[Path, Source]:
+    path = Path(out).expanduser()
+    if not all(shard.paths for shard in shards):
+        raise ValueError(f"{out} means one output for each input file, but the input is no file. Give one file name.")
+    # Partitions such as year=2024/part-0 differ only in their folders, so those are kept.
+    root = os.path.commonpath([os.path.abspath(shard.paths[0].parent) for shard in shards])
+    targets: dict[Path, Source] = {}
+    for shard in shards:
+        file = Path(os.path.relpath(shard.paths[0], root))
+        name = (file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file).with_suffix("")
+        suffix = known_suffix(file) or (".parquet" if shard.is_table else ".npy")
+        target = path / f"{name}{suffix}" if _is_folder(out) else Path(str(path).replace(NAME, str(name)))
+        if target in targets:
+            raise ValueError(
+                f"{targets[target].paths[0]} and {shard.paths[0]} would both be written to {target}. "
+                "Rename one, or write a single file."
+            )
+        targets[target] = shard
+    return targets
+
+
+@contextmanager
+def folders_for(targets: Iterable[Path]) -> Iterator[None]:
+    """Make the folders that files need, and afterwards remove those of them that stayed empty."""
+    missing = sorted({folder for target in targets for folder in target.parents if not folder.exists()})
+    try:
+        for folder in missing:
+            folder.mkdir(exist_ok=True)
+        yield
+    finally:
+        for folder in reversed(missing):
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def named_paths(given: Any) -> Sequence[StrPath]:
+    """The paths, folders and globs that an input was given as, if it was."""
+    items = given if isinstance(given, list | tuple) else [given]
+    return items if items and isinstance(items[0], str | os.PathLike) else ()
+
+
+def check_apart(targets: Iterable[Path], inputs: Iterable[StrPath]) -> None:
+    """Refuse an output that the input's folder or glob would take for data the next time it is read."""
+    patterns = {given: Path(given).expanduser().resolve() for given in inputs if not Path(given).expanduser().is_file()}
+    for target in targets:
+        for given, pattern in patterns.items():
+            if _would_read(pattern, target.expanduser().absolute().parent.resolve() / target.name):
+                raise ValueError(
+                    f"The output {target} would become part of the input {given}, and be read as data next time. "
+                    "Write it to another folder."
+                )
+
+
+def _would_read(pattern: Path, file: Path) -> bool:
+    folder = next(parent for parent in file.parents if "=" not in parent.name or parent == pattern)
+    is_data = format_of(file) is not None and not file.name.startswith((".", "_"))
+    if pattern.is_dir():
+        return is_data and folder == pattern
+    return _matches(pattern, file) or (is_data and _matches(pattern, folder))
+
+
+def _matches(pattern: Path, path: Path) -> bool:
+    if "**" in pattern.parts:
+        return fnmatch(str(path), str(pattern).replace(f"**{os.sep}", "*"))
+    return path.match(str(pattern))

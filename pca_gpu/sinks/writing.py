@@ -1,0 +1,90 @@
+"""Streaming results into their files, all of which appear at the end or not at all."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.atomic import StrPath, replacing
+from pca_gpu.blocks import Block
+from pca_gpu.progress import tracked
+from pca_gpu.sinks import format_for
+from pca_gpu.sinks.layout import Layout, converted
+from pca_gpu.sinks.targets import checked_targets, folders_for
+from pca_gpu.sources.base import Source
+
+END_OF_FILE = Block(np.empty((0, 0)))
+
+
+@dataclass(frozen=True)
+class Output:
+    layout: Layout
+    results: Callable[[Source], Iterable[Block]]
+    progress: bool = False
+
+    def write(self, source: Source, out: StrPath, given: Sequence[StrPath] = ()) -> list[Path]:
+        """Write the results for `source`, which was opened from the paths `given`, and return the files written."""
+        if not self.layout.names:
+            raise ValueError("There is nothing to write, as this PCA keeps no components.")
+        targets = checked_targets(source, out, given)
+        formats = [format_for(target) for target in targets]
+        if self.layout.trailing and not all(kind.is_table for kind in formats):
+            raise ValueError("A .npy file has no room for diagnostics. Write .csv or .parquet.")
+        shards = [
+            shard.carrying() if kind.is_table else shard for shard, kind in zip(targets.values(), formats, strict=True)
+        ]
+        with ExitStack() as stack:
+            stack.enter_context(folders_for(targets))
+            temporaries = [stack.enter_context(replacing(target)) for target in targets]
+            carries = any(kind.is_table for kind in formats)
+            blocks: Any = self._blocks(shards, self.layout.renamings(source.unused_columns) if carries else {})
+            stack.enter_context(closing(blocks))
+            if self.progress:
+                blocks = stack.enter_context(closing(tracked(blocks, source.expected_rows, "Writing")))  # type: ignore[type-var]
+            for kind, temporary in zip(formats, temporaries, strict=True):
+                kind.write(temporary, takewhile(lambda block: block is not END_OF_FILE, blocks), self.layout)
+        return list(targets)
+
+    def _blocks(self, shards: list[Source], renamings: dict[str, str]) -> Generator[Block, None, None]:
+        """At least one block for each shard, and then a mark, so that one progress bar can span them all."""
+        for shard in shards:
+            is_empty = True
+            for block in converted(self.results(_Renamed(shard, renamings) if renamings else shard), self.layout):
+                is_empty = False
+                yield block
+            if is_empty:
+                yield self._no_rows(shard, renamings)
+            yield END_OF_FILE
+
+    def _no_rows(self, shard: Source, renamings: dict[str, str]) -> Block:
+        """A block that has only the columns, so that an empty shard's output matches the others."""
+        import polars as pl
+
+        from pca_gpu.sources.table import common_carried
+
+        carried = common_carried(getattr(shard, "parts", [shard])) if shard.is_table else pl.DataFrame()
+        trailing = {name: pl.Boolean if name.endswith("_alarm") else pl.Float64 for name in self.layout.trailing}
+        carried = carried.rename(renamings, strict=False).hstack(pl.DataFrame(schema=trailing))
+        return Block(np.empty((0, len(self.layout.names)), self.layout.dtype), carried=carried)
+
+
+class _Renamed(Source):
+    """A source with some of its carried columns renamed."""
+
+    def __init__(self, source: Source, renamings: dict[str, str]) -> None:
+        self.source, self.renamings = source, renamings
+        self.n_features, self.dtype, self.feature_names = source.n_features, source.dtype, source.feature_names
+        self.n_rows, self.bytes_per_second = source.n_rows, source.bytes_per_second
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        for block in self.source.blocks(max_rows):
+            yield replace(
+                block, carried=None if block.carried is None else block.carried.rename(self.renamings, strict=False)
+            )
+
+    def locate(self, row: int, column: int) -> str:
+        return self.source.locate(row, column)
