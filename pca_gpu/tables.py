@@ -1,6 +1,7 @@
 """A fit as polars frames, by component and by feature name."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -34,7 +35,7 @@ def summary(model: Model) -> "pl.DataFrame":
     )
 
 
-def loadings(model: Model, kind: str, components: slice | list[int] = slice(None)) -> Floats:
+def loadings(model: Model, kind: str, components: slice = slice(None)) -> Floats:
     """A row for each feature and a column for each of these components."""
     weights = model.components[components].T
     if kind == "weights":
@@ -48,16 +49,17 @@ def loadings(model: Model, kind: str, components: slice | list[int] = slice(None
     return np.clip(weights * np.sqrt(model.explained_variance[components]) / deviations[:, None], -1, 1)
 
 
-def association(moments: Moments | None, kind: str) -> Floats:
-    """The data's own covariance or correlation matrix."""
-    if kind not in ("covariance", "correlation"):
-        raise ValueError(f"kind must be 'covariance' or 'correlation', not {kind!r}.")
+def association(moments: Moments | None, kind: str, columns: np.ndarray | None = None) -> Floats:
+    """The data's own "covariance" or "correlation" matrix, or the part for some columns."""
     if moments is None:
         raise ValueError(
             f"This fit formed no d x d matrix, so it does not know the data's {kind}. "
             'Fit with svd_solver="covariance_eigh".'
         )
     moments = moments.moved(to_host)
+    if columns is not None:
+        spread = moments.spread[:, columns]
+        moments = replace(moments, spread=spread if moments.form == "factor" else spread[columns])
     return moments.covariance() if kind == "covariance" else moments.correlation()
 
 

@@ -1,0 +1,7 @@
+"""Pictures of a fitted `PCA`, on matplotlib. Each draws on `ax`, or on a new figure, and returns the axes."""
+
+from pca_gpu.plots.heatmaps import correlation, covariance, images, loadings
+from pca_gpu.plots.rows import biplot, outliers, scores
+from pca_gpu.plots.variance import scree
+
+__all__ = ["biplot", "correlation", "covariance", "images", "loadings", "outliers", "scores", "scree"]

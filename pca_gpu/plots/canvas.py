@@ -1,0 +1,62 @@
+"""What all the plots share: axes, colours, and users' names as harmless text."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+# Paul Tol's colours, which stay apart under colour blindness.
+PALETTE = ("#4477AA", "#EE6677", "#228833", "#CCBB44", "#66CCEE", "#AA3377", "#EE7733", "#332288", "#44AA99", "#882255")
+BLUE, RED, GREY, INK = PALETTE[0], "#CC3311", "#BBBBBB", "#222222"
+DIVERGING = "RdBu_r"
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+MOST_NAMES = 40
+
+
+def axes_for(ax: Axes | None, size: tuple[float, float] = (6.4, 4.4)) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=size, layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def need_components(n_kept: int, n_needed: int) -> None:
+    if n_kept < n_needed:
+        raise ValueError(f"This plot needs n_components={n_needed} or more, but the PCA kept {n_kept}.")
+
+
+def plain(name: object, most: int = 28) -> str:
+    """One short line. A long name keeps both ends, since such names tend to differ at one of them."""
+    text = str(name)
+    if len(text) > most:
+        text = f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
+    return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Cn", "Zl", "Zp") else letter for letter in text)
+
+
+def spread_out(count: int, most: int) -> np.ndarray:
+    """At most `most` of the numbers below `count`, evenly spaced."""
+    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int))
+
+
+def name_ticks(axis: Any, names: Sequence[str], **style: Any) -> None:
+    """Label cells 0, 1, ... with all the names, or with some if they would overlap."""
+    places = spread_out(len(names), len(names) if len(names) <= MOST_NAMES else MOST_NAMES // 2)
+    size = 9 if len(names) <= 16 else 7
+    axis.set_ticks(places, [plain(names[place]) for place in places], fontsize=size, **VERBATIM, **style)
+    axis.set_tick_params(length=0 if len(places) == len(names) else 2)
+
+
+def add_colorbar(ax: Axes, mappable: Any, label: str) -> Any:
+    bar = ax.figure.colorbar(mappable, ax=ax, shrink=0.7, aspect=25, pad=0.02)
+    bar.set_label(plain(label), **VERBATIM)
+    bar.ax.spines["outline"].set_visible(False)
+    return bar
+
+
+def add_note(ax: Axes, text: str) -> None:
+    """Say, in small type above the plot, what it leaves out."""
+    ax.set_title(text, loc="right", fontsize=8, color="#666666", **VERBATIM)

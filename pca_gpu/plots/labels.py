@@ -1,0 +1,95 @@
+"""A label for each row, kept as numbers, and the colours that stand for them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_rgb, to_rgba_array
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
+from matplotlib.lines import Line2D
+
+from pca_gpu.arrays import Floats
+from pca_gpu.plots.canvas import GREY, PALETTE, VERBATIM, add_colorbar, plain
+
+MOST_LEVELS = 10_000
+OTHER, MISSING = -1, -2
+
+
+@dataclass
+class Labels:
+    """Whether a column holds classes or amounts shows only at its end, so each label is kept both ways."""
+
+    name: str
+    levels: dict[str, int] = field(default_factory=dict)
+    numeric: bool = True
+    dates: bool = False
+
+    def encode(self, column: pl.Series) -> tuple[np.ndarray, Floats]:
+        """Each label's code and its value as a number."""
+        if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary):
+            raise ValueError(f"Cannot colour by {self.name!r}, which holds {column.dtype}. Choose text or numbers.")
+        column = column.fill_nan(None) if column.dtype.is_float() else column
+        column = column.dt.total_seconds() if column.dtype == pl.Duration else column
+        text = column.cast(pl.String).replace("", None)
+        self.dates = column.dtype in (pl.Date, pl.Datetime)
+        if self.dates:
+            numbers = date2num(column.to_numpy())
+        else:  # a text file carries numbers as text
+            parsed = (column if column.dtype.is_numeric() else text).cast(pl.Float64, strict=False)
+            unread = text.filter(parsed.is_null()).drop_nulls()
+            self.numeric &= unread.str.to_lowercase().is_in(["na", "n/a", "null"]).all()
+            numbers = parsed.to_numpy()
+        if (room := MOST_LEVELS - len(self.levels)) > 0:
+            fresh = text.drop_nulls().unique(maintain_order=True)
+            for level in fresh.filter(~fresh.is_in(list(self.levels))).head(room):
+                self.levels[level] = len(self.levels)
+        codes = text.replace_strict(self.levels, default=OTHER, return_dtype=pl.Int32).to_numpy()
+        return np.where(text.is_null().to_numpy(), MISSING, codes).astype(np.int32), numbers
+
+    def paint(self, ax: Axes, codes: np.ndarray, numbers: Floats) -> Floats:
+        """Each row's colour, with a legend or a colour bar on `ax`."""
+        if self.numeric and len(self.levels) > len(PALETTE) and np.isfinite(numbers).any():
+            return self._paint_amounts(ax, numbers)
+        names, counts = list(self.levels), np.bincount(codes[codes >= 0], minlength=len(self.levels))
+        shown = [code for code in np.argsort(-counts, kind="stable")[: len(PALETTE)] if counts[code]]
+        shown.sort(key=lambda code: (np.nan_to_num(numbers[np.argmax(codes == code)]) * self.numeric, names[code]))
+        table = np.tile(to_rgb(GREY), (len(names) + 2, 1))  # the last two serve OTHER and MISSING
+        table[shown] = to_rgba_array(PALETTE)[: len(shown), :3]
+        entries = [(names[code], table[code]) for code in shown]
+        rest = {"other": ~np.isin(codes, [*shown, MISSING]), "missing": codes == MISSING}
+        if greys := [word for word, rows in rest.items() if rows.any()]:
+            entries.append((" or ".join(greys), table[-1]))
+        _add_legend(ax, self.name, entries)
+        return table[codes]
+
+    def _paint_amounts(self, ax: Axes, numbers: Floats) -> Floats:
+        known = np.isfinite(numbers)
+        scale = ScalarMappable(Normalize(*np.quantile(numbers[known], [0.005, 0.995])), "viridis")
+        bar = add_colorbar(ax, scale, self.name)
+        if self.dates:
+            bar.locator = AutoDateLocator()
+            bar.formatter = ConciseDateFormatter(bar.locator)
+        return np.where(known[:, None], scale.to_rgba(numbers)[:, :3], to_rgb(GREY))
+
+
+def _add_legend(ax: Axes, title: str, entries: list[tuple[str, Any]]) -> None:
+    if not entries:
+        return
+    handles = [Line2D([], [], linestyle="", marker="o", color=color) for _, color in entries]
+    place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    legend = ax.legend(
+        handles,
+        ["-"] * len(entries),
+        title=plain(title),
+        frameon=False,
+        fontsize=8,
+        handletextpad=0,
+        alignment="left",
+        **place,
+    )  # type: ignore[call-overload]
+    legend.get_title().set(fontsize=9, **VERBATIM)
+    for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=plain(name), **VERBATIM)  # set late: matplotlib hides a label that starts with an underscore

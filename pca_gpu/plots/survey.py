@@ -1,0 +1,189 @@
+"""One read of any number of rows, which keeps what pictures and reports need in bounded memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from pca_gpu.arrays import Array, Floats, to_dense, to_host
+from pca_gpu.blocks import Block
+from pca_gpu.diagnostics import measured_blocks, monitor_for
+from pca_gpu.diagnostics.subspace import rank
+from pca_gpu.estimator import PCA
+from pca_gpu.plots.labels import Labels
+from pca_gpu.sources.base import Source
+
+SAMPLE_ROWS = 500_000
+BLOCK_ROWS = 250_000
+BLOCK_BYTES = 32 << 20
+N_EXTREMES = 2000
+N_FARTHEST = 20
+N_OUTLIERS = 20
+
+Columns = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Outlier:
+    row: int
+    severity: float
+    values: Array  # dense, of shape (1, n_features)
+    ids: tuple[object, ...]
+    measures: dict[str, Any]  # as in `PCA.diagnose`
+
+
+class Survey:
+    """Totals over all rows, a random `sample` of them, and the `extremes`, which are furthest over a limit.
+
+    Both hold the columns of `PCA.diagnose`, `row`, the two chosen scores `x` and `y`, and any label.
+    """
+
+    def __init__(
+        self,
+        pca: PCA,
+        X: Any,
+        *,
+        components: Sequence[int] = (1, 2),
+        color: Any = None,
+        alpha: float = 0.01,
+        ids: Sequence[str] = (),
+    ) -> None:
+        source = pca._rows(X)
+        self.pca, self.ids, self.components = pca, ids, _checked_components(components, pca.n_components_)
+        self.monitor = monitor_for(pca, source.dtype, alpha)
+        self._color = _checked_color(color, source)
+        self.labels = None if color is None else Labels(color if isinstance(color, str) else self._color.name)
+        self.n_rows = self.n_incomplete = self.n_t2_alarms = self.n_spe_alarms = 0
+        self.variation = 0.0  # the sum of the rows' squared distances from the centre
+        self.farthest: Floats = np.empty(0)  # the largest of those
+        self.outliers: list[Outlier] = []
+        self.extremes: Columns = {}
+        self._parts: list[Columns] = []
+        self._rng, self._rate = np.random.default_rng(0), 1.0
+
+        source = source.carrying() if ids or isinstance(color, str) else source
+        max_rows = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(8, source.row_bytes)))
+        for block, scores, found in measured_blocks(pca, source, self.monitor, max_rows):
+            self._add(block, scores, self.monitor.judge(found))
+        self._check_label_count(isinstance(self._color, pl.Series) and len(self._color) != self.n_rows)
+        if self.n_rows == self.n_incomplete:
+            raise ValueError("The input has no complete rows to show.")
+        self.sample = self._thinned()
+
+    def _add(self, block: Block, scores: Array, measures: Columns) -> None:
+        complete = ~np.isnan(measures["t2"])
+        self.n_rows += len(block)
+        self.n_incomplete += len(block) - np.count_nonzero(complete)
+        self.n_t2_alarms += np.count_nonzero(measures["t2_alarm"] & complete)
+        self.n_spe_alarms += np.count_nonzero(measures["spe_alarm"] & complete)
+
+        weights = self.pca.explained_variance_ if self.pca.whiten else np.ones(scores.shape[1])
+        squares = np.einsum("ij,ij,j->i", scores, scores, weights) + measures["spe"]
+        self.variation += float(squares.sum(where=complete))
+        self.farthest = np.append(self.farthest, squares[complete])
+        self.farthest = self.farthest[_largest(self.farthest, N_FARTHEST)]
+
+        def taken(rows: np.ndarray) -> Columns:
+            axes = {axis: scores[rows, number - 1] for axis, number in zip("xy", self.components, strict=False)}
+            return {"row": block.start + rows, **axes, **_rows_of(measures, rows)}
+
+        severity = np.where(complete, self._severity(measures), -1)
+        worst = _largest(severity, N_EXTREMES)
+        worst = worst[complete[worst]]
+        self.extremes = _joined([self.extremes, taken(worst) | {"severity": severity[worst]}])
+        self.extremes = _rows_of(self.extremes, _largest(self.extremes["severity"], N_EXTREMES))
+        self._add_outliers(block, worst[:N_OUTLIERS], severity, measures)
+
+        # Each row draws a ticket, and the sample is the rows with the lowest.
+        tickets = self._rng.random(len(block))
+        rows = np.flatnonzero(complete & (tickets < self._rate))
+        self._parts.append(taken(rows) | {"ticket": tickets[rows]} | self._labelled(block, rows))
+        if sum(len(part["row"]) for part in self._parts) > 1.5 * SAMPLE_ROWS or len(self._parts) > 1000:
+            self._parts = [self._thinned()]
+
+    def _severity(self, measures: Columns) -> Floats:
+        """How many times over a limit each row is. A constant column that has moved outranks any ordinary row."""
+        limits, spe = self.monitor.limits, measures["spe"]
+        t2_unit = limits.t2 if limits.t2 < np.inf else max(1, rank(self.monitor.model))
+        severity = np.fmax(measures["t2"] / t2_unit, spe / (limits.spe or np.inf))
+        moved = measures["spe_alarm"] & ((spe <= limits.spe) | (limits.spe == 0))
+        severity[moved] += 1000
+        return severity
+
+    def _add_outliers(self, block: Block, rows: np.ndarray, severity: Floats, measures: Columns) -> None:
+        least = self.outliers[-1].severity if len(self.outliers) == N_OUTLIERS else -1
+        for row in map(int, rows[severity[rows] > least]):
+            values = to_dense(to_host(block.values[row : row + 1])).copy()
+            ids = tuple(block.carried[row, name] for name in self.ids)
+            self.outliers.append(Outlier(block.start + row, severity[row], values, ids, _rows_of(measures, row)))
+        self.outliers = sorted(self.outliers, key=lambda outlier: -outlier.severity)[:N_OUTLIERS]
+
+    def _labelled(self, block: Block, rows: np.ndarray) -> Columns:
+        if self.labels is None:
+            return {}
+        if isinstance(self._color, pl.Series):
+            self._check_label_count(block.rows.stop > len(self._color))
+            column = self._color[block.rows]
+        elif isinstance(self._color, int):
+            column = pl.Series(to_dense(to_host(block.values[:, self._color : self._color + 1]))[:, 0])
+        else:
+            column = block.carried[self._color]
+        return dict(zip(("code", "number"), self.labels.encode(column.gather(rows)), strict=True))
+
+    def _check_label_count(self, wrong: bool) -> None:
+        if wrong:
+            raise ValueError(f"color has {len(self._color):,} labels, but needs one for each row of X.")
+
+    def _thinned(self) -> Columns:
+        sample = _joined(self._parts)
+        self._parts = []
+        if len(sample["row"]) > SAMPLE_ROWS:
+            self._rate = np.partition(sample["ticket"], SAMPLE_ROWS)[SAMPLE_ROWS]
+        return _rows_of(sample, sample["ticket"] < self._rate)
+
+
+def _largest(values: Floats, count: int) -> np.ndarray:
+    """The places of the largest values, in falling order."""
+    places = np.argpartition(values, -count)[-count:] if len(values) > count else np.arange(len(values))
+    return places[np.lexsort((places, -values[places]))]
+
+
+def _rows_of(columns: Columns, rows: Any) -> Columns:
+    return {name: column[rows] for name, column in columns.items()}
+
+
+def _joined(parts: list[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts if part]) for name in parts[-1]}
+
+
+def _checked_components(components: Sequence[int], n_kept: int) -> tuple[int, ...]:
+    if tuple(components) == (1, 2):
+        return (1, 2)[:n_kept]
+    if len(components) != 2 or not all(number in range(1, n_kept + 1) for number in components):
+        raise ValueError(f"components takes two numbers from 1 to {n_kept}, such as (1, 2), but got {components}.")
+    return tuple(components)
+
+
+def _checked_color(color: Any, source: Source) -> Any:
+    """A carried column's name, a feature's number, or a series of labels."""
+    if color is None:
+        return None
+    if not isinstance(color, str):
+        labels = to_host(color)
+        if not isinstance(labels, pl.Series):
+            values = np.asarray(labels)
+            if values.ndim != 1:
+                raise ValueError(f"color takes a column's name or one label for each row, not shape {values.shape}.")
+            if values.dtype == object:  # pandas marks a gap in text with NaN or NA
+                gaps = labels.isna() if hasattr(labels, "isna") else [v is None or v != v for v in values]
+                values = [None if gap else str(value) for value, gap in zip(values, gaps, strict=True)]  # type: ignore[assignment]
+            labels = pl.Series(str(getattr(color, "name", None) or ""), values)
+        return labels
+    if color in source.unused_columns:
+        return color
+    if color in (source.feature_names or ()):
+        return (source.feature_names or ()).index(color)
+    others = ", ".join(map(repr, source.unused_columns[:10])) or "none"
+    raise ValueError(f"The input has no column {color!r} to colour by. Its columns that are not features: {others}.")

@@ -1,0 +1,53 @@
+"""One self-contained page about a model and some data."""
+
+import re
+from typing import Any
+
+from pca_gpu.atomic import StrPath, replacing
+from pca_gpu.estimator import PCA
+from pca_gpu.plots.survey import Survey
+from pca_gpu.report import sections
+from pca_gpu.report.page import document
+from pca_gpu.sinks.targets import named_paths
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.columns import is_identifier
+
+MOST_IDS = 2
+_CLASSES = re.compile(r"label|target|class", re.IGNORECASE)
+
+
+def write_report(pca: PCA, X: Any, out: StrPath, *, color: str | None = None, title: str | None = None) -> None:
+    """Write an HTML page with the variance table, plots, the most outlying rows, and remarks on whether PCA suits.
+
+    It reads `X` once, in bounded memory. The page works offline, and has no scripts.
+
+    Parameters
+    ----------
+    pca : a fitted PCA
+    X : anything that `transform` takes
+    out : path
+        An earlier file is replaced only once the new one is whole.
+    color : str, optional
+        The column of a table that colours the scores.
+    title : str, optional
+    """
+    source = pca._rows(X)
+    with replacing(out, [*source.paths, *named_paths(X)]) as temporary:
+        survey = Survey(pca, source, color=color, ids=_id_columns(source))
+        parts = [
+            sections.headline(pca),
+            sections.what_was_read(survey, source),
+            sections.suitability(survey),
+            sections.variance(pca),
+            *sections.rows_and_features(survey),
+            sections.outliers(survey),
+            sections.footer(survey),
+        ]
+        temporary.write_text(document(title or "Principal component analysis", parts), "utf-8", "xmlcharrefreplace")
+
+
+def _id_columns(source: Source) -> list[str]:
+    """Those whose names say so. Any other column may be private, and a report is made to be passed on."""
+    return [name for name in source.unused_columns if is_identifier(name) and not _CLASSES.fullmatch(name.strip())][
+        :MOST_IDS
+    ]
