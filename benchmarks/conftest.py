@@ -9,7 +9,7 @@ from time import perf_counter, sleep
 import pytest
 
 OURS = "pca_gpu"
-SECONDS_EACH = 2.5
+SECONDS_EACH = 1.5
 
 
 @dataclass

@@ -34,7 +34,8 @@ def _centre(
             columns = min(SWEEP_COLUMNS, n_features - left)
             for column in range(0, columns, width):
                 store_deviations(x, first, rows, left + column, origin, sweep, column, sweep.shape[1])
+            offsets, gains = offset[left:], gain[left:]
             for i in range(rows):
+                deviations, results = sweep[i], out[first + i][left:]
                 for j in range(columns):
-                    column = np.uintp(left + j)
-                    out[first + i, column] = (sweep[i, j] - offset[column]) * gain[column]
+                    results[j] = (deviations[j] - offsets[j]) * gains[j]

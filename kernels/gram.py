@@ -3,9 +3,11 @@
 import numpy as np
 
 from .launch import aligned_zeros, lanes, padded, rows_kernel
-from .simd import TILE_ROWS, VECTOR_BYTES, add_sums, add_tile, prefetch, store_deviations
+from .simd import VECTOR_BYTES, add_square, add_sums, prefetch, store_deviations
 
 PANEL_ROWS = 241  # two strips fit the first cache, and an odd count keeps them off each other's lines
+WIDE_PANEL_ROWS = 481  # from WIDE columns up, the float64 total is out of cache, so visit it less often
+NARROW, WIDE = 128, 512
 SUMS_PANEL_ROWS = 17
 SWEEP_ROWS = 16
 
@@ -21,7 +23,7 @@ def add_gram(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Add to the lower triangle of `gram`, if given, and return the weighted column sums and sums of squares."""
     n_features = values.shape[1]
-    rows = SUMS_PANEL_ROWS if gram is None else PANEL_ROWS
+    rows = SUMS_PANEL_ROWS if gram is None else PANEL_ROWS if n_features < WIDE else WIDE_PANEL_ROWS
     panel = aligned_zeros((-(-n_features // lanes(precision)), rows, lanes(precision)), precision)
     sums, squares = padded(np.zeros(n_features)), padded(np.zeros(n_features))
     roots = np.ones(rows) if weights is None else np.sqrt(weights)
@@ -48,10 +50,9 @@ def _add_gram(
     strip, pitch = panel_rows * width, gram.shape[1]
     by_rows = abs(x.strides[1]) <= abs(x.strides[0])
     sweep = SWEEP_ROWS if by_rows else panel_rows
-    n_tiles = n_strips * (n_strips + 1) // 2 * -(-min(width, n_features) // TILE_ROWS)
-    lines_per_tile = 1 + panel_rows * x.strides[0] // (VECTOR_BYTES * n_tiles) if by_rows else 0
-    if lines_per_tile > panel_rows:  # rows far apart: most of what lies ahead is not ours
-        lines_per_tile = 0
+    # While a narrow panel is multiplied, the next is fetched from memory.
+    fetches = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize and n_features <= NARROW
+    stride = -(-2 * x.strides[0] // (n_strips * (n_strips + 1))) if fetches else 0
     for first in range(0, n_rows, panel_rows):
         rows = min(panel_rows, n_rows - first)
         for i in range(0, rows, sweep):
@@ -67,9 +68,12 @@ def _add_gram(
                         panel[s, i, lane] *= roots[first + i]
             add_sums(panel, s * strip, rows, roots, first if weighted else 0, sums, squares, s * width)
             for t in range(s + 1 if pitch else 0):
-                for r in range(0, min(width, n_features - s * width), TILE_ROWS):
-                    for _ in range(lines_per_tile):
-                        prefetch(x, ahead)
-                        ahead += VECTOR_BYTES
-                    corner = (s * width + r) * pitch + t * width
-                    add_tile(panel, s * strip + r, 1, width, panel, t * strip, rows, gram, corner, pitch)
+                corner = s * width * pitch + t * width
+                for row in range(width if n_features >= WIDE else 0):
+                    prefetch(gram, 8 * (corner + row * pitch + width))
+                    prefetch(gram, 8 * (corner + row * pitch + width) + VECTOR_BYTES)
+                height = n_features - s * width
+                add_square(
+                    panel, s * strip, 1, width, panel, t * strip, rows, gram, corner, pitch, height, x, ahead, stride
+                )
+                ahead += rows * stride

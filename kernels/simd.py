@@ -75,36 +75,74 @@ class _Vectors:
                 result = builder.fadd(high, builder.sitofp(builder.trunc(low, ir.VectorType(_INT32, self.lanes)), work))
         return result if work == self.narrow else builder.fptrunc(result, self.narrow)
 
-    def tile(self, signature: Any, args: Any) -> list[Any]:
-        """The sums of products that the first seven arguments of `add_tile` describe, one vector for each row."""
+    def tile(self, signature: Any, args: Any, rows: range = range(TILE_ROWS), each_step: Any = None) -> list[Any]:
+        """The sums of products that the first seven arguments of `store_tile` describe, one vector for each row."""
         left, right = (self.pointer(signature.args[i], args[i], args[i + 1]) for i in (0, 4))
-        totals = [self.zeros(self.narrow) for _ in range(TILE_ROWS)]
+        totals = [self.zeros(self.narrow) for _ in rows]
         with cgutils.for_range(self.builder, args[6]) as loop:
             vector = self.load(self.step(right, self.lanes, loop.index), self.narrow)
             column = self.step(left, loop.index, args[3])
-            for row, total in enumerate(totals):
+            if each_step:
+                each_step(loop.index)
+            for row, total in zip(rows, totals, strict=True):
                 self.multiply_add(total, self.broadcast(self.step(column, row, args[2])), vector)
         return [self.builder.load(total) for total in totals]
 
 
+def _byte(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.gep(builder.bitcast(data, cgutils.voidptr_t), [offset])
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    read, into_level_2, as_data = _INT32(0), _INT32(2), _INT32(1)
+    builder.call(function, [address, read, into_level_2, as_data])
+
+
+def _tile_heights(lanes: int) -> list[range]:
+    """The rows of a square, in as few tiles as the registers allow: taller ones hide stalls better."""
+    count = -(-lanes // (6 if TILE_ROWS == 4 else 16))
+    return [range(lanes * tile // count, lanes * (tile + 1) // count) for tile in range(count)]
+
+
 @intrinsic
-def add_tile(typing, a, a_at, a_row, a_step, b, b_at, depth, c, c_at, c_row):  # type: ignore[no-untyped-def]
-    """For r < TILE_ROWS, add to the float64 ``c[c_at + r * c_row:]`` the sum over t < depth of
-    ``a[a_at + r * a_row + t * a_step]`` times vector t of ``b[b_at:]``.
+def add_square(typing, a, a_at, a_row, a_step, b, b_at, depth, c, c_at, c_row, n_rows, x, ahead, stride):  # type: ignore[no-untyped-def]
+    """Like `store_tile`, but for `n_rows` or more, up to a vector's width, and adding to `c`, which is float64.
+
+    Meanwhile, ``depth * stride`` bytes of `x` are prefetched, from byte `ahead` on.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         simd = _Vectors(context, builder, a.dtype)
-        for row, total in enumerate(simd.tile(signature, args)):
-            simd.add_to(simd.step(simd.pointer(c, args[7], args[8]), row, args[9]), total)
+        upcoming = _byte(context, builder, x, args[11], args[12])
+
+        def fetch(step: Any) -> None:
+            _prefetch(builder, simd.step(upcoming, step, args[13]))
+
+        def add_tiles(first_tile_step: Any) -> None:
+            for rows in _tile_heights(simd.lanes):
+                with builder.if_then(builder.icmp_signed(">", args[10], args[10].type(rows.start)), likely=True):
+                    totals = simd.tile(signature, args, rows, None if rows.start else first_tile_step)
+                    for row, total in zip(rows, totals, strict=True):
+                        simd.add_to(simd.step(simd.pointer(c, args[7], args[8]), row, args[9]), total)
+
+        with builder.if_else(cgutils.is_not_null(builder, args[13])) as (fetching, plain):
+            with fetching:
+                add_tiles(fetch)
+            with plain:
+                add_tiles(None)
 
     n = types.intp
-    return types.void(a, n, n, n, b, n, n, c, n, n), emit
+    return types.void(a, n, n, n, b, n, n, c, n, n, n, x, n, n), emit
 
 
 @intrinsic
 def store_tile(typing, a, a_at, a_row, a_step, b, b_at, depth, c, c_at, c_row, base, base_row):  # type: ignore[no-untyped-def]
-    """Like `add_tile`, but `c` has the dtype of `a`, and the sums are added to ``c[base + r * base_row:]``."""
+    """For r < TILE_ROWS, write to ``c[c_at + r * c_row:]`` the vector ``c[base + r * base_row:]`` plus the sum over
+    t < depth of ``a[a_at + r * a_row + t * a_step]`` times vector t of ``b[b_at:]``.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         simd = _Vectors(context, builder, a.dtype)
@@ -233,10 +271,6 @@ def prefetch(typing, array, byte):  # type: ignore[no-untyped-def]
     """Start to load the cache line that lies `byte` bytes into the array. Any position is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        data = builder.bitcast(context.make_array(array)(context, builder, args[0]).data, cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [data.type, _INT32, _INT32, _INT32])
-        read, into_level_2, as_data = _INT32(0), _INT32(2), _INT32(1)
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.gep(data, [args[1]]), read, into_level_2, as_data])
+        _prefetch(builder, _byte(context, builder, array, args[0], args[1]))
 
     return types.void(array, types.intp), emit

@@ -38,7 +38,9 @@ class Columns:
             total += panel @ panel.T
             return total
 
-        lanes = self._fold(precision, lambda: self.backend.xp.zeros((self.n_rows, self.n_rows)), add)
+        # A slab several times as wide as it is tall makes the n x n additions cheap beside the product.
+        width = min(4 * self.n_rows, self.backend.block_bytes // (8 * self.n_rows))
+        lanes = self._fold(precision, lambda: self.backend.xp.zeros((self.n_rows, self.n_rows)), add, width)
         return sum(map(to_host, lanes[1:]), to_host(lanes[0]))
 
     def combine(self, precision: Precision, mixes: Floats, out: Floats) -> None:
@@ -51,7 +53,11 @@ class Columns:
         self._fold(precision, lambda: None, write)
 
     def _fold(
-        self, precision: Precision, start: Callable[[], State], step: Callable[[State, Array, slice], State]
+        self,
+        precision: Precision,
+        start: Callable[[], State],
+        step: Callable[[State, Array, slice], State],
+        width: int = 1,
     ) -> list[State]:
         data, backend, n = self.data, self.backend, self.n_rows
 
@@ -59,8 +65,7 @@ class Columns:
             with np.errstate(over="ignore", invalid="ignore"):  # float32 may overflow, which the solver notices
                 return step(state, self._panel(piece, precision), piece.rows)
 
-        # A slab several times as wide as it is tall makes the n x n additions cheap beside the product.
-        width = max(1, backend.panel_bytes // (8 * n), min(4 * n, backend.block_bytes // (8 * n)))
+        width = max(width, 2 * backend.panel_bytes // (8 * n))
         with data.reading():
             per_block = max(1, backend.block_bytes // (data.source.dtype.itemsize * (data.source.n_rows or 1)))
             blocks = data.opened(data.source.column_blocks(per_block), data.source.n_features, "columns")

@@ -28,6 +28,7 @@ def leading_eigenpairs(
     rng: np.random.Generator,
     locked: Floats,
     max_vectors: float = np.inf,
+    cheap_steps: bool = False,
     block: int = BLOCK,
 ) -> Eigenpairs:
     """The leading eigenpairs in the space orthogonal to `locked`.
@@ -66,20 +67,23 @@ def leading_eigenpairs(
             allowed = np.maximum(tolerance(found) * found, EIGH_ERROR * values[0])
             if used == room or (wanted <= used and (residuals <= allowed).all()):
                 if used < room and _may_hide_copies(found, allowed, block):
-                    return leading_eigenpairs(apply, size, n_wanted, tolerance, rng, locked, max_vectors, wanted)
+                    return leading_eigenpairs(
+                        apply, size, n_wanted, tolerance, rng, locked, max_vectors, cheap_steps, wanted
+                    )
                 vectors = mixes[: wanted + BLOCK] @ basis[:used]
                 # What these leave of the first, random block's images measures the rest (Hutchinson's estimate).
                 rest = np.linalg.norm(_without(probes, [vectors])) * np.sqrt(room / len(probes))
                 uncertainty = residuals + EIGH_ERROR * values[0]
                 return Eigenpairs(found, vectors[:wanted], uncertainty, values[wanted : len(vectors)], float(rest))
-            # A check costs about 10 * used**3, which is worth putting off where steps are cheap.
-            next_check = used + min(4 * block, used**3 // (8 * size**2) * 4)
+            if cheap_steps:  # a check costs several steps, and no step gains much more than a digit
+                digits = np.log10((residuals / np.maximum(allowed, 1e-300)).max(initial=1))
+                next_check = max(used + block * int(np.clip(1.5 * digits, 1, 10)), min(2 * wanted, room))
 
         new = _orthonormal(remainder[: room - used], [locked, basis[:used]], rng)
         if full and used >= basis_size(wanted, block) and used + len(new) < room:
             kept = wanted + max(wanted // 2, 3 * BLOCK)
             basis[:kept], projected[:kept, :kept] = mixes[:kept] @ basis[:used], np.diag(values[:kept])
-            next_check, used = 0, kept
+            next_check, used = next_check - used + kept, kept
 
 
 def _may_hide_copies(values: Floats, allowed: Floats, block: int) -> bool:

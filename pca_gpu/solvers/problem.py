@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats, namespace
+from pca_gpu.arrays import Floats
 from pca_gpu.backends.base import Centring
 from pca_gpu.moments import Moments
 from pca_gpu.options import Accuracy, Options
@@ -46,13 +46,12 @@ class Spectrum:
         return self.error <= self.problem.accuracy.tolerance
 
 
-def column_scales(moments: Moments, options: Options) -> Array:
+def column_scales(moments: Moments, options: Options) -> Floats:
     """What each column is divided by."""
-    xp = namespace(moments.origin)
     if not options.standardize:
-        return xp.zeros(len(moments.origin)) + 1
-    deviation = xp.sqrt(moments.variance(options.scale_ddof))
-    return xp.where(deviation > 0, deviation, 1.0)
+        return np.ones(len(moments.origin))
+    deviation = np.sqrt(moments.variance(options.scale_ddof))
+    return np.where(deviation > 0, deviation, 1.0)
 
 
 def centring_for(moments: Moments, options: Options) -> Centring:
@@ -97,8 +96,7 @@ class Problem:
             self.total = float(self.diagonal.sum())
         if not np.isfinite(self.total):
             raise ValueError("The variances are too large for float64. Divide the data by a constant.")
-        vanished = (moments.squares < 1e-290) & (moments.offset != 0) & (np.abs(moments.offset) < 1e-140)
-        if vanished.any() and (options.standardize or self.total < 1e-280):
+        if (options.standardize or self.total < 1e-280) and _underflowed(moments):
             raise ValueError("The variances are too small for float64. Multiply the data by a constant.")
         self.live = self.diagonal > 0  # any other column has no part in a component with variance
         self.most = min(moments.n_rows, len(self.scale))
@@ -142,32 +140,20 @@ class Problem:
 
     def spectrum(self, pairs: Eigenpairs, noisy: bool = False) -> Spectrum:
         """Order, count and judge what a solver found. If `noisy`, the moments' own rounding counts as error."""
-        values, vectors, uncertainty = pairs.values, self.on_all_columns(pairs.vectors), pairs.uncertainty
-        noise = self.moments.noise / self.scale**2 * noisy
-        typical, from_noise = (np.einsum("ij,ij,j->i", vectors, vectors, v) for v in (self._null_scales, noise))
-        uncertainty = uncertainty + from_noise
-        boost = max(1, values[0] / typical[0]) if len(values) and typical[0] and self.options.center else 1
-        null_level = self.accuracy.null_ratio * boost * typical
-        null = values <= null_level / 4
-        values = np.where(null, 0, values)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            errors = np.where(null & (uncertainty <= null_level), 0, uncertainty / values)
+        vectors = self.on_all_columns(pairs.vectors)
+        shares, noise = vectors * vectors, self.moments.noise * noisy / self.scale**2
+        values, doubt = self._with_nulls(pairs.values, shares @ self._null_scales, pairs.uncertainty + shares @ noise)
         order = np.argsort(-values, kind="stable")
-        n_dead = len(self.live) - np.count_nonzero(self.live)
-        whole = len(values) >= min(self.most, len(self.live) - n_dead)
-        values = np.concatenate([values[order], np.zeros(min(n_dead, len(self.live) - len(values)) * whole)])
-        count = min(self.n_kept(values), len(values))
-        error = errors[order][: len(values) if self.options.keeps_all else count].max(initial=0)
-        if self.options.min_eigenvalue is not None and null.any():  # one hidden by rounding may belong above it
-            error = max(
-                error,
-                errors[null & (uncertainty > self.options.min_eigenvalue * (self.moments.count - 1))].max(initial=0),
-            )
+        values, doubt, n_live = values[order], doubt[order], np.count_nonzero(self.live)
 
+        whole = len(values) >= min(self.most, n_live)
+        if whole and len(values) < self.most:  # each constant column is a component of its own
+            values, doubt = (np.pad(array, (0, self.most - len(array))) for array in (values, doubt))
+        count = min(self.n_kept(values), len(values))
         tail = float(values[count:].sum() if whole else max(self.total - values[:count].sum(), 0))
-        tail_noise = from_noise[order][count:].sum() if whole else noise.sum()
-        if count < self.most and tail_noise > 1e-12 * self.total:
-            error = max(error, tail_noise / max(tail, 1e-300) / TAIL_SLACK)
+        error = self._worst_error(values, doubt, count)
+        if count < self.most and (tail_noise := noise.sum()) > 1e-12 * self.total:
+            error = max(error, (doubt[count:].sum() if whole else tail_noise) / max(tail, 1e-300) / TAIL_SLACK)
 
         shape = _tail_shape(np.concatenate([values[count:], pairs.later]), pairs.rest_norm, tail)
         vectors = vectors[order[:count]]
@@ -175,7 +161,23 @@ class Problem:
             units = np.zeros((count - len(vectors), len(self.live)))
             units[np.arange(len(units)), np.flatnonzero(~self.live)[: len(units)]] = 1
             vectors = np.concatenate([vectors, units])
-        return Spectrum(self, values[:count], _with_fixed_signs(vectors), tail, shape, float(min(error, 1.0)))
+        return Spectrum(self, values[:count], _with_fixed_signs(vectors), tail, shape, min(float(error), 1.0))
+
+    def _with_nulls(self, values: Floats, typical: Floats, doubt: Floats) -> tuple[Floats, Floats]:
+        """Zero the values that are too small beside the `typical` one of their columns, and doubts that are too."""
+        boost = max(1, values[0] / typical[0]) if self.options.center and len(values) and typical[0] else 1
+        level = self.accuracy.null_ratio * boost * typical
+        null = values <= level / 4
+        return np.where(null, 0, values), np.where(null & (doubt <= level), 0, doubt)
+
+    @np.errstate(over="ignore")
+    def _worst_error(self, values: Floats, doubt: Floats, count: int) -> float:
+        """Of the values kept, and of any other that might belong among them."""
+        bar = values[count - 1] if count and not self.options.keeps_all else 0.0
+        if self.options.min_eigenvalue is not None and count != self.options.fixed_count:
+            bar = self.options.min_eigenvalue * (self.moments.count - 1)
+        errors = doubt / np.maximum(values, max(bar, 1e-300))
+        return float(errors.max(where=values + doubt >= bar, initial=0)) if self.options.fixed_count != 0 else 0.0
 
     def on_all_columns(self, vectors: Floats) -> Floats:
         """Rows over the live columns, with zeros for the others."""
@@ -186,14 +188,20 @@ class Problem:
         return full
 
 
+def _underflowed(moments: Moments) -> bool:
+    """Whether some column varies, but by so little that its squares were lost."""
+    offsets = np.abs(moments.offset[moments.squares < 1e-290])
+    return len(offsets) > 0 and bool(((offsets > 0) & (offsets < 1e-140)).any())
+
+
 def _tail_shape(known: Floats, rest_norm: float, tail: float) -> Floats:
     """The eigenvalues that are not `known` are taken as equal ones with the right sum and sum of squares."""
     if not tail:
         return np.ones(2)
     shares = known / tail
-    rest = max(1 - shares.sum(), 0)
+    rest = max(1 - shares.sum(), 1e-300)
     rest_squares = min(rest_norm / tail, rest) ** 2
-    return np.array([(shares**2).sum() + rest_squares, (shares**3).sum() + (rest_squares**2 / rest if rest else 0)])
+    return np.array([shares @ shares + rest_squares, shares**2 @ shares + rest_squares**2 / rest])
 
 
 def _with_fixed_signs(vectors: Floats) -> Floats:

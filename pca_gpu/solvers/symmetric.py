@@ -52,7 +52,9 @@ def eigenpairs(matrix: Floats, problem: Problem, backend: Backend, n_wanted: Cal
 
         tolerance = RESIDUAL_SHARE * problem.accuracy.tolerance
         with suppress(NotConvergedError):
-            pairs = leading_eigenpairs(apply, len(matrix), n_wanted, lambda _: tolerance, problem.rng, matrix[:0])
+            pairs = leading_eigenpairs(
+                apply, len(matrix), n_wanted, lambda _: tolerance, problem.rng, matrix[:0], cheap_steps=True
+            )
             if EIGH_ERROR * pairs.values[0] < tolerance * pairs.values[-1]:
                 return pairs
     values, vectors = backend.eigh(matrix) if len(matrix) else (np.empty(0), matrix)

@@ -11,7 +11,6 @@ from scipy.sparse import issparse
 from pca_gpu.arrays import Array, Floats, Matrix, to_dense, to_host
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, Rates, State
 from pca_gpu.backends.cpu import small
-from pca_gpu.backends.cpu.tally import Tally, total_gram
 from pca_gpu.backends.cpu.threads import Team, thread_count
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums, assemble
@@ -65,15 +64,30 @@ class CpuBackend(Backend):
         return states
 
     def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
-        blocks = iter(blocks)
-        first = next(blocks)
-        n_features = first.values.shape[1]
+        blocks, total = iter(blocks), None
+        for block in blocks:
+            n_features = block.values.shape[1]
+            if not small.is_small(block.values) or (total and total.n_rows * n_features > 8 * small.SMALL_CELLS):
+                rest = self._compiled_moments(chain([block], blocks), n_features, precision)
+            else:
+                rest = small.moments(replace(block, values=to_host(block.values)))
+            total = total.merge(rest) if total else rest
+        assert total is not None
+        return total
+
+    def _compiled_moments(self, blocks: Iterable[Block], n_features: int, precision: Precision) -> Moments:
+        from pca_gpu.backends.cpu.tally import Tally, total_gram
+
         piece_rows = max(4096, PIECE_CELLS // n_features)
-        tallies = self.fold(chain([first], blocks), lambda: Tally(precision), Tally.add, piece_rows, 8 * n_features**2)
-        return assemble([part for tally in tallies for part in tally.parts], total_gram(tallies, n_features), precision)
+        tallies = self.fold(blocks, lambda: Tally(precision, n_features), Tally.add, piece_rows, 8 * n_features**2)
+        return assemble([part for tally in tallies for part in tally.parts], total_gram(tallies), precision)
 
     def column_sums(self, piece: Block) -> ShiftedSums:
-        return Tally("float64", cross=False).add(piece).parts[0]
+        if small.is_small(piece.values):
+            return small.column_sums(piece)
+        from pca_gpu.backends.cpu.tally import shifted_sums
+
+        return shifted_sums(piece, "float64", None)
 
     def panel(self, piece: Block, centring: Centring, precision: Precision) -> Array:
         if small.is_small(piece.values):

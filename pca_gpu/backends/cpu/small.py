@@ -2,8 +2,11 @@
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats, Matrix, to_dense
+from pca_gpu.arrays import Array, Matrix, to_dense
 from pca_gpu.backends.base import Affine, Centring
+from pca_gpu.backends.shifts import NotFiniteError, ShiftedSums, choose_shift
+from pca_gpu.blocks import Block
+from pca_gpu.moments import FLOAT64_NOISE, Moments
 
 SMALL_CELLS = 1 << 19
 
@@ -22,16 +25,26 @@ def deviations(values: Matrix, shift: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def gram(values: Matrix, shift: Floats, weights: Floats | None, cross: bool) -> tuple[Floats, Floats, Floats | None]:
-    """The weighted sums, sums of squares and, if `cross`, Gram matrix of the shifted rows."""
-    rows = deviations(values, shift)
-    roots = np.ones(len(rows)) if weights is None else np.sqrt(weights)
+def moments(block: Block) -> Moments:
+    """Two passes, which cost nothing in cache: the mean, then the products about it."""
+    values, weights, count = to_dense(block.values), block.weights, block.total_weight
+    origin = values[0 if weights is None else weights.argmax()].astype(np.float64)
+    rows = deviations(values, origin)
+    offset = (np.ones(len(rows)) if weights is None else weights) @ rows / count
+    if not np.isfinite(offset).all():
+        raise NotFiniteError
+    rows -= offset
     if weights is not None:
-        rows *= roots[:, None]
-    if not cross:
-        return roots @ rows, np.einsum("ij,ij->j", rows, rows), None
-    products = rows.T @ rows
-    return roots @ rows, products.diagonal().copy(), products
+        rows *= np.sqrt(weights)[:, None]
+    scatter = rows.T @ rows
+    return Moments(len(rows), count, origin, offset, scatter, FLOAT64_NOISE * scatter.diagonal())
+
+
+@np.errstate(all="ignore")
+def column_sums(piece: Block) -> ShiftedSums:
+    shift, weights = choose_shift(piece), np.ones(len(piece)) if piece.weights is None else piece.weights
+    rows = deviations(piece.values, shift)
+    return ShiftedSums(len(piece), piece.total_weight, shift, weights @ rows, weights @ (rows * rows))
 
 
 @np.errstate(all="ignore")

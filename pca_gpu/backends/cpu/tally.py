@@ -1,16 +1,17 @@
 """Each thread's running sums during a pass, and their total."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.sparse import issparse
 
 from pca_gpu.arrays import Floats, to_dense
-from pca_gpu.backends.cpu import small
+from pca_gpu.backends.cpu.sparse import shifted
 from pca_gpu.backends.cpu.threads import Team
 from pca_gpu.backends.shifts import NotFiniteError, ShiftedSums, choose_shift
 from pca_gpu.blocks import Block
+from pca_gpu.kernels import sparse
+from pca_gpu.kernels.gram import add_gram, new_gram
 
 # Above these shares of stored cells, dense tiles multiply faster than the sparse kernel does.
 DENSE_FROM = {"float32": 0.17, "float64": 0.24}
@@ -19,57 +20,42 @@ NARROW = 128
 BAND_ROWS = 128
 
 
-@dataclass
+@np.errstate(all="ignore")
+def shifted_sums(piece: Block, precision: str, gram: Floats | None) -> ShiftedSums:
+    """The piece's sums. Its products about the same shift are added to the lower triangle of `gram`, if given."""
+    values, shift = piece.values, choose_shift(piece, precision)
+    if issparse(values) and (gram is None or values.nnz < DENSE_FROM[precision] * len(piece) * len(shift)):
+        sums, squares = sparse.add_gram(shifted(values, shift), piece.weights, gram)
+    else:
+        copied = issparse(values) or not values.dtype.isnative
+        runs = piece.pieces(max(256, CONVERTED_BYTES // (8 * len(shift))) if copied else len(piece))
+        sums, squares = np.sum([add_gram(to_dense(run.values), shift, run.weights, precision, gram) for run in runs], 0)
+    if not np.isfinite(sums).all():
+        raise NotFiniteError
+    return ShiftedSums(len(piece), piece.total_weight, shift, sums, squares)
+
+
 class Tally:
-    """Shifted sums, and with `cross` the lower triangle of the Gram matrix, of the pieces added so far."""
+    """The shifted sums, and the lower triangle of the Gram matrix, of the pieces added so far."""
 
-    precision: str
-    cross: bool = True
-    parts: list[ShiftedSums] = field(default_factory=list)
-    gram: Floats | None = None
-    symmetric: bool = True
-
-    def add(self, piece: Block) -> "Tally":
-        shift = choose_shift(piece, self.precision)
-        if self.symmetric and small.is_small(piece.values):
-            sums, squares, gram = small.gram(piece.values, shift, piece.weights, self.cross)
-            self.gram = gram if self.gram is None else self.gram + gram
-        else:
-            sums, squares = self._add_compiled(piece, shift)
-        if not np.isfinite(sums).all():
-            raise NotFiniteError
-        self.parts.append(ShiftedSums(len(piece), piece.total_weight, shift, sums, squares))
-        return self
+    def __init__(self, precision: str, n_features: int) -> None:
+        self.precision, self.n_features = precision, n_features
+        self.parts: list[ShiftedSums] = []
+        self.gram = new_gram(n_features)
 
     @np.errstate(all="ignore")
-    def _add_compiled(self, piece: Block, shift: Floats) -> tuple[Floats, Floats]:
-        from pca_gpu.backends.cpu.sparse import kernels, shifted
-        from pca_gpu.kernels.gram import add_gram, new_gram
-
-        values, n_features = piece.values, len(shift)
-        if self.cross and self.symmetric:
-            earlier, self.gram, self.symmetric = self.gram, new_gram(n_features), False
-            if earlier is not None:
-                self.gram[:n_features, :n_features] = earlier
-        if issparse(values) and (not self.cross or values.nnz < DENSE_FROM[self.precision] * len(piece) * n_features):
-            return kernels.add_gram(shifted(values, shift), piece.weights, self.gram)
+    def add(self, piece: Block) -> "Tally":
         # Narrow data has so many panels that adding each to the grand total would pile up rounding errors.
-        gram = new_gram(n_features) if self.cross and n_features <= NARROW else self.gram
-        copied = issparse(values) or not values.dtype.isnative
-        runs = piece.pieces(max(256, CONVERTED_BYTES // (8 * n_features)) if copied else len(piece))
-        sums, squares = sum(
-            np.array(add_gram(to_dense(run.values), shift, run.weights, self.precision, gram)) for run in runs
-        )  # type: ignore[misc]
-        if self.gram is not None and gram is not self.gram:
+        gram = new_gram(self.n_features) if self.n_features <= NARROW else self.gram
+        self.parts.append(shifted_sums(piece, self.precision, gram))
+        if gram is not self.gram:
             self.gram += gram
-        return sums, squares
+        return self
 
 
-def total_gram(tallies: Sequence[Tally], n_features: int) -> Floats:
+def total_gram(tallies: Sequence[Tally]) -> Floats:
     """The symmetric sum of the tallies' Gram matrices."""
-    grams = [tally.gram for tally in tallies if tally.gram is not None]
-    if len(grams) == 1 and tallies[0].symmetric:
-        return grams[0]
+    grams, n_features = [tally.gram for tally in tallies], tallies[0].n_features
     total = np.empty((n_features, n_features))
 
     @np.errstate(all="ignore")
