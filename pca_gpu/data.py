@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pca_gpu.arrays import Floats, on_device, to_host
 from pca_gpu.backends.base import Backend
+from pca_gpu.backends.cpu.threads import on_one_thread
 from pca_gpu.backends.shifts import NotFiniteError
 from pca_gpu.blocks import Block
 from pca_gpu.missing import Observed, filled, incomplete_rows, observed, only_rows
@@ -42,8 +43,12 @@ class Data:
             with self.reading():
                 return job(self)
         self.passes += 1
+        if self.weights is not None:
+            self.source = self.source.counted()
+            self._check_weight_count(self.source.n_rows != len(self.weights))
         options = replace(self.options, progress=False)
-        return self.source.reduce(partial(_run, job, options, self.backend_for, self.weights, self.fill), merge)
+        task = partial(on_one_thread, _run, job, options, self.backend_for, self.weights, self.fill)
+        return self.source.reduce(task, merge)
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import numpy as np
 from pca_gpu.arrays import Array, Matrix, float_dtype, namespace, on_device
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Affine, Backend
+from pca_gpu.backends.cpu.threads import on_one_thread
 from pca_gpu.blocks import Block
 from pca_gpu.data import CLEANED_BLOCK_BYTES, block_rows
 from pca_gpu.missing import filled, incomplete_rows
@@ -67,6 +68,8 @@ def map_rows(source: Source, row_map: RowMap, options: Options) -> Any:
     if source.partitioned:
         options = replace(options, progress=False)
     task = partial(_collect, row_map, options, float_dtype(source.dtype))
+    if source.partitioned:
+        task = partial(on_one_thread, task)
     return source.map_rows(task, row_map.n_columns, float_dtype(source.dtype))
 
 

@@ -77,6 +77,10 @@ class Source(ABC):
         """One source for each file, with rows counted from 0."""
         return [self]
 
+    def counted(self) -> "Source":
+        """This input with every partition's `first_row` known, which may take a pass. Only if `partitioned`."""
+        return self
+
     def active(self) -> AbstractContextManager[object]:
         """The context in which to read: for GPU arrays, one that orders our work after their owner's."""
         return nullcontext()

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
@@ -52,11 +53,22 @@ class _BlasHold:
 
 
 _HOLD = _BlasHold()
+_ALONE = ContextVar("alone", default=False)
 
 
 def thread_count() -> int:
     """As many as BLAS may use, which follows OMP_NUM_THREADS, threadpoolctl and the affinity mask."""
-    return _HOLD.allowed_threads()
+    return 1 if _ALONE.get() else _HOLD.allowed_threads()
+
+
+def on_one_thread(task: Callable[..., Result], *arguments: Any) -> Result:
+    """Run `task` with no other thread, ours or BLAS's, as a scheduler that runs a task on each core expects."""
+    before = _ALONE.set(True)
+    try:
+        with _HOLD.held():
+            return task(*arguments)
+    finally:
+        _ALONE.reset(before)
 
 
 class Team(ExitStack):
