@@ -10,6 +10,8 @@ from scipy.sparse import issparse
 from pca_gpu.arrays import on_device
 from pca_gpu.sources.array import ArraySource, MemmapSource
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.foreign import foreign_source, is_bfloat16
+from pca_gpu.sources.sliced import OpenArray, backed_sparse
 from pca_gpu.sources.sparse import DeviceSparseSource, SparseSource
 from pca_gpu.sources.stream import MaskedSource, StreamSource
 
@@ -18,6 +20,8 @@ def as_source(data: Any) -> Source:
     """The source for whatever a user passed. A library is imported only if the data is one of its objects."""
     if isinstance(data, Source):
         return data
+    if is_bfloat16(data):
+        return foreign_source(data)
     if isinstance(data, np.ma.MaskedArray):
         return MaskedSource(data, as_source(data.data))
     if isinstance(data, np.memmap):
@@ -40,13 +44,39 @@ def as_source(data: Any) -> Source:
 
 
 def _from_library(data: Any) -> Source:
-    libraries = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(data).__mro__}
+    libraries = {library for library, _ in kinds}
+    if ("torch", "Tensor") in kinds:
+        from pca_gpu.sources.tensors import tensor_source
+
+        return tensor_source(data)
+    if ("torch", "Dataset") in kinds and not isinstance(data, Iterable):
+        return StreamSource((data[index] for index in range(len(data))), as_source)
+    if "dask" in libraries:
+        from pca_gpu.sources.dask_collections import dask_source
+
+        return dask_source(data)
+    if ("anndata", "AnnData") in kinds:
+        return as_source(data.X)
+    if "anndata" in libraries and hasattr(data, "group"):
+        return backed_sparse(data)
     if "cupyx" in libraries:
         return DeviceSparseSource(data)
+    if ("sparse", "SparseArray") in kinds:
+        return SparseSource(data.asformat("coo").to_scipy_sparse())
     if libraries & {"pandas", "polars", "pyarrow"} and hasattr(type(data), "columns"):
         from pca_gpu.sources.frame import frame_source
 
         return frame_source(data)
+    return _from_protocol(data)
+
+
+def _from_protocol(data: Any) -> Source:
+    if hasattr(data, "__dlpack__") or hasattr(data, "__cuda_array_interface__"):
+        return foreign_source(data)
+    dtype = getattr(data, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind != "O" and hasattr(data, "shape") and hasattr(data, "__getitem__"):
+        return OpenArray(data)
     if hasattr(data, "__array__") or not isinstance(data, Iterable):
         return as_source(np.asarray(data))
     if isinstance(data, Mapping | bytes):

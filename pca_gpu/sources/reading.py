@@ -32,14 +32,14 @@ def read(
     Parameters
     ----------
     path_or_frame : path, glob, folder, list of these, or data frame
-        Files are .npy, CSV, TSV, Parquet, Arrow, HDF5 or Zarr. Those of a glob or folder are read in natural
-        order (2 before 10), and a list in the order given. Tables are matched by column name.
+        Files are .npy, CSV, TSV, Parquet, Arrow, HDF5, Zarr or .h5ad. Those of a glob or folder are read in
+        natural order (2 before 10), and a list in the order given. Tables are matched by column name.
     columns : str or list of str, optional
         The features. By default a table's vector column, or else its numeric columns, less identifiers and labels.
     exclude : str or list of str, optional
         Columns that are not features. They are carried to the output with the other unused ones.
     dataset : str, optional
-        Which array of an HDF5 file or Zarr group, if it has several.
+        Which array of an HDF5 file or Zarr group, if it has several. In an .h5ad file: "X", "raw/X" or "layers/NAME".
     na_values : str, number or list of these, optional
         Words or numbers that mean a missing value, besides an empty cell, NA, N/A, NaN and null.
     header : bool, optional

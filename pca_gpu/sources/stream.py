@@ -1,15 +1,19 @@
 """Inputs that arrive as blocks: lists, iterators and generators of them, and masked arrays."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import float_dtype, on_device
+from pca_gpu.arrays import Array, float_dtype, on_device
 from pca_gpu.blocks import Block
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.foreign import Borrowed
+from pca_gpu.sources.sparse import DeviceSparseSource
 
 JOINED_BYTES = 16 << 20
 
@@ -30,18 +34,32 @@ class StreamSource(Source):
         self._parts = chain([first], self._parts)
         self.n_features, self.dtype, self.feature_names = first.n_features, first.dtype, first.feature_names
         self.density, self.device = first.density, first.device
-        self.active = first.active  # type: ignore[method-assign]
-        self.map_rows = lambda task, *shape: first.map_rows(lambda _: task(self), *shape)  # type: ignore[method-assign]
+        self._first = first
         if self.rereadable:
             parts = list(self._parts)
-            self.n_rows, self.dtype = sum(part.n_rows or 0 for part in parts), np.result_type(*(p.dtype for p in parts))
+            self.dtype, counts = np.result_type(*(part.dtype for part in parts)), [part.n_rows for part in parts]
+            self.n_rows = None if None in counts else sum(filter(None, counts))
+
+    def active(self) -> AbstractContextManager[object]:
+        return self._first.active()
+
+    def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
+        """The result is of the first block's kind, unless that kind is lazy."""
+        if isinstance(self._first, Borrowed | DeviceSparseSource):
+            return self._first.map_rows(lambda _: task(self), n_columns, dtype)
+        return task(self)
 
     def _sources(self) -> Iterator[Source]:
         for item in self._items:
-            if isinstance(item, tuple | dict) or (isinstance(item, list) and item and np.ndim(item[0]) > 1):
+            if isinstance(item, tuple | Mapping) or (isinstance(item, list) and item and np.ndim(item[0]) > 1):
                 raise ValueError(
                     f"Each block must be one 2-D array, but got a {type(item).__name__}. Pass only the features, "
                     "as in (batch[0] for batch in loader)."
+                )
+            if getattr(item, "ndim", None) == 1:
+                raise ValueError(
+                    "Expected 2D array blocks, got a 1D one. If it is a single row, put rows into batches, as "
+                    "DataLoader(dataset, batch_size=4096) does. If it is a single feature, pass block.reshape(-1, 1)."
                 )
             yield self._as_source(item)
 

@@ -7,5 +7,6 @@ MODULES = {
     **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], "arrow"),
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], "hdf5"),
     ".zarr": "zarr",
+    ".h5ad": "h5ad",
 }
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # of text, by the standard library's modules

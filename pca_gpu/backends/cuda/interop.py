@@ -1,0 +1,29 @@
+"""Using the GPU arrays of other libraries in place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import cupy
+
+from pca_gpu.arrays import Array
+
+
+def view(array: Any) -> Array:
+    """The same memory as a CuPy array. Both protocols put the current stream after the work that fills it."""
+    return cupy.from_dlpack(array) if hasattr(array, "__dlpack__") else cupy.asarray(array)
+
+
+@contextmanager
+def on_stream(index: int, handle: int) -> Iterator[None]:
+    """Work on another library's stream, so that memory which either side frees is reused in one order."""
+    stream = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+    with cupy.cuda.Device(index), cupy.cuda.Stream.from_external(stream):
+        yield
+
+
+def finish_reading(array: Array) -> None:
+    """Wait for the work queued so far, after which the owner of `array` may overwrite or free it."""
+    with array.device:
+        cupy.cuda.get_current_stream().synchronize()

@@ -1,0 +1,107 @@
+"""Dask arrays and data frames."""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from pca_gpu.arrays import Array, namespace
+from pca_gpu.blocks import Block
+from pca_gpu.sources import as_source
+from pca_gpu.sources.array import check_matrix
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.partitions import Partition, Partitioned, Partitions
+from pca_gpu.sources.prefetch import prefetched
+from pca_gpu.sources.read_options import listing
+
+LARGEST_PARTITION_BYTES = 512 << 20  # that joining the chunks of a row may make
+GATHERED_BYTES = 1 << 30
+
+
+def dask_source(collection: Any) -> Source:
+    if isinstance(collection, da.Array):
+        return _array_source(collection)
+    if not hasattr(type(collection), "select_dtypes"):
+        raise TypeError(f"Cannot read rows from a Dask {type(collection).__name__}. Pass a 2-D Dask array or a frame.")
+    from pandas.api.types import is_numeric_dtype
+
+    if others := [name for name, dtype in collection.dtypes.items() if not is_numeric_dtype(dtype)]:
+        raise ValueError(
+            f"Column {listing(others)} is not numeric. Pass only the features, as in frame.select_dtypes('number')."
+        )
+    parts = collection.to_delayed()
+    return DaskSource(collection._meta, parts, [None] * len(parts))
+
+
+def _array_source(array: da.Array) -> Source:
+    check_matrix(array.shape, array.dtype)
+    if math.isnan(array.shape[1]):
+        raise ValueError("This Dask array's number of columns is unknown. Pass X.compute_chunk_sizes().")
+    if array.numblocks[1] > 1:
+        largest = max(array.chunks[0]) * array.shape[1] * array.itemsize
+        split = largest > LARGEST_PARTITION_BYTES and not math.isnan(array.shape[0]) and hasattr(array._meta, "strides")
+        array = array.rechunk({0: "auto", 1: -1} if split else {1: -1}, method="tasks")
+    lengths = [None if math.isnan(length) else int(length) for length in array.chunks[0]]
+    empty = da.utils.meta_from_array(array)
+    source = DaskSource(np.empty((0, array.shape[1]), array.dtype), list(array.to_delayed()[:, 0]), lengths, empty)
+    # A few wide rows are less to send than their d x d moments, and the solver for wide data needs them together.
+    source.partitioned = not (array.shape[0] < array.shape[1] and array.nbytes <= GATHERED_BYTES)
+    return source
+
+
+class DaskSource(Partitioned):
+    """`header` has the columns and no rows. `chunk` is an empty array of the kind that the chunks are."""
+
+    bytes_per_second = 1e9
+
+    def __init__(self, header: Any, parts: list[Any], lengths: list[int | None], chunk: Any = None) -> None:
+        columns = as_source(header)
+        self.n_features, self.dtype, self.feature_names = columns.n_features, columns.dtype, columns.feature_names
+        self.partitions = Partitions(parts, partial(_open_chunk, self.n_features, self.feature_names), lengths)
+        self.n_rows, self._chunk = self.partitions.n_rows, chunk
+
+    @cached_property
+    def density(self) -> float | None:  # type: ignore[override]
+        return self._ask_one(attrgetter("density")) or 0.0 if hasattr(self._chunk, "nnz") else None
+
+    def sample(self, n_rows: int) -> Array:
+        return self._ask_one(methodcaller("sample", n_rows))
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        """The rows on this machine, fetched a partition at a time."""
+        start = 0
+        for source in prefetched(self._fetch()):
+            for block in source.blocks(max_rows):
+                yield replace(block, start=start)
+                start += len(block)
+
+    def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
+        meta = namespace(self._chunk).empty((0, 0), dtype)
+        shapes = [(math.nan if length is None else length, n_columns) for length in self.partitions.lengths]
+        results = zip(self.partitions.map(task), shapes, strict=True)
+        return da.concatenate([da.from_delayed(result, shape, meta=meta) for result, shape in results])
+
+    def _fetch(self) -> Generator[Source, None, None]:
+        for number, part in enumerate(self.partitions.parts):
+            yield self.partitions.open_part(self.partitions.compute([part])[0], number, None)
+
+    def _ask_one(self, question: Callable[[Source], Any]) -> Any:
+        """Compute one partition only: the longest, which is the first where lengths are unknown."""
+        all_parts = self.partitions
+        longest = all_parts.parts[np.argmax([length or 0 for length in all_parts.lengths])]
+        return all_parts.compute(replace(all_parts, parts=[longest]).map(question))[0]
+
+
+def _open_chunk(n_features: int, names: tuple[str, ...] | None, chunk: Any, number: int, row: int | None) -> Source:
+    source = as_source(chunk)
+    if (source.n_features, source.feature_names) != (n_features, names):
+        raise ValueError(
+            f"The columns of partition {number} differ in number, name or order from those that Dask declares. "
+            "Give every partition the same columns, and check the `meta` or `chunks` that was passed to Dask."
+        )
+    return Partition(source, number, row)

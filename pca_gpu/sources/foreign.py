@@ -1,0 +1,82 @@
+"""The arrays of other libraries, read in place through DLPack or the CUDA array interface."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.arrays import Array, on_device
+from pca_gpu.blocks import Block
+from pca_gpu.sources.array import ArraySource
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.sliced import SlicedSource
+from pca_gpu.sources.wrapped import Wrapped
+
+DLPACK_HOST, DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned host memory; device and managed memory
+
+
+class Borrowed(Wrapped):
+    """Memory that another library owns. `hand_back` turns a result into one of its arrays."""
+
+    def __init__(self, inner: Source, hand_back: Callable[[Array], Any]) -> None:
+        super().__init__(inner)
+        self.hand_back = hand_back
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return _each_finished(self.inner.blocks(max_rows))
+
+    def column_blocks(self, max_columns: int) -> Iterator[Block]:
+        return _each_finished(self.inner.column_blocks(max_columns))
+
+    def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
+        with self.active():
+            return self.hand_back(task(self))
+
+
+def _each_finished(blocks: Iterator[Block]) -> Iterator[Block]:
+    """The owner may reuse a block's memory, on any stream, as soon as the next is asked for."""
+    for block in blocks:
+        yield block
+        if on_device(block.values):
+            cuda_interop().finish_reading(block.values)
+
+
+def foreign_source(array: Any) -> Source:
+    """Results are of the array's own kind if it follows the array API standard, and otherwise NumPy's or CuPy's."""
+    inner = widened(array, lambda part: shared(part.astype(np.float32))) if is_bfloat16(array) else None
+    owner = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
+    return Borrowed(inner or ArraySource(shared(array)), owner.from_dlpack if owner else lambda result: result)
+
+
+def is_bfloat16(array: Any) -> bool:
+    """Whether it has the dtype that ml_dtypes adds to NumPy, JAX and CuPy."""
+    dtype = getattr(array, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.name == "bfloat16"
+
+
+def widened(array: Any, to_float32: Callable[[Any], Array]) -> Source:
+    """Floats that no back end reads, converted a block at a time."""
+    source = SlicedSource(array, np.dtype(np.float32), to_float32)
+    source.device = ArraySource(to_float32(array[:1, :])).device
+    return source
+
+
+def shared(array: Any) -> Array:
+    """A NumPy or CuPy array on the same memory."""
+    if isinstance(array, np.ndarray) or on_device(array):
+        return array
+    if not hasattr(array, "__dlpack_device__"):
+        return cuda_interop().view(array)
+    kind = array.__dlpack_device__()[0]
+    if kind not in DLPACK_HOST + DLPACK_CUDA:
+        raise ValueError(f"This array is on neither the host nor an NVIDIA GPU (DLPack device {kind}). Move it to one.")
+    return np.from_dlpack(array) if kind in DLPACK_HOST else cuda_interop().view(array)
+
+
+def cuda_interop() -> Any:
+    from pca_gpu.backends.cuda import count_gpus
+
+    count_gpus()  # says what is missing, if CuPy cannot be used
+    from pca_gpu.backends.cuda import interop
+
+    return interop

@@ -1,0 +1,108 @@
+"""A matrix of cells by genes in an AnnData file, as a table whose columns are the genes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from pca_gpu.arrays import Array
+from pca_gpu.blocks import Block
+from pca_gpu.extras import require
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.read_options import ReadOptions, listing, option
+from pca_gpu.sources.sliced import BackedColumns, OpenArray, backed_sparse
+from pca_gpu.sources.stored import naming
+from pca_gpu.sources.table import Kind, Table
+from pca_gpu.sources.wrapped import Selected
+
+OPTIONS = ("dataset", "columns", "exclude")
+CELL_NAMES = "obs_names"  # the column that carries them to an output
+
+
+def open_file(path: Path, options: ReadOptions) -> "H5adFile":
+    require("anndata", "anndata")
+    with naming(path, OSError), require("h5py", "anndata").File(path, "r") as file:
+        if "obs" not in file or "var" not in file:
+            raise ValueError(f"{path} is not an AnnData file. If it is plain HDF5, name it .h5.")
+        matrices = [name for name in ("X", "raw/X") if name in file]
+        matrices += [f"layers/{name}" for name in file.get("layers", ())]
+    dataset = (options.dataset or "X").strip("/")
+    if dataset not in matrices:
+        has = listing(matrices) or "none"
+        raise ValueError(f"{path} has no matrix {dataset!r}. It has {has}: choose with {option('dataset')}.")
+    return H5adFile(path, dataset)
+
+
+class H5adFile(Table):
+    bytes_per_second = 1e9
+    index_names = (CELL_NAMES,)
+    _sorted: Source | None = None  # a CSC matrix, kept so that it is sorted into rows only once
+
+    def __init__(self, path: Path, dataset: str) -> None:
+        from anndata.utils import make_index_unique
+
+        self.paths, self.label, self.dataset, self.notes = (path,), str(path), dataset, (f"matrix {dataset!r}",)
+        with self._file() as file:
+            matrix, genes = self._matrix(file), _index(file["raw/var" if dataset == "raw/X" else "var"])
+        self.n_rows, self.dtype, self.density = matrix.n_rows, matrix.dtype, matrix.density
+        self.names = (CELL_NAMES, *make_index_unique(genes))
+
+    def kinds(self, names: Sequence[str]) -> list[Kind]:
+        return [Kind.NUMBER] * len(names)
+
+    def measure(self) -> None:
+        if CELL_NAMES in self.features:
+            raise ValueError(f"{self.label}: {CELL_NAMES!r} holds the names of the cells, and cannot be a feature.")
+        places = {gene: place for place, gene in enumerate(self.names[1:])}
+        self._columns = None if self.features == self.names[1:] else np.array([places[g] for g in self.features])
+        self.unused_columns = (CELL_NAMES,)  # genes that were left out are too many to list or to carry
+
+    def empty(self, names: Sequence[str]) -> pl.DataFrame:
+        return pl.DataFrame(schema=dict.fromkeys(names, pl.String))
+
+    def place(self, row: int) -> str:
+        return f"{self.label}, row {row}"
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        with self._file() as file:
+            cells = pl.Series(CELL_NAMES, _index(file["obs"]).tolist(), pl.String).to_frame() if self.carried else None
+            for block in self._features(file).blocks(max_rows):
+                yield block if cells is None else replace(block, carried=cells[block.rows])
+
+    def sample(self, n_rows: int) -> Array:
+        with self._file() as file:
+            return self._features(file).sample(n_rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sorted": None}
+
+    @contextmanager
+    def _file(self) -> Iterator[Any]:
+        import h5py
+
+        with naming(self.label, OSError, KeyError, ValueError), h5py.File(self.paths[0], "r") as file:
+            yield file
+
+    def _matrix(self, file: Any) -> Source:
+        from anndata.io import sparse_dataset
+
+        node = file[self.dataset]
+        return OpenArray(node) if hasattr(node, "dtype") else backed_sparse(sparse_dataset(node))
+
+    def _features(self, file: Any) -> Source:
+        matrix = self._sorted or self._matrix(file)
+        if isinstance(matrix, BackedColumns):
+            self._sorted = matrix.sorted()
+        return matrix if self._columns is None else Selected(matrix, self._columns)
+
+
+def _index(frame: Any) -> Any:
+    """The names of the cells or genes, without the annotations beside them."""
+    import pandas as pd
+    from anndata.io import read_elem
+
+    return pd.Index(read_elem(frame[frame.attrs["_index"]]), dtype=object)

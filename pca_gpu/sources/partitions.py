@@ -1,0 +1,88 @@
+"""Work on the partitions of an input, as Dask tasks."""
+
+import copy
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+import dask
+
+from pca_gpu.sources.base import Result, Source
+from pca_gpu.sources.wrapped import Wrapped
+
+FAN_IN = 4  # results merged by one task: fewer make more tasks, and more hold more d x d matrices at once
+
+
+class Partition(Wrapped):
+    """One partition, on the machine that holds it."""
+
+    def __init__(self, inner: Source, number: int, first_row: int | None) -> None:
+        super().__init__(inner)
+        self.first_row = first_row or 0
+        self._label = f"partition {number}, " if first_row is None else ""
+
+    def locate(self, row: int, column: int) -> str:
+        return self._label + self.inner.locate(row, column)
+
+
+@dataclass(frozen=True)
+class Partitions:
+    parts: Sequence[Any]  # each a `Delayed`
+    open_part: Callable[[Any, int, int | None], Source]  # from its value, its number and its first row, if known
+    lengths: Sequence[int | None]
+    scheduler: Any = None  # by default Dask's current one
+
+    def map(self, task: Callable[[Source], Any]) -> list[Any]:
+        """A `Delayed` result for each partition."""
+        work = constant((task, self.open_part))
+        starts = accumulate(self.lengths, lambda start, n: None if start is None or n is None else start + n, initial=0)
+        run = dask.delayed(run_on_partition, pure=False)
+        return [run(work, part, *place) for part, place in zip(self.parts, enumerate(starts), strict=False)]
+
+    @property
+    def n_rows(self) -> int | None:
+        return None if None in self.lengths else sum(filter(None, self.lengths))
+
+    def compute(self, results: Sequence[Any]) -> tuple[Any, ...]:
+        return dask.compute(*results, scheduler=self.scheduler)
+
+
+class Partitioned(Source):
+    partitioned = True
+    partitions: Partitions
+
+    def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
+        """The tree depends only on the number of partitions, so the bits do not depend on which finishes first."""
+        results, combine = self.partitions.map(task), dask.delayed(merge_results, pure=False)
+        while len(results) > 1:
+            results = [combine(merge, *results[first : first + FAN_IN]) for first in range(0, len(results), FAN_IN)]
+        return self.partitions.compute(results)[0]
+
+    def counted(self) -> Source:
+        if self.n_rows is not None:
+            return self
+        source = copy.copy(self)
+        source.partitions = replace(self.partitions, lengths=self.partitions.compute(self.partitions.map(_count_rows)))
+        source.n_rows = source.partitions.n_rows
+        return source
+
+
+def constant(value: object) -> Any:
+    """`value` as one node of a graph: sent once, and neither searched nor hashed."""
+    return dask.delayed(value, name=f"pca_gpu-{uuid.uuid4().hex}", traverse=False)
+
+
+def run_on_partition(work: tuple[Callable[..., Any], ...], value: Any, number: int, first_row: int | None) -> Any:
+    task, open_part = work
+    return task(open_part(value, number, first_row))
+
+
+def merge_results(merge: Callable[[Result, Result], Result], *results: Result) -> Result:
+    return reduce(merge, results)
+
+
+def _count_rows(source: Source) -> int:
+    return sum(map(len, source.blocks(2**20))) if source.n_rows is None else source.n_rows
