@@ -119,6 +119,13 @@ def test_shards_of_different_dtypes_and_widths(tmp_path):
         read(tmp_path)
 
 
+def test_a_list_keeps_its_order(tmp_path):
+    paths = [tmp_path / "10.npy", tmp_path / "2.npy"]
+    for path in paths:
+        np.save(path, X)
+    assert read(paths).paths == tuple(paths)
+
+
 def test_a_folder_is_its_data_files(tmp_path):
     (tmp_path / "year=2024").mkdir()
     (tmp_path / "scores").mkdir()

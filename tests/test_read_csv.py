@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
 
-from pca_gpu.sources.delimited import layout  # noqa: E402
+from pca_gpu.sources.delimited import layout, parser  # noqa: E402
 from pca_gpu.sources.formats import csv as csv_format  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
 
@@ -38,8 +38,10 @@ def rows_of(matrix, first=""):
     return "".join(first.format(index) + ",".join(map(str, row)) + "\n" for index, row in enumerate(matrix.tolist()))
 
 
-@pytest.fixture
-def table(tmp_path):
+@pytest.fixture(params=[2**60, 0], ids=["by records", "compiled"])
+def table(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(parser, "WORTH_COMPILING_BYTES", request.param)
+
     def write_and_read(content, name="table.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return read(tmp_path / name, **options)
@@ -133,7 +135,7 @@ def test_as_numpy_saves(table, header, names):
     assert_array_equal(values(source), matrix)
 
 
-@pytest.mark.parametrize("first", ["", "s{},", "#a{}f,"])
+@pytest.mark.parametrize("first", ["", "s{},", "#a{}f,", "target,"])
 @pytest.mark.parametrize("width", [1, 2, 3, 12])
 def test_no_header(table, first, width):
     for seed in range(10):
@@ -196,6 +198,17 @@ def test_a_status_word_is_an_error_until_it_is_declared(table, small_chunks, off
     with pytest.raises(ValueError, match=rf"table\.csv, {place}: 'Offline'.*--na-values"):
         values(table(text))
     assert_array_equal(values(table(text, na_values="Offline")), matrix)
+
+
+@pytest.mark.parametrize("n_offline", [12, 300])
+def test_many_status_words_before_the_first_number(table, small_chunks, n_offline):
+    cells = [f"Fault {'ABCDEF'[row % 6]}" for row in range(n_offline)] + [f"{row}.5" for row in range(8)]
+    with pytest.raises(ValueError, match="line 2, column 'b': 'Fault A'"):
+        values(table("a,b\n" + "".join(f"0.5,{cell}\n" for cell in cells)))
+
+
+def test_an_unnamed_index_of_two_levels(table):
+    assert table(",,a\n1,7,0.5\n1,3,0.25\n2,7,1.5\n").feature_names == ("a",)
 
 
 @pytest.mark.parametrize("cell", ['"1,234.5"', "$12.50", "12%", "12.5 kg", "(3.5)", "\u22123.5", '"[0.1, 0.2]"'])
@@ -265,7 +278,7 @@ def test_a_ragged_row(table, small_chunks, at, row):
         ("Report\n1.5,2\n2.5,1\n", "line 1 has 1 fields.*--skip-rows"),
         ("1.5\n1.5,2\n2.5,1\n", "line 1 has 1 fields"),
         ("x\n1,5\n2,5\n3,5\n", "line 1 has 1 fields"),
-        ("a,b\nmm,kg\n1.5,2\n2.5,1\n", "line 2, column 'a': 'mm'.*names or units"),
+        ("a,b\nmm,kg\n1.5,2\n2.5,1\n", "line 2, column 'a': 'mm'.*holds units"),
         ('a,b\n1.5,"x\n2.5,y\n3.5,z\n', "line 2 has a quote"),
         ('a,b\n1.5,"x\n2.5,y\n3.5,"z\n', "line 2 has a quote"),
     ],

@@ -217,7 +217,8 @@ def test_vector_shards(save, tmp_path):
 def test_a_pandas_index_is_carried(tmp_path, index):
     frame = pd.DataFrame({"a": A, "b": B}, index=index)
     frame.to_parquet(tmp_path / "table.parquet")
-    frame.to_feather(tmp_path / "table.feather") if index.name is None else None
+    if index.name is None:
+        frame.to_feather(tmp_path / "table.feather")
     for given in [frame, *tmp_path.iterdir()]:
         assert read(given).feature_names == ("a", "b")
         assert carried(read(given)).to_series().to_list() == index.tolist()

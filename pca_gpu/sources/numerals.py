@@ -98,20 +98,23 @@ class Cells:
         return is_flag.any(axis=0) & (is_flag == self.is_word).all(axis=0) & ~self.is_number.any(axis=0)
 
     @cached_property
-    def few_words(self) -> Array:
-        few = np.ones(self.width, bool)
-        for column in np.flatnonzero(self.is_word.sum(axis=0) > STATUS_WORDS):
-            words = self.text.gather_every(self.width, column).filter(self.is_word[:, column])
-            few[column] = words.n_unique() <= STATUS_WORDS
-        return few
+    def distinct_words(self) -> Array:
+        counts = self.is_word.sum(axis=0)
+        for column in np.flatnonzero(counts > 1).tolist():
+            counts[column] = self.text.gather_every(self.width, column).filter(self.is_word[:, column]).n_unique()
+        return counts
 
     @cached_property
     def numeric(self) -> Array:
         """Columns meant as numbers. A stray word makes one an error to report, not text to leave out."""
         numbers, words = self.is_number.sum(axis=0), self.is_word.sum(axis=0)
-        dressed = (self.match(DRESSED) & self.is_word).sum(axis=0) if words.any() else 0
+        if not words.any():
+            return ~self.empty
+        dressed = (self.match(DRESSED) & self.is_word).sum(axis=0)
         mostly = (numbers + dressed >= words - dressed) & ~self.empty
-        return mostly | (numbers > 0) & self.few_words | self.flags
+        fractions = (self.is_number & ~self.is_integer).sum(axis=0)
+        between_statuses = (numbers > 0) & (self.distinct_words <= np.maximum(STATUS_WORDS, fractions))
+        return mostly | between_statuses | self.flags
 
     def kinds(self) -> list[Kind]:
         codes = self.integers & self.match(r"^0\d").any(axis=0)  # 007

@@ -9,7 +9,7 @@ import polars as pl
 
 from pca_gpu.arrays import Array
 from pca_gpu.blocks import Block
-from pca_gpu.sources.numerals import Cells, Numerals, not_a_number
+from pca_gpu.sources.numerals import STATUS_WORDS, Cells, Numerals, not_a_number
 from pca_gpu.sources.read_options import ReadOptions, option
 from pca_gpu.sources.stored import BLOCK_BYTES, naming
 from pca_gpu.sources.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
@@ -38,7 +38,7 @@ def _float_dtype(dtypes: set[pl.DataType]) -> np.dtype:
 
 class TypedTable(Table):
     bytes_per_second = 1e9
-    damage: tuple[type[Exception], ...] = (pl.exceptions.PolarsError, OSError)
+    damage: tuple[type[Exception], ...] = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
     bytes_per_row = 0  # as stored, which bounds what the carried columns add
 
     def __init__(self, schema: Mapping[str, pl.DataType], options: ReadOptions) -> None:
@@ -83,10 +83,9 @@ class TypedTable(Table):
 
     @staticmethod
     def _is_measured(column: Cells) -> bool:
-        is_code = (column.is_integer == column.is_number).all() and not (
-            column.few_words.item() and column.match("^[^0-9-]").any()
-        )
-        return bool(column.is_number.any() and column.numeric.item() and not is_code)
+        has_fractions = (column.is_number & ~column.is_integer).any()
+        has_status = column.distinct_words.item() <= STATUS_WORDS and column.match("^[^0-9-]").any()
+        return bool(column.is_number.any() and column.numeric.item() and (has_fractions or has_status))
 
     def measure(self) -> None:
         types = {self.schema[name] for name in self.features}

@@ -1,1 +1,5 @@
-"""The parts of the CSV reader: `text` cuts a file up, `layout` and `header` work out its form, `parser` reads it."""
+"""The parts of the CSV reader.
+
+`text` cuts a file into chunks, `layout` and `header` work out how it is written, and `parser` reads it, by
+`scanner` and `decimals` where it can.
+"""

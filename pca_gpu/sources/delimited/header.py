@@ -1,5 +1,7 @@
 """Whether the first row of a table holds names or data."""
 
+from itertools import compress
+
 import numpy as np
 
 from pca_gpu.arrays import Array
@@ -14,7 +16,7 @@ LONG_RUN = 8  # values that are in order by chance once in 20,000 rows
 def has_names(first: Cells, body: Cells) -> bool:
     """Whether the words in a row show that it is a header."""
     text = first.text.to_list()
-    if any(is_identifier(cell) for cell in text if cell):
+    if any(is_identifier(cell) for cell in compress(text, body.numeric & first.is_word[0])):
         return True
     # Over a column of text, a word says nothing.
     telling = body.numeric | body.empty if body.numeric.any() else np.ones(first.width, bool)

@@ -10,7 +10,7 @@ from pathlib import Path
 import polars as pl
 
 from pca_gpu.sources.delimited.header import has_names, is_header
-from pca_gpu.sources.delimited.text import Chunk, Record, TextFile, records, split
+from pca_gpu.sources.delimited.text import Chunk, Record, TextFile, records
 from pca_gpu.sources.numerals import THOUSANDS, Cells, Numerals
 from pca_gpu.sources.read_options import ReadOptions, listing, option
 from pca_gpu.sources.table import HEAD_ROWS
@@ -25,7 +25,7 @@ NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 @dataclass(frozen=True)
 class Layout:
     separator: str
-    padded: bool  # whether spaces come between a separator and a quote
+    padded: bool  # whether spaces after a separator are passed over
     numerals: Numerals
     names: tuple[str, ...]
     has_header: bool
@@ -56,8 +56,7 @@ def sniff(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, Ce
     """The layout, and the first rows of data."""
     lines = file.lines(head)
     separator = options.separator or max(SEPARATORS, key=lambda candidate: _fitness(lines, candidate))
-    opening = f'{separator} "'
-    padded = any(opening in line and line[: line.index(opening)].count('"') % 2 == 0 for line in lines[:TOP_ROWS])
+    padded = separator == " " or any(_pads_quotes(line, separator) for line in lines[:TOP_ROWS])
     rows = list(islice(records(lines, head.line, separator, padded, file.path), HEAD_ROWS))
     rows = _without_comments(rows, separator)
     width = _common_width([row.cells for row in rows])
@@ -105,9 +104,11 @@ def _common_width(rows: list[list[str]]) -> int:
 
 def _fitness(lines: list[str], separator: str) -> tuple[bool, int, float]:
     """How well a separator cuts lines into equal rows of numbers."""
-    top = [line for line in lines[: 4 * TOP_ROWS] if line.strip() and not line.startswith(("# ", "##"))][:TOP_ROWS]
+    top = [line.strip(" \r\n") for line in lines[: 4 * TOP_ROWS] if line.strip() and not line.startswith(("# ", "##"))][
+        :TOP_ROWS
+    ]
     try:
-        rows = list(split(top, separator, padded=True, strict=False))
+        rows = list(csv.reader(top, delimiter=separator, skipinitialspace=True))
     except csv.Error:
         rows = []
     if not rows or (width := _common_width(rows)) == 1:
@@ -116,6 +117,11 @@ def _fitness(lines: list[str], separator: str) -> tuple[bool, int, float]:
     cells = [cell for row in even for cell in row[:100]]
     share = sum(NUMBER.fullmatch(cell) is not None for cell in cells) / len(cells)
     return share > 0, len(even) + (separator != " "), share
+
+
+def _pads_quotes(line: str, separator: str) -> bool:
+    before, found, _ = line.partition(f'{separator} "')
+    return bool(found) and before.count('"') % 2 == 0
 
 
 def _without_comments(rows: list[Record], separator: str) -> list[Record]:

@@ -32,7 +32,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    data: bytes  # whole lines, in UTF-8
+    data: bytes  # whole lines, each with its line break, in UTF-8
     line: int  # the number of the first
     n_lines: int
     share: float  # how much of the file has been read with it: 1 for the last chunk alone
@@ -54,7 +54,9 @@ class TextFile:
                     is_last = not stream.peek(1)
                     if is_last:
                         data = _without_filler(data)
-                    n_lines = count(data, "\n") + (not data.endswith(b"\n"))
+                    if not data.endswith(b"\n"):
+                        data += b"\n"
+                    n_lines = count(data, "\n")
                     share = 1 if is_last else min(stored.tell() / self.path.stat().st_size, 0.99)
                     yield Chunk(data, line, n_lines, share)
                     line += n_lines
@@ -73,8 +75,7 @@ class TextFile:
             raise self._wrong_encoding(f"{self.path}, line {line}") from None
         if chunk.line == 1 and "\0" in text[:4]:
             raise self._wrong_encoding(f"{self.path}")
-        # A CRLF that passed through text mode on Windows has gained a second CR.
-        return io.StringIO(text.replace("\r\r\n", "\n"), newline="").readlines()
+        return io.StringIO(text, newline="\n").readlines()
 
     def _wrong_encoding(self, place: str) -> ValueError:
         return ValueError(
@@ -118,7 +119,7 @@ class _Recoded(io.RawIOBase):
         super().close()
 
 
-def count(data: bytes, character: str) -> int:
+def count(data: Any, character: str) -> int:
     """As `bytes.count`, several times faster, and letting other threads run."""
     codes, run = np.frombuffer(data, np.uint8), 2**18
     return sum(int(np.count_nonzero(codes[at : at + run] == ord(character))) for at in range(0, len(codes), run))
@@ -144,21 +145,17 @@ def _without_filler(data: bytes) -> bytes:
     return data[:end]
 
 
-def split(lines: list[str], separator: str, *, padded: bool, strict: bool) -> Any:
-    """A `csv.reader`. A space as the separator stands for any run of them."""
-    rows = map(str.strip, lines) if separator == " " else lines
-    return csv.reader(rows, delimiter=separator, skipinitialspace=padded or separator == " ", strict=strict)
-
-
 def records(lines: list[str], first_line: int, separator: str, padded: bool, path: Path) -> Iterator[Record]:
     """The rows among these lines, passing over blank ones."""
-    reader, done = split(lines, separator, padded=padded, strict=True), 0
+    reader, done = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True), 0
     try:
         for cells in reader:
+            if separator == " " and lines[reader.line_num - 1].rstrip("\r\n").endswith(" "):
+                cells.pop()
             if len(cells) > 1 or lines[done].strip():
                 yield Record(first_line + done, cells)
             done = reader.line_num
     except csv.Error as error:
         raise ValueError(
-            f"{path}, line {first_line + done} has a quote that is not closed, or text after a closing one ({error})."
+            f"{path}, line {first_line + done} has a quote or line break out of place ({error})."
         ) from None

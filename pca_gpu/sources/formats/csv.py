@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from itertools import compress, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,11 @@ from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.table import HEAD_ROWS, Kind, Table
 
 OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows")
-CHUNK_BYTES = 2**24
+BYTES_PER_THREAD = 2**21  # little enough to be scanned while it is still in the cache
+CHUNK_ROWS = 2048  # at least, within these two limits:
+CHUNK_BYTES = 2**25
 CHUNK_CELLS = 2**22
+MOST_STATUSES = 20  # distinct words
 TOTAL_LABELS = ("total", "totals", "grand total", "sum")
 SURELY_DISTINCT = 20  # rows of distinct integers in a first column that has no name
 
@@ -43,14 +46,15 @@ class CsvFile(Table):
         head = read_head(self.file, options.skip_rows)
         self.layout, cells = sniff(self.file, head, options)
         self.names, self.has_names, self.notes = self.layout.names, self.layout.has_header, self.layout.notes
-        self.bytes_per_second = 1e8 if path.suffix.lower() in COMPRESSIONS else 5e8
+        self.index_names = tuple(takewhile(lambda name: name.startswith("Unnamed: "), self.names))
+        self.bytes_per_second = 1e8 if path.suffix.lower() in COMPRESSIONS else 1e9
         self._expected_rows = round((head.n_lines + head.line - 1 - self.layout.skip_lines) / head.share)
         self._line_bytes = len(head.data) / head.n_lines
         self._kinds: dict[str, Kind] = {}
         self._flags: set[str] = set()
         self._integers: set[str] = set()
         self._empty: set[str] = set()
-        self._status: dict[str, str] = {}  # the first word of each column of text that may yet turn to numbers
+        self._statuses: set[str] = set()  # columns of a few words, which may yet turn to numbers
         self._learn(self.names, cells)
         if not self.has_names and self._kinds[self.names[0]] == Kind.NUMBER and _starts_with_keys(cells):
             self._kinds[self.names[0]] = Kind.COUNTER
@@ -61,8 +65,7 @@ class CsvFile(Table):
         self._flags.update(compress(names, cells.flags))
         self._integers.update(compress(names, cells.integers))
         self._empty = self._empty.difference(names).union(compress(names, cells.empty))
-        for column in np.flatnonzero(~cells.numeric & ~cells.empty & cells.few_words):
-            self._status[names[column]] = cells.text[int(cells.is_word[:, column].argmax() * cells.width + column)]
+        self._statuses.update(compress(names, ~cells.numeric & ~cells.empty & (cells.distinct_words <= MOST_STATUSES)))
 
     @property
     def expected_rows(self) -> int:
@@ -89,28 +92,28 @@ class CsvFile(Table):
         return pl.DataFrame(schema=dict.fromkeys(names, pl.String))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        watched = [name for name in self.passed_over if name in self._status]
-        parser = self._parser(dict.fromkeys([*self.carried, *watched]))
+        watched = self._statuses.intersection(self.passed_over)
+        parser = self._parser(watched.union(self.carried))
         start, total = 0, 0.0
         for chunk in self._chunks():
             values, texts = parser.parse(chunk)
             for name in watched:
                 self._check_still_text(texts[name])
-            block = Block(values, start, carried=texts[list(self.carried)] if self.carried else None)
             total += np.nansum(values[:, 0], dtype=float)
-            if chunk.share == 1 and start + len(block) > 2 and self._ends_in_totals(chunk, values, total):
-                block = next(block.pieces(len(block) - 1), None) if len(block) > 1 else Block(values[:0])
-            yield from block.pieces(max_rows)
-            start += len(block)
+            if chunk.share == 1 and len(values) and self._ends_in_totals(chunk, values, total):
+                values, texts = values[:-1], texts[:-1]
+            carried = texts[list(self.carried)] if self.carried else None
+            yield from Block(values, start, carried=carried).pieces(max_rows)
+            start += len(values)
 
     def sample(self, n_rows: int) -> Array:
         size = min(CHUNK_BYTES, max(HEAD_BYTES, round(n_rows * self._line_bytes)))
         for chunk in self.file.chunks(size, self.layout.skip_lines):
-            return self._parser([]).parse(chunk)[0][:n_rows]
+            return self._parser().parse(chunk)[0][:n_rows]
         return np.empty((0, self.n_features))
 
     def place(self, row: int) -> str:
-        parser, passed = Parser(self.file, self.layout, [], []), 0
+        parser, passed = Parser(self.file, self.layout, []), 0
         for chunk in self._chunks():
             n_rows = len(parser.parse(chunk)[0])
             if row < passed + n_rows:
@@ -119,24 +122,25 @@ class CsvFile(Table):
         return f"{self.label}, row {row}"
 
     def _chunks(self) -> Iterator[Chunk]:
-        size = min(CHUNK_BYTES, math.ceil(CHUNK_CELLS / len(self.names) * self._line_bytes))
+        wanted = max(BYTES_PER_THREAD * pl.thread_pool_size(), CHUNK_ROWS * self._line_bytes)
+        size = math.ceil(min(wanted, CHUNK_BYTES, CHUNK_CELLS / len(self.names) * self._line_bytes))
         return self.file.chunks(size, self.layout.skip_lines)
 
-    def _parser(self, texts: Sequence[str] | dict[str, None]) -> Parser:
+    def _parser(self, texts: Iterable[str] = ()) -> Parser:
         flags = [name for name in self.features if name in self._flags]
         integers = self._integers.issuperset(self.features) and not self._wide_integers.isdisjoint(self.features)
-        return Parser(self.file, self.layout, self.features, list(texts), flags, integers)
+        return Parser(self.file, self.layout, self.features, texts, flags, integers)
 
     def _check_still_text(self, column: pl.Series) -> None:
         """A sensor that starts the file offline looks like text at first, and must not be dropped for it."""
         cells = Cells(column.unique(), 1, self.layout.numerals)
         if cells.is_number.any() and cells.numeric.item():
-            parser = Parser(self.file, self.layout, [column.name], [])
+            parser = Parser(self.file, self.layout, [column.name])
             for chunk in self._chunks():
                 parser.parse(chunk)  # raises at the first word
 
     def _ends_in_totals(self, chunk: Chunk, values: Array, total: float) -> bool:
-        last_line = chunk.data[chunk.data.rfind(b"\n", 0, -1) + 1 :].decode()
+        last_line = chunk.data[chunk.data.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
         labels = {cell.strip(' ":\r\n').lower() for cell in last_line.split(self.layout.separator)}
         if labels.isdisjoint(TOTAL_LABELS) or not math.isclose(2 * values[-1, 0], total, rel_tol=1e-3, abs_tol=1e-9):
             return False
