@@ -6,17 +6,10 @@ from dataclasses import dataclass
 from importlib import import_module, metadata
 from typing import Any
 
-CORE = {
-    "numpy": "numpy",
-    "scipy": "scipy",
-    "numba": "numba",
-    "scikit-learn": "sklearn",
-    "threadpoolctl": "threadpoolctl",
-    "polars": "polars",
-    "narwhals": "narwhals",
-    "matplotlib": "matplotlib",
-}
-EXTRAS = {"hdf5": "h5py", "zarr": "zarr", "anndata": "anndata", "dask": "dask.array"}
+CORE = ("numpy", "scipy", "numba", "scikit-learn", "threadpoolctl", "polars", "narwhals", "matplotlib")
+EXTRAS = {"hdf5": "h5py", "zarr": "zarr", "anndata": "anndata", "dask": "dask"}
+MODULES = {"scikit-learn": "sklearn", "dask": "dask.array"}  # to import, where that is not the package's own name
+CUPY_BUILDS = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 REINSTALL = "In the pca_gpu checkout, run: pip install ."
 
 # The standardised breast cancer data that comes with scikit-learn.
@@ -39,24 +32,24 @@ def examine() -> list[Finding]:
     from pca_gpu import __version__
 
     findings = [Finding("pca_gpu", True, f"{__version__} on Python {platform.python_version()}")]
-    findings += [_library(name, module, REINSTALL, essential=True) for name, module in CORE.items()]
+    findings += [_library(package, package, REINSTALL, essential=True) for package in CORE]
     findings += [
-        _library(f"{extra} extra", module, f'In the pca_gpu checkout, run: pip install ".[{extra}]"')
-        for extra, module in EXTRAS.items()
+        _library(f"{extra} extra", package, f'In the pca_gpu checkout, run: pip install ".[{extra}]"')
+        for extra, package in EXTRAS.items()
     ]
     if all(finding.ok for finding in findings if finding.subject in ("numpy", "scipy", "threadpoolctl")):
         findings += [_blas(), _device("cpu"), *_gpus()]
     return findings
 
 
-def _library(subject: str, module: str, remedy: str, essential: bool = False) -> Finding:
-    package = module.partition(".")[0]
+def _library(subject: str, package: str, remedy: str, essential: bool = False) -> Finding:
+    module = MODULES.get(package, package)
     try:
         import_module(module)
+        return Finding(subject, True, metadata.version(package), essential=essential)
     except Exception as error:  # a library built for another NumPy may raise anything
-        absent = isinstance(error, ModuleNotFoundError) and error.name == package
+        absent = isinstance(error, ModuleNotFoundError) and error.name == module.partition(".")[0]
         return Finding(subject, False, "not installed" if absent else _summary(error), remedy, essential)
-    return Finding(subject, True, import_module(package).__version__, essential=essential)
 
 
 def _blas() -> Finding:
@@ -79,7 +72,7 @@ def _gpus() -> Iterator[Finding]:
     else:
         yield Finding("NVIDIA driver", True, f"supports CUDA {driver}")
 
-    builds = sorted(set(metadata.packages_distributions().get("cupy", ())))
+    builds = [name for name in CUPY_BUILDS if any(metadata.distributions(name=name))]
     if len(builds) > 1:
         remedy = f"Run: pip uninstall {' '.join(builds)}. {cuda.INSTALL_CUPY}"
         yield Finding("CuPy", False, f"{' and '.join(builds)} have overwritten each other", remedy)
@@ -101,7 +94,7 @@ def _device(device: str) -> Finding:
     from pca_gpu.backends import open_backend
 
     remedy = f"{REINSTALL} --force-reinstall" if device == "cpu" else 'Pass device="cpu" until this is mended.'
-    name = "opening it"
+    name = "loading"
     try:
         description = open_backend(device).description
         for name, share_of_tolerance in _known_answers(device).items():

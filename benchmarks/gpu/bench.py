@@ -69,7 +69,8 @@ class Bench:
         n_columns = self.size(n_columns)
         n_rows = self.size(n_rows) if n_rows else int(gigabytes * self.gigabyte / n_columns / np.dtype(dtype).itemsize)
         n_rows = max(n_rows, self.size(2 * n_columns)) if gigabytes else n_rows
-        block_rows, rng = min(n_rows, max(10_007, 2 * n_columns)), np.random.default_rng(0)
+        n_copies = max(1, n_rows // max(10_007, 2 * n_columns))
+        block_rows, rng = n_rows // n_copies, np.random.default_rng(0)
         noise, scores, directions = (
             cupy.asarray(rng.standard_normal(shape, np.float32))
             for shape in [(block_rows, n_columns), (block_rows, 60), (60, n_columns)]
@@ -77,7 +78,7 @@ class Bench:
         strengths = cupy.asarray(
             np.linspace(4, 2, 60) / np.sqrt(max(n_columns, 60)) * max(1, n_columns / n_rows) ** 0.5
         )
-        return Dataset(((scores * strengths) @ directions + noise + 10).astype(dtype), n_rows // block_rows)
+        return Dataset(((scores * strengths) @ directions + noise + 10).astype(dtype), n_copies)
 
     def time(self, call):
         """What a warm-up call returned, and the best time of the calls after it."""

@@ -1,18 +1,14 @@
 import pytest
 
-from pca_gpu.backends import NoGpuError, open_backend
-from tests.cuda.stand_in import installed
+from pca_gpu.backends import open_backend
 
 
 @pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
-def gpu(request):
+def device(device):
+    return device
+
+
+@pytest.fixture
+def gpu(device):
     """The CUDA back end: on the stand-in, and on a real GPU where there is one."""
-    if request.param == "stand-in":
-        with installed():
-            yield open_backend("cuda")
-        return
-    try:
-        backend = open_backend("cuda")
-    except NoGpuError as error:
-        pytest.skip(str(error))
-    yield backend
+    return open_backend(device)

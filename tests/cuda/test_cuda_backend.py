@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -70,7 +70,7 @@ def test_moments_of_every_layout(gpu, layout, n_columns, resident):
     check_moments(gpu.moments([Block(X)], "float32"), X, "float32")
 
 
-@settings(derandomize=True, deadline=None, max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40)
 @given(
     n_rows=st.integers(2, 1500),
     n_columns=st.integers(1, 140),
@@ -91,6 +91,30 @@ def test_huge_integers_are_shifted_before_they_are_rounded(gpu, dtype, offset, n
     small = np.random.default_rng(0).integers(0, 1000, (400, n_columns))
     moments = gpu.moments([Block(small.astype(dtype) + np.array(offset, dtype))], "float32")
     assert_allclose(moments.covariance().get(), np.cov(small.T), rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("n_columns", [16, 160])
+def test_offsets_past_32_bits_on_a_real_gpu(gpu, n_columns):
+    """The stand-in, which would take minutes, makes the same calls on less data."""
+    n_cells = 2**18 if gpu.xp.__version__ == "stand-in" else 2**31 + 2**24
+    if gpu.memory < 3 * n_cells:
+        pytest.skip("Needs 8 GB of GPU memory")
+    X, last = gpu.xp.zeros((n_cells // n_columns, n_columns), "u1"), make_rows(50, n_columns, "u1")
+    X[-50:] = gpu.put(last)
+    moments, last = gpu.moments([Block(X)], "float64"), last.astype("f8")
+    assert_allclose(moments.spread.get(), last.T @ last - np.outer(last.sum(0), last.sum(0)) / len(X), rtol=1e-9)
+    out = gpu.xp.empty((len(X), 1), "f4")
+    assert gpu.project(X, Affine(np.zeros(n_columns, "f4"), np.ones((n_columns, 1), "f4"), np.zeros(1, "f4")), out)
+    assert_array_equal(out[-51:, 0].get(), [0, *last.sum(axis=1)])
+
+
+@pytest.mark.parametrize("n_columns", [8, 72])
+def test_many_pieces_in_flight_both_ways(gpu, n_columns):
+    X, small = make_rows(2**21 // n_columns, n_columns), open_backend(gpu.name, 2**23)
+    check_moments(small.moments([Block(X)], "float64"), X, "float64")
+    out, reverse = np.empty_like(X), np.eye(n_columns, dtype="f4")[::-1]
+    assert small.project(X, Affine(np.zeros(n_columns, "f4"), reverse, np.zeros(n_columns, "f4")), out)
+    assert_array_equal(out, X[:, ::-1])
 
 
 @pytest.mark.parametrize("scale", [1e-41, 1e-25, 1e25])

@@ -11,6 +11,7 @@ from tests.cuda.stand_in.raw_kernel import cached_file
 from tests.cuda.tools import unavailable
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
+ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
 NO_LOCAL_MEMORY = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 
 
@@ -27,7 +28,7 @@ def nvrtc():
 
 def compile_kernel(nvrtc, source, options):
     """The compiler's log, then the PTX."""
-    options = [*options, "-ftz=true", "--ptxas-options=-v"]  # CuPy adds the first
+    options = [*options, *ADDED_BY_CUPY, "--ptxas-options=-v"]
 
     def make(path):
         program = nvrtc.createProgram(source, "kernel.cu", (), ())

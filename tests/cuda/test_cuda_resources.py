@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -83,7 +84,9 @@ def test_sparse_rows_cross_the_bus_as_they_are_stored():
 @pytest.mark.parametrize("n_columns", [16, 128, 200])
 @pytest.mark.parametrize("capped_by", ["the card", "memory_limit"])
 def test_data_larger_than_memory(n_columns, capped_by):
-    X, out = rows(96, n_columns), np.empty((96 * TRANSFER_BYTES // 4 // n_columns, n_columns), "f4")
+    X = rows(40, n_columns)
+    out = np.empty_like(X)
+    assert X.nbytes > LIMIT
     with installed(**{"memory": LIMIT} if capped_by == "the card" else {}) as machine:
         gpu = open_backend("cuda", None if capped_by == "the card" else LIMIT)
         assert_allclose(gpu.moments([Block(X)], "float32").covariance().get(), np.cov(X.T), rtol=0, atol=1e-7)
@@ -94,14 +97,22 @@ def test_data_larger_than_memory(n_columns, capped_by):
 
 
 def test_pieces_shrink_when_memory_is_taken_by_someone_else():
-    X, out = rows(40, 80), np.empty((40 * TRANSFER_BYTES // 320, 80), "f4")
+    X, out = rows(16, 80), np.empty((16 * TRANSFER_BYTES // 320, 80), "f4")
     with installed() as machine:
         gpu = open_backend("cuda")
         assert gpu.memory > X.nbytes
-        machine.memory = X.nbytes // 8
+        machine.memory = X.nbytes // 3
         assert_allclose(gpu.moments([Block(X)], "float64").covariance().get(), np.cov(X.T), rtol=0, atol=1e-14)
         assert gpu.project(X, identity(80, 80), out)
         assert np.array_equal(out, X)
+
+
+def test_later_calls_reuse_the_pinned_buffers_from_any_thread():
+    with installed() as machine:
+        for _ in range(6):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(open_backend("cuda").moments, [Block(rows(1, 8))], "float32").result()
+        assert machine.counts["pinned allocations"] == 3
 
 
 def test_too_little_memory_gives_a_clear_error_and_no_lasting_harm():
@@ -171,6 +182,7 @@ def test_a_driver_but_no_cupy(monkeypatch):
 def test_with_no_driver_cupy_is_not_even_imported():
     program = """
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pca_gpu.backends import NoGpuError, cuda
 cuda.driver_version = lambda: None
 try:

@@ -1,6 +1,5 @@
 """The `Backend` for one NVIDIA GPU. It computes on CuPy's current stream."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,10 +11,9 @@ from scipy.sparse import issparse
 
 from pca_gpu.arrays import Array, Floats, Matrix, on_device
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, State
-from pca_gpu.backends.cuda import eigen, gram, launches, projection
+from pca_gpu.backends.cuda import eigen, gram, launches, projection, transfers
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece
-from pca_gpu.backends.cuda.transfers import Transfers
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
 from pca_gpu.backends.shifts import ShiftedSums, assemble, choose_shift
 from pca_gpu.blocks import Block
@@ -26,15 +24,6 @@ TRANSFER_BYTES = 32 << 20
 BLOCK_BYTES = 128 << 20
 PANEL_BYTES = 512 << 20
 SMALL_BYTES = 1 << 20  # CuPy's own copy does for these
-
-
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.transfers: dict[int, Transfers] = {}  # by GPU
-        self.active: set[int] = set()
-
-
-_thread = _ThreadState()
 
 
 class CudaBackend(Backend):
@@ -65,26 +54,14 @@ class CudaBackend(Backend):
     @contextmanager
     def active(self) -> Iterator[None]:
         """Make this GPU current. Leaving the outermost context waits for it, so any stream may read the results."""
-        index = self.card.index
-        outermost = index not in _thread.active
-        with cupy.cuda.Device(index):
-            if index not in _thread.transfers:
-                _thread.transfers[index] = Transfers()
-            finished = False
-            try:
-                _thread.active.add(index)
+        try:
+            with cupy.cuda.Device(self.card.index), transfers.borrowed(self.card.index):
                 yield
-                finished = True
-            except cupy.cuda.memory.OutOfMemoryError as error:
-                raise MemoryError(
-                    f"{self.description} ran out of memory. Free some of it, pass a smaller memory_limit so that "
-                    f'the work is planned within what is free, or pass device="cpu". ({error})'
-                ) from error
-            finally:
-                if outermost:
-                    _thread.active.discard(index)
-                if outermost or not finished:
-                    _thread.transfers[index].settle()
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise MemoryError(
+                f"{self.description} ran out of memory. Free some of it, pass a smaller memory_limit so that the work "
+                f'is planned within what is free, or pass device="cpu". ({error})'
+            ) from error
 
     def put(self, values: Matrix) -> Matrix:
         if issparse(values) or on_device(values):
@@ -172,7 +149,7 @@ class CudaBackend(Backend):
             return eigen.eigh(matrix, self.memory, self.put)
 
     def _feeder(self) -> Feeder:
-        return Feeder(self.card, _thread.transfers[self.card.index], self._share(32, TRANSFER_BYTES), self.panel_bytes)
+        return Feeder(self.card, transfers.current(self.card.index), self._share(32, TRANSFER_BYTES), self.panel_bytes)
 
     def _share(self, divisor: int, most: int) -> int:
         """A part of the memory. As a power of two it seldom moves with what is free, nor do the results' last bits."""

@@ -30,6 +30,7 @@ class Feeder:
     transfers: Transfers
     transfer_bytes: int  # the most to copy at a time
     scratch_bytes: int  # the most to allocate for the work on one piece
+    _most_rows: int = 2**62  # lowered when memory runs out
 
     def feed(
         self, block: Block, work: Callable[[Piece], None], scratch_per_row: int, download_per_row: int = 0
@@ -48,8 +49,9 @@ class Feeder:
         transfer_per_row = max(_upload_per_row(block), download_per_row)
         first = 0
         while first < len(block):
-            most = min(self.scratch_bytes // max(scratch_per_row, 1), self._transfer_rows(transfer_per_row, block))
             left = len(block) - first
+            budgets = (self.scratch_bytes, scratch_per_row), (self.transfer_bytes, transfer_per_row)
+            most = min(left, self._most_rows, *(n_bytes // per_row for n_bytes, per_row in budgets if per_row))
             n_rows = launches.ceil_div(left, launches.ceil_div(left, max(most, 1)))
             try:
                 with self._piece(block, slice(first, first + n_rows)) as piece:
@@ -60,10 +62,7 @@ class Feeder:
                     raise
                 self.transfers.finish_downloads()
                 self.transfers.settle()
-                self.scratch_bytes = n_rows // 2 * max(scratch_per_row, 1)
-
-    def _transfer_rows(self, bytes_per_row: int, block: Block) -> int:
-        return self.transfer_bytes // bytes_per_row if bytes_per_row else len(block)
+                self._most_rows = n_rows // 2
 
     @contextmanager
     def _piece(self, block: Block, rows: slice) -> Iterator[Piece]:

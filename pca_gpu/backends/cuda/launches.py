@@ -56,7 +56,8 @@ def narrow_gram(card: Card, values: Array, shift: Array, real: np.dtype) -> Arra
     n_groups = NARROW_THREADS // (n_tiles * (n_tiles + 1) // 2)
     chunk_rows = NARROW_THREADS // ceil_div(n_columns, pack) * NARROW_DEPTH
     wave = 2 * card.n_processors
-    n_blocks = min(ceil_div(n_rows, chunk_rows), ceil_div(n_rows, n_groups * FLOAT32_TERMS * wave) * wave)
+    least_rows = max(chunk_rows, 2 * n_columns)  # with fewer, a block's slab would outweigh its input
+    n_blocks = min(ceil_div(n_rows, least_rows), ceil_div(n_rows, n_groups * FLOAT32_TERMS * wave) * wave)
     aligned = values.data.ptr % (pack * values.itemsize) == 0 and row_step % pack == 0
     packed = aligned and column_step == 1 and n_columns % pack == 0
     layout = (row_step, column_step, np.int32(is_column_major(values)), np.int32(packed))

@@ -5,7 +5,8 @@ reuse of a buffer. The host waits only when it is a whole ring ahead of the copi
 """
 
 import os
-from collections import deque
+import threading
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -42,7 +43,7 @@ class Slot:
 
 
 class Transfers:
-    """The rings of one thread on one GPU. Pinned buffers are slow to make, so they are kept from call to call."""
+    """The rings and streams for one GPU, to be used by one thread at a time."""
 
     def __init__(self) -> None:
         self._up, self._down = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
@@ -98,14 +99,16 @@ class Transfers:
             self._deliver(self._next(self._downloads))
 
     def settle(self) -> None:
-        """Wait for the GPU, then let go of its memory, of undelivered results and of the copying threads."""
-        if self._copiers is not None:
-            self._copiers.shutdown()
-            self._copiers = None
+        """Drop undelivered results, end the copying threads, wait for the GPU, and let go of its memory."""
+        for slot in self._downloads:
+            slot.destination = None
+        copiers, self._copiers = self._copiers, None
+        if copiers is not None:
+            copiers.shutdown()
         for stream in (cupy.cuda.get_current_stream(), self._up, self._down):
             stream.synchronize()
         for slot in (*self._uploads, *self._downloads):
-            slot.on_device = slot.destination = None
+            slot.on_device = None
 
     @staticmethod
     def _next(ring: deque[Slot]) -> Slot:
@@ -129,3 +132,40 @@ class Transfers:
         axis = 0 if len(target) >= n_parts else -1
         self._copiers = self._copiers or ThreadPoolExecutor(COPY_THREADS, "pca_gpu-copy")
         list(self._copiers.map(np.copyto, np.array_split(target, n_parts, axis), np.array_split(source, n_parts, axis)))
+
+
+class _Loans(threading.local):
+    def __init__(self) -> None:
+        self.by_gpu: dict[int, Transfers] = {}
+
+
+_loans = _Loans()
+_idle: defaultdict[int, list[Transfers]] = defaultdict(list)  # pinned buffers are slow to make, so they are kept
+
+
+def current(gpu: int) -> Transfers:
+    """What this thread has `borrowed`."""
+    return _loans.by_gpu[gpu]
+
+
+@contextmanager
+def borrowed(gpu: int) -> Iterator[None]:
+    """Lend this thread rings for the current GPU, unless it has some. They settle when returned, or on any error."""
+    if gpu in _loans.by_gpu:
+        try:
+            yield
+        except BaseException:
+            current(gpu).settle()
+            raise
+        return
+    try:
+        transfers = _idle[gpu].pop()
+    except IndexError:
+        transfers = Transfers()
+    try:
+        _loans.by_gpu[gpu] = transfers
+        yield
+    finally:
+        del _loans.by_gpu[gpu]
+        transfers.settle()
+        _idle[gpu].append(transfers)

@@ -260,16 +260,18 @@ class spmatrix:
         self._host = arg1.asformat(self.format, copy=True)
         self.shape, self.dtype, self.nnz = arg1.shape, arg1.dtype, arg1.nnz
 
+
+class _Compressed(spmatrix):
     def get(self):
         get_current_stream().synchronize()
         return self._host.copy()
 
 
-class csr_matrix(spmatrix):
+class csr_matrix(_Compressed):
     format = "csr"
 
 
-class csc_matrix(spmatrix):
+class csc_matrix(_Compressed):
     format = "csc"
 
 
