@@ -36,7 +36,7 @@ def live_columns(model: Model) -> np.ndarray:
 
 def is_complete(model: Model) -> bool:
     """Whether the components span all those columns, so that no residual is left in them."""
-    return rank(model) >= np.count_nonzero(live_columns(model))
+    return rank(model) >= int(live_columns(model).sum())
 
 
 def _subspace(model: Model, dtype: np.dtype, resolution: float | None) -> Subspace:

@@ -29,7 +29,7 @@ def need_components(n_kept: int, n_needed: int) -> None:
         raise ValueError(f"This plot needs n_components={n_needed} or more, but the PCA kept {n_kept}.")
 
 
-def plain(name: object, most: int = 28) -> str:
+def plain(name: object, most: int = 24) -> str:
     """One short line. A long name keeps both ends, since such names tend to differ at one of them."""
     text = str(name)
     if len(text) > most:
@@ -42,10 +42,16 @@ def spread_out(count: int, most: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int))
 
 
+def strongest(loadings: np.ndarray, most: int) -> np.ndarray:
+    """Row numbers: each column in turn picks its largest entry that is still free."""
+    ranked = np.argsort(-np.abs(loadings), axis=0, kind="stable")[:most]
+    return np.array(list(dict.fromkeys(ranked.ravel()))[:most], int)
+
+
 def name_ticks(axis: Any, names: Sequence[str], **style: Any) -> None:
     """Label cells 0, 1, ... with all the names, or with some if they would overlap."""
     places = spread_out(len(names), len(names) if len(names) <= MOST_NAMES else MOST_NAMES // 2)
-    size = 9 if len(names) <= 16 else 7
+    size = 9 if len(names) <= 8 else 8 if len(names) <= 20 else 7
     axis.set_ticks(places, [plain(names[place]) for place in places], fontsize=size, **VERBATIM, **style)
     axis.set_tick_params(length=0 if len(places) == len(names) else 2)
 

@@ -19,6 +19,7 @@ from pca_gpu.plots.canvas import (
     name_ticks,
     need_components,
     spread_out,
+    strongest,
 )
 
 MOST_CELLS_ACROSS = 300
@@ -64,8 +65,7 @@ def loadings(
     matrix, labels = tables.loadings(pca._model, kind, slice(max_components)), pca._schema.labels
     shown = np.arange(len(labels))
     if len(labels) > max_features:
-        ranked = np.argsort(-np.abs(matrix), axis=0, kind="stable")[:max_features]
-        shown = np.array(list(dict.fromkeys(ranked.ravel()))[:max_features])
+        shown = strongest(matrix, max_features)
         shown = shown[np.argsort(np.abs(matrix[shown]).argmax(axis=1), kind="stable")]
     ax = axes_for(ax, (6.4, 2.4 + 0.11 * min(len(shown), MOST_NAMES)))
     limit = 1 if kind == "correlations" else None

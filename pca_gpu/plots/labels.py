@@ -11,11 +11,24 @@ from matplotlib.colors import Normalize, to_rgb, to_rgba_array
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.lines import Line2D
 
-from pca_gpu.arrays import Floats
+from pca_gpu.arrays import Floats, to_host
 from pca_gpu.plots.canvas import GREY, PALETTE, VERBATIM, add_colorbar, plain
 
 MOST_LEVELS = 10_000
 OTHER, MISSING = -1, -2
+
+
+def as_series(labels: Any) -> pl.Series:
+    """One label for each row, from a list, an array or any library's series."""
+    if isinstance(labels, pl.Series):
+        return labels
+    name, values = str(getattr(labels, "name", None) or ""), np.asarray(to_host(labels))
+    if values.ndim != 1:
+        raise ValueError(f"color takes a column's name or one label for each row, not shape {values.shape}.")
+    if values.dtype != object:
+        return pl.Series(name, values)
+    gaps = labels.isna() if hasattr(labels, "isna") else [value is None or value != value for value in values]
+    return pl.Series(name, [None if gap else str(value) for value, gap in zip(values, gaps, strict=True)], pl.String)
 
 
 @dataclass

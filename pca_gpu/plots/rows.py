@@ -1,6 +1,7 @@
 """Pictures of rows: scores, the biplot and the outlier map."""
 
 from collections.abc import Sequence
+from math import floor, log10
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from matplotlib.axes import Axes
 
 from pca_gpu.arrays import Floats
 from pca_gpu.estimator import PCA
-from pca_gpu.plots.canvas import INK, RED, VERBATIM, add_note, axes_for, need_components, plain
+from pca_gpu.plots.canvas import INK, RED, VERBATIM, add_note, axes_for, need_components, plain, strongest
 from pca_gpu.plots.points import MOST_POINTS, draw_rows, view_of
 from pca_gpu.plots.survey import Survey
 
@@ -59,7 +60,7 @@ def draw_biplot(survey: Survey, ax: Axes | None, max_features: int = 10) -> Axes
     pca, chosen = survey.pca, np.subtract(survey.components, 1)
     ax = draw_scores(survey, ax, wash=0.5 if len(survey.sample["row"]) <= MOST_POINTS else 0)
     tips = pca.components_[chosen].T * np.sqrt(pca.explained_variance_[chosen])
-    shown = np.argsort(-np.hypot(*tips.T), kind="stable")[:max_features]
+    shown = strongest(tips, max_features)
     shown = shown[tips[shown].any(axis=1)]
     if not len(shown):
         return ax
@@ -70,7 +71,7 @@ def draw_biplot(survey: Survey, ax: Axes | None, max_features: int = 10) -> Axes
         tips = tips[shown] * (0.42 * np.diff(view)[:, 0] / np.abs(tips[shown]).max(axis=0)).min()
     reach = np.array([np.minimum(tips.min(axis=0), 0), np.maximum(tips.max(axis=0), 0)]).T
     view = np.array([np.minimum(view[:, 0], 1.1 * reach[:, 0]), np.maximum(view[:, 1], 1.1 * reach[:, 1])]).T
-    (width, height), names = np.diff(view)[:, 0], [plain(pca._schema.labels[column], 24) for column in shown]
+    (width, height), names = np.diff(view)[:, 0], [plain(pca._schema.labels[column]) for column in shown]
     for side, sign in enumerate((-1, 1)):
         members = np.flatnonzero((tips[:, 0] >= 0) == side)
         members = members[np.argsort(tips[members, 1], kind="stable")]
@@ -112,11 +113,9 @@ def draw_outliers(survey: Survey, ax: Axes | None) -> Axes:
         if 0 < limit < np.inf:
             line(limit, color=RED, linestyle="--", linewidth=1)
 
-    dense = len(sample["row"]) > MOST_POINTS
-    quiet = ~(sample["t2_alarm"] | sample["spe_alarm"]) | (
-        dense or survey.n_t2_alarms + survey.n_spe_alarms > len(extremes["row"])
-    )
-    draw_rows(ax, sample[across][quiet], sample[up][quiet])
+    dense, alarms = len(sample["row"]) > MOST_POINTS, sample["t2_alarm"] | sample["spe_alarm"]
+    rest = dense | ~(alarms & np.isin(sample["row"], extremes["row"]))
+    draw_rows(ax, sample[across][rest], sample[up][rest])
     loud = np.flatnonzero(extremes["t2_alarm"] | extremes["spe_alarm"])[: 50 if dense else None]
     ax.scatter(extremes[across][loud], extremes[up][loud], 14, color=RED, linewidths=0, clip_on=False, zorder=3)
     _number_rows(ax, np.column_stack([extremes[across], extremes[up]])[loud[:8]], extremes["row"][loud[:8]])
@@ -126,8 +125,8 @@ def draw_outliers(survey: Survey, ax: Axes | None) -> Axes:
 
 def _set_distance_scale(ax: Axes, letter: str, values: Floats, limit: float) -> None:
     """A square root up to the limit, which makes squares distances, and a logarithm beyond, which holds any outlier."""
-    largest = values.max(where=np.isfinite(values), initial=0)
-    unit = limit if 0 < limit < np.inf else largest or 1
+    values = values[np.isfinite(values)]
+    unit = limit if 0 < limit < np.inf else values.max(initial=0) or 1
 
     def forward(value: Any) -> Any:
         return np.sign(value) * np.arcsinh(np.sqrt(np.abs(value) / unit))
@@ -135,11 +134,16 @@ def _set_distance_scale(ax: Axes, letter: str, values: Floats, limit: float) -> 
     def inverse(place: Any) -> Any:
         return np.sign(place) * unit * np.sinh(place) ** 2
 
-    end = 1.08 * forward(max(largest, unit))
-    ticks = sorted({float(f"{tick:.0e}") for tick in inverse(np.linspace(0, end, 7))})
+    low, high = forward(values.min(initial=unit)), forward(values.max(initial=unit))
+    margin = 0.08 * (high - low or high)
+    marks = inverse(np.linspace(low - margin if low > 0.3 * high else 0, high + margin, 7))
+    # As few digits as keep the ticks about evenly spaced.
+    ticks = np.unique(
+        [round(mark, -floor(log10(min(mark, gap) or 1))) for mark, gap in zip(marks, np.gradient(marks), strict=True)]
+    )
     getattr(ax, f"set_{letter}scale")("function", functions=(forward, inverse))
-    getattr(ax, f"set_{letter}ticks")(ticks, [f"{tick:g}" for tick in ticks])
-    ax.set(**{f"{letter}lim": (0, inverse(end))})
+    getattr(ax, f"set_{letter}ticks")(ticks, [f"{tick:,g}" for tick in ticks])
+    ax.set(**{f"{letter}lim": marks[[0, -1]]})
 
 
 def _number_rows(ax: Axes, points: Floats, rows: np.ndarray) -> None:

@@ -12,7 +12,7 @@ from pca_gpu.blocks import Block
 from pca_gpu.diagnostics import measured_blocks, monitor_for
 from pca_gpu.diagnostics.subspace import rank
 from pca_gpu.estimator import PCA
-from pca_gpu.plots.labels import Labels
+from pca_gpu.plots.labels import Labels, as_series
 from pca_gpu.sources.base import Source
 
 SAMPLE_ROWS = 500_000
@@ -21,6 +21,7 @@ BLOCK_BYTES = 32 << 20
 N_EXTREMES = 2000
 N_FARTHEST = 20
 N_OUTLIERS = 20
+MOVED_EXCESS = 1000
 
 Columns = dict[str, np.ndarray]
 
@@ -75,9 +76,9 @@ class Survey:
     def _add(self, block: Block, scores: Array, measures: Columns) -> None:
         complete = ~np.isnan(measures["t2"])
         self.n_rows += len(block)
-        self.n_incomplete += len(block) - np.count_nonzero(complete)
-        self.n_t2_alarms += np.count_nonzero(measures["t2_alarm"] & complete)
-        self.n_spe_alarms += np.count_nonzero(measures["spe_alarm"] & complete)
+        self.n_incomplete += len(block) - int(np.count_nonzero(complete))
+        self.n_t2_alarms += int(np.count_nonzero(measures["t2_alarm"] & complete))
+        self.n_spe_alarms += int(np.count_nonzero(measures["spe_alarm"] & complete))
 
         weights = self.pca.explained_variance_ if self.pca.whiten else np.ones(scores.shape[1])
         squares = np.einsum("ij,ij,j->i", scores, scores, weights) + measures["spe"]
@@ -89,7 +90,7 @@ class Survey:
             axes = {axis: scores[rows, number - 1] for axis, number in zip("xy", self.components, strict=False)}
             return {"row": block.start + rows, **axes, **_rows_of(measures, rows)}
 
-        severity = np.where(complete, self._severity(measures), -1)
+        severity = np.where(complete, np.fmax(*self.excess(measures)), -1)
         worst = _largest(severity, N_EXTREMES)
         worst = worst[complete[worst]]
         self.extremes = _joined([self.extremes, taken(worst) | {"severity": severity[worst]}])
@@ -103,14 +104,13 @@ class Survey:
         if sum(len(part["row"]) for part in self._parts) > 1.5 * SAMPLE_ROWS or len(self._parts) > 1000:
             self._parts = [self._thinned()]
 
-    def _severity(self, measures: Columns) -> Floats:
-        """How many times over a limit each row is. A constant column that has moved outranks any ordinary row."""
+    def excess(self, measures: Columns) -> tuple[Floats, Floats]:
+        """T² and SPE as multiples of their limits. A constant column that has moved outranks any ordinary row."""
         limits, spe = self.monitor.limits, measures["spe"]
         t2_unit = limits.t2 if limits.t2 < np.inf else max(1, rank(self.monitor.model))
-        severity = np.fmax(measures["t2"] / t2_unit, spe / (limits.spe or np.inf))
-        moved = measures["spe_alarm"] & ((spe <= limits.spe) | (limits.spe == 0))
-        severity[moved] += 1000
-        return severity
+        with np.errstate(invalid="ignore"):
+            spe_excess = spe / (limits.spe or np.inf)
+        return measures["t2"] / t2_unit, np.where(measures["spe_alarm"] & ~(spe_excess > 1), MOVED_EXCESS, spe_excess)
 
     def _add_outliers(self, block: Block, rows: np.ndarray, severity: Floats, measures: Columns) -> None:
         least = self.outliers[-1].severity if len(self.outliers) == N_OUTLIERS else -1
@@ -171,16 +171,7 @@ def _checked_color(color: Any, source: Source) -> Any:
     if color is None:
         return None
     if not isinstance(color, str):
-        labels = to_host(color)
-        if not isinstance(labels, pl.Series):
-            values = np.asarray(labels)
-            if values.ndim != 1:
-                raise ValueError(f"color takes a column's name or one label for each row, not shape {values.shape}.")
-            if values.dtype == object:  # pandas marks a gap in text with NaN or NA
-                gaps = labels.isna() if hasattr(labels, "isna") else [v is None or v != v for v in values]
-                values = [None if gap else str(value) for value, gap in zip(values, gaps, strict=True)]  # type: ignore[assignment]
-            labels = pl.Series(str(getattr(color, "name", None) or ""), values)
-        return labels
+        return as_series(color)
     if color in source.unused_columns:
         return color
     if color in (source.feature_names or ()):

@@ -32,7 +32,8 @@ def scree(pca: PCA, ax: Axes | None = None, *, threshold: float | None = None) -
     threshold = pca.min_eigenvalue if threshold is None else threshold
     level = model.total_variance / len(model.mean) if threshold is None else threshold
     label = f"{'mean eigenvalue' if threshold is None else 'threshold'} {level:.3g}"
-    ax.axhline(level, color=RED, linestyle="--", linewidth=1, label=label)
+    bars = ax.get_legend_handles_labels()[0]
+    line = ax.axhline(level, color=RED, linestyle="--", linewidth=1, label=label)
     ax.set(xlabel="Component", ylabel="Eigenvalue", xlim=(0.3, len(values) + 0.7))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
@@ -45,7 +46,7 @@ def scree(pca: PCA, ax: Axes | None = None, *, threshold: float | None = None) -
     right.yaxis.set_major_formatter(PercentFormatter(1))
     right.spines["top"].set_visible(False)
 
-    handles = [*ax.get_legend_handles_labels()[0], *right.get_legend_handles_labels()[0]]
+    handles = [*bars, line, *right.get_legend_handles_labels()[0]]
     place = "upper right" if len(values) and cumulative[-1] < 0.65 else "center right"
     right.legend(handles=handles, loc=place, fontsize=8, edgecolor="none")  # type: ignore[call-overload]
     if len(values) < len(model.mean):

@@ -33,7 +33,7 @@ def write_report(pca: PCA, X: Any, out: StrPath, *, color: str | None = None, ti
     """
     source = pca._rows(X)
     with replacing(out, [*source.paths, *named_paths(X)]) as temporary:
-        survey = Survey(pca, source, color=color, ids=_id_columns(source))
+        survey = Survey(pca, source, color=color, ids=_id_columns(source, color))
         parts = [
             sections.headline(pca),
             sections.what_was_read(survey, source),
@@ -46,8 +46,8 @@ def write_report(pca: PCA, X: Any, out: StrPath, *, color: str | None = None, ti
         temporary.write_text(document(title or "Principal component analysis", parts), "utf-8", "xmlcharrefreplace")
 
 
-def _id_columns(source: Source) -> list[str]:
-    """Those whose names say so. Any other column may be private, and a report is made to be passed on."""
-    return [name for name in source.unused_columns if is_identifier(name) and not _CLASSES.fullmatch(name.strip())][
-        :MOST_IDS
-    ]
+def _id_columns(source: Source, color: str | None) -> list[str]:
+    """Those whose names say so, or else the table's first. Any other may be private, and reports are passed on."""
+    others = [name for name in source.unused_columns if name != color and not _CLASSES.fullmatch(name.strip())]
+    first = getattr(getattr(source, "parts", [source])[0], "names", ())[:1]
+    return [name for name in others if is_identifier(name)][:MOST_IDS] or [name for name in first if name in others]

@@ -104,8 +104,8 @@ def outliers(survey: Survey) -> Html:
         tag("p", "A high T² is an extreme case of the usual pattern. A high SPE is a row that breaks the pattern."),
         tag(
             "p",
-            f"Of new Gaussian rows, {survey.monitor.alpha:.0%} would pass each limit. "
-            "Skewed or heavy-tailed data passes them more often.",
+            f"Of new Gaussian rows, {survey.monitor.alpha:.0%} would exceed each limit. "
+            "Skewed or heavy-tailed data exceeds them more often.",
         ),
     )
     caption = "Rows over a dashed line raise an alarm. The numbers are row numbers."
@@ -120,23 +120,31 @@ def outliers(survey: Survey) -> Html:
 
 
 def _outlier_line(survey: Survey, outlier: Outlier) -> list[object]:
-    measures, limits = outlier.measures, survey.monitor.limits
-    t2, spe = contributions(survey.monitor, outlier.values, survey.pca.missing)
-    by_t2 = measures["t2"] / limits.t2 >= outlier.severity * (1 - 1e-9) or not spe.any() or limits.spe == np.inf
-    parts = (t2 if by_t2 and not (measures["spe_alarm"] and limits.spe == np.inf) else spe)[0]
-    with np.errstate(invalid="ignore"):
-        shares = np.nan_to_num(parts / parts.sum())
-    labels, leading = survey.pca._schema.labels, np.argsort(-shares, kind="stable")[:3]
-    causes = [f"{plain(labels[column], 40)} ({shares[column]:.0%})" for column in leading if shares[column] >= 0.005]
+    measures = outlier.measures
     numbers = [
         tag("strong" if measures[f"{name}_alarm"] else "span", f"{measures[name]:.4g}") for name in ("t2", "spe")
     ]
     ids = ["" if value is None else plain(value, 80) for value in outlier.ids]
-    return [outlier.row, *ids, *numbers, ", ".join(causes) or "many features"]
+    return [outlier.row, *ids, *numbers, ", ".join(_causes(survey, outlier)) or "no single feature"]
+
+
+@np.errstate(all="ignore")
+def _causes(survey: Survey, outlier: Outlier) -> list[str]:
+    """Constant columns that moved, or else the features with the largest part in the measure that is further out."""
+    labels, subspace = survey.pca._schema.labels, survey.monitor.subspace()
+    moved = subspace.constant[np.abs(outlier.values[0] - subspace.mean)[subspace.constant] > subspace.tolerance]
+    if len(moved):
+        return [f"{_listing([labels[column] for column in moved], 3)}, constant in the fit"]
+    worse = int(np.argmax(survey.excess(outlier.measures)))
+    parts = contributions(survey.monitor, outlier.values, survey.pca.missing)[worse][0]
+    shares = parts / parts.sum()
+    leading = np.argsort(-shares, kind="stable")[:3]
+    return [f"{plain(labels[column], 40)} ({shares[column]:.0%})" for column in leading if shares[column] >= 0.03]
 
 
 def footer(survey: Survey) -> Html:
-    shown = ["file and column names", "statistics of the columns", "the plotted positions of rows"]
+    shown = ["file and column names", "statistics of the columns", "the plotted rows' positions"]
+    shown += ["the outliers' measures"]
     shown += [f"colours and a key for {plain(survey.labels.name, 40)!r}"] if survey.labels else []
     shown += [f"{_listing(survey.ids)} for the rows listed"] if survey.ids else []
     return tag("footer", f"Made by pca_gpu {__version__}. Of the data, this page holds only: {'; '.join(shown)}.")
