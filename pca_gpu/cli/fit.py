@@ -1,6 +1,7 @@
 """pca-gpu fit"""
 
 from contextlib import nullcontext, suppress
+from copy import copy
 from enum import StrEnum
 from pathlib import Path
 from time import perf_counter
@@ -78,6 +79,7 @@ def fit(
         raise BadParameter("it is the type of the scores, so give --scores too.", param_hint="--dtype")
 
     from pca_gpu import PCA
+    from pca_gpu.model_file import save
     from pca_gpu.remarks import dominant_column
 
     pca = PCA(
@@ -111,8 +113,7 @@ def fit(
     written: list[list[Path]] = []
     if output is not None:
         # A bar is this run's choice, not the model's.
-        pca.set_params(progress=False).save(output)
-        pca.set_params(progress=shared.wants_progress())
+        save(copy(pca).set_params(progress=False), output, na_values=inputs.missing_words)
         written.append([Path(output)])
     if scores is not None:
         written.append(pca.transform_to(source, scores, dtype=dtype))

@@ -3,7 +3,7 @@
 import csv
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any
@@ -36,14 +36,18 @@ class Inputs:
     encoding: Annotated[str | None, Option(metavar="NAME", help="Of a text file. By default, UTF-8.")] = None
     skip_rows: Annotated[int, Option(metavar="N", min=0, help="Lines to skip at the top.", show_default=False)] = 0
 
-    def open(self, color: str | None = None) -> "Source":
+    @property
+    def missing_words(self) -> list[str]:
+        return [word for given in self.na_values or [] for word in self._words(given)]
+
+    def open(self, color: str | None = None, more_na_values: Sequence[str] = ()) -> "Source":
         """The data, without the column `color` among its features."""
         from pca_gpu.sources.reading import read
 
         options: dict[str, Any] = vars(self) | {
             "columns": None if self.columns is None else _names(self.columns),
             "exclude": [*_names(self.exclude or []), *([] if color is None else [color])],
-            "na_values": [word for given in self.na_values or [] for word in self._words(given)],
+            "na_values": [*self.missing_words, *more_na_values],
         }
         try:
             return read(options.pop("paths"), **options)

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from pca_gpu.atomic import StrPath, check_output
 from pca_gpu.cli.inputs import Inputs
+from pca_gpu.cli.terminal import say
 
 if TYPE_CHECKING:
     from pca_gpu import PCA
@@ -53,19 +54,25 @@ def prepared(
     memory_limit: str | None,
     missing: Missing | None,
     color: str | None = None,
-    **outputs: str,
+    reads_scores: bool = False,
+    table: str | None = None,
+    report: str | None = None,
 ) -> tuple["PCA", "Source"]:
     """A saved model and its input, once the outputs are known to be good."""
-    from pca_gpu.model_file import load
+    from pca_gpu.model_file import load_with_na_values
 
     given = [model, *inputs.paths]
-    check_outputs(given, None, **outputs)
-    pca = load(model)
+    check_outputs(given, table=table, report=report)
+    pca, na_values = load_with_na_values(model)
     # Where and how to run is this machine's choice, not that of the one that fitted the model.
     pca.set_params(device=device, memory_limit=memory_limit, progress=wants_progress())
     pca.set_params(missing=str(missing or pca.missing))._options()
-    source = inputs.open(color)
-    check_outputs(given, source, **outputs)
+    na_values = () if reads_scores else na_values
+    source = inputs.open(color, na_values)
+    check_outputs(given, source, table=table, report=report)
+    marks = [f"As in the fit, these mark a missing value: {', '.join(na_values)}"] if na_values else []
+    for note in (*source.notes, *marks):
+        say(note)
     return pca, source
 
 

@@ -10,6 +10,7 @@ _SPELLINGS = {
     r"`\w+` \((--[\w-]+)\)": r"\1",
     r"`(columns|exclude|dataset|header|separator|decimal|encoding)`": r"--\1",
     r"\b(missing|device)=['\"]([\w:]+)['\"]": r"--\1 \2",
+    r" \(--missing on the command line\)": "",
     r"\bsvd_solver=['\"](\w+)['\"]": r"--solver \1",
     r"\bstandardize=True( \(--standardize\))?": "--standardize",
     r"The '(device|missing)' parameter of PCA": r"--\1",

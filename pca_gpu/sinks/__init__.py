@@ -1,13 +1,10 @@
 """Results as files, one format a module. Each has `write(path, blocks, layout)`, which streams."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-
-from pca_gpu.blocks import Block
-from pca_gpu.sinks.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -17,7 +14,7 @@ class Format:
     is_table: bool = True  # whether it has room for other columns beside the results
 
     @property
-    def write(self) -> Callable[[Path, Iterable[Block], Layout], None]:
+    def write(self) -> Callable[..., None]:
         return partial(import_module(f"pca_gpu.sinks.{self.module}").write, **self.options)
 
 

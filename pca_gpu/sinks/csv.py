@@ -12,22 +12,18 @@ import polars as pl
 from pca_gpu.blocks import Block
 from pca_gpu.sinks.layout import Layout
 
-PIECE_CELLS = 2**21
-
 
 def write(path: Path, blocks: Iterable[Block], layout: Layout, separator: str, compressed: bool = False) -> None:
-    layout, is_first = replace(layout, vector_column=None), True
     file: Any
     # Digits hardly shrink further at gzip's slow levels.
     with path.open("wb") as raw, gzip.GzipFile("", "wb", 1, raw, mtime=0) if compressed else nullcontext(raw) as file:
-        for block in blocks:
-            _check_flat(block.carried)
-            for piece in block.pieces(max(1, PIECE_CELLS // len(layout.names))) if len(block) else [block]:
-                layout.frame(piece).write_csv(file, separator=separator, include_header=is_first)
-                is_first = False
+        for index, frame in enumerate(replace(layout, vector_column=None).frames(blocks)):
+            if index == 0:
+                _check_flat(frame)
+            frame.write_csv(file, separator=separator, include_header=index == 0)
 
 
-def _check_flat(carried: pl.DataFrame | None) -> None:
-    for name, dtype in carried.schema.items() if carried is not None else ():
+def _check_flat(frame: pl.DataFrame) -> None:
+    for name, dtype in frame.schema.items():
         if dtype.is_nested() or dtype in (pl.Binary, pl.Duration, pl.Object):
             raise ValueError(f"Column {name!r} holds {dtype}, which a text file cannot carry. Write .parquet or .npy.")

@@ -12,6 +12,11 @@ from pca_gpu.blocks import Block
 from pca_gpu.sources.read_options import listing, option
 
 DTYPES = ("float16", "float32", "float64")
+FRAME_BYTES = 8 << 20
+
+
+def score_names(count: int) -> tuple[str, ...]:
+    return tuple(f"PC{number + 1}" for number in range(count))
 
 
 def checked_dtype(dtype: Any) -> np.dtype:
@@ -28,12 +33,13 @@ class Layout:
     vector_column: str | None = None  # one list column in place of `names`, in a format that has lists
     trailing: tuple[str, ...] = ()  # further results, which arrive among the carried columns
 
-    @property
-    def row_bytes(self) -> int:
-        return len(self.names) * self.dtype.itemsize
+    def frames(self, blocks: Iterable[Block]) -> Iterator[Any]:
+        """Small polars frames of the carried columns, the results and the trailing columns."""
+        max_rows = max(1, FRAME_BYTES // (len(self.names) * self.dtype.itemsize))
+        for block in blocks:
+            yield from map(self._frame, block.pieces(max_rows) if len(block) else [block])
 
-    def frame(self, block: Block) -> Any:
-        """A block as a polars frame: carried columns, results, trailing columns."""
+    def _frame(self, block: Block) -> Any:
         import polars as pl
 
         if self.vector_column is None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from pca_gpu.atomic import StrPath, replacing
 from pca_gpu.blocks import Block
 from pca_gpu.progress import tracked
 from pca_gpu.sinks import format_for
+from pca_gpu.sinks.background import write_behind
 from pca_gpu.sinks.layout import Layout, converted
 from pca_gpu.sinks.targets import checked_targets, folders_for
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.wrapped import Wrapped
 
 END_OF_FILE = Block(np.empty((0, 0)))
 
@@ -46,7 +49,8 @@ class Output:
             if self.progress:
                 blocks = stack.enter_context(closing(tracked(blocks, source.expected_rows, "Writing")))  # type: ignore[type-var]
             for kind, temporary in zip(formats, temporaries, strict=True):
-                kind.write(temporary, takewhile(lambda block: block is not END_OF_FILE, blocks), self.layout)
+                own = takewhile(lambda block: block is not END_OF_FILE, blocks)
+                write_behind(partial(kind.write, temporary, layout=self.layout), own)
         return list(targets)
 
     def _blocks(self, shards: list[Source], renamings: dict[str, str]) -> Generator[Block, None, None]:
@@ -72,19 +76,14 @@ class Output:
         return Block(np.empty((0, len(self.layout.names)), self.layout.dtype), carried=carried)
 
 
-class _Renamed(Source):
+class _Renamed(Wrapped):
     """A source with some of its carried columns renamed."""
 
-    def __init__(self, source: Source, renamings: dict[str, str]) -> None:
-        self.source, self.renamings = source, renamings
-        self.n_features, self.dtype, self.feature_names = source.n_features, source.dtype, source.feature_names
-        self.n_rows, self.bytes_per_second = source.n_rows, source.bytes_per_second
+    def __init__(self, inner: Source, renamings: dict[str, str]) -> None:
+        super().__init__(inner)
+        self.renamings = renamings
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        for block in self.source.blocks(max_rows):
-            yield replace(
-                block, carried=None if block.carried is None else block.carried.rename(self.renamings, strict=False)
-            )
-
-    def locate(self, row: int, column: int) -> str:
-        return self.source.locate(row, column)
+        for block in self.inner.blocks(max_rows):
+            carried = None if block.carried is None else block.carried.rename(self.renamings, strict=False)
+            yield replace(block, carried=carried)

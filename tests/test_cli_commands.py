@@ -1,0 +1,213 @@
+import csv
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_wine
+
+import pca_gpu
+
+pl = pytest.importorskip("polars")
+cli = pytest.importorskip("pca_gpu.cli")
+
+WINE = load_wine()
+TABLE = pl.from_numpy(WINE.data, WINE.feature_names).with_columns(
+    id=pl.int_range(pl.len()).cast(pl.String).str.zfill(3), grower=WINE.target
+)
+CORRELATION_EIGENVALUES = np.linalg.eigvalsh(np.corrcoef(WINE.data.T))[::-1]
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.drop("grower").write_csv("wine.csv")
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line, *more, status=0):
+        with pytest.raises(SystemExit) as stop:
+            cli.main([*line.split(), *more])
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+def test_fit_transform_inverse_and_info(run):
+    fitted = run("fit wine.csv --standardize --whiten -o model.npz --scores scores.parquet").out
+    for part in ("178 used", "13: alcohol", "Not used  id", f"{CORRELATION_EIGENVALUES[0]:.4f}", "cpu", "rows/s"):
+        assert part in fitted
+    assert "--standardize" not in fitted
+    assert f"{CORRELATION_EIGENVALUES[1]:.4f}" in run("info model.npz").out
+    run("transform model.npz wine.csv -o scores.npy --dtype float32")
+    scores = np.load("scores.npy")
+    assert scores.dtype == np.float32
+    np.testing.assert_allclose(np.cov(scores.T), np.eye(13), atol=1e-6)
+    run("inverse model.npz scores.parquet -o rows.csv")
+    rows = pl.read_csv("rows.csv", schema_overrides={"id": pl.String})
+    assert rows["id"].equals(TABLE["id"])
+    np.testing.assert_allclose(rows[WINE.feature_names].to_numpy(), WINE.data, rtol=1e-10)
+
+
+def test_json_is_all_that_is_printed(run):
+    found = json.loads(run("fit wine.csv -k 0.8 --standardize --json -o model.npz --scores scores.csv").out)
+    assert (found["n_samples"], found["n_features"], found["feature_names"]) == (178, 13, WINE.feature_names)
+    assert (found["device"], found["solver"], found["written"]) == ("cpu", "covariance", ["model.npz", "scores.csv"])
+    np.testing.assert_allclose(found["explained_variance"], CORRELATION_EIGENVALUES[:5])
+    np.testing.assert_allclose(found["explained_variance_ratio"], CORRELATION_EIGENVALUES[:5] / 13)
+    assert json.loads(run("info model.npz --json").out).items() <= found.items()
+
+
+def test_a_dominant_column_suggests_standardizing(run):
+    printed = run("fit wine.csv -k 2").out
+    assert "'proline'" in printed and "--standardize" in printed
+
+
+def test_read_options_reach_the_reader(run):
+    text = "Plant 7\na;b;c, d;e\n1,5;Offline;3;1\n2,5;4;1;7\n0,5;Bad;2;3\n4;1;-9;2\n3;5;2;4\n"
+    Path("plant.txt").write_text(text, "utf-16")
+    options = "--encoding utf-16 --skip-rows 1 --header --separator ; --decimal , --missing drop --json"
+    found = json.loads(
+        run(f"fit plant.txt {options} --na-values Offline,Bad --na-values -9 --columns", 'a,b,"c, d"').out
+    )
+    assert (found["feature_names"], found["n_samples"], found["n_rows_dropped"]) == (["a", "b", "c, d"], 2, 3)
+
+
+def test_later_files_are_read_with_the_marks_of_the_fit(run):
+    Path("in.csv").write_text("a,b\n1,2\n-999,1\n5,3\n3,7\n")
+    assert "1 missing cell filled" in run("fit in.csv --na-values -999 --missing mean -o m.npz --scores a.npy").out
+    assert "-999" in run("transform m.npz in.csv -o b.npy").out
+    np.testing.assert_array_equal(np.load("b.npy"), np.load("a.npy"))
+    run("transform m.npz in.csv -o b.npy --missing drop")
+    assert np.isnan(np.load("b.npy")[:, 0]).tolist() == [False, True, False, False]
+
+
+def test_a_missing_header_is_reported(run):
+    np.savetxt("bare.csv", WINE.data, delimiter=",")
+    assert "no header" in run("fit bare.csv -k 2 -o model.npz").out.lower()
+    assert "no header" in run("transform model.npz bare.csv -o scores.csv").out.lower()
+
+
+def test_diagnostics(run):
+    run("fit wine.csv -k 3 --standardize -o model.npz")
+    rates = []
+    for alpha in ("", "--alpha 0.3"):
+        run(f"transform model.npz wine.csv -o scores.csv --diagnostics {alpha}")
+        rates.append(pl.read_csv("scores.csv")["spe_alarm"].mean())
+    assert rates[0] < 0.1 < rates[1]
+
+
+def test_reports_and_their_colour_column(run):
+    TABLE.write_parquet("wine.parquet")
+    found = json.loads(run("fit wine.parquet -k 2 -o model.npz --report a.html --color grower --json").out)
+    assert found["feature_names"] == WINE.feature_names
+    run("report model.npz wine.parquet -o b.html --color grower --title <b>")
+    assert "grower" in Path("a.html").read_text() and "&lt;b&gt;" in Path("b.html").read_text()
+
+
+def test_demo(run):
+    printed = run("demo").out
+    assert "13.2816" in printed and "5.6914" in printed and "cpu" in printed
+    assert "mean radius" in Path("pca-gpu-demo.html").read_text()
+
+
+@pytest.mark.parametrize(("essential", "status"), [(False, 0), (True, 1)])
+def test_doctor_fails_only_for_what_is_essential(run, monkeypatch, essential, status):
+    from pca_gpu import doctor
+
+    finding = doctor.Finding("zarr", False, "not installed", 'pip install ".[zarr]"', essential)
+    monkeypatch.setattr(doctor, "examine", lambda: [finding])
+    assert 'pip install ".[zarr]"' in run("doctor", status=status).out
+
+
+def test_names_stay_text(run):
+    names = ["[red]", "\x1b]0;title\x07", ":smile:", "a\u202eb", "[/x]"]
+    with open("odd.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([names, *(WINE.data[:, :5] * [1, 1e4, 1, 1, 1]).tolist()])
+    printed = run("fit odd.csv -o model.npz").out + run("transform model.npz wine.csv -o s.csv", status=1).err
+    assert r"[red], \x1b]0;title\x07, :smile:, a\u202eb, [/x]" in printed
+    assert printed.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("fit absent.csv", 1, "No such file: absent.csv"),
+        ("fit wine.csv -k 1.5", 2, "a share of the variance"),
+        ("fit wine.csv -k 0", 2, "a count"),
+        ("fit wine.csv -k 14", 1, "-k 14"),
+        ("fit wine.csv --device gpu", 1, "--device must be"),
+        ("fit wine.csv --memory-limit lots", 1, "--memory-limit must be"),
+        ("fit wine.csv --missing zero", 2, "'drop'"),
+        ("fit wine.csv --exclude ash hue", 1, "use commas"),
+        ("fit wine.csv --columns ash,colour", 1, "no column 'colour'"),
+        ("fit wine.csv --na-values 99,999", 1, "one number or two"),
+        ("fit wine.csv --color ash", 2, "--report"),
+        ("fit wine.csv --report r.html --color kind", 1, "no column 'kind' for --color"),
+        ("fit wine.csv --scores wine.csv", 1, "would replace the input"),
+        ("fit . -o model.npz --scores wine.csv", 1, "would replace the input"),
+        ("fit . -o model.npz --scores scores.csv", 1, "would become part of the input"),
+        ("fit * -o model.npz", 1, "would become part of the input"),
+        ("fit absent.csv -o scores.csv", 1, "use --scores"),
+        ("fit absent.csv -o absent/model.npz", 1, "no folder"),
+        ("fit absent.csv --scores scores.xlsx", 1, "End its name with"),
+        ("fit absent.csv --report wine.csv", 1, ".html"),
+        ("transform wine.csv wine.csv -o s.csv", 1, "not a pca_gpu model"),
+        ("transform absent.npz wine.csv -o s.csv", 1, "No such file or directory: absent.npz"),
+        ("transform absent.npz wine.csv -o s.csv --alpha 0.1", 2, "--diagnostics"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_writes_nothing(run, line, status, message):
+    before = Path("wine.csv").read_bytes()
+    printed = run(line, status=status)
+    assert message in printed.err and len(printed.err) < 400 and not printed.out
+    assert os.listdir() == ["wine.csv"] and Path("wine.csv").read_bytes() == before
+
+
+def python(code, *arguments, **options):
+    environment = os.environ | {"PYTHONPATH": str(Path(pca_gpu.__file__).parents[1]), "TERM": "xterm"}
+    return subprocess.Popen([sys.executable, "-c", code, *arguments], env=environment, **options)
+
+
+def test_help_loads_no_numerical_library():
+    code = "import atexit, runpy, sys; atexit.register(lambda: print(*sys.modules)); runpy.run_module('pca_gpu.cli')"
+    words = set(python(code, "fit", "--help", stdout=subprocess.PIPE, text=True).communicate()[0].split())
+    assert "--standardize" in words and "typer" in words and words.isdisjoint({"numpy", "sklearn", "polars"})
+
+
+def test_a_terminal_gets_a_progress_bar_and_a_stopped_run_leaves_no_file(run):
+    run("fit wine.csv -k 2 -o model.npz")
+    endless = """
+import itertools
+from pca_gpu import cli
+from pca_gpu.sources.files import Files
+blocks = Files.blocks
+Files.blocks = lambda *arguments: itertools.cycle(list(blocks(*arguments)))
+cli.main()
+"""
+    ours, theirs = pty.openpty()
+    process = python(endless, "transform", "model.npz", "wine.csv", "-o", "scores.parquet", stderr=theirs)
+    os.close(theirs)
+    try:
+        shown = b""
+        while b"rows/s" not in shown:
+            shown += os.read(ours, 1024)
+        process.terminate()
+        while process.poll() is None and select.select([ours], [], [], 60)[0]:
+            with suppress(OSError):  # the other end has closed
+                os.read(ours, 1024)
+        assert process.wait(60) == 128 + signal.SIGTERM
+    finally:
+        process.kill()
+        os.close(ours)
+    assert sorted(os.listdir()) == ["model.npz", "wine.csv"]
