@@ -93,7 +93,7 @@ class DaskSource(Partitioned):
     def _ask_one(self, question: Callable[[Source], Any]) -> Any:
         """Compute one partition only: the longest, which is the first where lengths are unknown."""
         all_parts = self.partitions
-        longest = all_parts.parts[np.argmax([length or 0 for length in all_parts.lengths])]
+        longest = all_parts.parts[int(np.argmax([length or 0 for length in all_parts.lengths]))]
         return all_parts.compute(replace(all_parts, parts=[longest]).map(question))[0]
 
 
