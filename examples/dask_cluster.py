@@ -7,8 +7,7 @@ import dask.array as da
 import numpy as np
 from dask.distributed import Client, LocalCluster
 
-from pca_gpu import PCA
-from pca_gpu.distributed import on_cluster
+import pca_gpu.distributed
 
 
 def main():
@@ -16,14 +15,14 @@ def main():
     cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
     with cluster, Client(cluster), tempfile.TemporaryDirectory() as folder:
         X = da.random.default_rng(0).standard_normal((80_000, 20), chunks=(20_000, -1)) / np.arange(1, 21)
-        pca = PCA(3).fit(X)
+        pca = pca_gpu.PCA(3).fit(X)
         scores = pca.transform(X)  # lazy
         print("Eigenvalues:        ", pca.explained_variance_)
         print("Variances of scores:", scores.var(axis=0, ddof=1).compute())
 
         da.to_npy_stack(folder, X)
-        with on_cluster(Path(folder, "*.npy"), cluster.scheduler_address) as files:
-            print("From files:         ", PCA(3).fit(files).explained_variance_)
+        with pca_gpu.distributed.on_cluster(Path(folder, "*.npy"), cluster.scheduler_address) as files:
+            print("From files:         ", pca_gpu.PCA(3).fit(files).explained_variance_)
 
 
 if __name__ == "__main__":  # the workers import this file

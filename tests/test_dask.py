@@ -44,15 +44,15 @@ KINDS = {
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
-def watched(values, rows):
-    """A Dask array, and the list of its chunks that have been computed."""
+def watched(array):
+    """The same array, and the list of its chunks that have been computed."""
     computed = []
 
     def note(chunk, block_id=None):
         computed.append(block_id[0])
         return chunk
 
-    return da.from_array(values, chunks=(rows, -1)).map_blocks(note, meta=values[:0]), computed
+    return array.map_blocks(note, meta=array._meta), computed
 
 
 @every_kind
@@ -139,15 +139,15 @@ def test_all_components_of_huge_wide_data_are_refused_unread():
 
 
 def test_planning_reads_one_chunk_a_fit_each_once_and_transform_none():
-    data, computed = watched(planted(500, 12, dtype="f4").repeat(4000, axis=0), 10**5)
-    plan(data)
+    huge, computed = watched(da.ones((10**8, 12), dtype="f4", chunks=(10**5, -1)))
+    plan(huge)
     assert len(computed) == 1
-    computed.clear()
+    data, computed = watched(da.from_array(X.astype("f4"), chunks=(25, -1)))
     pca = PCA(2).fit(data)
-    assert set(computed) == set(range(20)) and len(computed) <= 21
+    assert sorted(computed) == list(range(20))
     computed.clear()
     scores = pca.transform(data)
-    assert not computed and scores.shape == (2 * 10**6, 2) and scores.dtype == np.float32
+    assert not computed and scores.shape == (500, 2) and scores.dtype == np.float32
     scores[:5].compute()
     assert computed == [0]
 

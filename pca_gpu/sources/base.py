@@ -33,6 +33,7 @@ class Source(ABC):
     partitioned: bool = False  # whether `reduce` and `map_rows` run on other machines
     first_row: int = 0  # where a partition starts in the whole input
     bytes_per_second: float = float("inf")  # a round figure for how fast blocks are made
+    sample_seconds: float = 0.0  # what a sample costs, however small it is
 
     @abstractmethod
     def blocks(self, max_rows: int) -> Iterator[Block]:

@@ -21,6 +21,7 @@ from pca_gpu.sources.read_options import listing
 
 LARGEST_PARTITION_BYTES = 512 << 20  # that joining the chunks of a row may make
 GATHERED_BYTES = 1 << 30
+ROUND_TRIP_SECONDS = 0.05
 
 
 def dask_source(collection: Any) -> Source:
@@ -64,6 +65,8 @@ class DaskSource(Partitioned):
         self.n_features, self.dtype, self.feature_names = columns.n_features, columns.dtype, columns.feature_names
         self.partitions = Partitions(parts, partial(_open_chunk, self.n_features, self.feature_names), lengths)
         self.n_rows, self._chunk = self.partitions.n_rows, chunk
+        longest = max(length or 0 for length in lengths) * self.n_features * self.dtype.itemsize
+        self.sample_seconds = ROUND_TRIP_SECONDS + longest / self.bytes_per_second
 
     @cached_property
     def density(self) -> float | None:  # type: ignore[override]
