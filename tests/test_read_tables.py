@@ -229,11 +229,16 @@ def test_a_pandas_column_of_numbers_and_words():
     assert_array_equal(values(read(frame, na_values="Offline"))[:, 1], [4, np.nan, np.nan, 3])
 
 
-def test_row_groups_too_large_to_hold_are_read_by_pages(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "LARGEST_ROW_GROUP_BYTES", 1000)
+@pytest.mark.parametrize(("group_rows", "lengths"), [(4, [8] * 5 + [10]), (15, [15, 15, 15, 5]), (50, [10] * 5)])
+def test_row_groups_are_read_whole_or_if_too_large_by_pages(tmp_path, monkeypatch, group_rows, lengths):
+    monkeypatch.setattr(parquet, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(parquet, "LARGEST_ROW_GROUP_BYTES", 2000)
     monkeypatch.setattr(typed_table, "BLOCK_BYTES", 500)
-    pq.write_table(pa.table({"name": list(map(str, range(50))), "v": VECTORS.tolist()}), tmp_path / "table.parquet")
+    table = pa.table({"name": list(map(str, range(50))), "v": VECTORS.tolist()})
+    pq.write_table(table, tmp_path / "table.parquet", row_group_size=group_rows)
     source = read(tmp_path / "table.parquet")
-    assert isinstance(source.parts[0], parquet.PagedParquetFile)
+    assert source.parts[0].by_pages == (group_rows == 50)
+    assert [len(block) for block in source.blocks(100)] == lengths
     assert_array_equal(values(source), VECTORS)
+    assert_array_equal(source.sample(5), VECTORS[:5])
     assert carried(source)["name"].to_list() == list(map(str, range(50)))

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,10 @@ import polars as pl
 
 from pca_gpu.arrays import Array
 from pca_gpu.sources.read_options import ReadOptions
-from pca_gpu.sources.stored import sampled_runs
+from pca_gpu.sources.stored import SAMPLED_RUNS, sampled_runs
 from pca_gpu.sources.typed_table import TypedTable
+
+BYTES_PER_SAMPLED_RUN = 2**29  # a run costs a whole row group, so a small file gives only its first rows
 
 
 class ScannedTable(TypedTable):
@@ -30,10 +33,19 @@ class ScannedTable(TypedTable):
     def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
         # One query for each slice: `collect_batches` reads gigabytes ahead of a slower consumer.
         query = self.scan().select(pl.selectors.by_name(names))
-        return (query.slice(start, step).collect() for start in range(0, self.n_rows, step))
+        return (query[start:stop].collect() for start, stop in pairwise([*self.starts(step), self.n_rows]))
+
+    def starts(self, step: int) -> Sequence[int]:
+        """Where to cut the rows into slices of about `step`."""
+        return range(0, self.n_rows, step)
+
+    def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
+        with self.naming(0):
+            return self.scan().select(pl.selectors.by_name(names)).head(n_rows).collect()
 
     def sample(self, n_rows: int) -> Array:
+        n_runs = min(SAMPLED_RUNS, 1 + self.n_rows * self.bytes_per_row // BYTES_PER_SAMPLED_RUN)
         with self.naming(0):
             query = self.scan().select(pl.selectors.by_name(self.features))
-            runs = {run.start: query[run].collect() for run in sampled_runs(self.n_rows, n_rows)}
+            runs = {run.start: query[run].collect() for run in sampled_runs(self.n_rows, n_rows, n_runs)}
         return np.concatenate([self.values(frame, start) for start, frame in runs.items()])

@@ -19,10 +19,10 @@ LARGEST_BLOCK_BYTES = 128 * 2**20
 SAMPLED_RUNS = 4
 
 
-def sampled_runs(total: int, wanted: int) -> list[slice]:
+def sampled_runs(total: int, wanted: int, n_runs: int = SAMPLED_RUNS) -> list[slice]:
     """A few evenly spread runs that hold about `wanted` of `total` rows."""
-    stride = max(1, -(-total // SAMPLED_RUNS))
-    length = min(stride, -(-wanted // SAMPLED_RUNS))
+    stride = max(1, -(-total // n_runs))
+    length = min(stride, -(-wanted // n_runs))
     return [slice(start, start + length) for start in range(0, total or 1, stride)]
 
 

@@ -1,23 +1,22 @@
 """Decimal digits to the nearest float, in Numba. The result is the one `float` gives, or none at all."""
 
+import math
 from fractions import Fraction
 from typing import Any
 
 import numba
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-# Without Numba's runtime, passing an array costs no reference count.
-compiled = numba.njit(_nrt=False, error_model="numpy")
-inlined = numba.njit(_nrt=False, error_model="numpy", forceinline=True)
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}  # no reference counts, no checks for zero
+compiled = numba.njit(**_OPTIONS)
+inlined = numba.njit(forceinline=True, **_OPTIONS)
 
 MOST_DIGITS = 19  # that 64 bits hold
 LARGEST_EXPONENT = 280  # short of where the low halves below would underflow
 _POWERS = [Fraction(10) ** exponent for exponent in range(-LARGEST_EXPONENT, LARGEST_EXPONENT + 1)]
 POWERS_HIGH = np.array([float(power) for power in _POWERS])
 POWERS_LOW = np.array([float(power - Fraction(float(power))) for power in _POWERS])
-TENS = 10 ** np.arange(9, dtype=np.uint64)
 ZERO, MINUS, PLUS, LOWER_E, UPPER_E = b"0-+eE"
 
 
@@ -42,27 +41,6 @@ def _digits(text: np.ndarray, at: int, total: Any) -> tuple[int, Any]:
         total = total * np.uint64(10) + np.uint64(byte(text, at) - ZERO)
         at += 1
     return at, total
-
-
-@inlined
-def _many_digits(text: np.ndarray, at: int, total: Any) -> tuple[int, Any]:
-    """As `_digits`, eight bytes at a time."""
-    while at + 8 <= len(text):
-        word = np.uint64(0)
-        for index in range(8):
-            word |= np.uint64(byte(text, at + index) ^ ZERO) << np.uint64(8 * index)
-        over_nine = (word + np.uint64(0x7676767676767676) | word) & np.uint64(0x8080808080808080)
-        n_digits = np.int64(trailing_zeros(over_nine)) >> 3
-        if n_digits == 0:
-            return at, total
-        word <<= np.uint64(64 - 8 * n_digits)
-        pairs = (word * np.uint64(10 << 8 | 1) >> np.uint64(8)) & np.uint64(0x00FF00FF00FF00FF)
-        fours = (pairs * np.uint64(100 << 16 | 1) >> np.uint64(16)) & np.uint64(0x0000FFFF0000FFFF)
-        total = total * TENS[np.uint64(n_digits)] + (fours * np.uint64(10_000 << 32 | 1) >> np.uint64(32))
-        if n_digits < 8:
-            return at + n_digits, total
-        at += 8
-    return _digits(text, at, total)
 
 
 @compiled
@@ -99,13 +77,14 @@ def _nearest(digits: Any, exponent: int, is_cut: bool) -> float:
 @inlined
 def read_number(text: np.ndarray, at: int, mark: int) -> tuple[int, float]:
     """Where the number at `at` ends, and its value: NaN if there is none. A line break must follow in `text`."""
-    is_negative = byte(text, at) == MINUS
-    start = at + (is_negative | (byte(text, at) == PLUS))
+    # Signs are as good as random, so a branch on one would cost as much as all the rest.
+    sign = float(np.int64(byte(text, at) ^ MINUS)) - 0.5
+    start = at + ((byte(text, at) == MINUS) | (byte(text, at) == PLUS))
     at, digits = _digits(text, start, np.uint64(0))
     n_digits, exponent, n_cut = at - start, 0, 0
     if byte(text, at) == mark:
         point = at + 1
-        at, digits = _many_digits(text, point, digits)
+        at, digits = _digits(text, point, digits)
         n_digits, exponent = n_digits + at - point, point - at
     if n_digits > MOST_DIGITS:
         digits, n_cut = _leading_digits(text, start, at)
@@ -116,4 +95,4 @@ def read_number(text: np.ndarray, at: int, mark: int) -> tuple[int, float]:
         exponent += (1 - 2 * is_small) * np.int64(power)
         n_digits *= 0 < at - first <= 4
     value = _nearest(digits, exponent + n_cut, n_cut > 0) if n_digits else np.nan
-    return at, (1.0 - 2.0 * is_negative) * value
+    return at, math.copysign(value, sign)

@@ -5,7 +5,7 @@ import csv
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -43,7 +43,7 @@ class TextFile:
     path: Path
     encoding: str | None = None
 
-    def chunks(self, size: int, skip_lines: int = 0) -> Iterator[Chunk]:
+    def chunks(self, size: int, skip_lines: int = 0) -> Generator[Chunk, None, None]:
         """About `size` bytes at a time, cut between rows and not within a quoted cell."""
         line = skip_lines + 1
         try:

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from itertools import compress, islice, takewhile
 from pathlib import Path
 
@@ -16,14 +17,17 @@ from pca_gpu.sources.delimited.parser import Parser
 from pca_gpu.sources.delimited.text import Chunk, TextFile
 from pca_gpu.sources.formats import COMPRESSIONS
 from pca_gpu.sources.numerals import Cells
+from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.table import HEAD_ROWS, Kind, Table
 
 OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows")
-BYTES_PER_THREAD = 2**21  # little enough to be scanned while it is still in the cache
-CHUNK_ROWS = 2048  # at least, within these two limits:
+# A chunk is scanned fastest while it is still in the cache, so it is only as large as the first three require.
+BYTES_PER_THREAD = 2**21
+FEWEST_ROWS = 2048
+FEWEST_CELLS = 600_000  # the back end takes less for a small input, and computes without its kernels
+MOST_CELLS = 2**22
 CHUNK_BYTES = 2**25
-CHUNK_CELLS = 2**22
 MOST_STATUSES = 20  # distinct words
 TOTAL_LABELS = ("total", "totals", "grand total", "sum")
 SURELY_DISTINCT = 20  # rows of distinct integers in a first column that has no name
@@ -92,18 +96,22 @@ class CsvFile(Table):
         return pl.DataFrame(schema=dict.fromkeys(names, pl.String))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
+        with closing(prefetched(self._chunks())) as chunks:  # each is decompressed while the one before is parsed
+            for block in self._parsed(chunks):
+                yield from block.pieces(max_rows)
+
+    def _parsed(self, chunks: Iterator[Chunk]) -> Iterator[Block]:
         watched = self._statuses.intersection(self.passed_over)
         parser = self._parser(watched.union(self.carried))
         start, total = 0, 0.0
-        for chunk in self._chunks():
+        for chunk in chunks:
             values, texts = parser.parse(chunk)
             for name in watched:
                 self._check_still_text(texts[name])
             total += np.nansum(values[:, 0], dtype=float)
             if chunk.share == 1 and len(values) and self._ends_in_totals(chunk, values, total):
                 values, texts = values[:-1], texts[:-1]
-            carried = texts[list(self.carried)] if self.carried else None
-            yield from Block(values, start, carried=carried).pieces(max_rows)
+            yield Block(values, start, carried=texts[list(self.carried)] if self.carried else None)
             start += len(values)
 
     def sample(self, n_rows: int) -> Array:
@@ -121,9 +129,10 @@ class CsvFile(Table):
             passed += n_rows
         return f"{self.label}, row {row}"
 
-    def _chunks(self) -> Iterator[Chunk]:
-        wanted = max(BYTES_PER_THREAD * pl.thread_pool_size(), CHUNK_ROWS * self._line_bytes)
-        size = math.ceil(min(wanted, CHUNK_BYTES, CHUNK_CELLS / len(self.names) * self._line_bytes))
+    def _chunks(self) -> Generator[Chunk, None, None]:
+        width, for_threads = len(self.names), BYTES_PER_THREAD * pl.thread_pool_size() / self._line_bytes
+        n_rows = min(max(for_threads, FEWEST_ROWS, FEWEST_CELLS / width), MOST_CELLS / width)
+        size = min(math.ceil(n_rows * self._line_bytes), CHUNK_BYTES)
         return self.file.chunks(size, self.layout.skip_lines)
 
     def _parser(self, texts: Iterable[str] = ()) -> Parser:

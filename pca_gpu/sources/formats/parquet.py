@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,47 +13,63 @@ from pca_gpu.arrays import Array
 from pca_gpu.sources import typed_table
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.scanned_table import ScannedTable
+from pca_gpu.sources.typed_table import TypedTable
 
 OPTIONS = typed_table.OPTIONS
 LARGEST_ROW_GROUP_BYTES = 96 * 2**20
+SMALL_FILE_BYTES = 2**23  # not worth importing pyarrow for
 
 
 def open_file(path: Path, options: ReadOptions) -> "ParquetFile":
-    file = ParquetFile(path, options)
-    # polars holds a whole row group, and pandas writes a million vectors to each.
-    if path.stat().st_size > LARGEST_ROW_GROUP_BYTES and find_spec("pyarrow"):
-        with file.naming(0), _open_with_pyarrow(path) as reader:
-            groups = [reader.metadata.row_group(index) for index in range(reader.num_row_groups)]
-        if any(group.total_byte_size > LARGEST_ROW_GROUP_BYTES for group in groups):
-            return PagedParquetFile(path, options)
-    return file
-
-
-def _open_with_pyarrow(path: Path) -> Any:
-    import pyarrow.parquet
-
-    return pyarrow.parquet.ParquetFile(path, buffer_size=2**16, pre_buffer=False)
+    return ParquetFile(path, options)
 
 
 class ParquetFile(ScannedTable):
+    """polars holds whole row groups and does not say where they are. pyarrow, if installed, helps with both."""
+
+    damage = (*ScannedTable.damage, ValueError)
+
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
-        index = json.loads(pl.read_parquet_metadata(path).get("pandas", "{}")).get("index_columns", [])
+        groups = []
+        with self.naming(0):
+            index = json.loads(pl.read_parquet_metadata(path).get("pandas", "{}")).get("index_columns", [])
+            if path.stat().st_size > SMALL_FILE_BYTES and find_spec("pyarrow"):
+                with self._pages() as reader:
+                    groups = [reader.metadata.row_group(group) for group in range(reader.num_row_groups)]
         self.index_names = tuple(name for name in index if isinstance(name, str))
+        self.group_rows = [group.num_rows for group in groups]
+        # pandas writes a million vectors to each group.
+        self.by_pages = any(group.total_byte_size > LARGEST_ROW_GROUP_BYTES for group in groups)
 
     def scan(self) -> pl.LazyFrame:
         return pl.scan_parquet(self.paths[0], glob=False, hive_partitioning=False)
 
-
-class PagedParquetFile(ParquetFile):
-    """A file with row groups too large to hold, which pyarrow reads a page at a time."""
-
-    damage = (*ParquetFile.damage, ValueError)
+    def starts(self, step: int) -> Sequence[int]:
+        """Between row groups where possible, as a group that two slices share is decoded twice."""
+        if not self.group_rows or max(self.group_rows) > 2 * step:
+            return super().starts(step)
+        starts = [0]
+        for start, stop in pairwise(accumulate(self.group_rows, initial=0)):
+            if stop - starts[-1] > step and start > starts[-1]:
+                starts.append(start)
+        return starts
 
     def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
-        with _open_with_pyarrow(self.paths[0]) as reader:
+        if not self.by_pages:
+            yield from super().frames(names, step)
+            return
+        with self._pages() as reader:
             for batch in reader.iter_batches(step, columns=list(names)):
                 yield pl.DataFrame(batch)[list(names)]
 
+    def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
+        return TypedTable.head(self, names, n_rows) if self.by_pages else super().head(names, n_rows)
+
     def sample(self, n_rows: int) -> Array:
-        return self.values(self.head(self.features, n_rows), 0)
+        return TypedTable.sample(self, n_rows) if self.by_pages else super().sample(n_rows)
+
+    def _pages(self) -> Any:
+        import pyarrow.parquet
+
+        return pyarrow.parquet.ParquetFile(self.paths[0], buffer_size=2**16, pre_buffer=False)
