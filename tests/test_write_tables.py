@@ -169,7 +169,7 @@ def test_ctrl_c_leaves_the_earlier_output_and_no_thread(tmp_path, name):
 
 def test_a_failing_parquet_writer_stops_the_run(tmp_path, monkeypatch):
     def full_disk(*_, **__):
-        raise OSError("No space left on device")
+        raise pl.exceptions.ComputeError("underlying IO error: No space left on device")
 
     monkeypatch.setattr(pl.LazyFrame, "sink_parquet", full_disk)
     blocks = iter([X] * 1000)

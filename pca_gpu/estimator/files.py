@@ -10,11 +10,12 @@ from pca_gpu.arrays import float_dtype
 from pca_gpu.atomic import StrPath
 from pca_gpu.estimator.fitted import FittedState
 from pca_gpu.scoring import Reconstruction, Scores, stream
-from pca_gpu.sinks.layout import Layout, checked_dtype, score_names
+from pca_gpu.sinks.layout import Layout, checked_dtype
 from pca_gpu.sinks.targets import named_paths
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source
+from pca_gpu.tables import component_names
 
 
 class FileMethods(FittedState):
@@ -44,7 +45,7 @@ class FileMethods(FittedState):
             The files written.
         """
         source, options = self._rows(X), self._options()
-        layout = Layout(score_names(self.n_components_), _dtype(dtype, source), source.vector_column)
+        layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.vector_column)
         results = partial(stream, row_map=Scores(self._model, self.whiten), options=replace(options, progress=False))
         if diagnostics:
             from pca_gpu.diagnostics import COLUMNS, diagnosed_blocks
@@ -77,7 +78,7 @@ class FileMethods(FittedState):
 
     def _stored_scores(self, X: Any) -> Source:
         """Scores as `transform_to` writes them. Columns PC1, PC2, ... count before a carried column of vectors."""
-        source, names = as_source(X), score_names(self.n_components_ + 1)
+        source, names = as_source(X), component_names(self.n_components_ + 1)
         columns = {*(source.feature_names or ()), *source.unused_columns}
         if names[-1] in columns:
             raise ValueError(

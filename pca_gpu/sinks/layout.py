@@ -15,10 +15,6 @@ DTYPES = ("float16", "float32", "float64")
 FRAME_BYTES = 8 << 20
 
 
-def score_names(count: int) -> tuple[str, ...]:
-    return tuple(f"PC{number + 1}" for number in range(count))
-
-
 def checked_dtype(dtype: Any) -> np.dtype:
     name = dtype if isinstance(dtype, str) and dtype not in np.sctypeDict else np.dtype(dtype).name
     if name not in DTYPES:
