@@ -67,6 +67,12 @@ def test_wide_integers_keep_their_digits(make):
     assert values(frame_source(make({"t": stamps, "n": [3, 1, 2]})))[:, 0].tolist() == stamps
 
 
+def test_floats_alone(make):
+    source = frame_source(make({"a": [0.5, None, 1.5], "b": [1.5, 2.5, 3.5]}))
+    assert source.feature_names == ("a", "b")
+    assert_array_equal(values(source), [[0.5, 1.5], [np.nan, 2.5], [1.5, 3.5]])
+
+
 def test_decimals(make):
     assert values(frame_source(make({"price": [decimal.Decimal("1.25")]}))).tolist() == [[1.25]]
 

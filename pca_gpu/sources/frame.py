@@ -25,6 +25,8 @@ def frame_source(frame: Any) -> Source:
         names = frame.columns.tolist()
         matrix = _pandas_matrix(frame)
         source = PandasSource(frame) if matrix is None else ArraySource(matrix)
+    elif _is_few_polars_floats(frame):
+        names, source = frame.columns, ArraySource(frame.to_numpy())
     else:
         frame = nw.from_native(frame)
         source = LazySource(frame) if isinstance(frame, nw.LazyFrame) else EagerSource(frame)
@@ -40,6 +42,14 @@ def _pandas_matrix(frame: Any) -> Array | None:
         return None
     matrix = frame.to_numpy()
     return matrix if matrix.dtype.kind in "biuf" else None
+
+
+def _is_few_polars_floats(frame: Any) -> bool:
+    """Whether converting it whole is quicker than reading its schema through narwhals."""
+    polars = sys.modules.get("polars")
+    if polars is None or not isinstance(frame, polars.DataFrame) or frame.height * frame.width > BLOCK_CELLS:
+        return False
+    return set(map(type, frame.dtypes)) <= {polars.Float32, polars.Float64}
 
 
 def _not_numeric(name: object, found: object) -> ValueError:

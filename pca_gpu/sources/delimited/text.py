@@ -125,17 +125,30 @@ def count(data: Any, character: str) -> int:
     return sum(int(np.count_nonzero(codes[at : at + run] == ord(character))) for at in range(0, len(codes), run))
 
 
-def _read_rows(stream: IO[bytes], size: int) -> bytes:
-    data = stream.read(size)
-    more = [stream.readline(LONGEST_LINE)]
-    if len(more[0]) == LONGEST_LINE:
+def _read_lines(stream: IO[bytes], size: int) -> bytes:
+    """`size` bytes and the rest of the line that they end in."""
+    if isinstance(stream, io.BufferedReader) and stream.seekable():  # a plain file: look ahead, and save a copy
+        start = stream.tell()
+        stream.seek(size, io.SEEK_CUR)
+        rest = stream.readline(LONGEST_LINE)
+        stream.seek(start)
+        data = stream.read(size + len(rest))
+    else:
+        data = stream.read(size) + (rest := stream.readline(LONGEST_LINE))
+    if len(rest) == LONGEST_LINE:
         raise OSError(f"a line is longer than {LONGEST_LINE >> 20} MiB")
-    quotes, extra = (count(data, '"') if b'"' in data else 0) + more[0].count(b'"'), 0
+    return data
+
+
+def _read_rows(stream: IO[bytes], size: int) -> bytes:
+    data = _read_lines(stream, size)
+    quotes = count(data, '"') if b'"' in data else 0
+    pieces, line, extra = [data], data[data.rfind(b"\n", 0, -1) + 1 :], 0
     # A lone quote, as in 5" nail, is never closed, so the search for its partner has a limit.
-    while more[-1] and extra < LONGEST_CELL and (quotes % 2 or not more[-1].strip(FILLER)):
-        more.append(stream.readline(LONGEST_LINE))
-        quotes, extra = quotes + more[-1].count(b'"'), extra + len(more[-1])
-    return b"".join([data, *more])
+    while line and extra < LONGEST_CELL and (quotes % 2 or not line.strip(FILLER)):
+        pieces.append(line := stream.readline(LONGEST_LINE))
+        quotes, extra = quotes + line.count(b'"'), extra + len(line)
+    return b"".join(pieces)
 
 
 def _without_filler(data: bytes) -> bytes:
