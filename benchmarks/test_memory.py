@@ -12,7 +12,7 @@ import pytest
 pytestmark = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads the peak from /proc")
 
 BOUND_MB = 512
-MOST_GROWTH_MB = 100  # allocators take many blocks to settle; the nine extra pieces hold 900 MB or more
+MOST_GROWTH_MB = 100  # allocators take many blocks to settle; the extra rows hold 900 MB or more as numbers
 FIT = """
 import re, sys
 from importlib import import_module

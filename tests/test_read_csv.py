@@ -276,6 +276,7 @@ def test_a_ragged_row(table, small_chunks, at, row):
         ("a,b\nx,y\nz,w\n", "no numeric columns"),
         ("a,a\n1,2\n", "more than one column 'a'"),
         ("Report\n1.5,2\n2.5,1\n", "line 1 has 1 fields.*--skip-rows"),
+        ("Report,\n,\n1.5,2\n2.5,1\n", "line 1 looks like a title.*--skip-rows"),
         ("1.5\n1.5,2\n2.5,1\n", "line 1 has 1 fields"),
         ("x\n1,5\n2,5\n3,5\n", "line 1 has 1 fields"),
         ("a,b\nmm,kg\n1.5,2\n2.5,1\n", "line 2, column 'a': 'mm'.*holds units"),

@@ -76,6 +76,11 @@ def sniff(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, Ce
         is_bare = separator == "," and not lines[first.line - head.line].startswith('"')
         first = _uneven_header(first, body, may_name_rows=not is_bare, header=has_header, path=file.path)
         has_header = True
+    elif has_header is None and _is_lone_title(cells([first]), body):
+        raise ValueError(
+            f"{file.path}, line {first.line} looks like a title, but no header follows. "
+            f"Skip to the data with {option('skip_rows')}, or if it is the header, say so with {option('header')}."
+        )
     elif has_header is None and (has_header := is_header(cells([first]), body)) is None:
         raise ValueError(
             f"{file.path}, line {first.line} could be column names or data: {listing(first.cells)}. "
@@ -145,6 +150,11 @@ def _is_title(row: Record, width: int) -> bool:
     filled = sum(bool(cell.strip()) for cell in row.cells)
     is_sparse = filled <= width / 2 and bool(row.cells[0].strip() or not filled)
     return len(row.cells) != width or is_sparse
+
+
+def _is_lone_title(first: Cells, body: Cells) -> bool:
+    """Words in the first cell alone, over other columns of numbers."""
+    return bool(first.is_word[0, 0] and not any(first.text[1:]) and body.numeric[1:].any())
 
 
 def _decimal_mark(rows: list[Record], separator: str) -> str | None:
