@@ -5,17 +5,12 @@ import pytest
 from scipy import sparse
 from sklearn import decomposition
 
+from benchmarks import data
 from pca_gpu import PCA
 
 SHAPES = [(8_000_000, 16, 4), (2_000_000, 64, 10), (500_000, 256, 32), (150_000, 768, 64)]
 MOST_TRANSFORMS = 2.5
 CHECKED = 2000
-
-
-def rows(n_rows, n_features, dtype=np.float32):
-    X = np.random.default_rng(0).standard_normal((n_rows, n_features), dtype)
-    X *= np.arange(1, n_features + 1, dtype=dtype) ** -0.7
-    return X
 
 
 def race_transform(race, job, pca, X):
@@ -35,18 +30,18 @@ def race_transform(race, job, pca, X):
     "n_rows, n_features, k, dtype", [*((*s, np.float32) for s in SHAPES), (10**6, 64, 10, np.float64)]
 )
 def test_diagnose(race, n_rows, n_features, k, dtype):
-    X = rows(n_rows, n_features, dtype)
+    X = data.dense(n_rows, n_features, dtype)
     race_transform(race, f"diagnose {n_rows:,} x {n_features} {X.dtype}, k={k}", PCA(k, device="cpu").fit(X), X)
 
 
 def test_diagnose_sparse(race):
-    X = sparse.random_array((100_000, 1000), density=0.05, format="csr", dtype=np.float32, rng=0)
+    X = data.counts(100_000, 1000, 0.05)
     race_transform(race, "diagnose sparse 100,000 x 1,000, 5% filled, k=50", PCA(50, device="cpu").fit(X), X)
 
 
 @pytest.mark.parametrize("n_rows, n_features, k", SHAPES)
 def test_score_samples(race, n_rows, n_features, k):
-    X = rows(n_rows // 2, n_features)
+    X = data.dense(n_rows // 2, n_features)
     ours, theirs = PCA(k, device="cpu").fit(X), decomposition.PCA(k, svd_solver="covariance_eigh").fit(X)
     exact = (
         decomposition.PCA(k, svd_solver="covariance_eigh").fit(X.astype(float)).score_samples(X[:CHECKED].astype(float))

@@ -1,4 +1,4 @@
-"""A photograph kept as a few scores for each 16 x 16 patch. The picture is scikit-learn's, by danielbuechele (CC BY)."""
+"""A photograph kept as a few scores for each 16 x 16 patch. It is by danielbuechele (CC BY 2.0), from scikit-learn."""
 
 import matplotlib.pyplot as plt
 import numpy as np

@@ -53,26 +53,38 @@ class DenseDistances:
 
 
 @intrinsic
-def _sum_squares(typing, a, at, count, gain, offset):  # type: ignore[no-untyped-def]
-    """The sum of the squares of ``a[at:] * gain + offset`` over `count` vectors. A lane with no gain may hold junk."""
+def _store_squares(typing, a, at, a_row, count, gain, offset, out, out_at):  # type: ignore[no-untyped-def]
+    """For r < TILE_ROWS, set ``out[out_at + r]`` to the sum of the squares of ``a[at + r * a_row:] * gain + offset``
+    over `count` vectors. A lane with no gain may hold junk.
+    """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         simd = _Vectors(context, builder, a.dtype)
-        zero, total = ir.Constant(simd.narrow, None), simd.zeros(simd.narrow)
-        origin = args[1].type(0)
-        starts = simd.pointer(a, *args[:2]), simd.pointer(gain, args[3], origin), simd.pointer(offset, args[4], origin)
-        with cgutils.for_range(builder, args[2]) as loop:
-            cells, gains, offsets = (simd.load(simd.step(p, simd.lanes, loop.index), simd.narrow) for p in starts)
-            terms = builder.fadd(builder.fmul(cells, gains, flags=["contract"]), offsets, flags=["contract"])
-            terms = builder.select(builder.fcmp_ordered("!=", gains, zero), terms, zero)
-            simd.multiply_add(total, terms, terms)
-        vector = builder.load(total)
-        while (half := vector.type.count // 2) > 0:
-            masks = (ir.Constant(ir.VectorType(ir.IntType(32), half), [*range(i, i + half)]) for i in (0, half))
-            vector = builder.fadd(*(builder.shuffle_vector(vector, vector, mask) for mask in masks))
-        return builder.extract_element(vector, origin)
+        zero, totals = ir.Constant(simd.narrow, None), [simd.zeros(simd.narrow) for _ in range(TILE_ROWS)]
+        with cgutils.for_range(builder, args[3]) as loop:
+            column = builder.mul(loop.index, loop.index.type(simd.lanes))
+            gains, offsets = (simd.load(simd.pointer(gain, args[i], column), simd.narrow) for i in (4, 5))
+            corner = simd.pointer(a, args[0], builder.add(args[1], column))
+            for row, total in enumerate(totals):
+                cells = simd.load(simd.step(corner, row, args[2]), simd.narrow)
+                terms = builder.fadd(builder.fmul(cells, gains, flags=["contract"]), offsets, flags=["contract"])
+                terms = builder.select(builder.fcmp_ordered("!=", gains, zero), terms, zero)
+                simd.multiply_add(total, terms, terms)
 
-    return a.dtype(a, types.intp, types.intp, gain, offset), emit
+        def add_neighbours(left: Any, right: Any, n_sums: int) -> Any:
+            masks = (ir.Constant(ir.VectorType(ir.IntType(32), n_sums), [*range(i, 2 * n_sums, 2)]) for i in (0, 1))
+            return builder.fadd(*(builder.shuffle_vector(left, right, mask) for mask in masks))
+
+        # Folding the rows together takes a third of the shuffles that folding each alone would.
+        sums = [builder.load(total) for total in totals]
+        while len(sums) > 1:
+            sums = [add_neighbours(*sums[i : i + 2], simd.lanes) for i in range(0, len(sums), 2)]
+        while sums[0].type.count > TILE_ROWS:
+            sums = [add_neighbours(sums[0], sums[0], sums[0].type.count // 2)]
+        simd.store(sums[0], simd.pointer(out, args[6], args[7]))
+
+    n = types.intp
+    return types.void(a, n, n, n, gain, offset, out, n), emit
 
 
 @rows_kernel
@@ -99,6 +111,7 @@ def _dense(
     by_rows = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize
     n_tiles = panel_rows // TILE_ROWS * n_strips * -(-n_features // DEPTH)
     lines_per_tile = -(-panel_rows * x.strides[0] // (VECTOR_BYTES * n_tiles)) if by_rows else 0
+    near, far = np.empty(panel_rows, panel.dtype), np.empty(panel_rows, panel.dtype)
     finite = True
     for first in range(0, n_rows, panel_rows):
         rows = min(panel_rows, n_rows - first)
@@ -130,11 +143,12 @@ def _dense(
                 store_tile(
                     scores, r * scores_pitch, scores_pitch, 1, backward, strip, n_axes, panel, at, pitch, at, pitch
                 )
+        for r in range(0, rows, TILE_ROWS):
+            _store_squares(scores, r * scores_pitch, scores_pitch, n_strips, ones, zeros, near, r)
+            _store_squares(panel, r * pitch, pitch, n_vectors, gain, offset, far, r)
         for i in range(rows):
-            near = _sum_squares(scores, i * scores_pitch, n_strips, ones, zeros)
-            far = _sum_squares(panel, i * pitch, n_vectors, gain, offset)
-            within[np.uintp(first + i)], outside[np.uintp(first + i)] = near, far
-            finite &= near + far < np.inf
+            within[np.uintp(first + i)], outside[np.uintp(first + i)] = near[i], far[i]
+            finite &= near[i] + far[i] < np.inf
     return finite
 
 

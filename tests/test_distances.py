@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 from pca_gpu import PCA
-from pca_gpu.backends.cpu import small
 from pca_gpu.diagnostics import distances, monitor_for
 from tests.cuda.stand_in import installed
 
@@ -39,13 +38,18 @@ def spiked(n_rows, n_features, k, noise=1.0, seed=0):
     return planted(n_rows, np.r_[np.linspace(100, 40, k), np.full(n_features - k, noise)], seed)
 
 
+def use_kernels(patch):
+    patch.setattr("pca_gpu.backends.cpu.small.SMALL_CELLS", 0)
+    patch.setattr("pca_gpu.backends.cpu.SHARE_CELLS", 1)
+
+
 @pytest.fixture(params=["numpy", "kernels", "stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
 def on(request, monkeypatch):
     """Moves a fitted PCA to each way of computing, whatever the size of the input."""
 
     def move(pca):
         if request.param == "kernels":
-            monkeypatch.setattr(small, "is_small", lambda values: False)
+            use_kernels(monkeypatch)
         return pca.set_params(device="cpu" if request.param in ("numpy", "kernels") else "cuda")
 
     if request.param == "stand-in":
@@ -79,7 +83,7 @@ def test_the_kernel_takes_any_shape_and_layout(n_rows, n_features, k, dtype, lay
     pca, X = PCA(k).fit(rng.normal(size=(60, n_features))), rng.normal(size=(n_rows, n_features)).astype(dtype)
     X = X.repeat(2, axis=1)[:, ::2] if layout == "S" else np.asarray(X, order=layout)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(small, "is_small", lambda values: False)
+        use_kernels(patch)
         found = measured(pca, X)
     scores = (X - pca.mean_) @ pca.components_.T
     spe = ((X - pca.mean_ - scores @ pca.components_) ** 2).sum(axis=1)

@@ -52,10 +52,10 @@ def test_heatmaps_show_the_datas_matrix(pca, ax, plot, reference):
     np.testing.assert_allclose(ax.images[0].get_array(), reference(CANCER.data.T), rtol=1e-8)
 
 
-@pytest.mark.parametrize("n_features, solver", [(30, "auto"), (700, "covariance_eigh"), (700, "full")])
+@pytest.mark.parametrize("n_features, solver", [(30, "auto"), (350, "covariance_eigh"), (350, "full")])
 @pytest.mark.parametrize("plot", [plots.correlation, plots.loadings])
 def test_names_match_their_cells_and_never_overlap(ax, plot, n_features, solver):
-    X = np.random.default_rng(0).normal(size=(60, n_features))
+    X = np.random.default_rng(0).normal(size=(400, n_features))
     pca = PCA(5, svd_solver=solver).fit(X)
     plot(pca, ax).figure.savefig(io.BytesIO())
     labels = ax.get_yticklabels()

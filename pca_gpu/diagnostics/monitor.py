@@ -52,7 +52,7 @@ class Monitor:
         """The `COLUMNS` of these rows. A row that could not be measured is over both limits."""
         t2, spe, *drift = distances.T
         t2_alarm, spe_alarm = ~(t2 <= self.limits.t2), ~(spe <= self.limits.spe)
-        over = np.flatnonzero(spe_alarm)
+        over = np.flatnonzero(spe_alarm & t2_alarm)
         # A row far out along the components has rounding errors to match.
         spe_alarm[over[spe[over] < t2[over] * (self._rounding / max(1, rank(self.model)))]] = False
         if drift:
