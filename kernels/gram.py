@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .launch import aligned_zeros, lanes, padded, rows_kernel
+from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel
 from .simd import VECTOR_BYTES, add_square, add_sums, prefetch, store_deviations
 
 PANEL_ROWS = 241  # two strips fit the first cache, and an odd count keeps them off each other's lines
@@ -24,7 +24,7 @@ def add_gram(
     """Add to the lower triangle of `gram`, if given, and return the weighted column sums and sums of squares."""
     n_features = values.shape[1]
     rows = SUMS_PANEL_ROWS if gram is None else PANEL_ROWS if n_features < WIDE else WIDE_PANEL_ROWS
-    panel = aligned_zeros((-(-n_features // lanes(precision)), rows, lanes(precision)), precision)
+    panel = aligned_empty((-(-n_features // lanes(precision)), rows, lanes(precision)), precision)
     sums, squares = padded(np.zeros(n_features)), padded(np.zeros(n_features))
     roots = np.ones(rows) if weights is None else np.sqrt(weights)
     gram = np.zeros((0, 0)) if gram is None else gram

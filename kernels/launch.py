@@ -1,5 +1,6 @@
 """Compiling and calling the Numba kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,12 +52,16 @@ def lanes(dtype: Any) -> int:
     return VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any, allocate: Callable[..., np.ndarray] = np.zeros) -> np.ndarray:
     """Zeros that start on a cache line, so that no vector straddles two."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + VECTOR_BYTES, np.uint8)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = allocate(size + VECTOR_BYTES, np.uint8)
     skip = -raw.ctypes.data % VECTOR_BYTES
     return raw[skip : skip + size].view(dtype).reshape(shape)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return aligned_zeros(shape, dtype, np.empty)
 
 
 def padded(vector: np.ndarray, dtype: Any = np.float64) -> np.ndarray:

@@ -198,6 +198,27 @@ def add_sums(typing, strip, at, depth, roots, roots_at, sums, squares, column): 
     return types.void(strip, n, n, roots, n, sums, squares, n), emit
 
 
+def _transposed(builder: Any, columns: list[Any]) -> list[Any]:
+    """Four rows from columns of four, by shuffles that stay within groups of four lanes."""
+
+    def shuffle(first: Any, second: Any, picks: list[int]) -> Any:
+        return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT32, len(picks)), picks))
+
+    def joined(parts: list[Any]) -> Any:
+        if len(parts) == 1:
+            return parts[0]
+        half = len(parts) // 2
+        return shuffle(joined(parts[:half]), joined(parts[half:]), list(range(4 * len(parts))))
+
+    def in_groups(first: Any, second: Any, picks: tuple[int, ...]) -> Any:
+        return shuffle(first, second, [group + pick for group in range(0, n, 4) for pick in picks])
+
+    n = len(columns)
+    a, b, c, d = (joined(columns[lane::4]) for lane in range(4))
+    halves = [(in_groups(a, b, picks), in_groups(c, d, picks)) for picks in ((0, n, 1, n + 1), (2, n + 2, 3, n + 3))]
+    return [in_groups(*half, picks) for half in halves for picks in ((0, 1, n, n + 1), (2, 3, n + 2, n + 3))]
+
+
 @intrinsic
 def store_deviations(typing, x, row, count, column, shift, out, at, out_row):  # type: ignore[no-untyped-def]
     """For r < count, write a vector of ``x[row + r, column:] - shift[column:]`` to ``out[at + r * out_row:]``.
@@ -219,18 +240,34 @@ def store_deviations(typing, x, row, count, column, shift, out, at, out_row):  #
         shifts = simd.load(simd.pointer(shift, args[4], args[3]), simd.wide)
         result = simd.pointer(out, args[5], args[6])
 
-        def each_row(read: Any) -> None:
-            with cgutils.for_range(builder, args[2]) as loop:
-                vector = simd.difference(read(simd.step(corner, loop.index, row_bytes)), x.dtype, shifts)
-                simd.store(vector, simd.step(result, loop.index, args[7]))
+        def store_row(row: Any, vector: Any) -> None:
+            simd.store(simd.difference(vector, x.dtype, shifts), simd.step(result, row, args[7]))
 
-        def gather(pointer: Any) -> Any:
-            vector = ir.Constant(stored, ir.Undefined)
-            for lane in range(simd.lanes):
-                inside = builder.select(builder.icmp_signed("<", index(lane), columns_left), index(lane), index(0))
-                value = simd.load(simd.step(pointer, inside, column_bytes), element)
-                vector = builder.insert_element(vector, value, _INT32(lane))
-            return vector
+        def cells(pointer: Any) -> list[Any]:
+            inside = (builder.icmp_signed("<", index(lane), columns_left) for lane in range(simd.lanes))
+            places = (builder.select(real, index(lane), index(0)) for lane, real in enumerate(inside))
+            return [simd.step(pointer, place, column_bytes) for place in places]
+
+        def by_vectors() -> None:
+            with cgutils.for_range(builder, args[2]) as loop:
+                store_row(loop.index, simd.load(simd.step(corner, loop.index, row_bytes), stored))
+
+        def by_columns() -> None:
+            """Column-major rows four at a time, and any others cell by cell."""
+            down = builder.icmp_signed("==", row_bytes, array.itemsize)
+            in_fours = builder.select(down, builder.and_(args[2], index(-4)), index(0))
+            with cgutils.for_range_slice(builder, index(0), in_fours, index(4)) as (row, _):
+                tops = cells(simd.step(corner, row, row_bytes))
+                for top in tops:
+                    _prefetch(builder, simd.step(top, args[2], row_bytes))
+                columns = [simd.load(top, ir.VectorType(element, 4)) for top in tops]
+                for below, vector in enumerate(_transposed(builder, columns)):
+                    store_row(builder.add(row, index(below)), vector)
+            with cgutils.for_range_slice(builder, in_fours, args[2], index(1)) as (row, _):
+                vector = ir.Constant(stored, ir.Undefined)
+                for lane, cell in enumerate(cells(simd.step(corner, row, row_bytes))):
+                    vector = builder.insert_element(vector, simd.load(cell, element), _INT32(lane))
+                store_row(row, vector)
 
         # A whole vector may run on into the next rows, provided that they follow without a gap.
         columns_left = builder.sub(n_columns, args[3])
@@ -242,9 +279,9 @@ def store_deviations(typing, x, row, count, column, shift, out, at, out_row):  #
             builder.and_(adjacent, builder.icmp_signed(">=", readable, index(simd.lanes)))
         ) as branches:
             with branches[0]:
-                each_row(lambda pointer: simd.load(pointer, stored))
+                by_vectors()
             with branches[1]:
-                each_row(gather)
+                by_columns()
 
     n = types.intp
     return types.void(x, n, n, n, shift, out, n, n), emit

@@ -121,7 +121,7 @@ def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
             # Once it has cost as much as an exact solver would, that one takes over.
             budget = exact[0].seconds / plan.seconds * plan.passes if exact and plan.seconds else MOST_PASSES
             try:
-                return _fit_krylov(data, plan, min(max(budget, 2 * plan.passes), MOST_PASSES))
+                return _fit_krylov(data, plan, min(budget, MOST_PASSES))
             except NotConvergedError as error:
                 if not exact:
                     raise NotConvergedError(f"{error}. Raise memory_limit, or ask for fewer components.") from None
@@ -188,7 +188,14 @@ def _fit_krylov(data: Data, plan: Plan, max_passes: float) -> Fit:
     data.find_fill()
     totals = replace(gather(data, "diagonal"), n_filled=data.n_filled)
     problem = _problem(totals, data.source.n_features, data.options, accuracy_for(data.source.dtype))
-    return _finished(krylov.solve(problem, data, max_passes), data, plan, totals)
+    squares = problem.moments.squares[problem.moments.squares > 0]
+    if plan.precision == "float32" and ((squares > 1e-25) & (squares < 1e25)).all():
+        spectrum = krylov.solve(problem, data, "float32", max_passes)
+        if spectrum.accurate or data.options.matmul_precision == "float32":
+            return _finished(spectrum, data, plan, totals)
+    return _finished(
+        krylov.solve(problem, data, "float64", max_passes), data, replace(plan, precision="float64"), totals
+    )
 
 
 def _finished(spectrum: Spectrum, data: Data, plan: Plan, counts: Totals, totals: Totals | None = None) -> Fit:

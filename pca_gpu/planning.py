@@ -11,13 +11,15 @@ from pca_gpu.blocks import Block
 from pca_gpu.memory import format_bytes
 from pca_gpu.options import SINGLE, Options, accuracy_for
 from pca_gpu.solvers import covariance
-from pca_gpu.solvers.lanczos import BLOCK, basis_size
+from pca_gpu.solvers.lanczos import BLOCK, basis_size, fewest_steps, most_steps
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.symmetric import expected_steps, solve_seconds, step_seconds
+from pca_gpu.solvers.symmetric import solve_seconds, step_seconds
 from pca_gpu.sources.base import Source
 
 GPU_WORTH_SECONDS = 0.02  # less work than this on the CPU, and CuPy is not even imported
 ALWAYS_COVARIANCE = 128  # features; up to here the d x d matrix is so cheap that a fit always keeps it
+TALL, HOPEFUL_FROM = 10, 2048  # rows per feature, and features
+PASS_SECONDS = 1e-3
 PROBE_ROWS = 2048
 QR_COST = 5  # relative to a float64 Gram matrix
 
@@ -98,15 +100,19 @@ def plans_for(source: Source, options: Options, backend: Backend, streaming: boo
     k = options.fixed_count
     most = min(n, d) if options.keeps_all else k or 1  # a share or a threshold shows its count only later
     single = accuracy_for(source.dtype) == SINGLE and source.rereadable and not streaming and asked != "full"
-    precision: Precision = "float32" if single and rates.float32 > rates.float64 and n * d > 1 << 19 else "float64"
+    # Where cuBLAS is as quick in float64, our own narrow kernel still is not.
+    quicker = rates.float32 > rates.float64 or (d <= ALWAYS_COVARIANCE and source.density is None)
+    precision: Precision = "float32" if single and quicker and n * d > 1 << 19 else "float64"
     if options.matmul_precision != "auto":
         precision = "float32" if options.matmul_precision == "float32" else "float64"
     flops, read = getattr(rates, precision), _read_seconds(source, backend)
     stored = None if source.density is None or rates.sparse is None else source.density * n * d / rates.sparse
 
+    fused = backend.name == "cpu" and source.density is None  # whether Krylov products can gain from float32
+
     def plan(solver: str, passes: float, state: float, seconds: float) -> Plan:
         blocks = min(4 * backend.block_bytes, 8 * n * d, backend.memory // 2)
-        exact: Precision = "float64" if solver in ("qr", "krylov") else precision
+        exact: Precision = "float64" if solver == "qr" or (solver == "krylov" and not fused) else precision
         return Plan(backend.name, solver, exact, round(passes), int(8 * state + blocks), None, seconds + passes * read)
 
     products = min(n * d * d / flops, np.inf if stored is None else stored * (source.density or 0) * d / 2)
@@ -122,10 +128,12 @@ def plans_for(source: Source, options: Options, backend: Backend, streaming: boo
         forced = asked in ("randomized", "arpack") and source.rereadable
         if not options.keeps_all and asked != "full" and (forced or d > ALWAYS_COVARIANCE):
             guess = k or min(n, d) // 4
-            product = 8 * BLOCK * n * d / rates.float64 if stored is None else BLOCK * stored / 2
-            steps = min(expected_steps(guess), d / BLOCK + 1)
+            product = 6 * BLOCK * n * d / (flops if fused else rates.float64) if stored is None else BLOCK * stored / 2
+            # It gives way early on a flat spectrum, so where little is lost by trying, count on a good one.
+            hopeful = k and source.matrix is not None and (n < TALL * d or d > HOPEFUL_FROM)
+            steps = min(1.3 * fewest_steps(guess) if hopeful else most_steps(guess), d / BLOCK + 1)
             state = 2 * d * min(d, basis_size(most) + BLOCK) + 8 * d * BLOCK
-            krylov = plan("krylov", steps + 1, state, steps * (product + step_seconds(d, guess)))
+            krylov = plan("krylov", steps + 1, state, steps * (product + PASS_SECONDS + step_seconds(d, guess)))
             plans.append(replace(krylov, seconds=0.0) if forced else krylov)
 
     fitting = sorted((plan for plan in plans if plan.memory <= backend.memory), key=lambda plan: plan.seconds)

@@ -65,7 +65,7 @@ def eigh_or_lanczos(bench, n_columns):
     data = bench.dataset(n_columns, n_rows=2 * n_columns)
     call = partial(variances, data.on("device"), n_components=10, svd_solver="covariance_eigh")
     choices = {"eigh": lambda _: np.inf, "Lanczos": lambda _: 0}
-    entrants = with_settings(call, symmetric, "expected_steps", choices)
+    entrants = with_settings(call, symmetric, "fewest_steps", choices)
     return bench.compare(f"eigensolver: fit {data}", entrants, data.variance_error())
 
 

@@ -67,6 +67,10 @@ class Backend(ABC):
         """The context in which to use this back end and its arrays. It may be entered again while it is open."""
         return nullcontext()
 
+    def iterating(self) -> AbstractContextManager[object]:
+        """The context for many short passes with a little host algebra between them."""
+        return nullcontext()
+
     @abstractmethod
     def put(self, values: Matrix) -> Matrix:
         """`values` where this back end reads them fastest: a dense array stays dense, and keeps its values."""
@@ -101,9 +105,16 @@ class Backend(ABC):
         """
 
     def normal_product(self, piece: Block, centring: Centring, vectors: Array) -> Array:
-        """``Z.T @ (Z @ vectors)`` for the piece's float64 panel ``Z``, with all arguments as for `panel`."""
-        panel = self.panel(piece, centring, "float64")
-        return panel.T @ (panel @ vectors)
+        """``Z.T @ (Z @ vectors)`` for the piece's panel ``Z``, in the precision of `vectors`; otherwise like `panel`."""
+        total = self.xp.zeros(vectors.shape)
+        for run in piece.pieces(max(32, self.panel_bytes // (8 * len(vectors)))):
+            panel = self.panel(run, centring, vectors.dtype.name)
+            total += panel.T @ (panel @ vectors)
+        return total
+
+    def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
+        """``Z.T @ matrix``, likewise."""
+        return self.panel(piece, centring, matrix.dtype.name).T @ matrix
 
     def triangular_factor(self, panel: Array) -> Array:
         """The ``R`` of a QR decomposition of a float64 panel, which may be overwritten."""
@@ -126,3 +137,8 @@ class Backend(ABC):
     @abstractmethod
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
         """The eigenvalues, ascending, and eigenvectors, in columns, of a finite symmetric matrix, on the host."""
+
+    def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
+        """All eigenvalues, descending, and eigenvectors in rows: at least as many as `n_wanted` says from the values."""
+        values, vectors = self.eigh(matrix)
+        return values[::-1], vectors.T[::-1]

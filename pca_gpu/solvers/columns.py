@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from pca_gpu.arrays import Array, Floats, to_host
-from pca_gpu.backends.base import Precision, State
+from pca_gpu.backends.base import Centring, Precision, State
 from pca_gpu.blocks import Block
 from pca_gpu.data import Data
 from pca_gpu.missing import filled, only_rows
@@ -32,7 +32,8 @@ class Columns:
         """``Z @ Z.T``, after the directions in the rows of `without` are taken out of each column."""
         basis = self.backend.put(without)
 
-        def add(total: Array, panel: Array, _: slice) -> Array:
+        def add(total: Array, slab: Block, centring: Centring) -> Array:
+            panel = self.backend.panel(slab, centring, precision)
             if len(without):
                 panel -= basis.T @ (basis @ panel)
             total += panel @ panel.T
@@ -40,30 +41,27 @@ class Columns:
 
         # A slab several times as wide as it is tall makes the n x n additions cheap beside the product.
         width = min(4 * self.n_rows, self.backend.block_bytes // (8 * self.n_rows))
-        lanes = self._fold(precision, lambda: self.backend.xp.zeros((self.n_rows, self.n_rows)), add, width)
+        lanes = self._fold(lambda: self.backend.xp.zeros((self.n_rows, self.n_rows)), add, width)
         return sum(map(to_host, lanes[1:]), to_host(lanes[0]))
 
     def combine(self, precision: Precision, mixes: Floats, out: Floats) -> None:
         """Write ``mixes @ Z`` to `out`."""
-        resident = self.backend.put(np.ascontiguousarray(mixes, precision))
+        resident = self.backend.put(np.ascontiguousarray(mixes.T, precision))
 
-        def write(_: None, panel: Array, columns: slice) -> None:
-            out[:, columns] = to_host(resident @ panel)
+        def write(_: None, slab: Block, centring: Centring) -> None:
+            product = self.backend.transposed_product(slab, centring, resident)
+            out[:, slab.start : slab.start + len(product)] = to_host(product).T
 
-        self._fold(precision, lambda: None, write)
+        self._fold(lambda: None, write)
 
     def _fold(
-        self,
-        precision: Precision,
-        start: Callable[[], State],
-        step: Callable[[State, Array, slice], State],
-        width: int = 1,
+        self, start: Callable[[], State], step: Callable[[State, Block, Centring], State], width: int = 1
     ) -> list[State]:
         data, backend, n = self.data, self.backend, self.n_rows
 
         def on_slab(state: State, piece: Block) -> State:
             with np.errstate(over="ignore", invalid="ignore"):  # float32 may overflow, which the solver notices
-                return step(state, self._panel(piece, precision), piece.rows)
+                return step(state, *self._slab(piece))
 
         width = max(width, 2 * backend.panel_bytes // (8 * n))
         with data.reading():
@@ -73,9 +71,10 @@ class Columns:
         self._measured = True
         return lanes
 
-    def _panel(self, piece: Block, precision: Precision) -> Array:
+    def _slab(self, piece: Block) -> tuple[Block, Centring]:
+        """The columns that a piece of the transpose holds, on the device. Its `start` is the first of them."""
         values, columns, whole = piece.values.T, piece.rows, self.moments
-        slab = Block(values.tocsr() if issparse(values) else values, weights=self.data.weights)
+        slab = Block(values.tocsr() if issparse(values) else values, piece.start, weights=self.data.weights)
         if self.kept is not None and self.n_rows < len(slab):
             slab = only_rows(slab, self.kept)
         if self.data.fill is not None and self.data.n_filled:
@@ -86,4 +85,4 @@ class Columns:
             whole.origin[columns], whole.offset[columns] = found.origin, found.offset
             whole.spread[columns], whole.noise[columns] = found.spread, found.noise
         centring = centring_for(whole.moved(lambda array: array[columns]), self.data.options)
-        return self.backend.panel(slab, centring.moved(self.backend.put), precision)
+        return slab, centring.moved(self.backend.put)

@@ -1,5 +1,7 @@
 """Wide data: the eigenvectors of the n x n Gram matrix say how to mix the rows into components."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from pca_gpu.arrays import Floats
@@ -29,7 +31,8 @@ def solve(columns: Columns, precision: Precision) -> Spectrum | None:
     if (need := 24 * n_kept * len(problem.live)) > data.backend.memory:
         raise MemoryError(f"{n_kept} components need {format_bytes(need)}. Ask for fewer, or raise memory_limit.")
     rows = np.empty((n_kept, len(problem.live)))
-    columns.combine(precision, mixes, rows[: len(mixes)])
+    if len(mixes):
+        columns.combine(precision, mixes, rows[: len(mixes)])
     rows[len(mixes) :] = problem.rng.standard_normal(rows[len(mixes) :].shape) * problem.live
     sizes, components = _orthonormal_in_order(rows)
     components *= problem.live
@@ -80,9 +83,10 @@ def _orthonormal_in_order(rows: Floats) -> tuple[Floats, Floats]:
         return np.empty(0), rows
     products = rows @ rows.T
     norms = np.sqrt(products.diagonal())
-    cosines = products / norms / norms[:, None]
-    if np.abs(cosines - np.eye(len(rows))).sum(axis=1).max() > 0.9:  # too far from orthogonal for Cholesky
-        vectors, triangle = np.linalg.qr(rows.T)
-        return np.abs(triangle.diagonal()), vectors.T
-    lower = np.linalg.cholesky(cosines)
-    return norms * lower.diagonal(), np.linalg.inv(lower) / norms @ rows
+    with suppress(np.linalg.LinAlgError):
+        lower = np.linalg.cholesky(products / norms / norms[:, None])
+        inverse = np.linalg.inv(lower)
+        if np.abs(inverse).max() < 10:  # near enough to orthogonal for Cholesky
+            return norms * lower.diagonal(), inverse / norms @ rows
+    vectors, triangle = np.linalg.qr(rows.T)
+    return np.abs(triangle.diagonal()), vectors.T

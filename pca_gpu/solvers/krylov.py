@@ -7,15 +7,18 @@ from functools import partial
 import numpy as np
 
 from pca_gpu.arrays import Array, Floats, to_host
-from pca_gpu.backends.base import Centring
+from pca_gpu.backends.base import Centring, Precision
 from pca_gpu.blocks import Block
 from pca_gpu.data import Data
-from pca_gpu.solvers.lanczos import BLOCK, NotConvergedError, leading_eigenpairs
+from pca_gpu.solvers.lanczos import Budget, leading_eigenpairs
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum, centring_for
 from pca_gpu.solvers.symmetric import RESIDUAL_SHARE
 
+FLOAT32_ERROR = 3e-7  # of a product, relative to the largest singular value
+PIECE_ROWS = 1 << 17
 
-def solve(problem: Problem, data: Data, max_passes: float) -> Spectrum:
+
+def solve(problem: Problem, data: Data, precision: Precision, max_passes: float) -> Spectrum:
     """The spectrum, in stages. Each finds the eigenvalues that stand clear of its largest one's rounding error, and
     the next works in the space that is left.
     """
@@ -24,9 +27,7 @@ def solve(problem: Problem, data: Data, max_passes: float) -> Spectrum:
     values, vectors, residuals = np.empty(0), np.empty((0, size)), np.empty(0)
 
     def apply(rows: Floats) -> Floats:
-        if data.passes >= max_passes:
-            raise NotConvergedError(f"{data.passes} passes over the data did not separate the components")
-        columns = np.ascontiguousarray(problem.on_all_columns(rows).T)
+        columns = np.ascontiguousarray(problem.on_all_columns(rows).T, precision)
         return data.reduce(partial(_scatter_times, centring, columns), operator.add)[problem.live].T
 
     def n_wanted(found: Floats) -> int:
@@ -40,12 +41,18 @@ def solve(problem: Problem, data: Data, max_passes: float) -> Spectrum:
 
     def residual_bound(found: Floats) -> float:
         # What will be deflated must be right to the last digit.
-        return 1 if null(found) else tolerance if clear(found).all() else 0
+        return 1 if null(found) else tolerance if precision == "float32" or clear(found).all() else 0
 
+    budget = Budget(max_passes, data.backend.memory / (16 * size or 1))
     while size:
-        stage = leading_eigenpairs(
-            apply, size, n_wanted, residual_bound, problem.rng, vectors, data.backend.memory / (16 * size)
-        )
+        with data.backend.iterating():
+            stage = leading_eigenpairs(apply, n_wanted, residual_bound, vectors, problem.rng, budget)
+        if precision == "float32":
+            rounding = FLOAT32_ERROR * np.sqrt(stage.values[0] * stage.values)
+            spectrum = problem.spectrum(replace(stage, uncertainty=stage.uncertainty + rounding))
+            # float32 is too coarse to call anything null, or to measure what little variance may be left.
+            coarse = not spectrum.values.all() or spectrum.tail < 1e-3 * problem.total
+            return replace(spectrum, error=1.0) if coarse else spectrum
         last = null(stage.values) or clear(stage.values).all()
         count = len(stage.values) if last else np.count_nonzero(clear(stage.values))
         # One more product makes the small entries accurate at their own scale, as deflation needs.
@@ -76,9 +83,5 @@ def _scatter_times(centring: Centring, vectors: Floats, data: Data) -> Floats:
         total += backend.normal_product(piece, centring, resident)
         return total
 
-    if data.source.density is not None and backend.rates.sparse:
-        rows = max(len(vectors), backend.panel_bytes // (8 * BLOCK))  # no panel is formed, only scores
-    else:
-        rows = max(2 * BLOCK, backend.panel_bytes // (8 * len(vectors)))
-    lanes = backend.fold(data.blocks(), lambda: backend.xp.zeros(vectors.shape), add, rows, 4 * vectors.nbytes)
+    lanes = backend.fold(data.blocks(), lambda: backend.xp.zeros(vectors.shape), add, PIECE_ROWS, 32 * vectors.size)
     return sum((to_host(lane) for lane in lanes), np.zeros(vectors.shape))

@@ -1,6 +1,7 @@
 """The CPU back end: each block's rows are split evenly over a team of threads."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -11,7 +12,8 @@ from scipy.sparse import issparse
 from pca_gpu.arrays import Array, Floats, Matrix, to_dense, to_host
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, Rates, State
 from pca_gpu.backends.cpu import small
-from pca_gpu.backends.cpu.threads import Team, thread_count
+from pca_gpu.backends.cpu.eigen import few_eigenvectors
+from pca_gpu.backends.cpu.threads import Team, serial_blas, thread_count
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums, assemble
 from pca_gpu.blocks import Block
@@ -20,6 +22,8 @@ from pca_gpu.moments import Moments
 
 THREAD_BLOCK_BYTES = 64 << 20
 PIECE_CELLS = 1 << 24
+SHARE_CELLS = 1 << 18
+SMALL_MATRIX, THREADED_MATRIX = 64, 400
 
 
 class CpuBackend(Backend):
@@ -37,6 +41,9 @@ class CpuBackend(Backend):
     def rates(self) -> Rates:  # type: ignore[override]
         n = self.threads
         return Rates(8e10 * n, 4e10 * n, 6e9 * n**0.5, min(1e10 * n, 8e10), sparse=1.8e9 * n, latency=1e-4)
+
+    def iterating(self) -> AbstractContextManager[object]:
+        return serial_blas(self.threads <= 8)  # with more, serial algebra would cost more than the spinning does
 
     def put(self, values: Matrix) -> Matrix:
         return to_host(values)
@@ -101,11 +108,18 @@ class CpuBackend(Backend):
         return panel
 
     def normal_product(self, piece: Block, centring: Centring, vectors: Array) -> Array:
-        if not issparse(piece.values) or small.is_small(piece.values):
+        if small.is_small(piece.values):
             return super().normal_product(piece, centring, vectors)
-        from pca_gpu.backends.cpu import sparse
+        from pca_gpu.backends.cpu import dense, sparse
 
-        return sparse.normal_product(piece, centring, vectors)
+        return (sparse if issparse(piece.values) else dense).normal_product(piece, centring, vectors)
+
+    def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
+        if small.is_small(piece.values) or issparse(piece.values):
+            return super().transposed_product(piece, centring, matrix)
+        from pca_gpu.backends.cpu import dense
+
+        return dense.transposed_product(piece, centring, matrix)
 
     def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
         values = to_host(values)
@@ -144,8 +158,13 @@ class CpuBackend(Backend):
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
         return np.linalg.eigh(matrix)
 
+    def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
+        with serial_blas(SMALL_MATRIX <= len(matrix) < THREADED_MATRIX):
+            pairs = few_eigenvectors(matrix, n_wanted) if n_wanted and len(matrix) >= SMALL_MATRIX else None
+            return pairs or super().leading_eigh(matrix, None)
+
 
 def _shares(block: Block, most: int) -> list[Block]:
     """The block in equal parts, none of them small: a thread would take longer to start than to finish."""
-    count = max(1, min(most, len(block) * block.values.shape[1] // (small.SMALL_CELLS + block.values.shape[1])))
+    count = 1 if small.is_small(block.values) else min(most, len(block) * block.values.shape[1] // SHARE_CELLS)
     return list(block.pieces(-(-len(block) // count)))

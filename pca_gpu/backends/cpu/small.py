@@ -21,23 +21,34 @@ def deviations(values: Matrix, shift: Array) -> Array:
     if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
         low = values & 2047  # what is left has 53 bits, and converts exactly
         return ((values - low) - shift + low).astype(shift.dtype, copy=False)
+    if values.flags.c_contiguous and len(shift) < 64 < len(values) // 16:
+        # NumPy is slow on short rows, so subtract from many at once.
+        rows, whole = values.astype(shift.dtype), len(values) // 64 * 64
+        rows[:whole].reshape(-1, 64 * len(shift))[...] -= np.tile(shift, 64)
+        rows[whole:] -= shift
+        return rows
     return np.subtract(values, shift, dtype=shift.dtype)
 
 
 @np.errstate(all="ignore")
 def moments(block: Block) -> Moments:
-    """Two passes, which cost nothing in cache: the mean, then the products about it."""
     values, weights, count = to_dense(block.values), block.weights, block.total_weight
     origin = values[0 if weights is None else weights.argmax()].astype(np.float64)
+    if weights is None:  # a nearer shift keeps more digits; a constant column keeps its own value
+        sample = values[:: 1 + len(values) // 32]
+        origin += deviations(sample, origin).sum(axis=0) / len(sample)
     rows = deviations(values, origin)
     offset = (np.ones(len(rows)) if weights is None else weights) @ rows / count
     if not np.isfinite(offset).all():
         raise NotFiniteError
-    rows -= offset
     if weights is not None:
+        rows -= offset
         rows *= np.sqrt(weights)[:, None]
     scatter = rows.T @ rows
-    return Moments(len(rows), count, origin, offset, scatter, FLOAT64_NOISE * scatter.diagonal())
+    noise = FLOAT64_NOISE * scatter.diagonal()
+    if weights is None:
+        scatter -= offset[:, None] * offset * count
+    return Moments(len(rows), count, origin, offset, scatter, noise)
 
 
 @np.errstate(all="ignore")

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
@@ -69,6 +69,11 @@ def on_one_thread(task: Callable[..., Result], *arguments: Any) -> Result:
             return task(*arguments)
     finally:
         _ALONE.reset(before)
+
+
+def serial_blas(wanted: bool = True) -> AbstractContextManager[None]:
+    """BLAS on one thread. Its others spin for a while after each call, on cores that a team would use."""
+    return _HOLD.held() if wanted else nullcontext()
 
 
 class Team(ExitStack):
