@@ -8,7 +8,7 @@ from pca_gpu.estimator import PCA
 from pca_gpu.plots.survey import Survey
 from pca_gpu.report import sections
 from pca_gpu.report.page import document
-from pca_gpu.sinks.targets import named_paths
+from pca_gpu.sources import named_paths
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.columns import is_identifier
 
