@@ -135,7 +135,7 @@ def test_wide_data(monkeypatch, gathered, solver):
 
 def test_all_components_of_huge_wide_data_are_refused_unread():
     with pytest.raises(MemoryError, match="small integer n_components"):
-        PCA().fit(da.zeros((10**4, 10**7), chunks=(10**3, 10**4)))
+        PCA().fit(da.zeros((10**4, 10**6), chunks=(100, -1)))
 
 
 def test_planning_reads_one_chunk_a_fit_each_once_and_transform_none():
