@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from .deviations import store_deviations
 from .launch import aligned_zeros, lanes, padded, rows_kernel
-from .simd import store_deviations
 
 SWEEP_ROWS = 16
 SWEEP_COLUMNS = 256

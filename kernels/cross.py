@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from .deviations import store_deviations
 from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel
-from .simd import add_square, store_deviations
+from .tiles import add_square
 
 PANEL_ROWS = 121
 PANEL_BYTES = 1 << 18

@@ -6,12 +6,13 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from .deviations import store_deviations
 from .launch import aligned_zeros, jit, lanes, padded, rows_kernel
 from .project import DEPTH, PANEL_ROWS, strips_of
-from .simd import TILE_ROWS, VECTOR_BYTES, _Vectors, prefetch, store_deviations, store_tile
+from .simd import TILE_ROWS, VECTOR_BYTES, Vectors, intrinsic
 from .sparse import _parts
+from .tiles import prefetch, store_tile
 
 PANEL_BYTES = 256 << 10  # the rows wait in the second cache between the two products
 
@@ -53,13 +54,15 @@ class DenseDistances:
 
 
 @intrinsic
-def _store_squares(typing, a, at, a_row, count, gain, offset, out, out_at):  # type: ignore[no-untyped-def]
+def _store_squares(
+    typing: Any, a: Any, at: Any, a_row: Any, count: Any, gain: Any, offset: Any, out: Any, out_at: Any
+) -> Any:
     """For r < TILE_ROWS, set ``out[out_at + r]`` to the sum of the squares of ``a[at + r * a_row:] * gain + offset``
     over `count` vectors. A lane with no gain may hold junk.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        simd = _Vectors(context, builder, a.dtype)
+        simd = Vectors(context, builder, a.dtype)
         zero, totals = ir.Constant(simd.narrow, None), [simd.zeros(simd.narrow) for _ in range(TILE_ROWS)]
         with cgutils.for_range(builder, args[3]) as loop:
             column = builder.mul(loop.index, loop.index.type(simd.lanes))
@@ -78,7 +81,7 @@ def _store_squares(typing, a, at, a_row, count, gain, offset, out, out_at):  # t
         # Folding the rows together takes a third of the shuffles that folding each alone would.
         sums = [builder.load(total) for total in totals]
         while len(sums) > 1:
-            sums = [add_neighbours(*sums[i : i + 2], simd.lanes) for i in range(0, len(sums), 2)]
+            sums = [add_neighbours(sums[i], sums[i + 1], simd.lanes) for i in range(0, len(sums), 2)]
         while sums[0].type.count > TILE_ROWS:
             sums = [add_neighbours(sums[0], sums[0], sums[0].type.count // 2)]
         simd.store(sums[0], simd.pointer(out, args[6], args[7]))

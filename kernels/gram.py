@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from .deviations import store_deviations
 from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel
-from .simd import VECTOR_BYTES, add_square, add_sums, prefetch, store_deviations
+from .simd import VECTOR_BYTES
+from .tiles import add_square, add_sums, prefetch
 
 PANEL_ROWS = 241  # two strips fit the first cache, and an odd count keeps them off each other's lines
 WIDE_PANEL_ROWS = 481  # from WIDE columns up, the float64 total is out of cache, so visit it less often

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from .deviations import store_deviations
 from .launch import aligned_zeros, lanes, padded, rows_kernel
-from .simd import TILE_ROWS, VECTOR_BYTES, prefetch, store_deviations, store_tile, store_vectors
+from .simd import TILE_ROWS, VECTOR_BYTES
+from .tiles import prefetch, store_tile, store_vectors
 
 PANEL_ROWS = 64
 DEPTH = 256  # columns multiplied at a time, so that a strip of the matrix stays in the first cache

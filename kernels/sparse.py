@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .launch import aligned_zeros, jit, lanes
-from .simd import add_multiple
+from .tiles import add_multiple
 
 RUN_ENTRIES = 1 << 18  # the rows of one run stay in cache while each row of the Gram matrix visits them
 
