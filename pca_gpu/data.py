@@ -101,8 +101,9 @@ class Data:
             keep: Any = np.True_
             if self.weights is not None:
                 self._check_weight_count(end > len(self.weights))
-                block = replace(block, weights=self.weights[end - len(block) : end])
-                keep = block.weights > 0
+                weights = self.weights[end - len(block) : end]
+                block = replace(block, weights=weights)
+                keep = weights > 0
             # Otherwise a bad value shows in the sums, at no cost, and `reading` goes back to find it.
             gaps = incomplete_rows(block, source, missing != "raise") if cleans or not source.rereadable else None
             if gaps is not None and missing == "drop":

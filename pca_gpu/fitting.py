@@ -19,7 +19,7 @@ from pca_gpu.solvers import covariance, gram, krylov
 from pca_gpu.solvers.columns import Columns
 from pca_gpu.solvers.lanczos import NotConvergedError
 from pca_gpu.solvers.passes import Rung, gather
-from pca_gpu.solvers.problem import Problem, Spectrum, check_size
+from pca_gpu.solvers.problem import Problem, Spectrum, check_size, check_width
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.spool import LookedAhead, spooled
 from pca_gpu.totals import Totals
@@ -95,13 +95,14 @@ class Fit:
 
 def preview(source: Source, options: Options) -> Plan:
     """The plan that `fit` would start with."""
+    _check_shape(source, options)
     with _opened(source, options, None) as data:
         return with_probed_rung(plans_for(source, options, data.backend)[0], source, options, data.backend)
 
 
 def partial_fit(source: Source, options: Options, weights: Floats | None) -> Fit:
     """The unsolved fit of one batch."""
-    check_size(2**62, np.inf, source.n_features, options)
+    check_width(source.n_features, options)
     with _opened(source, options, weights) as data:
         plan = plans_for(source, options, data.backend, streaming=True)[0]
         totals = gather(data, _rung(plan))
@@ -111,8 +112,7 @@ def partial_fit(source: Source, options: Options, weights: Floats | None) -> Fit
 
 
 def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
-    n_rows = 2**62 if source.n_rows is None else source.n_rows
-    check_size(n_rows, n_rows if weights is None else np.inf, source.n_features, options)
+    _check_shape(source, options, weights is not None)
     with ExitStack() as stack:
         data = stack.enter_context(_opened(source, options, weights))
         plans = _plans_with_access(data, stack)
@@ -129,6 +129,13 @@ def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
             if plan.solver == "gram" and data.source.matrix is None:
                 _spool(data, stack)
         return _fit_wide(data, plan) if plan.solver == "gram" else _fit_tall(data, plan)
+
+
+def _check_shape(source: Source, options: Options, weighted: bool = False) -> None:
+    """What can be refused before any row is read."""
+    if source.n_rows is not None:
+        check_size(source.n_rows, np.inf if weighted else source.n_rows, source.n_features, options)
+    check_width(source.n_features, options)
 
 
 def _plans_with_access(data: Data, stack: ExitStack) -> list[Plan]:

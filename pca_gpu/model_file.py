@@ -6,7 +6,7 @@ are even if a field that holds one is renamed.
 
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +54,7 @@ PLAN = ("device", "solver", "precision", "passes", "memory", "estimated_error")
 _STORED_AS = {"f": np.float64, "i": np.int64, "b": np.bool_, "U": np.str_}
 
 
-def save(pca: Any, path: StrPath, moments: bool = True, na_values: Sequence[str] = ()) -> None:
-    """`PCA.save`. The command line also records the `na_values` that it read with, to read later files alike."""
+def save(pca: Any, path: StrPath, moments: bool = True) -> None:
     if format_of(Path(path)) or format_of(Path(path).resolve()):
         raise ValueError(f"{path} is named like a data file, but a model is saved as .npz. End its name with .npz.")
     pca._options()  # a parameter that is not valid would make a file that does not load
@@ -75,7 +74,7 @@ def save(pca: Any, path: StrPath, moments: bool = True, na_values: Sequence[str]
         "feature_names": schema.feature_names,
         "unused_columns": np.array(schema.unused_columns, str),
         "vector_column": schema.vector_column,
-        "na_values": tuple(na_values) or None,
+        "na_values": schema.na_values or None,
         "n_dropped": counted.n_dropped,
         "n_filled": counted.n_filled,
         **(_stored(model, MODEL) | {"scale": model.scale} if model else {}),
@@ -109,13 +108,9 @@ def _plain(value: Any) -> object:
 
 def load(path: StrPath) -> PCA:
     """Read a model that `PCA.save` wrote. Nothing in the file is run: it holds no pickle."""
-    return load_with_na_values(path)[0]
-
-
-def load_with_na_values(path: StrPath) -> tuple[PCA, tuple[str, ...]]:
     entries = _Entries(_read(Path(path).expanduser()))
     try:
-        return _estimator(entries), entries.optional("na_values", "U", "words") or ()
+        return _estimator(entries)
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged(path, error) from None
 
@@ -190,6 +185,7 @@ def _estimator(entries: _Entries) -> PCA:
         entries.optional("feature_names", "U", "d"),
         entries.take("unused_columns", "U", "unused"),
         entries.optional("vector_column", "U"),
+        entries.optional("na_values", "U", "words") or (),
     )
     stored_plan = json.loads(entries.take("plan", "U"))
     plan = Plan(**{name: stored_plan[name] for name in PLAN})

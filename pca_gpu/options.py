@@ -44,7 +44,7 @@ def _is_count(value: object, least: int = 0) -> bool:
 
 
 def _is_amount(value: Any) -> bool:
-    return isinstance(value, float | int | Real) and not isinstance(value, bool) and 0 <= value < np.inf
+    return isinstance(value, float | int | Real) and not isinstance(value, bool) and 0 <= float(value) < np.inf
 
 
 def _one_of(*choices: str) -> tuple[Callable[[Any], bool], str]:

@@ -2,7 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
+from pca_gpu.sources import as_source, named_paths
 from pca_gpu.sources.base import Source
 
 
@@ -12,18 +14,28 @@ class Schema:
     feature_names: tuple[str, ...] | None
     unused_columns: tuple[str, ...]
     vector_column: str | None  # the list column that held the features, if one did
+    na_values: tuple[str, ...]  # what marked a missing value in the files, and so does in later ones
 
     @classmethod
     def of(cls, source: Source) -> "Schema":
-        return cls(source.n_features, source.feature_names, source.unused_columns, source.vector_column)
+        return cls(
+            source.n_features, source.feature_names, source.unused_columns, source.vector_column, source.na_values
+        )
 
     @property
     def labels(self) -> tuple[str, ...]:
         """The feature names, or x0, x1, ... as in scikit-learn."""
         return self.feature_names or tuple(f"x{column}" for column in range(self.n_features))
 
-    def matched(self, source: Source) -> Source:
-        """Files are matched by column name. Anything else must already agree."""
+    def matched(self, data: Any) -> Source:
+        """The source for `data`. Files are matched by column name; anything else must already agree."""
+        if self.na_values and not isinstance(data, Source) and named_paths(data):
+            from pca_gpu.sources.reading import read
+
+            data = read(data, na_values=self.na_values)
+        source = as_source(data)
+        if source.reopen and not set(self.na_values) <= set(source.na_values):
+            source = source.reopen(na_values=dict.fromkeys([*source.na_values, *self.na_values]))
         source = (source.select(self.feature_names) if self.feature_names else None) or source
         self.check(Schema.of(source))
         return source

@@ -211,3 +211,11 @@ cli.main()
         process.kill()
         os.close(ours)
     assert sorted(os.listdir()) == ["model.npz", "wine.csv"]
+
+
+@pytest.mark.parametrize(("typed", "order"), [("1 10 2", [1, 2, 10]), ("2 1 10", [2, 1, 10])])
+def test_shards_from_a_shell_glob_are_read_in_natural_order(run, typed, order):
+    for number in order:
+        np.save(f"{number}.npy", np.full((2, 1), float(number)))
+    run("fit --scores scores.npy", *(f"{number}.npy" for number in typed.split()))
+    np.testing.assert_allclose(np.load("scores.npy")[::2, 0], np.array(order) - np.mean(order))

@@ -55,7 +55,7 @@ def test_parquet_on_each_device(device):
 
 
 @settings(max_examples=30)
-@given(st.lists(st.text(st.sampled_from('a0 ,"\t\n=é<NA'), min_size=1), min_size=5, max_size=5))
+@given(st.lists(st.text(st.sampled_from('a0 ,"\t\né<NA'), min_size=1), min_size=5, max_size=5))
 def test_carried_text_is_unchanged(texts):
     data = read(TABLE.head(5).with_columns(id=pl.Series(texts)))
     PCA(1).fit(data).transform_to(data, "scores.csv.gz")
@@ -176,3 +176,30 @@ def test_a_failing_parquet_writer_stops_the_run(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         PCA(2).fit(X).set_params(memory_limit=10_000).transform_to(blocks, "s.parquet")
     assert next(blocks) is X and not list(tmp_path.iterdir())
+
+
+def test_formulas_stay_text_in_a_csv():
+    cells = ["=1+1", "@SUM(A1)", "-2+3+cmd|' /C calc'!A0", "-5", "+44 (0) 20", "@name", "=", None]
+    TABLE.head(len(cells)).with_columns(id=pl.Series(cells)).write_parquet("in.parquet")
+    pca = PCA(2).fit("in.parquet")
+    with pytest.warns(UserWarning, match="formulas"):
+        pca.transform_to("in.parquet", "out.csv")
+    assert pl.read_csv("out.csv")["id"].to_list() == [*(f"'{cell}" for cell in cells[:3]), *cells[3:]]
+    pca.transform_to("in.parquet", "out.parquet")
+    assert pl.read_parquet("out.parquet")["id"].to_list() == cells
+
+
+def test_later_files_are_read_with_the_fits_missing_marks():
+    from pca_gpu import load
+
+    TABLE.with_columns(a=TABLE["a"].clone().scatter(5, -999)).write_csv("in.csv")
+    PCA(2, missing="drop").fit(read("in.csv", na_values=-999)).save("model.npz")
+    for later in "in.csv", read("in.csv", exclude="id"):
+        assert np.flatnonzero(np.isnan(load("model.npz").transform(later)[:, 0])).tolist() == [5]
+
+
+def test_an_output_may_not_join_a_folder_that_was_read(tmp_path):
+    (tmp_path / "shards").mkdir()
+    TABLE.write_csv("shards/1.csv")
+    with pytest.raises(ValueError, match="part of the input"):
+        PCA(2).fit("shards").transform_to(read("shards"), "shards/scores.csv")

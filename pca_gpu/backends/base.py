@@ -105,7 +105,7 @@ class Backend(ABC):
         """
 
     def normal_product(self, piece: Block, centring: Centring, vectors: Array) -> Array:
-        """``Z.T @ (Z @ vectors)`` for the piece's panel ``Z``, in the precision of `vectors`; otherwise like `panel`."""
+        """``Z.T @ (Z @ vectors)`` for the piece's panel ``Z``, in the precision of `vectors`. Called like `panel`."""
         total = self.xp.zeros(vectors.shape)
         for run in piece.pieces(max(32, self.panel_bytes // (8 * len(vectors)))):
             panel = self.panel(run, centring, vectors.dtype.name)
@@ -139,6 +139,6 @@ class Backend(ABC):
         """The eigenvalues, ascending, and eigenvectors, in columns, of a finite symmetric matrix, on the host."""
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
-        """All eigenvalues, descending, and eigenvectors in rows: at least as many as `n_wanted` says from the values."""
+        """All eigenvalues, descending, and eigenvectors in rows: at least as many as `n_wanted` says."""
         values, vectors = self.eigh(matrix)
         return values[::-1], vectors.T[::-1]

@@ -79,7 +79,6 @@ def fit(
         raise BadParameter("it is the type of the scores, so give --scores too.", param_hint="--dtype")
 
     from pca_gpu import PCA
-    from pca_gpu.model_file import save
     from pca_gpu.remarks import dominant_column
 
     pca = PCA(
@@ -113,7 +112,7 @@ def fit(
     written: list[list[Path]] = []
     if output is not None:
         # A bar is this run's choice, not the model's.
-        save(copy(pca).set_params(progress=False), output, na_values=inputs.missing_words)
+        copy(pca).set_params(progress=False).save(output)
         written.append([Path(output)])
     if scores is not None:
         written.append(pca.transform_to(source, scores, dtype=dtype))

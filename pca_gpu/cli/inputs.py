@@ -50,7 +50,7 @@ class Inputs:
             "na_values": [*self.missing_words, *more_na_values],
         }
         try:
-            return read(options.pop("paths"), **options)
+            return read(_unshuffled(options.pop("paths")), **options)
         except FileNotFoundError as error:
             if len(self.paths) > 1 and (self.columns or self.exclude or self.na_values):
                 raise FileNotFoundError(f"{error}\nTo give an option several values, use commas: a,b,c") from None
@@ -71,6 +71,15 @@ class Inputs:
                 f'--na-values {given} may be one number or two. For one, add --decimal ","; for two, repeat it.'
             )
         return [given] if self.decimal == "," else given.split(",")
+
+
+def _unshuffled(paths: list[str]) -> list[str]:
+    """A shell expands a glob with 10 before 2. Numbered names in just that order are put in natural order."""
+    numbered = len({re.sub(r"\d+", "0", path) for path in paths}) == 1
+    as_a_shell_sorts = paths in (sorted(paths), sorted(paths, key=lambda path: re.sub(r"[\W_]", "", path)))
+    if numbered and as_a_shell_sorts:
+        return sorted(paths, key=lambda path: [int(digits) for digits in re.findall(r"\d+", path)])
+    return paths
 
 
 def _names(given: list[str]) -> list[str]:

@@ -59,15 +59,15 @@ def prepared(
     report: str | None = None,
 ) -> tuple["PCA", "Source"]:
     """A saved model and its input, once the outputs are known to be good."""
-    from pca_gpu.model_file import load_with_na_values
+    from pca_gpu.model_file import load
 
     given = [model, *inputs.paths]
     check_outputs(given, table=table, report=report)
-    pca, na_values = load_with_na_values(model)
+    pca = load(model)
     # Where and how to run is this machine's choice, not that of the one that fitted the model.
     pca.set_params(device=device, memory_limit=memory_limit, progress=wants_progress())
     pca.set_params(missing=str(missing or pca.missing))._options()
-    na_values = () if reads_scores else na_values
+    na_values = () if reads_scores else pca._schema.na_values
     source = inputs.open(color, na_values)
     check_outputs(given, source, table=table, report=report)
     marks = [f"As in the fit, these mark a missing value: {', '.join(na_values)}"] if na_values else []

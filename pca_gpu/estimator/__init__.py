@@ -104,7 +104,7 @@ class PCA(AnalysisMethods, FileMethods, ClassNamePrefixFeaturesOutMixin, Transfo
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Add rows. The result equals one `fit` of all rows so far, and is solved when it is first read."""
         options, started = self._options(), hasattr(self, "_fit")
-        source = self._schema.matched(as_source(X)) if started else as_source(X)
+        source = self._schema.matched(X) if started else as_source(X)
         batch = fitting.partial_fit(source, options, checked_weights(sample_weight, source.n_rows))
         return self._adopt(self._fit.merge(batch), self._schema) if started else self._adopt(batch, Schema.of(source))
 

@@ -11,9 +11,8 @@ from pca_gpu.atomic import StrPath
 from pca_gpu.estimator.fitted import FittedState
 from pca_gpu.scoring import Reconstruction, Scores, stream
 from pca_gpu.sinks.layout import Layout, checked_dtype
-from pca_gpu.sinks.targets import named_paths
 from pca_gpu.sinks.writing import Output
-from pca_gpu.sources import as_source
+from pca_gpu.sources import as_source, named_paths
 from pca_gpu.sources.base import Source
 from pca_gpu.tables import component_names
 

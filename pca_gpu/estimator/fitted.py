@@ -121,7 +121,8 @@ class FittedState:
     @property
     def unused_columns_(self) -> list[str]:
         """The columns of a table that were not taken as features."""
-        return list(self._state and self._schema.unused_columns)
+        _ = self._state
+        return list(self._schema.unused_columns)
 
     @property
     def _n_features_out(self) -> int:
@@ -138,7 +139,7 @@ class FittedState:
     def _rows(self, X: Any) -> Source:
         """The input to a fitted model."""
         _ = self._model
-        return self._schema.matched(as_source(X))
+        return self._schema.matched(X)
 
     def _scores(self, X: Any) -> Source:
         names = [f"PC{number + 1}" for number in range(self.n_components_)]

@@ -1,11 +1,10 @@
 """Which files an output means, and whether they may be written."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from pca_gpu.atomic import StrPath, check_output
 from pca_gpu.sinks import format_for, known_suffix
@@ -87,12 +86,6 @@ def folders_for(targets: Iterable[Path]) -> Iterator[None]:
         for folder in reversed(missing):
             with suppress(OSError):
                 folder.rmdir()
-
-
-def named_paths(given: Any) -> Sequence[StrPath]:
-    """The paths, folders and globs that an input was given as, if it was."""
-    items = given if isinstance(given, list | tuple) else [given]
-    return items if items and isinstance(items[0], str | os.PathLike) else ()
 
 
 def check_apart(targets: Iterable[Path], inputs: Iterable[StrPath]) -> None:

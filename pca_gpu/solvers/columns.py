@@ -25,7 +25,8 @@ class Columns:
         self.n_rows = data.source.n_rows or 0 if self.kept is None else int(self.kept.sum())
         count = self.n_rows if data.weights is None else float(data.weights[self.kept].sum())
         check_size(self.n_rows, count, data.source.n_features, data.options)
-        self.moments = Moments(self.n_rows, count, *np.zeros((4, data.source.n_features)), "diagonal")
+        origin, offset, squares, noise = np.zeros((4, data.source.n_features))
+        self.moments = Moments(self.n_rows, count, origin, offset, squares, noise, "diagonal")
         self._measured = False
 
     def gram(self, precision: Precision, without: Floats) -> Floats:

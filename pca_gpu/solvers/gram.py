@@ -25,8 +25,8 @@ def solve(columns: Columns, precision: Precision) -> Spectrum | None:
     pairs = _eigenpairs_in_stages(gram, problem, columns, precision)
     values, mixes = pairs.values, pairs.vectors
 
-    nulls = np.zeros(problem.most - len(values)) if len(values) < problem.n_needed(values) else []
-    n_kept = min(problem.n_needed(np.concatenate([values, nulls])), np.count_nonzero(problem.live))
+    nulls = np.zeros(problem.most - len(values) if len(values) < problem.n_needed(values) else 0)
+    n_kept = min(problem.n_needed(np.concatenate([values, nulls])), problem.n_live)
     values, mixes = values[:n_kept], mixes[:n_kept]
     if (need := 24 * n_kept * len(problem.live)) > data.backend.memory:
         raise MemoryError(f"{n_kept} components need {format_bytes(need)}. Ask for fewer, or raise memory_limit.")
@@ -56,7 +56,7 @@ def _eigenpairs_in_stages(gram: Floats, problem: Problem, columns: Columns, prec
 
     Eigenvalues lost in the rounding of the largest are found from the Gram matrix of what the larger ones leave.
     """
-    rank = min(columns.n_rows - problem.options.center, np.count_nonzero(problem.live))
+    rank = min(columns.n_rows - problem.options.center, problem.n_live)
     values, mixes = np.empty(0), np.empty((0, len(gram)))
 
     def n_wanted(found: Floats) -> int:

@@ -23,7 +23,7 @@ def solve(problem: Problem, data: Data, precision: Precision, max_passes: float)
     the next works in the space that is left.
     """
     centring = centring_for(problem.moments, problem.options)
-    size, tolerance = np.count_nonzero(problem.live), RESIDUAL_SHARE * problem.accuracy.tolerance
+    size, tolerance = problem.n_live, RESIDUAL_SHARE * problem.accuracy.tolerance
     values, vectors, residuals = np.empty(0), np.empty((0, size)), np.empty(0)
 
     def apply(rows: Floats) -> Floats:

@@ -59,6 +59,14 @@ def centring_for(moments: Moments, options: Options) -> Centring:
     return Centring(moments.origin * keep, moments.offset * keep, 1 / column_scales(moments, options))
 
 
+def check_width(n_features: int, options: Options) -> None:
+    if (options.fixed_count or 0) > n_features:
+        raise ValueError(
+            f"n_components={options.fixed_count} must be between 0 and min(n_samples, n_features), but "
+            f"n_features={n_features}. Ask for fewer components."
+        )
+
+
 def check_size(n_rows: int, count: float, n_features: int, options: Options) -> None:
     """Refuse rows that are too few for a variance, or for the components asked for."""
     if count < 2 - 1e-9:
@@ -70,10 +78,11 @@ def check_size(n_rows: int, count: float, n_features: int, options: Options) -> 
             f"sample_weight sums to {count:.3g}, and must sum to at least 2. Weights are frequencies: rescale them, "
             "as in w * len(w) / w.sum()."
         )
-    if (options.fixed_count or 0) > min(n_rows, n_features):
+    check_width(n_features, options)
+    if (options.fixed_count or 0) > n_rows:
         raise TooFewRowsError(
-            f"n_components={options.fixed_count} must be between 0 and min(n_samples, n_features)="
-            f"{min(n_rows, n_features)}, with n_samples={n_rows} and n_features={n_features}. Ask for fewer components."
+            f"n_components={options.fixed_count} must be between 0 and min(n_samples, n_features), but "
+            f"n_samples={n_rows}. Ask for fewer components."
         )
     if options.n_components == "mle" and count < n_features:
         raise TooFewRowsError(
@@ -99,6 +108,7 @@ class Problem:
         if (options.standardize or self.total < 1e-280) and _underflowed(moments):
             raise ValueError("The variances are too small for float64. Multiply the data by a constant.")
         self.live = self.diagonal > 0  # any other column has no part in a component with variance
+        self.n_live = int(np.count_nonzero(self.live))
         self.most = min(moments.n_rows, len(self.scale))
 
     @cached_property
@@ -144,9 +154,9 @@ class Problem:
         shares, noise = vectors * vectors, self.moments.noise * noisy / self.scale**2
         values, doubt = self._with_nulls(pairs.values, shares @ self._null_scales, pairs.uncertainty + shares @ noise)
         order = np.argsort(-values, kind="stable")
-        values, doubt, n_live = values[order], doubt[order], np.count_nonzero(self.live)
+        values, doubt = values[order], doubt[order]
 
-        whole = len(values) >= min(self.most, n_live)
+        whole = len(values) >= min(self.most, self.n_live)
         if whole and len(values) < self.most:  # each constant column is a component of its own
             values, doubt = (np.pad(array, (0, self.most - len(array))) for array in (values, doubt))
         count = min(self.n_kept(values), len(values))

@@ -86,3 +86,11 @@ def _from_protocol(data: Any) -> Source:
 
 def _as_numbers(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64) if array.dtype == object else array
+
+
+def named_paths(data: Any) -> tuple[str | os.PathLike[str], ...]:
+    """The paths, folders and globs that an input was given as, if it was."""
+    if isinstance(data, Source):
+        return data.given
+    items = data if isinstance(data, list | tuple) else [data]
+    return tuple(items) if items and isinstance(items[0], str | os.PathLike) else ()

@@ -1,5 +1,6 @@
 """What the engine may ask of an input."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,6 +27,9 @@ class Source(ABC):
     is_table: bool = False  # whether it has named columns, as a CSV or Parquet file does
     notes: tuple[str, ...] = ()  # how it was understood, for a summary
     paths: tuple[Path, ...] = ()  # the files behind it, which no output may replace
+    given: tuple[str | os.PathLike[str], ...] = ()  # the paths, folders and globs that it was opened from
+    na_values: tuple[str, ...] = ()  # the words and numbers that `read` was told mean a missing value
+    reopen: Callable[..., "Source"] | None = None  # `read`, with the arguments that made this source
     matrix: Matrix | None = None  # all of the data, where any rows or columns can be sliced from it
     density: float | None = None  # the share of cells stored, if blocks are sparse
     device: str = "cpu"  # where blocks are: "cpu" or "cuda:N"

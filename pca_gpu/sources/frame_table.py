@@ -1,7 +1,6 @@
 """A data frame given to `read`, which treats it as it would the same table in a file."""
 
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import narwhals as nw
@@ -61,7 +60,7 @@ class FrameTable(TypedTable):
 
 
 class PandasTable(FrameTable):
-    """Converted here, as polars converts no column of mixed words and numbers, and little without pyarrow."""
+    """Converted here, as polars converts no column of mixed words and numbers."""
 
     def __init__(self, frame: Any, options: ReadOptions) -> None:
         self.columns = {str(name): column for name, column in frame.items()}
@@ -95,7 +94,7 @@ def _is_plain(column: Any) -> bool:
 def _to_polars(column: Any, dtype: pl.DataType | None = None) -> pl.Series:
     if _is_plain(column):
         return pl.Series(column.to_numpy())
-    if column.dtype != object and find_spec("pyarrow"):
+    if column.dtype != object:
         return pl.Series(column)
     cells = column.to_numpy(object, na_value=None).tolist()
     types = set(map(type, cells)) - {type(None)}

@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import accumulate
 from typing import Any
 
 import dask
@@ -38,7 +37,9 @@ class Partitions:
     def map(self, task: Callable[[Source], Any]) -> list[Any]:
         """A `Delayed` result for each partition."""
         work = constant((task, self.open_part))
-        starts = accumulate(self.lengths, lambda start, n: None if start is None or n is None else start + n, initial=0)
+        starts: list[int | None] = [0]
+        for length in self.lengths:
+            starts.append(None if starts[-1] is None or length is None else starts[-1] + length)
         run = dask.delayed(run_on_partition, pure=False)
         return [run(work, part, *place) for part, place in zip(self.parts, enumerate(starts), strict=False)]
 

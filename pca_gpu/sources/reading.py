@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from pca_gpu.sources import named_paths
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.files import Files
 from pca_gpu.sources.formats import MODULES
@@ -64,7 +66,14 @@ def read(
     )
     if columns is not None and not options.columns:
         raise ValueError("`columns` is empty. Name the features, or leave it out to use the numeric columns.")
-    parts = _open_all(path_or_frame, options)
+    source = _combined(_open_all(path_or_frame, options), options)
+    source.given, source.na_values = named_paths(path_or_frame), options.na_values
+    arguments: dict[str, Any] = vars(options) | {"columns": options.columns or None}
+    source.reopen = partial(read, path_or_frame, **arguments)
+    return source
+
+
+def _combined(parts: list[Source], options: ReadOptions) -> Source:
     if any(part.is_table for part in parts):
         from pca_gpu.sources.columns import choose_features
 

@@ -1,7 +1,6 @@
 """Arrow IPC files, also known as Feather, and the stream layout in which Hugging Face datasets are kept."""
 
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,6 @@ STREAM_START = b"\xff\xff\xff\xff"
 def open_file(path: Path, options: ReadOptions) -> typed_table.TypedTable:
     with path.open("rb") as file:
         is_stream = file.read(len(STREAM_START)) == STREAM_START
-    if is_stream and not find_spec("pyarrow"):
-        raise ValueError(f"{path} is an Arrow stream, which takes pyarrow to read: pip install pyarrow")
     return ArrowStream(path, options) if is_stream else ArrowFile(path, options)
 
 

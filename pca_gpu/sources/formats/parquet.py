@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ def open_file(path: Path, options: ReadOptions) -> "ParquetFile":
 
 
 class ParquetFile(ScannedTable):
-    """polars holds whole row groups and does not say where they are. pyarrow, if installed, helps with both."""
+    """polars holds whole row groups and does not say where they are. pyarrow helps with both."""
 
     damage = (*ScannedTable.damage, ValueError)
 
@@ -34,7 +33,7 @@ class ParquetFile(ScannedTable):
         groups = []
         with self.naming(0):
             index = json.loads(pl.read_parquet_metadata(path).get("pandas", "{}")).get("index_columns", [])
-            if path.stat().st_size > SMALL_FILE_BYTES and find_spec("pyarrow"):
+            if path.stat().st_size > SMALL_FILE_BYTES:
                 with self._pages() as reader:
                     groups = [reader.metadata.row_group(group) for group in range(reader.num_row_groups)]
         self.index_names = tuple(name for name in index if isinstance(name, str))
