@@ -1,0 +1,35 @@
+# Each target sets up what it needs in .venv. PYTHON is the interpreter to make that from.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# "cuda12" or "cuda13" where there is an NVIDIA driver, and otherwise empty.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12.*/cuda12/p; s/.*CUDA[A-Z ]* Version: *1[3-9].*/cuda13/p')
+
+.PHONY: demo test lint package bench
+
+demo: .venv/.base
+	$(BIN)/pca-gpu demo
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/.dev
+	ci/lint
+
+package: .venv/.dev
+	ci/package
+
+bench: .venv/.bench
+	$(BIN)/pytest -q benchmarks --benchmark-quiet --results build/benchmarks.json
+	$(BIN)/python -m benchmarks.chart build/benchmarks.json build/speed.png
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*,$(or $(CUDA),cuda-checks)]"
+	touch $@
