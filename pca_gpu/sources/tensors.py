@@ -59,6 +59,10 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype | None:
 
 
 def _to_numpy(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        # It is the top half of a float32. A fit is slower if PyTorch's own threads widen it between ours.
+        bits = tensor.cpu().view(torch.int16).numpy().view(np.uint16)
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
     return (tensor if _numpy_dtype(tensor.dtype) is not None else tensor.float()).cpu().numpy()
 
 
