@@ -23,13 +23,27 @@ struct float16 {
   }
 };
 
-// CuPy compiles with -ftz=true, under which a plain cast would turn a subnormal float into zero.
+// CuPy compiles with -ftz=true, under which a plain cast or subtraction would turn a subnormal float into zero, and a
+// column of them would pass for a constant one.
 __device__ inline double widen(float value) {
   double wide;
   asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
   return wide;
 }
+
+__device__ inline float subtract(float value, float origin) {
+  asm("sub.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(origin));
+  return value;
+}
+
+__device__ inline float shorten(double value) {
+  float single;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(single) : "d"(value));
+  return single;
+}
 #endif
+
+__device__ inline Real to_real(double value) { return sizeof(Real) == sizeof(float) ? shorten(value) : value; }
 
 template <class Number>
 __device__ double widen(Number value) {
@@ -39,7 +53,7 @@ __device__ double widen(Number value) {
 // value - origin, in the precision of origin.
 template <class Number>
 __device__ float minus(Number value, float origin) {
-  return float(value) - origin;
+  return subtract(float(value), origin);
 }
 
 template <class Number>

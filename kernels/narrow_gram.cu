@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   double sums[PACK] = {}, squares[PACK] = {};
   Pack<Stored> loaded[DEPTH] = {};
 #pragma unroll
-  for (int j = 0; j < PACK; j++) shift[j] = column + j < n_columns ? shifts[column + j] : 0;
+  for (int j = 0; j < PACK; j++) shift[j] = column + j < n_columns ? to_real(shifts[column + j]) : 0;
   for (int i = threadIdx.x; i < 2 * PLANE; i += THREADS) chunk[i] = {};
 
   const auto load = [&](int64 first) {

@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
       factors[column][result / PACK].at[result % PACK] = result < results ? matrix[from] : 0;
     }
     for (int column = seat.taken ? seat.column : columns; column < columns; column += loading_columns) {
-      const Real shift = shifts[first_column + column];
+      const Real shift = to_real(shifts[first_column + column]);
       const Stored* from = values + (first_row + seat.lane) * row_step + (first_column + column) * column_step;
       for (int row = seat.lane; row < ROWS; row += DEPTH * seat.lanes) {
         Stored loaded[DEPTH];

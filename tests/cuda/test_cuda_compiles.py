@@ -65,6 +65,14 @@ def test_every_kernel_has_variants():
     assert sources == {f"{variant.name}.cu" for variant in VARIANTS}
 
 
+@pytest.mark.parametrize("name", ["narrow_gram", "centre"])
+def test_subnormal_values_reach_the_float64_sums(nvrtc, name):
+    variant = Variant(name, "float32", "float32")
+    ptx = compile_kernel(nvrtc, variant.source, (*variant.options, "-arch=sm_90"))
+    assert "sub.rn.f32" in ptx
+    assert not re.search(r"sub[.a-z]*\.ftz|cvt\.ftz\.f64", ptx)
+
+
 def test_float32_kernels_load_widely_and_multiply_in_float32(nvrtc):
     gram, project = (
         compile_kernel(nvrtc, variant.source, (*variant.options, "-arch=sm_90"))

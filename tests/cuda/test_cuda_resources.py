@@ -1,14 +1,14 @@
 """What the CUDA back end asks of the machine: launches, waits, bytes and memory, as the stand-in counts them."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
+from pca_gpu import PCA
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Affine
 from pca_gpu.blocks import Block
@@ -146,6 +146,34 @@ def test_solvers_are_kept_off_tf32(monkeypatch):
         assert open_backend("cuda").rates.float32 == open_backend("cuda").rates.float64
 
 
+def test_distances_are_kept_off_tf32(monkeypatch):
+    monkeypatch.setenv("CUPY_TF32", "1")
+    X = rows(1, 32)
+    with installed():
+        found = PCA(5, device="cuda").fit(X).score_samples(X)
+    assert_allclose(found, PCA(5, device="cpu").fit(X).score_samples(X), atol=1e-4)
+
+
+def test_the_cpu_solves_where_cusolver_raises(monkeypatch):
+    with installed():
+        from cupy_backends.cuda.libs import cusolver
+
+        monkeypatch.setattr("cupy.linalg.eigh", Mock(side_effect=cusolver.CUSOLVERError("INTERNAL_ERROR")))
+        with pytest.warns(RuntimeWarning, match="cuSOLVER failed"):
+            assert_allclose(open_backend("cuda").eigh(np.diag(np.arange(200.0)))[0], np.arange(200))
+
+
+def test_a_stream_chosen_with_use_stays_current(gpu):
+    X, cuda = rows(32, 16), gpu.xp.cuda
+    outer, chosen = cuda.get_current_stream(), cuda.Stream(non_blocking=True)
+    chosen.use()
+    try:
+        assert_allclose(gpu.moments([Block(X)], "float64").covariance().get(), np.cov(X.T), rtol=0, atol=1e-14)
+        assert cuda.get_current_stream().ptr == chosen.ptr
+    finally:
+        outer.use()
+
+
 def test_a_second_gpu():
     with installed(n_gpus=2):
         first, second = open_backend("cuda"), open_backend("cuda:1")
@@ -155,39 +183,3 @@ def test_a_second_gpu():
             second.project(first.put(rows(1, 8)), identity(8, 1), np.empty((4096, 1), "f4"))
         with pytest.raises(NoGpuError, match="Choose from 'cuda:0', 'cuda:1'"):
             open_backend("cuda:2")
-
-
-@pytest.mark.parametrize(("driver", "advice"), [(None, "install its driver"), ("13.0", "CUDA_VISIBLE_DEVICES")])
-def test_no_gpu(monkeypatch, driver, advice):
-    monkeypatch.setattr("pca_gpu.backends.cuda.driver_version", lambda: driver)
-    with installed(n_gpus=0), pytest.raises(NoGpuError, match=advice):
-        open_backend("cuda")
-
-
-def test_cupy_without_its_libraries(monkeypatch):
-    with installed():
-        monkeypatch.delattr("cupy_backends.cuda.libs.cublas")
-        del sys.modules["cupy_backends.cuda.libs.cublas"]
-        with pytest.raises(NoGpuError, match=r"cannot load cuBLAS.*pip install"):
-            open_backend("cuda")
-
-
-def test_a_driver_but_no_cupy(monkeypatch):
-    monkeypatch.setattr("pca_gpu.backends.cuda.driver_version", lambda: "13.0")
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(NoGpuError, match=r"pip install .*cuda13"):
-        open_backend("cuda")
-
-
-def test_with_no_driver_cupy_is_not_even_imported():
-    program = """
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pca_gpu.backends import NoGpuError, cuda
-cuda.driver_version = lambda: None
-try:
-    cuda.open_cuda(None, None)
-except NoGpuError:
-    print("cupy" in sys.modules)
-"""
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"

@@ -49,5 +49,5 @@ def _require_cupy() -> None:
         raise NoGpuError(f'No NVIDIA driver was found. {INSTALL_DRIVER}. Or pass device="cpu".')
     try:
         import cupy  # noqa: F401
-    except ImportError as error:
+    except Exception as error:  # one built for another NumPy or CUDA may raise anything
         raise NoGpuError(f"There is an NVIDIA driver, but CuPy could not be imported. {INSTALL_CUPY}.") from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -12,9 +13,10 @@ from scipy.sparse import issparse
 from pca_gpu.arrays import Array, Floats, Matrix, on_device
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, State
 from pca_gpu.backends.cuda import eigen, gram, launches, projection, transfers
-from pca_gpu.backends.cuda.card import Card
+from pca_gpu.backends.cuda.card import Card, rounds_to_tf32
 from pca_gpu.backends.cuda.feeding import Feeder, Piece
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
+from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums, assemble, choose_shift
 from pca_gpu.blocks import Block
 from pca_gpu.moments import Moments
@@ -143,6 +145,12 @@ class CudaBackend(Backend):
                 parts = (affine.shift, np.float64), (affine.matrix, real), (affine.bias, real)
                 uploaded[real] = Affine(*(self.put(np.ascontiguousarray(*part)) for part in parts))
             return projection.project(self._feeder(), values, uploaded[real], out)
+
+    def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
+        with self.active():
+            return super().distances(
+                values, replace(subspace, precision="float64") if rounds_to_tf32() else subspace, out
+            )
 
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
         with self.active():

@@ -1,6 +1,8 @@
 """Finding a GPU, and what it can do."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -26,18 +28,22 @@ class Card:
     def rates(self) -> Rates:
         float32 = FLOAT32_PER_PROCESSOR * self.n_processors
         float64 = float32 / self.float64_slowdown
-        # CUPY_TF32 cuts the operands of CuPy's own float32 products to 10 bits. Equal rates keep solvers off them.
-        if os.environ.get("CUPY_TF32", "0") != "0":
+        if rounds_to_tf32():  # equal rates keep solvers off float32
             float32 = float64
         eigh = min(2e11, float64 / 10)
         return Rates(float32, float64, eigh=eigh, host_bytes=2e10, sparse=None, latency=2e-3)
 
     def free_bytes(self) -> int:
         """What could be allocated now, counting what CuPy's pool holds in reserve."""
-        with cupy.cuda.Device(self.index):
+        with _reachable(), cupy.cuda.Device(self.index):
             pool = cupy.get_default_memory_pool()
             free = runtime.memGetInfo()[0] + pool.free_bytes()
             return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
+
+
+def rounds_to_tf32() -> bool:
+    """Whether CuPy's own float32 products cut their operands to 10 bits."""
+    return os.environ.get("CUPY_TF32", "0") != "0"
 
 
 def count_cards() -> int:
@@ -52,7 +58,19 @@ def find_card(index: int | None) -> Card:
     if index is not None and not 0 <= index < count:
         names = ", ".join(f"'cuda:{other}'" for other in range(count))
         raise NoGpuError(f"There is no GPU 'cuda:{index}'. Choose from {names}, or check CUDA_VISIBLE_DEVICES.")
-    return _describe(runtime.getDevice() if index is None else index)
+    with _reachable():
+        return _describe(runtime.getDevice() if index is None else index)
+
+
+@contextmanager
+def _reachable() -> Iterator[None]:
+    try:
+        yield
+    except runtime.CUDARuntimeError as error:
+        raise NoGpuError(
+            f"The GPU cannot be used ({error}). Another process may have filled or reserved it, or this one was forked "
+            'after CUDA had started: use the "spawn" start method. Or pass device="cpu".'
+        ) from error
 
 
 @cache
@@ -68,19 +86,30 @@ def _survey() -> tuple[int, str]:
             f"hide it, and that CuPy was built for the driver's CUDA {driver_version()}. {INSTALL_CUPY}."
         )
     try:
+        from cuda.pathfinder import find_nvidia_header_directory
         from cupy_backends.cuda.libs import cublas, cusolver, nvrtc  # noqa: F401
 
         nvrtc.getVersion()
-    except (ImportError, RuntimeError) as error:
-        return 0, f"CuPy cannot load cuBLAS, cuSOLVER or NVRTC ({str(error).splitlines()[0]}). {INSTALL_CUPY}."
+        if find_nvidia_header_directory("cudart") is None:
+            return 0, f"CuPy cannot compile kernels without the CUDA runtime's headers. {INSTALL_CUPY}."
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        return 0, f"CuPy cannot load cuBLAS, cuSOLVER or NVRTC ({cause}). {INSTALL_CUPY}."
     return count, "" if count else "CuPy found no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 
 @cache
 def _describe(index: int) -> Card:
+    from cupy_backends.cuda.libs import nvrtc
+
     properties = runtime.getDeviceProperties(index)
+    name = properties["name"].decode()
+    if 10 * properties["major"] + properties["minor"] < min(nvrtc.getSupportedArchs()):
+        raise NoGpuError(
+            f"The {name} is too old for the CUDA {nvrtc.getVersion()[0]} that CuPy uses. Uninstall CuPy and, in the "
+            'pca_gpu checkout, run: pip install ".[cuda12]". Or pass device="cpu".'
+        )
     slowdown = runtime.deviceGetAttribute(runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, index)
     if slowdown <= 2 and properties["major"] >= 8:  # cuBLAS makes up the difference on tensor cores
         slowdown = 1
-    name = properties["name"].decode()
     return Card(index, name, properties["totalGlobalMem"], properties["multiProcessorCount"], slowdown)

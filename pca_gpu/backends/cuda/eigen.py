@@ -6,6 +6,7 @@ from collections.abc import Callable
 import cupy
 import cupyx
 import numpy as np
+from cupy_backends.cuda.libs import cusolver
 
 from pca_gpu.arrays import Array, Floats, to_host
 
@@ -20,7 +21,7 @@ def eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Flo
             return _checked_eigh(put(matrix).astype(np.float64, copy=False))
         except cupy.cuda.memory.OutOfMemoryError:
             pass
-        except np.linalg.LinAlgError as error:
+        except (np.linalg.LinAlgError, cusolver.CUSOLVERError) as error:
             warnings.warn(f"cuSOLVER failed ({error}), so the CPU solved instead.", RuntimeWarning, stacklevel=2)
     return np.linalg.eigh(to_host(matrix).astype(np.float64, copy=False))
 

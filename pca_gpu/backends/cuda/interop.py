@@ -19,8 +19,19 @@ def view(array: Any) -> Array:
 def on_stream(index: int, handle: int) -> Iterator[None]:
     """Work on another library's stream, so that memory which either side frees is reused in one order."""
     stream = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
-    with cupy.cuda.Device(index), cupy.cuda.Stream.from_external(stream):
+    with cupy.cuda.Device(index), using(cupy.cuda.Stream.from_external(stream)):
         yield
+
+
+@contextmanager
+def using(stream: cupy.cuda.Stream) -> Iterator[None]:
+    """Make `stream` current. CuPy's ``with stream:`` would, on leaving, forget one that the caller chose by `use`."""
+    outer = cupy.cuda.get_current_stream()
+    stream.use()
+    try:
+        yield
+    finally:
+        outer.use()
 
 
 def finish_reading(array: Array) -> None:

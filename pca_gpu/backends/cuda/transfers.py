@@ -18,6 +18,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from pca_gpu.arrays import Array
+from pca_gpu.backends.cuda.interop import using
 from pca_gpu.backends.cuda.launches import ceil_div, is_column_major
 from pca_gpu.backends.cuda.variants import device_dtype
 
@@ -69,7 +70,7 @@ class Transfers:
         self._up.wait_event(slot.computed)
         if slot.on_device is None or slot.on_device.size < n_bytes:
             slot.on_device = None
-            with self._up:  # CuPy's pool reuses memory on the stream that allocated it
+            with using(self._up):  # CuPy's pool reuses memory on the stream that allocated it
                 slot.on_device = cupy.empty(n_bytes, np.uint8)
         memory = slot.on_device.data
         runtime.memcpyAsync(memory.ptr, slot.pinned.ctypes.data, n_bytes, runtime.memcpyHostToDevice, self._up.ptr)

@@ -41,8 +41,9 @@ OFFERED = {
     "cupy_backends.cuda": {},
     "cupy_backends.cuda.libs": {},
     "cupy_backends.cuda.libs.cublas": libraries.CUBLAS_CONSTANTS | _pick(libraries, "gemmStridedBatchedEx"),
-    "cupy_backends.cuda.libs.cusolver": {},
-    "cupy_backends.cuda.libs.nvrtc": _pick(libraries, "getVersion"),
+    "cupy_backends.cuda.libs.cusolver": _pick(libraries, "CUSOLVERError"),
+    "cupy_backends.cuda.libs.nvrtc": _pick(libraries, "getVersion getSupportedArchs"),
+    "cuda.pathfinder": _pick(libraries, "find_nvidia_header_directory"),
 }
 
 
@@ -52,7 +53,7 @@ def _modules():
         modules[name] = ModuleType(name)
         vars(modules[name]).update(members)
         parent, _, child = name.rpartition(".")
-        if parent:
+        if parent in modules:
             setattr(modules[parent], child, modules[name])
     modules["cupy"].__version__ = "stand-in"
     return modules
@@ -61,7 +62,8 @@ def _modules():
 def _swap(modules):
     """Put `modules` in place of CuPy and of the back end's modules, which are bound to it. Return what was there."""
     package = import_module(BACKEND)
-    bound = [name for name in sys.modules if name.partition(".")[0] in OFFERED or name.startswith(f"{BACKEND}.")]
+    prefixes = ("cupy.", "cupyx.", "cupy_backends.", f"{BACKEND}.")
+    bound = [name for name in sys.modules if name in OFFERED or name.startswith(prefixes)]
     removed = {name: sys.modules.pop(name) for name in bound}
     sys.modules.update(modules)
     for name in {*removed, *modules}:

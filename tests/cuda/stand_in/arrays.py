@@ -4,6 +4,7 @@ These operations run at once, after the work queued on the current stream and on
 """
 
 import operator
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -172,6 +173,12 @@ def _lift(function):
     return lambda *arguments, **options: compute(function, *arguments, **options)
 
 
+def _matmul(left, right):
+    if left.dtype == right.dtype == np.float32 and int(os.environ.get("CUPY_TF32", "0")):
+        left, right = ((operand.view(np.int32) & -(1 << 13)).view(np.float32) for operand in (left, right))
+    return left @ right
+
+
 def _in_place(function):
     def method(self, other):
         compute(lambda *hosts: (function(*hosts), None)[1], self, other)
@@ -184,7 +191,8 @@ for _name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides",
     setattr(ndarray, _name, property(operator.attrgetter(f"_host.{_name}")))
 for _name in ("sum", "mean", "max", "min", "any", "all", "argmax", "copy"):
     setattr(ndarray, _name, _lift(getattr(np.ndarray, _name)))
-for _name in ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "matmul"):
+ndarray.__matmul__ = _lift(_matmul)
+for _name in ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(ndarray, f"__{_name}__", _lift(getattr(operator, _name)))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
     _operator = getattr(operator, f"__{_name}__")

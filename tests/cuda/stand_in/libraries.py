@@ -30,6 +30,10 @@ class CUDARuntimeError(RuntimeError):
     pass
 
 
+class CUSOLVERError(RuntimeError):
+    pass
+
+
 def getDeviceCount():
     if not machine.n_gpus:
         raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
@@ -41,7 +45,8 @@ def getDevice():
 
 
 def getDeviceProperties(device):
-    return {"name": b"CPU stand-in", "major": 9, "totalGlobalMem": machine.memory, "multiProcessorCount": 1}
+    sizes = {"totalGlobalMem": machine.memory, "multiProcessorCount": 1}
+    return {"name": b"CPU stand-in", "major": 9, "minor": 0, **sizes}
 
 
 def deviceGetAttribute(attrib, device):
@@ -73,6 +78,14 @@ def set_allocator(allocator=None):
 
 def getVersion():
     return 13, 0
+
+
+def getSupportedArchs():
+    return 75, 80, 90, 100
+
+
+def find_nvidia_header_directory(libname):
+    return "include"
 
 
 def errstate(*, linalg=None):

@@ -18,14 +18,14 @@ class Machine(threading.local):
     """Each thread has its own current device and streams, and shares the rest."""
 
     def __init__(self):
-        self.device, self.streams = 0, []
+        self.device, self.entered = 0, []
 
     @classmethod
     def reset(cls, memory, n_gpus, float64_slowdown):
         cls.memory, cls.n_gpus, cls.float64_slowdown = memory, n_gpus, float64_slowdown
         cls.counts = Counter()  # launches, waits, allocations and bytes, for tests to read
         cls.usage = Counter()  # "now" and "peak", in bytes
-        cls.default_streams = []
+        cls.default_streams, cls.current_streams = [], {}  # by device; by thread and device
         for device in range(n_gpus):
             with Device(device):
                 cls.default_streams.append(Stream())
@@ -132,14 +132,22 @@ class Stream:
     def __cuda_stream__(self):
         return 0, self.ptr
 
-    def __enter__(self):
+    def use(self):
         if self.device_id != machine.device:
             raise RuntimeError("The stream belongs to another device")
-        machine.streams.append(self)
+        machine.current_streams[threading.current_thread(), self.device_id] = self
+        return self
+
+    def __enter__(self):
+        machine.entered.append(self.use())
         return self
 
     def __exit__(self, *error):
-        machine.streams.pop()
+        """As in CuPy, this goes back to the enclosing ``with``, whatever `use` had chosen."""
+        machine.entered.pop()
+        outer = (stream for stream in reversed(machine.entered) if stream.device_id == self.device_id)
+        with Device(self.device_id):
+            next(outer, machine.default_streams[self.device_id]).use()
 
     def run(self, until=lambda: False):
         with lock:
@@ -161,5 +169,5 @@ class Stream:
 
 
 def get_current_stream():
-    own = (stream for stream in reversed(machine.streams) if stream.device_id == machine.device)
-    return next(own, machine.default_streams[machine.device])
+    chosen = machine.current_streams.get((threading.current_thread(), machine.device))
+    return chosen or machine.default_streams[machine.device]

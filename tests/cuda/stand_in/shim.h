@@ -21,6 +21,10 @@ struct dim3 {
   unsigned x, y, z;
 };
 
+// What common.cuh writes in PTX.
+inline float subtract(float value, float origin) { return value - origin; }
+inline float shorten(double value) { return value; }
+
 static dim3 gridDim, blockDim;
 inline int atomicOr(int* target, int bits) { return __atomic_fetch_or(target, bits, __ATOMIC_RELAXED); }
 
