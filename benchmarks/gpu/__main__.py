@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter
 
-from benchmarks.gpu import crossovers, races
+from benchmarks.gpu import crossovers, features, races
 from benchmarks.gpu.bench import Bench, table
 
 
@@ -23,7 +23,7 @@ def main():
     deadline, bench = perf_counter() + options.seconds, Bench(options.tiny)
     results, problems, failed = [], [], False
 
-    for job, *arguments in (*races.MAIN, *crossovers.JOBS, *races.OTHERS):
+    for job, *arguments in (*races.MAIN, *features.JOBS, *crossovers.JOBS, *races.OTHERS):
         name = " ".join(map(str, (job.__name__, *arguments)))
         if options.only not in name:
             continue

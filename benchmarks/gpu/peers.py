@@ -27,6 +27,15 @@ def baseline_map(X, shift, matrix, bias=None):
     return result if isinstance(X, cupy.ndarray) else result.get()
 
 
+def baseline_distances(X, mean, components, variances):
+    """T² and SPE, as two columns on the host."""
+    mean, components, variances = (cupy.asarray(part, X.dtype) for part in (mean, components, variances))
+    centred = cupy.asarray(X) - mean
+    scores = centred @ components.T
+    centred -= scores @ components
+    return cupy.stack([(scores * scores / variances).sum(axis=1), (centred * centred).sum(axis=1)]).get().T
+
+
 def baseline_partial_fit(batches, n_components):
     """Raw sums in float64, which is the least that anyone could do for each batch."""
     count, sums, products = 0, 0, 0

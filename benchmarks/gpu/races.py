@@ -1,5 +1,7 @@
 """pca_gpu against its peers, and against what the card's memory, bus and arithmetic allow."""
 
+from functools import partial
+
 import numpy as np
 from scipy import sparse
 
@@ -17,6 +19,13 @@ def components_for(n_columns):
 
 def variances(X, device="cuda", n_components=None, **options):
     return PCA(n_components or components_for(X.shape[1]), device=device, **options).fit(X).explained_variance_
+
+
+def stepwise_variances(batches, n_components, device="cuda"):
+    pca = PCA(n_components, device=device)
+    for batch in batches:
+        pca.partial_fit(batch)
+    return pca.explained_variance_
 
 
 def least_seconds(bench, place, bytes_in, bytes_out, operations):
@@ -65,16 +74,10 @@ def partial_fit(bench, place, batch_rows):
     data = bench.dataset(256, n_rows=400_000)
     X, batch_rows = data.on(place), bench.size(batch_rows)
     batches = [X[first : first + batch_rows] for first in range(0, len(X), batch_rows)]
-
-    def ours(device):
-        pca = PCA(32, device=device)
-        for batch in batches:
-            pca.partial_fit(batch)
-        return pca.explained_variance_
-
+    devices = {OURS: "cuda"} | ({f"{OURS} on the CPU": "cpu"} if place == "host" else {})
     return bench.compare(
         f"partial_fit {data} on the {place}, {batch_rows:,} rows at a time",
-        {OURS: lambda: ours("cuda")} | ({f"{OURS} on the CPU": lambda: ours("cpu")} if place == "host" else {}),
+        {name: partial(stepwise_variances, batches, 32, device) for name, device in devices.items()},
         data.variance_error(),
         {peers.BASELINE: lambda: peers.baseline_partial_fit(batches, 32)},
     )
@@ -87,13 +90,18 @@ def wide(bench, place):
     return bench.compare(f"wide fit {data} on the {place}", {OURS: lambda: variances(X)}, data.variance_error(), rivals)
 
 
-def sparse_fit(bench, n_rows, n_columns, density):
+def sparse_rows(bench, n_rows, n_columns, density):
     shape, rng = (bench.size(n_rows), bench.size(n_columns)), np.random.default_rng(0)
     X = sparse.random_array(shape, density=0.1 if bench.tiny else density, format="csr", dtype=np.float32, rng=rng)
     X.data *= (1 + X.indices).astype(np.float32) ** -0.3
+    return X
+
+
+def sparse_fit(bench, n_rows, n_columns, density):
+    X = sparse_rows(bench, n_rows, n_columns, density)
     on_cpu = variances(X, "cpu")
     return bench.compare(
-        f"sparse fit {shape[0]:,} x {shape[1]:,}, {density:.1%} filled; errors are against the CPU",
+        f"sparse fit {X.shape[0]:,} x {X.shape[1]:,}, {density:.1%} filled; errors are against the CPU",
         {OURS: lambda: variances(X), f"{OURS} on the CPU": lambda: variances(X, "cpu")},
         lambda found: np.abs(found / on_cpu - 1).max(),
         {"scikit-learn": lambda: peers.scikit_learn_fit(X, len(on_cpu))},

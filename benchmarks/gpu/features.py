@@ -1,0 +1,108 @@
+"""The features around a plain fit: diagnostics, PyTorch tensors, weights, gaps, sparse scores and files."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from benchmarks.gpu import peers
+from benchmarks.gpu.bench import OURS
+from benchmarks.gpu.races import components_for, least_seconds, sparse_rows, stepwise_variances, variances
+from pca_gpu import PCA, diagnostics
+from pca_gpu.arrays import to_host
+from pca_gpu.sources import as_source
+
+ON_CPU = f"{OURS} on the CPU"
+
+
+def _on_both(call):
+    return {OURS: lambda: call("cuda"), ON_CPU: lambda: call("cpu")}
+
+
+def _last_rows_against(exact):
+    return lambda result: np.abs(to_host(result[-len(exact) :]) - exact).max() / np.abs(exact).max()
+
+
+def distances(bench, place, n_columns):
+    """What `diagnose` measures, without its polars frame, which a GPU machine may lack."""
+    data = bench.dataset(n_columns, 1)
+    X = data.on(place)
+    pca = PCA(components_for(X.shape[1]), device="cuda").fit(X)
+    monitor, model = diagnostics.monitor_for(pca, X.dtype, 0.01), (pca.mean_, pca.components_, pca.explained_variance_)
+    return bench.compare(
+        f"T2 and SPE of {data} on the {place}, k={pca.n_components_}",
+        {OURS: lambda: diagnostics.distances(pca, as_source(X), monitor)},
+        _last_rows_against(peers.baseline_distances(to_host(X[-100:]).astype(np.float64), *model)),
+        {peers.BASELINE: lambda: peers.baseline_distances(X, *model)},
+        least_seconds(bench, place, X.nbytes, 16 * len(X), 4 * X.size * pca.n_components_),
+    )
+
+
+def likelihood(bench, n_columns):
+    data = bench.dataset(n_columns, 1)
+    X = data.on("device")
+    pca = PCA(components_for(X.shape[1]), device="cuda").fit(X)
+    entrants = {OURS: lambda: pca.score_samples(X)}
+    error = _last_rows_against(pca.score_samples(X[-100:].get().astype(np.float64)))
+    limit = least_seconds(bench, "device", X.nbytes, 4 * len(X), 4 * X.size * pca.n_components_)
+    return bench.compare(f"score_samples {data} on the device", entrants, error, limit=limit)
+
+
+def tensors(bench, dtype, batch_rows):
+    """A rehearsal has host tensors only."""
+    import torch
+
+    data = bench.dataset(768, 1)
+    X = torch.from_numpy(data.on("host")).to("cpu" if bench.tiny else "cuda", getattr(torch, dtype))
+    batches, k = X.split(bench.size(batch_rows)), components_for(X.shape[1])
+    exact = variances(X.double())
+    return bench.compare(
+        f"torch fit {len(X):,} x {X.shape[1]:,} {dtype} on {X.device}; errors are against float64",
+        {OURS: lambda: variances(X), f"{OURS}, {len(batches)} batches": lambda: stepwise_variances(batches, k)},
+        lambda found: np.abs(found / exact - 1).max(),
+        {"torch.pca_lowrank": lambda: peers.torch_fit(X.float(), k)},
+    )
+
+
+def weights_or_gaps(bench, missing):
+    data, rng = bench.dataset(128, 0.25), np.random.default_rng(0)
+    X, weights = data.on("host"), rng.uniform(0.5, 2, data.shape[0]) if missing == "raise" else None
+    if weights is None:
+        X[::50, ::7] = np.nan
+
+    def fit(device):
+        return PCA(10, device=device, missing=missing).fit(X, sample_weight=weights).explained_variance_
+
+    exact, job = fit("cpu"), f"missing={missing}" if weights is None else "weighted"
+    job = f"{job} fit {data} on the host; errors are against the CPU"
+    return bench.compare(job, _on_both(fit), lambda found: np.abs(found / exact - 1).max())
+
+
+def sparse_transform(bench, n_rows, n_columns, density):
+    X = sparse_rows(bench, n_rows, n_columns, density)
+    pca = PCA(components_for(X.shape[1]), device="cuda").fit(X)
+    return bench.compare(
+        f"sparse transform {X.shape[0]:,} x {X.shape[1]:,}, {density:.1%} filled",
+        _on_both(lambda device: pca.set_params(device=device).transform(X)),
+        _last_rows_against((X[-100:].toarray() - pca.mean_.astype(np.float64)) @ pca.components_.T),
+    )
+
+
+def npy_file(bench):
+    data = bench.dataset(256, 1)
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "rows.npy")
+        np.save(path, data.on("host"))
+        entrants = _on_both(lambda device: variances(path, device, components_for(data.shape[1])))
+        return bench.compare(f"fit {data} from a cached .npy file", entrants, data.variance_error())
+
+
+JOBS = [
+    *((distances, *case) for case in [("device", 16), ("device", 256), ("host", 256)]),
+    (likelihood, 256),
+    *((tensors, dtype, 8_192) for dtype in ("float32", "bfloat16") if find_spec("torch")),
+    *((weights_or_gaps, missing) for missing in ("raise", "drop", "mean")),
+    (sparse_transform, 100_000, 2_000, 0.02),
+    (npy_file,),
+]
