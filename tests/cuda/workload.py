@@ -5,6 +5,7 @@ from scipy import sparse
 
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Affine, Centring
+from pca_gpu.backends.distances import Subspace
 from pca_gpu.blocks import Block
 
 
@@ -17,6 +18,9 @@ def use_every_kernel(gpu):
             gpu.moments([Block(values)], "float32")
             affine = Affine(np.zeros(shape[1], dtype), np.ones((shape[1], 35), dtype), np.zeros(35, dtype))
             gpu.project(values[:300], affine, gpu.xp.empty((min(300, shape[0]), 35), dtype))
+            ones, axes = np.ones(shape[1]), np.ones((min(35, shape[1] - 1), shape[1]))
+            parts = (Centring(ones, ones, ones), axes.T, axes, ones, np.arange(1), ones[:1], X.dtype.name, False)
+            gpu.distances(values[:300], Subspace(ones, ones, *parts), gpu.xp.empty((3, min(300, shape[0]))))
     X = rng.standard_normal((260, 23))
     gpu.moments([Block(gpu.put(X.astype("f4").ravel())[1:4001].reshape(200, 20))], "float32")
     gpu.panel(Block(sparse.csr_array(X * (X > 0)), weights=np.ones(260)), Centring(*gpu.put(X[:3])), "float64")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -13,7 +12,8 @@ from scipy.sparse import issparse
 from pca_gpu.arrays import Array, Floats, Matrix, on_device
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, State
 from pca_gpu.backends.cuda import eigen, gram, launches, projection, transfers
-from pca_gpu.backends.cuda.card import Card, rounds_to_tf32
+from pca_gpu.backends.cuda.card import Card
+from pca_gpu.backends.cuda.distances import DeviceSubspace, measure, upload
 from pca_gpu.backends.cuda.feeding import Feeder, Piece
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
 from pca_gpu.backends.distances import Subspace
@@ -38,6 +38,7 @@ class CudaBackend(Backend):
         self.rates = card.rates
         self._memory_limit = memory_limit
         self._affines: WeakKeyDictionary[Affine, dict[np.dtype, Affine]] = WeakKeyDictionary()
+        self._subspaces: WeakKeyDictionary[Subspace, dict[np.dtype, DeviceSubspace]] = WeakKeyDictionary()
 
     # Asking how much memory is free starts a CUDA context, which a plan that chooses the CPU should not pay for.
     @cached_property
@@ -148,9 +149,11 @@ class CudaBackend(Backend):
 
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         with self.active():
-            return super().distances(
-                values, replace(subspace, precision="float64") if rounds_to_tf32() else subspace, out
-            )
+            real = real_for(values.dtype, subspace.precision)
+            uploaded = self._subspaces.setdefault(subspace, {})
+            if real not in uploaded:
+                uploaded[real] = upload(self, subspace, real)
+            return measure(self._feeder(), values, uploaded[real], out)
 
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
         with self.active():

@@ -17,6 +17,7 @@ FLOAT64 = np.dtype(np.float64)
 THREADS, DEPTH = 256, 8  # as in the kernels
 NARROW_THREADS, NARROW_DEPTH = 192, 6
 PROJECT_THREADS = 128
+DISTANCE_THREADS = 128
 NARROW_TILES = 16  # along each side, at most: a thread has to own each tile of the triangle
 FLOAT32_TERMS = 2048  # the most products to add up in float32 before going on in float64
 
@@ -79,6 +80,19 @@ def narrow_project(values: Array, shift: Array, matrix: Array, bias: Array, out:
     outs = (NULL, out) if out.dtype == FLOAT64 else (out, NULL)
     arguments = (values, *layout, shift, matrix, bias, np.int32(n_results), *outs, not_finite)
     _kernel("narrow_project", values.dtype, matrix.dtype)(grid, (PROJECT_THREADS,), arguments)
+
+
+def distances(
+    values: Array, table: Array, scores: Array, axes: Array, fitted: Array, out: Array, not_finite: Array
+) -> None:
+    (n_rows, n_columns), pack = values.shape, 16 // table.itemsize
+    # The threads that share a row: enough to read whole sectors and, as longer rows are fewer, to fill the GPU.
+    across = 4 if n_columns <= 4 * pack else min(DISTANCE_THREADS, max(8, 1 << (n_columns // 64).bit_length()))
+    grid = (ceil_div(n_rows, DISTANCE_THREADS // across * DEPTH),)
+    layout = (n_rows, np.int32(n_columns), *steps(values), np.int32(across))
+    model = (table, scores, np.int32(scores.shape[1] // pack), axes, fitted)
+    arguments = (values, *layout, *model, np.int32(len(out)), out, steps(out)[0], not_finite)
+    _kernel("distances", values.dtype, table.dtype)(grid, (DISTANCE_THREADS,), arguments)
 
 
 def centre(

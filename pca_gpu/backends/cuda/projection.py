@@ -22,10 +22,7 @@ def project(feeder: Feeder, values: Matrix, affine: Affine, out: Array) -> bool:
 
     def map_rows(piece: Piece) -> None:
         result = out[piece.rows] if on_device(out) else cupy.empty((len(piece.values), out.shape[1]), out.dtype)
-        if narrow:
-            launches.narrow_project(piece.values, affine.shift, affine.matrix, affine.bias, result, not_finite)
-        else:
-            _project_wide(feeder.card, piece.values, affine, result, not_finite)
+        project_piece(feeder.card, piece.values, affine, result, not_finite)
         if not on_device(out):
             feeder.transfers.download(result, out[piece.rows])
 
@@ -41,7 +38,10 @@ def is_narrow(matrix: Array) -> bool:
     return n_columns <= side or (n_results <= 2 * side and n_columns <= NARROW_COLUMNS)
 
 
-def _project_wide(card: Card, values: Array, affine: Affine, result: Array, not_finite: Array) -> None:
+def project_piece(card: Card, values: Array, affine: Affine, result: Array, not_finite: Array) -> None:
+    if is_narrow(affine.matrix):
+        launches.narrow_project(values, affine.shift, affine.matrix, affine.bias, result, not_finite)
+        return
     real = affine.matrix.dtype
     panel = empty_panel(values, len(values), real)
     products = result if real == result.dtype else cupy.empty(result.shape, real)
