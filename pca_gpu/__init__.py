@@ -19,10 +19,13 @@ _HOMES = {
     "Moments": "moments",
     "read": "sources.reading",
 }
+_SUBMODULES = ("anndata", "distributed", "plots", "report")
 
 
 def __getattr__(name: str) -> Any:
     # Imported at first use, so that the command line answers --help without loading scikit-learn.
+    if name in _SUBMODULES:
+        return import_module(f"pca_gpu.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'pca_gpu' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"pca_gpu.{_HOMES[name]}"), name)

@@ -70,10 +70,15 @@ class Data:
 
     def blocks(self) -> Iterator[Block]:
         """The rows that count, with their weights. No block is empty. Only inside `reading`."""
-        for block, keep in self._screened_blocks():
-            block = block if keep.all() else only_rows(block, keep)
+        return (block for block, _ in self.blocks_with_gaps())
+
+    def blocks_with_gaps(self) -> Iterator[tuple[Block, NDArray[np.bool_] | None]]:
+        """`blocks`, each with which of its rows still have a missing cell."""
+        for block, keep, gaps in self._screened_blocks():
+            if not keep.all():
+                block, gaps = only_rows(block, keep), None if gaps is None else gaps[keep]
             if len(block):
-                yield block
+                yield block, gaps
 
     def opened(self, blocks: Iterator[Block], total: int | None, unit: str) -> Iterator[Block]:
         """`blocks`, with a progress bar if one is wanted, to be closed when the pass ends."""
@@ -87,9 +92,9 @@ class Data:
         if self.options.missing != "drop":
             return None if self.weights is None else self.weights > 0
         with self.reading():
-            return np.concatenate([np.broadcast_to(keep, len(block)) for block, keep in self._screened_blocks()])
+            return np.concatenate([np.broadcast_to(keep, len(block)) for block, keep, _ in self._screened_blocks()])
 
-    def _screened_blocks(self) -> Iterator[tuple[Block, NDArray[np.bool_]]]:
+    def _screened_blocks(self) -> Iterator[tuple[Block, NDArray[np.bool_], NDArray[np.bool_] | None]]:
         source, missing = self.source, self.options.missing
         self.n_dropped, end = 0, 0
         cleans = missing != "raise" or (self.weights is not None and not self.weights.all())
@@ -110,8 +115,8 @@ class Data:
                 self.n_dropped += int((gaps & keep).sum())
                 keep = keep & ~gaps
             elif gaps is not None and self.fill is not None:
-                block = replace(block, values=filled(block.values, self.fill))
-            yield block, keep
+                block, gaps = replace(block, values=filled(block.values, self.fill)), None
+            yield block, keep, gaps
         self._check_weight_count(self.weights is not None and self.is_whole and end < len(self.weights))
 
     def _check_weight_count(self, wrong: bool) -> None:

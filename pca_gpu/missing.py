@@ -15,34 +15,45 @@ from pca_gpu.sources.base import Source
 def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np.bool_] | None:
     """Which rows have a missing cell; None if none has. Infinity, or a NaN that is not allowed, is an error."""
     values, xp = block.values, namespace(block.values)
-    cells = values.data if issparse(values) else values
     if values.dtype.kind != "f":
         return None
-    finite = xp.isfinite(cells)
-    if bool(finite.all()):
+    with np.errstate(all="ignore"):  # a row's sum is the quickest sign of trouble
+        by_product = xp is np and values.dtype.itemsize >= 4
+        sums = values @ np.ones(values.shape[1], values.dtype) if by_product else values.sum(axis=1)
+    suspects = ~to_host(xp.isfinite(sums))
+    if not suspects.any():
         return None
-    refused = xp.isinf(cells) if allow_nan else ~finite
+    rows, found = only_rows(block, suspects).values, np.flatnonzero(suspects)
+    cells = rows.data if issparse(rows) else rows
+    refused = xp.isinf(cells) if allow_nan else ~xp.isfinite(cells)
     if bool(refused.any()):
         place = int(xp.argmax(refused))
         row, column = (
-            (int(_row_of_entries(values)[place]), int(values.indices[place]))
-            if issparse(values)
-            else divmod(place, values.shape[1])
+            (int(_row_of_entries(rows)[place]), int(rows.indices[place]))
+            if issparse(rows)
+            else divmod(place, rows.shape[1])
         )
-        where = source.locate(source.first_row + block.start + row, column)
-        if np.isnan(float(values[row, column])):
+        where = source.locate(source.first_row + block.start + int(found[row]), column)
+        if np.isnan(float(rows[row, column])):
             raise ValueError(
                 f"Input contains NaN, a missing value, at {where}. Pass missing='drop' to leave out incomplete "
                 "rows or missing='mean' to fill the gaps (--missing on the command line)."
             )
         raise ValueError(f"Input contains infinity at {where}. Replace it with a number, or with NaN if it is missing.")
-    if issparse(values):
-        return np.bincount(_row_of_entries(values)[~finite], minlength=len(block)) > 0
-    return to_host(~finite.all(axis=1))
+    gaps = xp.isnan(cells)
+    if issparse(rows):
+        suspects[found] = np.bincount(_row_of_entries(rows)[gaps], minlength=len(found)) > 0
+    else:
+        suspects[found] = to_host(gaps.any(axis=1))
+    return suspects if suspects.any() else None
 
 
 def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
-    values = block.values[namespace(block.values).asarray(np.flatnonzero(keep))]
+    values, rows = block.values, np.flatnonzero(keep)
+    if isinstance(values, np.ndarray) and values.flags.c_contiguous:
+        values = values.take(rows, axis=0)  # several times as fast as indexing, on short rows
+    else:
+        values = values[namespace(values).asarray(rows)]
     return replace(block, values=values, weights=None if block.weights is None else block.weights[keep], carried=None)
 
 

@@ -17,13 +17,13 @@ from pca_gpu import __version__
 from pca_gpu.arrays import to_host
 from pca_gpu.atomic import StrPath, replacing
 from pca_gpu.estimator import PCA
-from pca_gpu.fitting import Fit
 from pca_gpu.model import Model
 from pca_gpu.moments import Moments
 from pca_gpu.options import Accuracy
 from pca_gpu.planning import Plan
 from pca_gpu.schema import Schema
 from pca_gpu.sources.paths import format_of
+from pca_gpu.state import Fit
 from pca_gpu.totals import Totals
 
 FORMAT, VERSION = "pca_gpu", 1

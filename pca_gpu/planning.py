@@ -1,17 +1,23 @@
 """Choosing the device, the solver and the precision, by estimated cost, before any work."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
+from pca_gpu.arrays import Floats
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Backend, Precision
 from pca_gpu.backends.shifts import LEAST_NOISE
 from pca_gpu.blocks import Block
+from pca_gpu.data import Data
 from pca_gpu.memory import format_bytes
 from pca_gpu.options import SINGLE, Options, accuracy_for
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.lanczos import BLOCK, basis_size, fewest_steps, most_steps
+from pca_gpu.solvers.passes import Rung
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.symmetric import solve_seconds, step_seconds
 from pca_gpu.sources.base import Source
@@ -53,6 +59,10 @@ class Plan:
     estimated_error: float | None = None
     seconds: float = field(default=0.0, repr=False, compare=False)  # only good for comparing plans
 
+    @property
+    def rung(self) -> Rung:
+        return "qr" if self.solver == "qr" else self.precision
+
     def __str__(self) -> str:
         error = "" if self.estimated_error is None else f", estimated error {self.estimated_error:.0e}"
         passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
@@ -85,8 +95,13 @@ def backend_for(options: Options, operations_per_cell: float, source: Source) ->
         return cpu
 
 
-def fit_operations(source: Source) -> float:
-    return min(source.n_features, _rows(source))
+@contextmanager
+def opened(source: Source, options: Options, weights: Floats | None) -> Iterator[Data]:
+    """The data for a fit, with its back end ready."""
+    choose = partial(backend_for, options, min(source.n_features, _rows(source)))
+    backend = choose(source)
+    with source.active(), backend.active():
+        yield Data(source, options, backend, choose, weights)
 
 
 def covariance_bytes(n_features: int, options: Options) -> int:

@@ -75,12 +75,12 @@ def map_rows(source: Source, row_map: RowMap, options: Options) -> Any:
 
 def stream(source: Source, row_map: RowMap, options: Options) -> Iterator[Block]:
     """The results on the host, a block at a time, each with the columns that its input carried."""
-    backend, dtype = _backend(source, row_map, options), float_dtype(source.dtype)
+    backend, dtype = backend_to_map(source, row_map, options), float_dtype(source.dtype)
     most_rows = max(1, backend.block_bytes // 2 // (dtype.itemsize * max(1, row_map.n_columns)))
-    for block in _blocks(source, options, min(most_rows, block_rows(source, backend))):
+    for block in input_blocks(source, options, min(most_rows, block_rows(source, backend))):
         out = np.empty((len(block), row_map.n_columns), dtype)
         with source.active(), backend.active():
-            _write(backend, block, source, row_map, options, out)
+            write_block(backend, block, source, row_map, options, out)
         yield replace(block, values=out)
 
 
@@ -89,19 +89,19 @@ def _collect(row_map: RowMap, options: Options, dtype: np.dtype, source: Source)
         parts = [block.values for block in stream(source, row_map, options)]
         result = np.concatenate([np.empty((0, row_map.n_columns), dtype), *parts]).astype(dtype, copy=False)
     else:
-        backend = _backend(source, row_map, options)
+        backend = backend_to_map(source, row_map, options)
         with source.active(), backend.active():
             xp = backend.xp if backend.name == source.device else np
             result = xp.empty((source.n_rows, row_map.n_columns), dtype)
-            for block in _blocks(source, options, block_rows(source, backend)):
-                _write(backend, block, source, row_map, options, result[block.rows])
+            for block in input_blocks(source, options, block_rows(source, backend)):
+                write_block(backend, block, source, row_map, options, result[block.rows])
     if source.device == "cpu" or on_device(result):
         return result
     with source.active(), (home := open_backend(source.device)).active():
         return home.put(result)
 
 
-def _backend(source: Source, row_map: RowMap, options: Options) -> Backend:
+def backend_to_map(source: Source, row_map: RowMap, options: Options) -> Backend:
     try:
         return backend_for(options, 2 * row_map.n_columns, source)
     except NoGpuError:
@@ -110,12 +110,12 @@ def _backend(source: Source, row_map: RowMap, options: Options) -> Backend:
         return open_backend("cpu", options.memory_limit)  # a model fitted on a GPU runs without one
 
 
-def _blocks(source: Source, options: Options, max_rows: int) -> Iterator[Block]:
+def input_blocks(source: Source, options: Options, max_rows: int) -> Iterator[Block]:
     blocks = source.blocks(max_rows)
     return tracked(blocks, source.expected_rows, "Transforming") if options.progress else blocks
 
 
-def _write(backend: Backend, block: Block, source: Source, row_map: RowMap, options: Options, out: Array) -> None:
+def write_block(backend: Backend, block: Block, source: Source, row_map: RowMap, options: Options, out: Array) -> None:
     """Clean input costs no check: only results that are not finite lead to a look at it."""
     if row_map.write(backend, block.values, out, careful=False):
         return

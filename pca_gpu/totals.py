@@ -60,6 +60,8 @@ class Totals:
 def with_all_markers(joint: Moments, marked: NDArray[np.intp]) -> Moments:
     """Moments that end in markers for the `marked` features only, with a marker for every feature."""
     n_features = len(joint.origin) - len(marked)
+    if len(marked) == n_features:
+        return joint
     places = np.concatenate([np.arange(n_features), n_features + marked])
 
     def widen(array: Floats) -> Floats:
@@ -95,4 +97,6 @@ def _refilled(joint: Moments, change: Floats) -> Moments:
 def _map_columns(moments: Moments, linear: Callable[[Floats], Floats]) -> Moments:
     """The moments of rows that went through `linear`, which acts on the last axis."""
     mapped = moments.moved(linear)
-    return replace(mapped, spread=linear(mapped.spread.T)) if moments.form == "scatter" else mapped
+    return (
+        replace(mapped, spread=np.ascontiguousarray(linear(mapped.spread.T))) if moments.form == "scatter" else mapped
+    )

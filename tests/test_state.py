@@ -46,6 +46,15 @@ def test_one_row_at_a_time(device):
     assert_exact(pca, X)
 
 
+def test_short_batches_are_copied(device):
+    pca, buffer = PCA(4, device=device), np.empty((10, 32), "f4")
+    for batch in np.split(LARGE[:700], 70):
+        buffer[:] = batch
+        pca.partial_fit(buffer)
+    buffer[:] = 0
+    assert_exact(pickle.loads(pickle.dumps(pca)), LARGE[:700])
+
+
 def test_partial_fit_and_merge_go_on_from_fit(device):
     other = PCA(device=device).fit(X[80:])
     pca = PCA(3, device=device).fit(X[:50]).partial_fit(X[50:80]).merge(other)

@@ -10,7 +10,7 @@ from pca_gpu.arrays import Floats, float_dtype
 from pca_gpu.blocks import Block
 from pca_gpu.data import block_rows
 from pca_gpu.diagnostics.monitor import COLUMNS, Monitor
-from pca_gpu.scoring import Scores, _backend, _blocks, _write
+from pca_gpu.scoring import Scores, backend_to_map, input_blocks, write_block
 from pca_gpu.sources.base import Source
 
 if TYPE_CHECKING:
@@ -32,13 +32,15 @@ def diagnose(pca: "FittedState", source: Source, alpha: float) -> "pl.DataFrame"
 
 def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
     """What `monitor` measures, for all rows, on the host."""
-    options, backend = pca._options(), _backend(source, Scores(monitor.model, False), pca._options())
+    options, backend = pca._options(), backend_to_map(source, Scores(monitor.model, False), pca._options())
     parts = [monitor.empty(source.n_rows or 0)]
     with source.active(), backend.active():
-        for block in _blocks(source, options, block_rows(source, backend)):
+        for block in input_blocks(source, options, block_rows(source, backend)):
             if source.n_rows is None:
                 parts.append(monitor.empty(len(block)))
-            _write(backend, block, source, monitor, options, parts[0][block.rows] if len(parts) == 1 else parts[-1])
+            write_block(
+                backend, block, source, monitor, options, parts[0][block.rows] if len(parts) == 1 else parts[-1]
+            )
     return parts[0] if len(parts) == 1 else np.concatenate([part.T for part in parts], axis=1).T
 
 
@@ -47,14 +49,14 @@ def measured_blocks(
 ) -> Iterator[tuple[Block, Floats, Floats]]:
     """In one read: each block of input, its scores as `transform` gives them, and what `monitor` measures."""
     options, scoring, dtype = pca._options(), Scores(monitor.model, pca.whiten), float_dtype(source.dtype)
-    backend = _backend(source, scoring, options)
+    backend = backend_to_map(source, scoring, options)
     result_bytes = dtype.itemsize * scoring.n_columns + 8 * monitor.n_columns
     max_rows = min(max_rows, block_rows(source, backend), max(1, backend.block_bytes // 2 // result_bytes))
-    for block in _blocks(source, options, int(max_rows)):
+    for block in input_blocks(source, options, int(max_rows)):
         scores, found = np.empty((len(block), scoring.n_columns), dtype), monitor.empty(len(block))
         with source.active(), backend.active():
-            _write(backend, block, source, scoring, options, scores)
-            _write(backend, block, source, monitor, options, found)
+            write_block(backend, block, source, scoring, options, scores)
+            write_block(backend, block, source, monitor, options, found)
         yield block, scores, found
 
 

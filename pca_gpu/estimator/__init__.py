@@ -16,6 +16,7 @@ from pca_gpu.planning import Plan
 from pca_gpu.schema import Schema
 from pca_gpu.scoring import Reconstruction, Scores, map_rows, stream
 from pca_gpu.sources import as_source
+from pca_gpu.state import Fit
 
 
 class PCA(AnalysisMethods, FileMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -105,8 +106,9 @@ class PCA(AnalysisMethods, FileMethods, ClassNamePrefixFeaturesOutMixin, Transfo
         """Add rows. The result equals one `fit` of all rows so far, and is solved when it is first read."""
         options, started = self._options(), hasattr(self, "_fit")
         source = self._schema.matched(X) if started else as_source(X)
-        batch = fitting.partial_fit(source, options, checked_weights(sample_weight, source.n_rows))
-        return self._adopt(self._fit.merge(batch), self._schema) if started else self._adopt(batch, Schema.of(source))
+        add = self._fit.with_batch if started else Fit.of_batch
+        fit = add(source, options, checked_weights(sample_weight, source.n_rows))
+        return self._adopt(fit, self._schema if started else Schema.of(source))
 
     def merge(self, other: "PCA") -> Self:
         """Add the rows that `other` has seen, which is left as it is."""

@@ -6,7 +6,6 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from pca_gpu.arrays import Floats
-from pca_gpu.fitting import Fit
 from pca_gpu.model import Model
 from pca_gpu.moments import Moments
 from pca_gpu.options import Options, checked_options
@@ -15,6 +14,8 @@ from pca_gpu.schema import Schema
 from pca_gpu.solvers.problem import TooFewRowsError
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source
+from pca_gpu.state import Fit
+from pca_gpu.tables import component_names
 
 
 class FittedState:
@@ -142,7 +143,7 @@ class FittedState:
         return self._schema.matched(X)
 
     def _scores(self, X: Any) -> Source:
-        names = [f"PC{number + 1}" for number in range(self.n_components_)]
+        names = component_names(self.n_components_)
         source = as_source(X)
         source = (source.select(names) if source.feature_names else None) or source
         if source.n_features != len(names):

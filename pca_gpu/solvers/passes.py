@@ -13,8 +13,10 @@ from pca_gpu.backends.base import Backend, Centring
 from pca_gpu.backends.shifts import assemble
 from pca_gpu.blocks import Block
 from pca_gpu.data import CLEANED_BLOCK_BYTES, Data
-from pca_gpu.missing import observed
+from pca_gpu.missing import observed, only_rows
 from pca_gpu.moments import Moments
+from pca_gpu.options import Accuracy, Options
+from pca_gpu.solvers.problem import Problem, check_size
 from pca_gpu.totals import Totals, with_all_markers
 
 Rung: TypeAlias = Literal["float32", "float64", "qr", "diagonal"]
@@ -26,33 +28,58 @@ def gather(data: Data, rung: Rung) -> Totals:
     return data.reduce(partial(_gather, rung), Totals.merge)
 
 
+def problem_of(totals: Totals, n_features: int, options: Options, accuracy: Accuracy) -> Problem:
+    moments = totals.moments
+    if moments is None:
+        check_size(0, 0, n_features, options)
+    assert moments is not None
+    return Problem(moments, options, accuracy)
+
+
+def within_float32(totals: Totals, options: Options) -> bool:
+    """Whether the products neither overflowed nor underflowed. If float32 was demanded, that is an error."""
+    noise, largest = (0.0, 0.0) if totals.joint is None else (totals.joint.noise.max(), totals.joint.squares.max())
+    within = bool(noise <= 0.1 * largest < np.inf)
+    if not within and options.matmul_precision == "float32":
+        raise ValueError("The values are too large or too small for float32 products. Pass matmul_precision='auto'.")
+    return within
+
+
 def _gather(rung: Rung, data: Data) -> Totals:
-    backend, blocks = data.backend, data.blocks()
+    backend = data.backend
     measure = {"qr": partial(_factor, backend), "diagonal": partial(_diagonal, backend)}.get(rung)
     measure = measure or partial(backend.moments, precision=rung)  # type: ignore[arg-type]
-    if data.options.missing == "mean" and data.fill is None:
-        parts = _with_gaps_marked(blocks, measure)
-    else:
-        parts = (Totals(measure(chain([first], islice(blocks, BLOCKS_PER_CALL - 1)))) for first in blocks)
-    totals = replace(reduce(Totals.merge, parts, Totals()), n_dropped=data.n_dropped)
+    incomplete = Totals()
+
+    def complete_blocks() -> Iterator[Block]:
+        nonlocal incomplete
+        for block, gaps in data.blocks_with_gaps():
+            if gaps is None or not gaps.any():
+                yield block
+                continue
+            for piece in only_rows(block, gaps).pieces(max(CLEANED_BLOCK_BYTES // (4 * n_features), n_features)):
+                incomplete = incomplete.merge(_with_gaps_marked(piece, measure))
+            if not gaps.all():
+                yield only_rows(block, ~gaps)
+
+    blocks, n_features = complete_blocks(), data.source.n_features
+    parts = (Totals(measure(chain([first], islice(blocks, BLOCKS_PER_CALL - 1)))) for first in blocks)
+    totals = replace(reduce(Totals.merge, parts, Totals()).merge(incomplete), n_dropped=data.n_dropped)
     return totals if data.is_whole else totals.moved(to_host)
 
 
-def _with_gaps_marked(blocks: Iterable[Block], measure: Callable[[Iterable[Block]], Moments]) -> Iterator[Totals]:
-    for block in blocks:
-        n_features, xp = block.values.shape[1], namespace(block.values)
-        for piece in block.pieces(max(CLEANED_BLOCK_BYTES // (4 * n_features), n_features)):
-            values = to_dense(piece.values)
-            gaps = xp.isnan(values) if values.dtype.kind == "f" else None
-            if gaps is None or not bool(gaps.any()):
-                yield Totals(measure([piece]).moved(to_host))
-                continue
-            marked, dtype = np.flatnonzero(to_host(gaps.any(axis=0))), float_dtype(values.dtype)
-            found = observed(replace(piece, values=values))
-            fill = found.mean.astype(dtype)
-            columns = [xp.where(gaps, xp.asarray(fill), values), gaps[:, xp.asarray(marked)].astype(dtype)]
-            joint = measure([replace(piece, values=xp.concatenate(columns, axis=1))]).moved(to_host)
-            yield Totals(with_all_markers(joint, marked), fill.astype(np.float64), n_filled=found.n_missing)
+def _with_gaps_marked(piece: Block, measure: Callable[[Iterable[Block]], Moments]) -> Totals:
+    piece = replace(piece, values=to_dense(piece.values))
+    xp, dtype = namespace(piece.values), float_dtype(piece.values.dtype)
+    gaps = xp.isnan(piece.values)
+    marked = np.flatnonzero(to_host(gaps.any(axis=0)))
+    # The stand-in need only be near the mean.
+    found = observed(only_rows(piece, np.arange(len(piece)) % (1 + len(piece) // 256) == 0))
+    fill = (found if found.weight.all() and piece.weights is None else observed(piece)).mean.astype(dtype)
+    markers = gaps if len(marked) == len(fill) else gaps[:, xp.asarray(marked)]
+    values = xp.concatenate([xp.where(gaps, xp.asarray(fill), piece.values), markers.astype(dtype)], axis=1)
+    joint = measure([replace(piece, values=values)]).moved(to_host)
+    return Totals(with_all_markers(joint, marked), fill.astype(np.float64), n_filled=int(gaps.sum()))
 
 
 def column_moments(backend: Backend, piece: Block) -> Moments:
