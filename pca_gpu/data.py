@@ -166,7 +166,7 @@ def checked_weights(sample_weight: Any, n_rows: int | None) -> Floats | None:
         weights = np.full(n_rows, weights)
     if weights.ndim != 1 or n_rows not in (None, len(weights)):
         raise ValueError(
-            f"sample_weight has shape {weights.shape}, but needs one weight for each of the {n_rows} rows."
+            f"sample_weight has shape {weights.shape}, but needs one weight for each of the {n_rows or 'input'} rows."
         )
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError(

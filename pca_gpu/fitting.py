@@ -8,9 +8,10 @@ import numpy as np
 
 from pca_gpu.arrays import Floats, to_host
 from pca_gpu.data import Data, block_rows
+from pca_gpu.memory import format_bytes
 from pca_gpu.model import Model
 from pca_gpu.options import Options, accuracy_for
-from pca_gpu.planning import Plan, covariance_bytes, opened, plans_for, with_probed_rung
+from pca_gpu.planning import QR_MEMORY, Plan, covariance_bytes, opened, plans_for, with_probed_rung
 from pca_gpu.solvers import covariance, gram, krylov
 from pca_gpu.solvers.columns import Columns
 from pca_gpu.solvers.lanczos import NotConvergedError
@@ -81,10 +82,18 @@ def _spool(data: Data, stack: ExitStack) -> None:
 
 
 def _fit_tall(data: Data, plan: Plan) -> Fit:
-    source, options, accuracy = data.source, data.options, accuracy_for(data.source.dtype)
+    source, options = data.source, data.options
     plan, data.fill = with_probed_rung(plan, source, options, data.backend), None
     while True:
-        totals = gather(data, plan.rung).moved(to_host)
+        if (
+            plan.solver == "qr"
+            and (need := QR_MEMORY * covariance_bytes(source.n_features, options)) > data.backend.memory
+        ):
+            raise MemoryError(
+                f"These columns are nearly collinear, and resolving them needs about {format_bytes(need)} of working "
+                "memory. Raise memory_limit, or ask for fewer components."
+            )
+        totals, accuracy = gather(data, plan.rung).moved(to_host), accuracy_for(source.dtype)
         final = not source.rereadable or plan.solver == "qr" or options.matmul_precision == "float32"
         if plan.precision == "float64" or within_float32(totals, options):
             spectrum = covariance.solve(problem_of(totals, source.n_features, options, accuracy), data.backend)

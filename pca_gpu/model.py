@@ -9,7 +9,7 @@ from pca_gpu.arrays import Floats
 from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.moments import split_sum
 from pca_gpu.planning import Plan
-from pca_gpu.solvers.problem import Spectrum
+from pca_gpu.solvers.problem import Spectrum, TooFewRowsError
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.
 FLOAT32_SHARE = 1e-4
@@ -49,7 +49,7 @@ class Model:
         problem = spectrum.problem
         moments, options, divisor = problem.moments, problem.options, problem.moments.count - 1
         if not len(spectrum.values) and options.fixed_count != 0:
-            raise ValueError(
+            raise TooFewRowsError(
                 f"No component has a variance of min_eigenvalue={options.min_eigenvalue} or more. Lower it."
             )
         return cls(

@@ -16,6 +16,7 @@ from pca_gpu.data import Data
 from pca_gpu.memory import format_bytes
 from pca_gpu.options import SINGLE, Options, accuracy_for
 from pca_gpu.solvers import covariance
+from pca_gpu.solvers.gram import COPIES
 from pca_gpu.solvers.lanczos import BLOCK, basis_size, fewest_steps, most_steps
 from pca_gpu.solvers.passes import Rung
 from pca_gpu.solvers.problem import Problem
@@ -27,7 +28,7 @@ ALWAYS_COVARIANCE = 128  # features; up to here the d x d matrix is so cheap tha
 TALL, HOPEFUL_FROM = 10, 2048  # rows per feature, and features
 PASS_SECONDS = 1e-3
 PROBE_ROWS = 2048
-QR_COST = 5  # relative to a float64 Gram matrix
+QR_COST, QR_MEMORY = 10, 3  # relative to a float64 Gram matrix
 
 
 @dataclass(frozen=True)
@@ -134,12 +135,12 @@ def plans_for(source: Source, options: Options, backend: Backend, streaming: boo
     state = covariance_bytes(d, options) / 8
     tall = plan("covariance", 1, state, products + solve_seconds(d, k, rates))
     if asked == "full":
-        tall = plan("qr", 1, 4 * state, QR_COST * n * d * d / rates.float64 + 4 * d**3 / rates.eigh)
+        tall = plan("qr", 1, QR_MEMORY * state, QR_COST * n * d * d / rates.float64 + 4 * d**3 / rates.eigh)
     plans = [tall]
     if not (streaming or asked == "covariance_eigh"):
         if n < d and d > ALWAYS_COVARIANCE and not source.partitioned and source.expected_rows is not None:
             seconds = d * n * (n + 2 * most) / flops + 4 * d * most**2 / rates.float64 + solve_seconds(n, k, rates)
-            plans.append(plan("gram", 2, 6 * n * n + 3 * most * d + 8 * d, seconds))
+            plans.append(plan("gram", 2, 6 * n * n + COPIES * most * d + 8 * d, seconds))
         forced = asked in ("randomized", "arpack") and source.rereadable
         if not options.keeps_all and asked != "full" and (forced or d > ALWAYS_COVARIANCE):
             guess = k or min(n, d) // 4

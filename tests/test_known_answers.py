@@ -48,3 +48,8 @@ def test_ten_points(device):
     scaled = PCA(standardize=True, scale_ddof=0, device=device).fit(POINTS)
     assert_allclose(scaled.scale_, [0.7449161, 0.80305666], atol=1e-8)
     assert_allclose(scaled.components_, np.array([[1, 1], [1, -1]]) / np.sqrt(2))  # a tie goes to the first entry
+
+
+def test_a_tie_with_the_threshold_is_kept():
+    factorial_design = np.indices([3] * 5).reshape(5, -1).T * np.pi ** np.arange(5)
+    assert PCA(min_eigenvalue=1, standardize=True).fit(factorial_design).n_components_ == 5

@@ -232,3 +232,16 @@ def test_any_shape_and_spectrum(device, n, d, digits, offset, dtype, n_blocks, s
     k = max(1, round(share * min(n, d)))
     pca = PCA(k, standardize=standardize, center=center, svd_solver=solver, device=device)
     assert_exact(pca.fit(X if n_blocks == 1 else np.array_split(X, n_blocks)), X)
+
+
+def test_a_few_large_components_over_a_singular_rest():
+    steps = np.arange(300)
+    X = planted(1_000, 300, np.where(steps < 3, 1, 1e-4 * 0.95**steps))
+    assert_exact(PCA(20, device="cpu").fit(X), X)
+
+
+@pytest.mark.parametrize("first", ["i8", "f4"])
+def test_wide_blocks_keep_their_digits(first):
+    X = np.random.default_rng(0).integers(0, 200, (40, 300)) + (1_700_000_000_000_000_000 if first == "i8" else 2**30)
+    X[:20] = X[:20].astype(first)
+    assert_exact(PCA(3).fit([X[:20].astype(first), X[20:]]), X)

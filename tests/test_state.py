@@ -117,6 +117,8 @@ def test_transforms_agree_and_leave_the_model_alone(device):
     assert_array_equal(pickle.loads(saved).components_, pca.components_)
     with pytest.raises(ValueError, match="read-only"):
         pca.components_[0] *= -1
+    with pytest.raises(ValueError, match="read-only"):
+        pca.moments_.scatter[0] = 0
 
 
 @pytest.mark.parametrize("params", [{}, {"whiten": True, "standardize": True}, {"center": False}])

@@ -149,6 +149,8 @@ class PCA(AnalysisMethods, FileMethods, ClassNamePrefixFeaturesOutMixin, Transfo
         total = count = 0.0
         for block in stream(self._rows(X), LogLikelihood(self._model), self._options()):
             total, count = total + np.nansum(block.values, dtype=np.float64), count + np.sum(~np.isnan(block.values))
+        if not count:
+            raise ValueError("There is no complete row to score.")
         return float(total / count)
 
     def get_covariance(self) -> Floats:

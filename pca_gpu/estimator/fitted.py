@@ -35,7 +35,7 @@ class FittedState:
         try:
             return self._state.model
         except TooFewRowsError as error:
-            raise NotFittedError(f"This PCA instance has seen too few rows so far. {error}") from None
+            raise NotFittedError(f"This PCA instance has no model for the rows so far. {error}") from None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
@@ -105,7 +105,8 @@ class FittedState:
     def moments_(self) -> Moments | None:
         """The count, mean and scatter matrix, or None if the solver formed no d x d matrix."""
         totals = self._state.totals
-        return totals.moments if totals else None
+        moments = totals and totals.moments
+        return moments.moved(lambda array: np.broadcast_to(array, array.shape)) if moments else None  # read-only
 
     @property
     def plan_(self) -> Plan:

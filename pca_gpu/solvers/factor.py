@@ -16,13 +16,23 @@ def solve(problem: Problem) -> Spectrum:
 
     _, sizes, vectors = np.linalg.svd(root, full_matrices=False)
     slack = EIGH_ERROR * sizes.max(initial=0)
-    pairs = Eigenpairs(sizes**2, vectors, slack * (2 * sizes + slack))
+    pairs = Eigenpairs(_values(problem, sizes, vectors), vectors, slack * (2 * sizes + slack))
     spectrum = problem.spectrum(pairs, noisy=True)
     if spectrum.accurate or problem.spectrum(pairs).accurate:
         return spectrum
 
     sizes, vectors = _jacobi_svd(root)
-    return problem.spectrum(Eigenpairs(sizes**2, vectors, EIGH_ERROR * sizes**2), noisy=True)
+    return problem.spectrum(Eigenpairs(_values(problem, sizes, vectors), vectors, EIGH_ERROR * sizes**2), noisy=True)
+
+
+def _values(problem: Problem, sizes: Floats, vectors: Floats) -> Floats:
+    """The Cholesky factor of a nearly singular matrix is less exact than the matrix, so measure on that again."""
+    if problem.moments.form == "factor":
+        return sizes**2
+    vectors = problem.on_all_columns(vectors)
+    unscaled = vectors / problem.scale
+    values = np.einsum("ij,ij->i", unscaled @ problem.moments.scatter, unscaled)
+    return np.maximum(values, 0) + (0 if problem.mean_row is None else (vectors @ problem.mean_row) ** 2)
 
 
 def _cholesky(scatter: Floats) -> Floats:

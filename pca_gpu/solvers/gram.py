@@ -12,6 +12,7 @@ from pca_gpu.solvers.columns import Columns
 from pca_gpu.solvers.problem import EIGH_ERROR, TAIL_SLACK, Eigenpairs, Problem, Spectrum
 from pca_gpu.solvers.symmetric import eigenpairs
 
+COPIES = 5  # of the components, while they are finished
 FLOAT32_ERROR = 1e-7  # of the Gram matrix, relative to its diagonal
 
 
@@ -28,7 +29,7 @@ def solve(columns: Columns, precision: Precision) -> Spectrum | None:
     nulls = np.zeros(problem.most - len(values) if len(values) < problem.n_needed(values) else 0)
     n_kept = min(problem.n_needed(np.concatenate([values, nulls])), problem.n_live)
     values, mixes = values[:n_kept], mixes[:n_kept]
-    if (need := 24 * n_kept * len(problem.live)) > data.backend.memory:
+    if (need := 8 * COPIES * n_kept * len(problem.live)) > data.backend.memory:
         raise MemoryError(f"{n_kept} components need {format_bytes(need)}. Ask for fewer, or raise memory_limit.")
     rows = np.empty((n_kept, len(problem.live)))
     if len(mixes):

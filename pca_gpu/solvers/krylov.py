@@ -15,7 +15,6 @@ from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum, c
 from pca_gpu.solvers.symmetric import RESIDUAL_SHARE
 
 FLOAT32_ERROR = 3e-7  # of a product, relative to the largest singular value
-PIECE_ROWS = 1 << 17
 
 
 def solve(problem: Problem, data: Data, precision: Precision, max_passes: float) -> Spectrum:
@@ -83,5 +82,6 @@ def _scatter_times(centring: Centring, vectors: Floats, data: Data) -> Floats:
         total += backend.normal_product(piece, centring, resident)
         return total
 
-    lanes = backend.fold(data.blocks(), lambda: backend.xp.zeros(vectors.shape), add, PIECE_ROWS, 32 * vectors.size)
+    max_rows = max(1, backend.panel_bytes // (8 * vectors.shape[1]))  # of scores
+    lanes = backend.fold(data.blocks(), lambda: backend.xp.zeros(vectors.shape), add, max_rows, 32 * vectors.size)
     return sum((to_host(lane) for lane in lanes), np.zeros(vectors.shape))

@@ -12,7 +12,7 @@ from pca_gpu.arrays import float_dtype, namespace, to_dense, to_host
 from pca_gpu.backends.base import Backend, Centring
 from pca_gpu.backends.shifts import assemble
 from pca_gpu.blocks import Block
-from pca_gpu.data import CLEANED_BLOCK_BYTES, Data
+from pca_gpu.data import Data
 from pca_gpu.missing import observed, only_rows
 from pca_gpu.moments import Moments
 from pca_gpu.options import Accuracy, Options
@@ -57,7 +57,7 @@ def _gather(rung: Rung, data: Data) -> Totals:
             if gaps is None or not gaps.any():
                 yield block
                 continue
-            for piece in only_rows(block, gaps).pieces(max(CLEANED_BLOCK_BYTES // (4 * n_features), n_features)):
+            for piece in only_rows(block, gaps).pieces(max(backend.panel_bytes // (4 * n_features), 4 * n_features)):
                 incomplete = incomplete.merge(_with_gaps_marked(piece, measure))
             if not gaps.all():
                 yield only_rows(block, ~gaps)

@@ -115,6 +115,11 @@ class Problem:
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(self.options.seed)
 
+    @property
+    def _threshold(self) -> float:
+        """A little under `min_eigenvalue`, so that rounding does not decide a tie."""
+        return (self.options.min_eigenvalue or 0) * (self.moments.count - 1) * (1 - self.accuracy.tolerance)
+
     def n_kept(self, leading: Floats) -> int:
         """How many components to keep. If that is more than `leading` holds, it is only a lower bound."""
         options, wanted = self.options, self.options.n_components
@@ -127,7 +132,7 @@ class Problem:
             wanted = likeliest_rank(leading, self.moments.count)
         count = min(max(wanted, options.fixed_count is None), self.most) if isinstance(wanted, int) else self.most
         if options.min_eigenvalue is not None:
-            above = int(np.count_nonzero(leading >= options.min_eigenvalue * (self.moments.count - 1)))
+            above = int(np.count_nonzero(leading >= self._threshold))
             count = min(count, above + (above == len(leading)))
         return count
 
@@ -185,7 +190,7 @@ class Problem:
         """Of the values kept, and of any other that might belong among them."""
         bar = values[count - 1] if count and not self.options.keeps_all else 0.0
         if self.options.min_eigenvalue is not None and count != self.options.fixed_count:
-            bar = self.options.min_eigenvalue * (self.moments.count - 1)
+            bar = self._threshold
         errors = doubt / np.maximum(values, max(bar, 1e-300))
         return float(errors.max(where=values + doubt >= bar, initial=0)) if self.options.fixed_count != 0 else 0.0
 

@@ -1,6 +1,7 @@
 """Every kind of input, as blocks of rows."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ def as_source(data: Any) -> Source:
     if is_bfloat16(data):
         return foreign_source(data)
     if isinstance(data, np.ma.MaskedArray):
-        return MaskedSource(data, as_source(data.data))
+        return MaskedSource(data, as_source(data.data)) if np.ma.is_masked(data) else as_source(data.data)
     if isinstance(data, np.memmap):
         return MemmapSource(data)
     if isinstance(data, np.ndarray):
@@ -32,6 +33,8 @@ def as_source(data: Any) -> Source:
         return ArraySource(data)
     if issparse(data):
         return SparseSource(data)
+    if isinstance(data, deque):
+        data = list(data)
     first = data[0] if isinstance(data, list | tuple) and data else data
     if isinstance(first, str | os.PathLike):
         from pca_gpu.sources.reading import read

@@ -78,6 +78,7 @@ class StreamSource(Source):
             raise ValueError(f"A block has {part.n_features} columns, but the first had {self.n_features}.")
         if part.feature_names != self.feature_names:
             raise ValueError("A block's column names differ from the first's. Select the same columns, in one order.")
+        self.dtype = np.result_type(self.dtype, part.dtype)  # the widest so far sets the accuracy to aim at
         return part
 
 
