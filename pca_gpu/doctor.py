@@ -117,6 +117,13 @@ def _known_answers(device: str) -> dict[str, Callable[[], float]]:
         pca = PCA(3, standardize=True, device=device).fit(load_breast_cancer().data)
         return np.abs(pca.explained_variance_ / KNOWN_EIGENVALUES - 1).max() / TOLERANCE
 
+    def likelihood() -> float:
+        X = load_breast_cancer().data
+        X = ((X - X.mean(axis=0)) / X.std(axis=0, ddof=1)).astype(np.float32)
+        variances = np.append(KNOWN_EIGENVALUES, np.full(27, (30 - sum(KNOWN_EIGENVALUES)) / 27))
+        known = -0.5 * (np.log(2 * np.pi * variances).sum() + 30 * (1 - 1 / len(X)))
+        return abs(PCA(3, device=device).fit(X).score(X) / known - 1) / TOLERANCE
+
     def planted(n_rows: int, n_columns: int, n_components: int, form: Callable[..., Any] = np.asarray) -> float:
         rng, deviations = np.random.default_rng(0), np.linspace(3, 1, n_components)
         noise = rng.standard_normal((n_rows, n_components))
@@ -130,6 +137,7 @@ def _known_answers(device: str) -> dict[str, Callable[[], float]]:
 
     return {
         "the breast cancer data": breast_cancer,
+        "its likelihood": likelihood,
         "20 columns": lambda: planted(20_000, 20, 5),
         "200 columns": lambda: planted(5_000, 200, 70),
         "wide data": lambda: planted(100, 3_000, 5),

@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from pca_gpu import PCA
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Affine
 from pca_gpu.blocks import Block
@@ -144,14 +143,6 @@ def test_solvers_are_kept_off_tf32(monkeypatch):
         assert open_backend("cuda").rates.float32 > open_backend("cuda").rates.float64
         monkeypatch.setenv("CUPY_TF32", "1")
         assert open_backend("cuda").rates.float32 == open_backend("cuda").rates.float64
-
-
-def test_distances_are_kept_off_tf32(monkeypatch):
-    monkeypatch.setenv("CUPY_TF32", "1")
-    X = rows(1, 32)
-    with installed():
-        found = PCA(5, device="cuda").fit(X).score_samples(X)
-    assert_allclose(found, PCA(5, device="cpu").fit(X).score_samples(X), atol=1e-4)
 
 
 def test_the_cpu_solves_where_cusolver_raises(monkeypatch):

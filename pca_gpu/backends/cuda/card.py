@@ -28,7 +28,8 @@ class Card:
     def rates(self) -> Rates:
         float32 = FLOAT32_PER_PROCESSOR * self.n_processors
         float64 = float32 / self.float64_slowdown
-        if rounds_to_tf32():  # equal rates keep solvers off float32
+        # CUPY_TF32 cuts the operands of CuPy's own float32 products to 10 bits. Equal rates keep solvers off them.
+        if os.environ.get("CUPY_TF32", "0") != "0":
             float32 = float64
         eigh = min(2e11, float64 / 10)
         return Rates(float32, float64, eigh=eigh, host_bytes=2e10, sparse=None, latency=2e-3)
@@ -39,11 +40,6 @@ class Card:
             pool = cupy.get_default_memory_pool()
             free = runtime.memGetInfo()[0] + pool.free_bytes()
             return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
-
-
-def rounds_to_tf32() -> bool:
-    """Whether CuPy's own float32 products cut their operands to 10 bits."""
-    return os.environ.get("CUPY_TF32", "0") != "0"
 
 
 def count_cards() -> int:

@@ -157,6 +157,8 @@ def unwrap(value):
 
 
 def compute(function, *arguments, **options):
+    if lacking := options.keys() & {"initial", "where"}:
+        raise TypeError(f"CuPy has no keyword argument {lacking}")
     hosts, named = unwrap(arguments), {name: unwrap(value) for name, value in options.items()}
     get_current_stream().run()
     machine.counts["array operations"] += 1
