@@ -9,7 +9,7 @@ from time import perf_counter, sleep
 import pytest
 
 OURS = "pca_gpu"
-SECONDS_EACH = 1.5
+SECONDS_EACH = 1
 
 
 @dataclass
@@ -43,6 +43,10 @@ def race(benchmark):
 
     def run(job, ours, peers, error=None, tolerance=None, target=None, equally_accurate=False):
         seconds, errors = {}, {}
+
+        def counts(peer):
+            return not equally_accurate or errors[peer] <= tolerance
+
         for name, call in {OURS: ours, **peers}.items():
             sleep(0.2)  # the last entrant's BLAS threads spin for a while
             started = perf_counter()
@@ -56,10 +60,13 @@ def race(benchmark):
                 benchmark.pedantic(call, rounds=max(3, rounds))
                 seconds[name] = benchmark.stats.stats.min
             else:
-                # One call is enough for a peer that is slow, or far behind another.
-                settled = first > 4 * SECONDS_EACH or first > max(1, 3 * min(list(seconds.values())[1:] or [first]))
-                seconds[name] = min([first, *(_timed(call) for _ in range(0 if settled else rounds))])
-        rivals = [name for name in peers if not equally_accurate or errors[name] <= tolerance] or list(peers)
+                # One call is enough for a peer that is slow, or far behind another that counts.
+                ahead = [seconds[other] for other in seconds if other != OURS and counts(other)]
+                settled = (
+                    first > 4 * SECONDS_EACH or first > max(0.3, 2 * min(ahead, default=first)) or not counts(name)
+                )
+                seconds[name] = min([first, *(_timed(call) for _ in range(0 if settled else max(2, rounds)))])
+        rivals = [name for name in peers if counts(name)] or list(peers)
         RESULTS.append(Result(job, target, seconds, errors, min(rivals, key=seconds.get)))
         benchmark.extra_info.update(asdict(RESULTS[-1]))
 

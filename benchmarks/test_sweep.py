@@ -49,6 +49,9 @@ def test_fit(race, case):
     exact = ["covariance_eigh"] * (n < 10 * d <= 10_000) + ["full"] * (n < 10 * d <= 10_000 or n < d)
     for solver in exact + ["arpack"] * (isinstance(k, int) and k < 50 and d >= 1_000):
         rivals[f"scikit-learn, {solver}"] = lambda solver=solver: decomposition.PCA(k, svd_solver=solver).fit(X)
+    if dtype == "float32" and d <= 1_536:  # for when no float32 peer is accurate
+        exact_peer = decomposition.PCA(k, svd_solver="covariance_eigh")
+        rivals["scikit-learn, as float64"] = lambda: exact_peer.fit(X.astype("f8"))
     tolerance = 1e-8 if dtype == "float64" else 1e-5
     race(f"sweep: fit {name_of(*case)}", lambda: ours.fit(X), rivals, error, tolerance, 1, equally_accurate=True)
 

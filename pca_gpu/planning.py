@@ -24,6 +24,7 @@ from pca_gpu.solvers.symmetric import solve_seconds, step_seconds
 from pca_gpu.sources.base import Source
 
 GPU_WORTH_SECONDS = 0.02  # less work than this on the CPU, and CuPy is not even imported
+LEAST_GPU_BYTES = 1 << 28  # with less free, another process has the GPU
 ALWAYS_COVARIANCE = 128  # features; up to here the d x d matrix is so cheap that a fit always keeps it
 TALL, HOPEFUL_FROM = 10, 2048  # rows per feature, and features
 PASS_SECONDS = 1e-3
@@ -91,7 +92,8 @@ def backend_for(options: Options, operations_per_cell: float, source: Source) ->
     if seconds(cpu) < GPU_WORTH_SECONDS:
         return cpu
     try:
-        return min(cpu, open_backend("cuda", limit), key=seconds)
+        best = min(cpu, open_backend("cuda", limit), key=seconds)
+        return best if best.memory >= min(cpu.memory, LEAST_GPU_BYTES) else cpu
     except NoGpuError:
         return cpu
 

@@ -6,7 +6,6 @@ import socket
 from functools import partial
 
 import numpy as np
-import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -17,6 +16,7 @@ from pca_gpu.distributed import on_cluster
 from pca_gpu.sources.files import Files
 from tests.reference import assert_exact, assert_same_model, planted
 
+pl = pytest.importorskip("polars")
 dask, da, distributed = (pytest.importorskip(name) for name in ("dask", "dask.array", "distributed"))
 
 X = planted(500, 12, offset=1e4)

@@ -10,12 +10,12 @@ from threadpoolctl import threadpool_info
 
 from pca_gpu import PCA, plan
 from pca_gpu.backends.cpu import CpuBackend
-from pca_gpu.sources import dask_collections
 from tests.cuda.stand_in import installed
 from tests.reference import assert_exact, assert_same_model, planted
 
 dask = pytest.importorskip("dask")
 da, dd, pd = (pytest.importorskip(name) for name in ("dask.array", "dask.dataframe", "pandas"))
+dask_collections = pytest.importorskip("pca_gpu.sources.dask_collections")
 
 X = planted(500, 12, offset=1e4)
 UNEVEN = (0, 1, 170, 0, 29, 300, 0)
