@@ -63,9 +63,9 @@ def race(benchmark):
                 # One call is enough for a peer that is slow, or far behind another that counts.
                 ahead = [seconds[other] for other in seconds if other != OURS and counts(other)]
                 settled = (
-                    first > 4 * SECONDS_EACH or first > max(0.3, 2 * min(ahead, default=first)) or not counts(name)
+                    first > 3 * SECONDS_EACH or first > max(0.3, 2 * min(ahead, default=first)) or not counts(name)
                 )
-                seconds[name] = min([first, *(_timed(call) for _ in range(0 if settled else max(2, rounds)))])
+                seconds[name] = min([first, *(_timed(call) for _ in range(0 if settled else rounds + (first < 1)))])
         rivals = [name for name in peers if counts(name)] or list(peers)
         RESULTS.append(Result(job, target, seconds, errors, min(rivals, key=seconds.get)))
         benchmark.extra_info.update(asdict(RESULTS[-1]))

@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from pca_gpu.arrays import Floats
+from pca_gpu.arrays import Array, Floats
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Backend, Precision
 from pca_gpu.backends.shifts import LEAST_NOISE
 from pca_gpu.blocks import Block
 from pca_gpu.data import Data
 from pca_gpu.memory import format_bytes
-from pca_gpu.options import SINGLE, Options, accuracy_for
+from pca_gpu.options import SINGLE, Accuracy, Options, accuracy_for
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.gram import COPIES
 from pca_gpu.solvers.lanczos import BLOCK, basis_size, fewest_steps, most_steps
@@ -179,8 +179,13 @@ def with_probed_rung(plan: Plan, source: Source, options: Options, backend: Back
         return plan if few else replace(plan, precision="float64")
 
     sample = source.sample(rows)
+    with cpu.light_algebra():
+        return _rung_for(sample, plan, options, accuracy_for(source.dtype), cpu)
+
+
+def _rung_for(sample: Array, plan: Plan, options: Options, accuracy: Accuracy, cpu: Backend) -> Plan:
     sample = sample[np.isfinite(sample).all(axis=1)]
-    if len(sample) <= 2 * d:
+    if len(sample) <= 2 * sample.shape[1]:
         return plan
     moments = cpu.moments([Block(sample)], "float64")
     if not np.isfinite(moments.squares).all():
@@ -190,7 +195,7 @@ def with_probed_rung(plan: Plan, source: Source, options: Options, backend: Back
         if precision == "float32" and not ((variances > 1e-30) & (variances < 1e30)).all():
             continue
         noisy = replace(moments, noise=LEAST_NOISE[precision] * moments.squares)
-        if covariance.solve(Problem(noisy, options, accuracy_for(source.dtype)), cpu).accurate:
+        if covariance.solve(Problem(noisy, options, accuracy), cpu).accurate:
             return replace(plan, precision=precision)  # type: ignore[arg-type]
     return replace(plan, solver="qr", precision="float64")
 

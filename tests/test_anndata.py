@@ -113,7 +113,7 @@ def test_a_backed_file_gives_the_same(tmp_path, form, shape, mask_var):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_backed_matrix_is_never_held_whole(tmp_path, monkeypatch, form):
     monkeypatch.setattr(sliced, "BLOCK_BYTES", 500_000)
-    values = np.random.default_rng(0).random((20_000, 100), "f4")
+    values = np.random.default_rng(0).random((60_000, 100), "f4")
     backed = anndata.read_h5ad(saved(anndata.AnnData(FORMS[form](values)), tmp_path / "cells.h5ad"), backed="r")
     PCA(2).fit(backed)  # loads the kernels
     tracemalloc.start()

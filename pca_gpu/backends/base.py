@@ -67,8 +67,8 @@ class Backend(ABC):
         """The context in which to use this back end and its arrays. It may be entered again while it is open."""
         return nullcontext()
 
-    def iterating(self) -> AbstractContextManager[object]:
-        """The context for many short passes with a little host algebra between them."""
+    def light_algebra(self) -> AbstractContextManager[object]:
+        """The context for a little host algebra just before or between passes."""
         return nullcontext()
 
     @abstractmethod

@@ -44,7 +44,7 @@ def solve(problem: Problem, data: Data, precision: Precision, max_passes: float)
 
     budget = Budget(max_passes, data.backend.memory / (16 * size or 1))
     while size:
-        with data.backend.iterating():
+        with data.backend.light_algebra():
             stage = leading_eigenpairs(apply, n_wanted, residual_bound, vectors, problem.rng, budget)
         if precision == "float32":
             rounding = FLOAT32_ERROR * np.sqrt(stage.values[0] * stage.values)

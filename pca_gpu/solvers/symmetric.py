@@ -1,7 +1,7 @@
 """Eigenpairs of a matrix in memory, by the quicker of a direct decomposition and an iteration."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from pca_gpu.solvers.lanczos import BLOCK, Budget, NotConvergedError, basis_size
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem
 
 HOST_FLOPS = 4e10  # the iteration's own arithmetic, on thin matrices
+THREADED_FROM = 1500  # rows of the matrix
 RESIDUAL_SHARE = 0.3  # of the tolerance
 
 
@@ -40,7 +41,7 @@ def eigenpairs(matrix: Floats, problem: Problem, backend: Backend, n_wanted: Cal
     direct, step = _seconds(len(matrix), count, backend.rates)
     if 1.5 * step * fewest_steps(count or 0) < direct:
         resident, tolerance = backend.put(matrix), RESIDUAL_SHARE * problem.accuracy.tolerance
-        with suppress(NotConvergedError):
+        with suppress(NotConvergedError), backend.light_algebra() if len(matrix) < THREADED_FROM else nullcontext():
             pairs = leading_eigenpairs(
                 lambda rows: to_host(backend.put(rows) @ resident),
                 n_wanted,

@@ -42,7 +42,7 @@ class CpuBackend(Backend):
         n = self.threads
         return Rates(8e10 * n, 4e10 * n, 6e9 * n**0.5, min(1e10 * n, 8e10), sparse=1.8e9 * n, latency=1e-4)
 
-    def iterating(self) -> AbstractContextManager[object]:
+    def light_algebra(self) -> AbstractContextManager[object]:
         return serial_blas(self.threads <= 8)  # with more, serial algebra would cost more than the spinning does
 
     def put(self, values: Matrix) -> Matrix:
@@ -87,7 +87,9 @@ class CpuBackend(Backend):
 
         piece_rows = max(4096, PIECE_CELLS // n_features)
         tallies = self.fold(blocks, lambda: Tally(precision, n_features), Tally.add, piece_rows, 8 * n_features**2)
-        return assemble([part for tally in tallies for part in tally.parts], total_gram(tallies), precision)
+        gram = total_gram(tallies)
+        with self.light_algebra():
+            return assemble([part for tally in tallies for part in tally.parts], gram, precision)
 
     def column_sums(self, piece: Block) -> ShiftedSums:
         if small.is_small(piece.values):

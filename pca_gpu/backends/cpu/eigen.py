@@ -17,7 +17,7 @@ def few_eigenvectors(matrix: Floats, n_wanted: Callable[[Floats], int]) -> tuple
     reflectors, diagonal, beside, scales, _ = lapack.dsytrd(matrix.T, lower=1, lwork=work)
     values = eigh_tridiagonal(diagonal, beside, eigvals_only=True, lapack_driver="sterf")[::-1]
     count = min(max(1, n_wanted(values)), size)
-    if count > size // 4 or values[count - 1] <= STEEP * values[0]:
+    if values[count - 1] <= STEEP * values[0]:
         return None
     wanted = {"select": "i", "select_range": (size - count, size - 1)}
     try:
