@@ -162,7 +162,8 @@ def test_each_task_keeps_to_one_thread(monkeypatch):
 
     seen, real, before, data = [], CpuBackend.fold, blas_threads(), da.from_array(X.repeat(200, axis=0), (50_000, -1))
     monkeypatch.setattr(CpuBackend, "fold", fold)
-    PCA(2, svd_solver="full").fit_transform(data).compute()
+    with dask.config.set(num_workers=1):  # tasks that overlap share BLAS's one setting
+        PCA(2, svd_solver="full").fit_transform(data).compute()
     assert len(seen) >= 4 and all(threads == {1} for threads in seen)
     assert blas_threads() == before
 

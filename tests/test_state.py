@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from pca_gpu import PCA
 from pca_gpu.backends import open_backend
+from pca_gpu.backends.cpu.threads import serial_blas
 from tests.reference import assert_exact, assert_same_model, planted
 
 X = planted(120, 6, offset=1e9)
@@ -165,6 +166,16 @@ def test_fits_from_several_threads_restore_blas():
         assert_allclose(list(pool.map(fit, range(16))), [expected] * 16, rtol=1e-5)
     assert [library["num_threads"] for library in threadpool_info()] == before
     assert_allclose(Parallel(n_jobs=2)(delayed(fit)(shift) for shift in range(2)), [expected] * 2, rtol=1e-5)
+
+
+def test_blas_is_restored_when_the_first_thread_in_is_the_first_out():
+    before, first, second = threadpool_info(), serial_blas(), serial_blas()
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        one.submit(first.__enter__).result()
+        other.submit(second.__enter__).result()
+        one.submit(first.__exit__, None, None, None).result()
+        other.submit(second.__exit__, None, None, None).result()
+        assert threadpool_info() == before
 
 
 def test_thread_limits_are_respected():

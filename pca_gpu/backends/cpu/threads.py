@@ -20,13 +20,16 @@ def _blas() -> Any:
 
 
 class _BlasHold:
-    """BLAS has one setting for the process, so the first team to start lowers it and the last to end restores it."""
+    """Lowers BLAS to one thread, and remembers for other fits how many it had.
+
+    The setting is the process's in some libraries and each thread's in others, and threadpoolctl lets only the thread
+    that changed it change it back. So whichever thread finds it raised lowers it, and restores it on leaving.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.holders = 0
         self.threads_before = 1
-        self.limiter: Any = None
 
     def allowed_threads(self) -> int:
         with self.lock:
@@ -38,18 +41,19 @@ class _BlasHold:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        limits = ExitStack()
         with self.lock:
             if not self.holders:
                 self.threads_before = self._setting()
-                self.limiter = _blas().limit(limits=1)
+            if any(library.num_threads > 1 for library in _blas().lib_controllers):
+                limits.enter_context(_blas().limit(limits=1))
             self.holders += 1
         try:
             yield
         finally:
             with self.lock:
                 self.holders -= 1
-                if not self.holders:
-                    self.limiter.restore_original_limits()
+                limits.close()
 
 
 _HOLD = _BlasHold()
@@ -89,5 +93,5 @@ class Team(ExitStack):
         if self._pool is None:
             self.enter_context(_HOLD.held())
             self._pool = self.enter_context(ThreadPoolExecutor(thread_count(), thread_name_prefix="pca_gpu"))
-        others = [self._pool.submit(function, *call) for call in calls[1:]]
+        others = [self._pool.submit(on_one_thread, function, *call) for call in calls[1:]]
         return [function(*calls[0]), *(future.result() for future in others)]
