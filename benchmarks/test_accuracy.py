@@ -18,6 +18,13 @@ CASES = {
 }
 
 
+def worst_error(pca, X, exact):
+    try:
+        return np.abs(pca.fit(X).explained_variance_ / exact - 1).max()
+    except RuntimeError:
+        return np.nan
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_accuracy(report):
     libraries = {"pca_gpu": PCA, **peers.LIBRARIES}
@@ -25,6 +32,6 @@ def test_accuracy(report):
     for name, (make, k) in CASES.items():
         X = make()
         exact = reference(X, graded=len(X) > X.shape[1]).variances[:k]
-        errors = [np.abs(kind(k).fit(X).explained_variance_ / exact - 1).max() for kind in libraries.values()]
-        report(f"| {name} | {' | '.join(f'{error:.0e}' for error in errors)} |")
+        errors = [worst_error(kind(k), X, exact) for kind in libraries.values()]
+        report(f"| {name} | {' | '.join('fails' if np.isnan(error) else f'{error:.0e}' for error in errors)} |")
         assert errors[0] <= (1e-5 if X.dtype == "f4" else 1e-8)
