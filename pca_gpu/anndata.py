@@ -106,10 +106,10 @@ def _chosen_genes(adata: Any, mask_var: Any) -> NDArray[np.intp]:
 def _rows(adata: Any, layer: str | None, genes: NDArray[np.intp]) -> Any:
     """The chosen genes: copied out once from a matrix in memory, and block by block from one in a file."""
     if layer is not None and layer not in adata.layers:
-        raise ValueError(f"adata has no layer {layer!r}. Its layers are {list(adata.layers)}.")
+        raise ValueError(f"adata has no layer {layer!r}. Its layers are {list(filter(None, adata.layers))}.")
     matrix = adata.X if layer is None else adata.layers[layer]
     if matrix is None:
-        raise ValueError(f"adata.X is empty. Pass one of the layers {list(adata.layers)} as `layer`.")
+        raise ValueError(f"adata.X is empty. Pass one of the layers {list(filter(None, adata.layers))} as `layer`.")
     source = as_source(matrix)
     if len(genes) < adata.n_vars and isinstance(source, OpenArray):
         source = Selected(source, genes)
