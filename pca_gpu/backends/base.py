@@ -24,6 +24,9 @@ class Centring:
     offset: Array
     gain: Array
 
+    def apply(self, row: Array) -> Array:
+        return ((row - self.origin) - self.offset) * self.gain
+
     def moved(self, move: Callable[[Array], Array]) -> "Centring":
         return Centring(move(self.origin), move(self.offset), move(self.gain))
 

@@ -1,5 +1,6 @@
 """SciPy sparse matrices and arrays."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -55,11 +56,9 @@ class DeviceSparseSource(SparseSource):
 
     def __init__(self, matrix: Any) -> None:
         super().__init__(matrix.get())
-        self._home = f"cuda:{matrix.data.device.id}"
+        self._gpu = matrix.data.device.id
 
     def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
-        import sys
-
         result, cupy = task(self), sys.modules["cupy"]
-        with cupy.cuda.Device(int(self._home.removeprefix("cuda:"))):
+        with cupy.cuda.Device(self._gpu):
             return cupy.asarray(result)

@@ -19,7 +19,7 @@ _packed: WeakKeyDictionary[Subspace, DenseDistances] = WeakKeyDictionary()
 def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, Floats]:
     """For rows less `shift`: the matrix and bias that give their scores, and the gain and offset of what counts."""
     centring, counted = subspace.centring, subspace.counted
-    offset = ((shift - centring.origin) - centring.offset) * centring.gain
+    offset = centring.apply(shift)
     matrix = subspace.whitening * centring.gain[:, None]
     return matrix, offset @ subspace.whitening, centring.gain * counted, offset * counted
 

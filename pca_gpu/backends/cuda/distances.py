@@ -32,7 +32,7 @@ def upload(backend: Backend, subspace: Subspace, real: np.dtype) -> DeviceSubspa
     n_columns, n_scores = subspace.whitening.shape
     whitening = np.pad(subspace.whitening, [(0, 0), (0, -n_scores % pack)])
     shift = subspace.mean.astype(real).astype(np.float64)
-    offset = ((shift - centring.origin) - centring.offset) * centring.gain
+    offset = centring.apply(shift)
     scoring = Affine(backend.put(shift), put(whitening * centring.gain[:, None]), put(offset @ whitening))
 
     tolerance = np.full(n_columns, np.inf)
