@@ -15,6 +15,23 @@ constexpr int TILE = 2 * PACK;
 // packs put the planes half of the banks apart.
 constexpr int PLANE = THREADS * DEPTH + 4;
 
+// Adds a few values, and their squares, to float64 totals. Most GPUs are too slow in float64 to keep up with their
+// memory, so floats are first added among themselves, unless their squares would overflow or underflow.
+__device__ inline void add_run(const Real (&run)[DEPTH], double& sum, double& squares) {
+  if (sizeof(Real) == sizeof(float)) {
+    Real run_sum = 0, run_squares = 0;
+    uint32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) run_sum += run[i], run_squares += run[i] * run[i], bits |= __float_as_uint(run[i]);
+    if (run_squares < 1e38f && (run_squares > 1e-28f || bits << 1 == 0)) {
+      sum += widen(run_sum), squares += widen(run_squares);
+      return;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < DEPTH; i++) sum += widen(run[i]), squares += widen(run[i]) * widen(run[i]);
+}
+
 // `packed` promises that every pack of columns is whole, contiguous and aligned.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     narrow_gram(const Stored* __restrict__ values, int64 n_rows, int n_columns, int64 row_step, int64 column_step,
@@ -58,19 +75,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   for (int64 first = int64(blockIdx.x) * chunk_rows; first < n_rows; first += grid_rows) {
     const int rows = at_most(chunk_rows, n_rows - first);
     __syncthreads();
+    Real runs[PACK][DEPTH] = {};
 #pragma unroll
     for (int i = 0; i < DEPTH; i++) {
       const int row = seat.lane + i * seat.lanes;
       if (!seat.taken || row >= rows) break;
       Pack<Real> shifted;
 #pragma unroll
-      for (int j = 0; j < PACK; j++) {
-        shifted.at[j] = minus(loaded[i].at[j], shift[j]);
-        const double z = widen(shifted.at[j]);
-        sums[j] += z, squares[j] += z * z;
-      }
+      for (int j = 0; j < PACK; j++) shifted.at[j] = runs[j][i] = minus(loaded[i].at[j], shift[j]);
       chunk[seat.column % 2 * PLANE + row * pitch + seat.column / 2] = shifted;
     }
+#pragma unroll
+    for (int j = 0; j < PACK; j++) add_run(runs[j], sums[j], squares[j]);
     __syncthreads();
     load(first + grid_rows);
 

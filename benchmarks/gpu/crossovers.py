@@ -4,12 +4,14 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+from cupyx.scipy import sparse as cupyx_sparse
 
-from benchmarks.gpu.races import variances
+from benchmarks.gpu.races import sparse_rows, variances
 from pca_gpu import PCA
 from pca_gpu.backends.cuda import backend, eigen, gram, launches, projection, transfers
 from pca_gpu.blocks import Block
 from pca_gpu.solvers import symmetric
+from pca_gpu.sources import foreign
 
 TODAY = "as chosen"
 
@@ -44,6 +46,21 @@ def device_to_transform(bench, n_rows, n_columns):
     X = data.on("host")
     models = {f"device={name}": PCA(10, device=name).fit(X[:5000]) for name in ("auto", "cpu", "cuda")}
     return bench.compare(f"device: transform {data}", {name: partial(pca.transform, X) for name, pca in models.items()})
+
+
+def device_for_sparse(bench, n_rows, n_columns, density):
+    X = sparse_rows(bench, n_rows, n_columns, density)
+    entrants = {f"device={name}": partial(variances, X, name, 10) for name in ("auto", "cpu", "cuda")}
+    return bench.compare(f"device: sparse fit {X.shape[0]:,} x {X.shape[1]:,}, {density:.2%} filled", entrants)
+
+
+def cupy_sparse(bench, n_rows, n_columns, density):
+    X = cupyx_sparse.csr_matrix(sparse_rows(bench, n_rows, n_columns, density))
+    choices = {"in place": 0, "through the host": 1}
+    entrants = with_settings(
+        lambda: variances(foreign.cupy_sparse_source(X), "auto", 10), foreign, "LEAST_DENSITY", choices
+    )
+    return bench.compare(f"CuPy sparse fit {X.shape[0]:,} x {X.shape[1]:,}, {density:.2%} filled", entrants)
 
 
 def precision(bench, n_columns, gigabytes):
@@ -88,6 +105,12 @@ def fused_gram(bench, n_columns, precision):
     return _moments(bench, n_columns, precision, launches, "NARROW_TILES", {"cuBLAS": 0})
 
 
+def wide_products(bench, n_columns):
+    """On a card that is as quick in float64, `matmul_precision` alone cannot reach the float32 side."""
+    choices = {name: lambda *_, name=name: np.dtype(name) for name in ("float32", "float64")}
+    return _moments(bench, n_columns, "float32", gram, "product_dtype", choices)
+
+
 def strips(bench, n_columns):
     choices = {f"strips of {rows}": rows for rows in (64, 256)}
     return _moments(bench, n_columns, "float64", gram, "STRIP_ROWS", choices)
@@ -117,10 +140,13 @@ JOBS = [
     *((lapack_or_cusolver, size) for size in (64, 128, 256)),
     *((device, *shape) for shape in [(100_000, 64), (1_000_000, 64), (20_000_000, 8), (20_000, 512), (5_000, 2_000)]),
     *((device_to_transform, *shape) for shape in [(100_000, 256), (1_000_000, 256)]),
+    *((device_for_sparse, 200_000, 2_000, density) for density in (0.002, 0.05)),
+    *((cupy_sparse, 200_000, 4_000, density) for density in (0.0005, 0.01)),
     (staging, "COPY_THREADS", 4, 16),
     (staging, "TRANSFER_BYTES", 8 << 20, 128 << 20),
     (staging, "BLOCK_BYTES", 32 << 20, 512 << 20),
     *((fused_projection, *shape) for shape in [(64, 10), (256, 64), (256, 96), (1024, 32), (2048, 32)]),
+    *((wide_products, n_columns) for n_columns in (256, 1024)),
     *((strips, n_columns) for n_columns in (256, 1024)),
     *((solver, *shape) for shape in [(100_000, 256), (1_000, 2_000), (2_000, 1_000), (20_000, 6_000)]),
     *((eigh_or_lanczos, n_columns) for n_columns in (1_000, 4_000)),

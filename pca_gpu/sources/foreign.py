@@ -1,6 +1,8 @@
 """The arrays of other libraries, read in place through DLPack or the CUDA array interface."""
 
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,11 @@ from pca_gpu.blocks import Block
 from pca_gpu.sources.array import ArraySource
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.sliced import SlicedSource
+from pca_gpu.sources.sparse import DeviceSparseSource
 from pca_gpu.sources.wrapped import Wrapped
 
 DLPACK_HOST, DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned host memory; device and managed memory
+LEAST_DENSITY = 1e-3  # to which a GPU, working on dense rows, should keep up with a CPU that skips the zeros
 
 
 class Borrowed(Wrapped):
@@ -46,6 +50,28 @@ def foreign_source(array: Any) -> Source:
     inner = widened(array, lambda part: shared(part.astype(np.float32))) if is_bfloat16(array) else None
     owner = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
     return Borrowed(inner or ArraySource(shared(array)), owner.from_dlpack if owner else lambda result: result)
+
+
+def cupy_sparse_source(matrix: Any) -> Source:
+    """Made dense on its GPU a block at a time, unless it is so empty that the plan should be free to take the CPU."""
+    if matrix.ndim != 2 or matrix.nnz <= LEAST_DENSITY * matrix.shape[0] * matrix.shape[1]:
+        return DeviceSparseSource(matrix)
+    return Borrowed(_DenseRows(matrix), lambda result: result)
+
+
+class _DenseRows(SlicedSource):
+    def __init__(self, matrix: Any) -> None:
+        self._gpu = matrix.data.device.id
+        with self.active():
+            rows = matrix.tocsr()
+            if not rows.has_canonical_format:
+                rows = rows.copy()
+                rows.sum_duplicates()
+        super().__init__(rows, rows.dtype, cuda_interop().dense)
+        self.device = f"cuda:{self._gpu}"
+
+    def active(self) -> AbstractContextManager[object]:
+        return sys.modules["cupy"].cuda.Device(self._gpu)
 
 
 def is_bfloat16(array: Any) -> bool:

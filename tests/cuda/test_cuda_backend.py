@@ -13,7 +13,7 @@ from scipy import sparse
 from pca_gpu.arrays import on_device, to_host
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Affine, Centring
-from pca_gpu.backends.shifts import NotFiniteError
+from pca_gpu.backends.shifts import NotFiniteError, choose_shift
 from pca_gpu.blocks import Block
 
 TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
@@ -121,6 +121,26 @@ def test_many_pieces_in_flight_both_ways(gpu, n_columns):
 def test_float64_products_of_extreme_float32(gpu, scale):
     X = (make_rows(200, 5) - 60) * np.float32(scale)
     check_moments(gpu.moments([Block(X)], "float64"), X, "float64")
+
+
+@pytest.mark.parametrize("scale", [1e-41, 1e-25, 1e-14, 1, 1e18, 1e25])
+def test_the_squares_that_check_float32_products_neither_overflow_nor_underflow(gpu, scale):
+    from pca_gpu.backends.cuda import launches
+
+    X = (make_rows(700, 5) - 60) * np.float32(scale)
+    X[:, 2] = 0
+    with gpu.active():
+        slabs = launches.narrow_gram(gpu.card, gpu.put(X), gpu.xp.zeros(5), X.dtype)
+    sums, squares = slabs.get().sum(axis=0)[-2:]
+    assert_allclose(sums, X.sum(axis=0, dtype="f8"), rtol=0, atol=1e-7 * np.abs(X).sum(axis=0, dtype="f8").max())
+    assert_allclose(squares, (X.astype("f8") ** 2).sum(axis=0), rtol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "f4", "f8"])
+def test_the_shift_of_resident_rows_is_that_of_host_rows(gpu, dtype):
+    X = make_rows(2048, 300, dtype)
+    X[:, 7] = X[0, 7]
+    assert_array_equal(gpu.column_sums(Block(gpu.put(X))).shift.get(), choose_shift(Block(X)))
 
 
 @pytest.mark.parametrize("weighted", [False, True])

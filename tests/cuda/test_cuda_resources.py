@@ -68,9 +68,45 @@ def test_narrow_data_on_the_device_is_read_in_place():
         machine.counts.clear()
         machine.usage["peak"] = before = machine.usage["now"]
         gpu.moments([Block(X)], "float32")
-        assert machine.counts["launches"] == 4
+        assert machine.counts["launches"] == 5
         assert machine.counts["bytes up"] + machine.counts["bytes down"] < 100
         assert machine.usage["peak"] - before < X.nbytes / 20
+
+
+def test_a_block_on_the_device_costs_few_small_operations():
+    with installed() as machine:
+        gpu, counts = open_backend("cuda"), []
+        for n_blocks in (1, 2):
+            blocks = [Block(gpu.put(rows(1, 16)))] * n_blocks
+            machine.counts.clear()
+            gpu.moments(blocks, "float32")
+            counts.append(machine.counts.copy())
+    cost = counts[1] - counts[0]
+    assert (cost["launches"], cost["array operations"], cost["synchronisations"]) == (4, 1, 0)
+
+
+def test_a_model_is_uploaded_once_and_leaves_the_gpu_with_its_owner():
+    with installed() as machine:
+        X, affine = open_backend("cuda").put(rows(1, 16)), identity(16, 4)
+        out = open_backend("cuda").xp.empty((len(X), 4), "f4")
+        before = machine.usage["now"]
+        for _ in range(2):
+            machine.counts.clear()
+            open_backend("cuda").project(X, affine, out)
+        assert machine.counts["bytes up"] == 0
+        del affine
+        assert machine.usage["now"] == before
+
+
+@pytest.mark.parametrize(("smallest", "n_vectors"), [(1, 5), (1e-300, 200)], ids=["gentle", "steep"])
+def test_only_the_wanted_eigenvectors_come_back(smallest, n_vectors):
+    planted = np.geomspace(2, smallest, 200)
+    with installed() as machine:
+        values, vectors = open_backend("cuda").leading_eigh(np.diag(planted), lambda _: 5)
+        assert machine.counts["bytes down"] < 8 * 200 * (n_vectors + 2)
+    assert_allclose(values, planted, atol=1e-15)
+    assert len(vectors) == n_vectors
+    assert_allclose(np.abs(vectors[:5]), np.eye(5, 200), atol=1e-15)
 
 
 def test_sparse_rows_cross_the_bus_as_they_are_stored():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import cupy
@@ -11,13 +12,12 @@ from scipy.sparse import issparse
 
 from pca_gpu.arrays import Array, Floats, Matrix, on_device
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, State
-from pca_gpu.backends.cuda import eigen, gram, launches, projection, transfers
+from pca_gpu.backends.cuda import distances, eigen, gram, launches, projection, transfers
 from pca_gpu.backends.cuda.card import Card
-from pca_gpu.backends.cuda.distances import DeviceSubspace, measure, upload
 from pca_gpu.backends.cuda.feeding import Feeder, Piece
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
 from pca_gpu.backends.distances import Subspace
-from pca_gpu.backends.shifts import ShiftedSums, assemble, choose_shift
+from pca_gpu.backends.shifts import SAMPLE_ROWS, ShiftedSums, assemble, choose_shift
 from pca_gpu.blocks import Block
 from pca_gpu.moments import Moments
 
@@ -26,6 +26,9 @@ TRANSFER_BYTES = 32 << 20
 BLOCK_BYTES = 128 << 20
 PANEL_BYTES = 512 << 20
 SMALL_BYTES = 1 << 20  # CuPy's own copy does for these
+
+# A model's maps stay on each GPU that has applied them, since a loop over batches would upload them for every one.
+_resident: WeakKeyDictionary[Affine | Subspace, dict[tuple[str, np.dtype], Any]] = WeakKeyDictionary()
 
 
 class CudaBackend(Backend):
@@ -37,8 +40,6 @@ class CudaBackend(Backend):
         self.description = f"{self.name} ({card.name}, {card.total_bytes / 2**30:.0f} GiB)"
         self.rates = card.rates
         self._memory_limit = memory_limit
-        self._affines: WeakKeyDictionary[Affine, dict[np.dtype, Affine]] = WeakKeyDictionary()
-        self._subspaces: WeakKeyDictionary[Subspace, dict[np.dtype, DeviceSubspace]] = WeakKeyDictionary()
 
     # Asking how much memory is free starts a CUDA context, which a plan that chooses the CPU should not pay for.
     @cached_property
@@ -101,7 +102,7 @@ class CudaBackend(Backend):
                     products = cupy.zeros((n_columns, n_columns))
                 real = gram.product_dtype(self.card, block, precision)
                 used.add(real.name)
-                shift, sums = self.put(choose_shift(block, real.name)), cupy.zeros((2, n_columns))
+                shift, sums = self._shift(block, real), cupy.zeros((2, n_columns))
                 gram.add_block(feeder, block, shift, real, products, sums)
                 parts.append(ShiftedSums(len(block), block.total_weight, shift, sums[0], sums[1]))
             launches.mirror(products)
@@ -109,7 +110,7 @@ class CudaBackend(Backend):
 
     def column_sums(self, piece: Block) -> ShiftedSums:
         with self.active():
-            shift, sums = self.put(choose_shift(piece)), cupy.zeros((2, piece.values.shape[1]))
+            shift, sums = self._shift(piece, launches.FLOAT64), cupy.zeros((2, piece.values.shape[1]))
 
             def add(part: Piece) -> None:
                 launches.add_slabs(launches.centre(self.card, part.values, shift, roots=part.roots, summed=True), sums)
@@ -140,24 +141,34 @@ class CudaBackend(Backend):
         if out.size == 0:
             return True
         with self.active():
-            real = real_for(values.dtype, affine.matrix.dtype)
-            uploaded = self._affines.setdefault(affine, {})
-            if real not in uploaded:
-                parts = (affine.shift, np.float64), (affine.matrix, real), (affine.bias, real)
-                uploaded[real] = Affine(*(self.put(np.ascontiguousarray(*part)) for part in parts))
-            return projection.project(self._feeder(), values, uploaded[real], out)
+            resident = self._kept(affine, projection.upload, real_for(values.dtype, affine.matrix.dtype))
+            return projection.project(self._feeder(), values, resident, out)
 
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         with self.active():
-            real = real_for(values.dtype, subspace.precision)
-            uploaded = self._subspaces.setdefault(subspace, {})
-            if real not in uploaded:
-                uploaded[real] = upload(self, subspace, real)
-            return measure(self._feeder(), values, uploaded[real], out)
+            resident = self._kept(subspace, distances.upload, real_for(values.dtype, subspace.precision))
+            return distances.measure(self._feeder(), values, resident, out)
 
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
+        values, vectors = self.leading_eigh(matrix, None)
+        return values[::-1], vectors[::-1].T
+
+    def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
         with self.active():
-            return eigen.eigh(matrix, self.memory, self.put)
+            return eigen.leading_eigh(matrix, n_wanted, self.memory, self.put)
+
+    def _shift(self, block: Block, real: np.dtype) -> Array:
+        if on_device(block.values) and block.weights is None:
+            return launches.choose_shift(block.values[:: launches.ceil_div(len(block), SAMPLE_ROWS)], real)
+        return self.put(choose_shift(block, real.name))
+
+    def _kept(self, model: Affine | Subspace, upload: Callable[..., Any], real: np.dtype) -> Any:
+        copies = _resident.setdefault(model, {})
+        if (self.name, real) not in copies:
+            copy = upload(self, model, real)
+            cupy.cuda.get_current_stream().synchronize()  # before another thread's stream can find it
+            copies[self.name, real] = copy
+        return copies[self.name, real]
 
     def _feeder(self) -> Feeder:
         return Feeder(self.card, transfers.current(self.card.index), self._share(32, TRANSFER_BYTES), self.panel_bytes)

@@ -9,13 +9,26 @@ import numpy as np
 from cupy_backends.cuda.libs import cusolver
 
 from pca_gpu.arrays import Array, Floats, to_host
+from pca_gpu.backends.cpu.eigen import STEEP
 
 GPU_SIZES = range(129, 25_000)  # below, LAPACK is done sooner than cuSOLVER's launches; above, cuSOLVER has failed
 WORKSPACE_MATRICES = 6  # the scaled matrix, the vectors, and cuSOLVER's workspace
 TOLERANCE = 1e-10
 
 
-def eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Floats, Floats]:
+def leading_eigh(
+    matrix: Array, n_wanted: Callable[[Floats], int] | None, memory: int, put: Callable[[Array], Array]
+) -> tuple[Floats, Floats]:
+    """As `Backend.leading_eigh`. Only the vectors that are wanted leave the GPU."""
+    values, vectors = _eigh(matrix, memory, put)
+    values = values[::-1]
+    count = min(max(1, n_wanted(values)), len(values)) if n_wanted else len(values)
+    if values[count - 1] <= STEEP * values[0]:
+        count = len(values)
+    return values, to_host(vectors.T[-count:])[::-1]
+
+
+def _eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Floats, Array]:
     if len(matrix) in GPU_SIZES and WORKSPACE_MATRICES * 8 * matrix.size <= memory:
         try:
             return _checked_eigh(put(matrix).astype(np.float64, copy=False))
@@ -26,7 +39,7 @@ def eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Flo
     return np.linalg.eigh(to_host(matrix).astype(np.float64, copy=False))
 
 
-def _checked_eigh(matrix: Array) -> tuple[Floats, Floats]:
+def _checked_eigh(matrix: Array) -> tuple[Floats, Array]:
     # cuSOLVER has crashed on huge values. A power of two scales exactly.
     scale = 2.0 ** (int(np.frexp(float(cupy.abs(matrix).max()))[1]) - 1)
     matrix = matrix / scale
@@ -41,4 +54,4 @@ def _checked_eigh(matrix: Array) -> tuple[Floats, Floats]:
     values = values.get()
     if not (float(residual) <= TOLERANCE * np.abs(values).max() and float(skew) <= TOLERANCE):
         raise np.linalg.LinAlgError("its eigenpairs do not fit the matrix")
-    return values * scale, vectors.get(order="A")
+    return values * scale, vectors

@@ -6,13 +6,21 @@ from types import SimpleNamespace
 from typing import Any
 
 import cupy
+import numpy as np
 
 from pca_gpu.arrays import Array
+from pca_gpu.backends.cuda import launches
 
 
 def view(array: Any) -> Array:
     """The same memory as a CuPy array. Both protocols put the current stream after the work that fills it."""
     return cupy.from_dlpack(array) if hasattr(array, "__dlpack__") else cupy.asarray(array)
+
+
+def dense(rows: Any) -> Array:
+    """A CuPy CSR matrix with no repeated entry. Its own `toarray` sorts all entries first, to find repeats."""
+    columns, row_starts = rows.indices.astype(np.int32, copy=False), rows.indptr.astype(np.int64, copy=False)
+    return launches.densify(rows.data, columns, row_starts, rows.shape)
 
 
 @contextmanager

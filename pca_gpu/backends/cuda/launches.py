@@ -43,6 +43,13 @@ def is_column_major(matrix: Array) -> bool:
     return min(matrix.shape) > 1 and 0 < abs(matrix.strides[0]) < abs(matrix.strides[1])
 
 
+def choose_shift(sample: Array, real: np.dtype) -> Array:
+    (n_rows, n_columns), shift = sample.shape, cupy.empty(sample.shape[1])
+    arguments = (cupy.ascontiguousarray(sample, FLOAT64), np.int32(n_rows), n_columns, shift)
+    _kernel("choose_shift", real=real)((ceil_div(n_columns, THREADS),), (THREADS,), arguments)
+    return shift
+
+
 def narrow_limit(real: np.dtype) -> int:
     """The most columns that `narrow_gram` takes."""
     return NARROW_TILES * 32 // real.itemsize

@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 
 from pca_gpu.arrays import Array, Matrix, on_device
-from pca_gpu.backends.base import Affine
+from pca_gpu.backends.base import Affine, Backend
 from pca_gpu.backends.cuda import blas, launches
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
@@ -13,8 +13,13 @@ from pca_gpu.blocks import Block
 NARROW_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
 
 
+def upload(backend: Backend, affine: Affine, real: np.dtype) -> Affine:
+    parts = (affine.shift, np.float64), (affine.matrix, real), (affine.bias, real)
+    return Affine(*(backend.put(np.ascontiguousarray(*part)) for part in parts))
+
+
 def project(feeder: Feeder, values: Matrix, affine: Affine, out: Array) -> bool:
-    """As `Backend.project`, with `affine` on the device and its shift in float64."""
+    """As `Backend.project`, with `affine` from `upload`."""
     not_finite = cupy.zeros(1, np.int32)
     narrow = is_narrow(affine.matrix)
     download_per_row = 0 if on_device(out) else out.shape[1] * out.itemsize

@@ -33,11 +33,10 @@ class Variant:
 
 READINGS = (*((stored, "float32") for stored in EXACT_IN_FLOAT32), *((stored, "float64") for stored in STORED))
 VARIANTS = (
-    *(Variant(name, *types) for name in ("narrow_gram", "narrow_project", "centre") for types in READINGS),
-    *(Variant("distances", *types) for types in READINGS),
+    *(Variant(name, *types) for name in ("narrow_gram", "narrow_project", "centre", "distances") for types in READINGS),
     *(Variant("densify", f"uint{bits}") for bits in (8, 16, 32, 64)),
     *(Variant("add_bias", stored, real) for stored in REALS for real in REALS),
-    *(Variant("add_slabs", real=real) for real in REALS),
+    *(Variant(name, real=real) for name in ("add_slabs", "choose_shift") for real in REALS),
     Variant("mirror"),
 )
 

@@ -261,20 +261,42 @@ FUNCTIONS = {name: _lift(getattr(np, name)) for name in _LIKE_NUMPY.split()} | {
 
 
 class spmatrix:
-    """A SciPy matrix said to be on the device. All it can do is come back."""
+    """A SciPy matrix said to be on the device, with the few operations that are asked of one."""
 
     __module__ = "cupyx.scipy.sparse"
 
     def __init__(self, arg1):
-        self.data = asarray(arg1.data)
         self._host = arg1.asformat(self.format, copy=True)
-        self.shape, self.dtype, self.nnz = arg1.shape, arg1.dtype, arg1.nnz
+        self.data, self.indices, self.indptr = map(asarray, (self._host.data, self._host.indices, self._host.indptr))
+        self.shape, self.ndim, self.dtype, self.nnz = arg1.shape, arg1.ndim, arg1.dtype, arg1.nnz
 
 
 class _Compressed(spmatrix):
+    has_canonical_format = property(operator.attrgetter("_host.has_canonical_format"))
+
     def get(self):
         get_current_stream().synchronize()
+        machine.counts["bytes down"] += self.data.nbytes
         return self._host.copy()
+
+    def _made(self, kind, host):
+        unwrap(self.data)
+        sent, matrix = machine.counts["bytes up"], kind(host)
+        machine.counts["bytes up"] = sent
+        return matrix
+
+    def __getitem__(self, key):
+        return self._made(type(self), self._host[key])
+
+    def copy(self):
+        return self[:, :]
+
+    def tocsr(self):
+        return self if self.format == "csr" else self._made(csr_matrix, self._host)
+
+    def sum_duplicates(self):
+        self._host.sum_duplicates()
+        vars(self).update(vars(self.copy()))
 
 
 class csr_matrix(_Compressed):

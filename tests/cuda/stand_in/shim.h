@@ -25,6 +25,9 @@ struct dim3 {
 inline float subtract(float value, float origin) { return value - origin; }
 inline float shorten(double value) { return value; }
 
+extern "C" double exp2(double), floor(double), log2(double), rint(double), sqrt(double);
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
 static dim3 gridDim, blockDim;
 inline int atomicOr(int* target, int bits) { return __atomic_fetch_or(target, bits, __ATOMIC_RELAXED); }
 
