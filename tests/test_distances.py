@@ -149,6 +149,38 @@ def test_a_small_fit_does_not_flood_new_rows_with_alarms(n_rows, n_features, lea
     assert least < np.mean(rates, axis=0).min() <= np.mean(rates, axis=0).max() < 0.07
 
 
+@pytest.mark.parametrize(
+    "n_rows, k, eigenvalues, options",
+    [
+        (40, 3, np.r_[900, 500, 300, np.ones(200)], {}),
+        (40, 3, np.r_[900, 500, 300, np.ones(200)], {"standardize": True}),
+        (60, 10, 1 / np.arange(1, 151), {}),
+        (100, 20, np.ones(50), {}),
+        (100, 10, np.r_[np.full(12, 25), np.ones(38)], {}),
+    ],
+    ids=["wide", "wide and standardised", "no elbow", "noise", "too few components"],
+)
+def test_the_spe_limit_holds_its_rate_with_few_rows_for_each_feature(n_rows, k, eigenvalues, options):
+    X = planted(12 * n_rows + 2000, eigenvalues)
+    fits = [PCA(k, **options).fit(rows) for rows in np.split(X[2000:], 12)]
+    assert 0.035 < np.mean([measured(pca, X[:2000], 0.05)["spe_alarm"].mean() for pca in fits]) < 0.075
+    assert measured(fits[0], X[2000 : 2000 + n_rows], 0.05)["spe_alarm"].mean() <= 0.05
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.sampled_from([0, 1e-9, 1e-3, 1, 1 + 1e-12, 2, 1e6]), min_size=2, max_size=9),
+    st.integers(0, 8),
+    st.sampled_from([1, 3, 1e9]),
+)
+def test_any_spectrum_has_an_spe_limit_that_grows_as_alpha_falls(deviations, k, weight):
+    X = np.vstack([np.diag(deviations), -np.diag(deviations)])  # whose eigenvalues tie exactly
+    pca = PCA(min(k, len(deviations))).fit(X, sample_weight=weight)
+    loose, usual, strict = (pca.control_limits(alpha).spe for alpha in (0.5, 0.01, 1e-12))
+    assert 0 <= loose <= usual <= strict < np.inf
+    assert usual >= pca._model.residual_variance
+
+
 def test_the_t2_limit_is_hotellings():
     limit = PCA(3).fit(spiked(25, 6, 3)).control_limits(0.05).t2
     assert limit == pytest.approx(3 * (25**2 - 1) / (25 * 22) * stats.f.ppf(0.95, 3, 22))

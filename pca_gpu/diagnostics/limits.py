@@ -1,16 +1,16 @@
 """Control limits: the T² and SPE that a new Gaussian row exceeds with probability alpha. They need no data."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from numbers import Real
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.special import betaincinv, chdtri, fdtrc, fdtri, ndtr
 
-from pca_gpu.diagnostics.subspace import is_complete, rank
+from pca_gpu.diagnostics.residual import MANY, Residual, new_residual
+from pca_gpu.diagnostics.subspace import is_complete, per_model, rank
 from pca_gpu.model import Model
 
-MANY = 1e8  # degrees of freedom past which an F distribution no longer changes
 ARITHMETIC_STEPS = 64  # how many roundings a residual may be off by
 
 
@@ -27,6 +27,7 @@ def check_alpha(alpha: float) -> None:
         raise ValueError(f"alpha is the false-alarm rate, such as 0.01, from 1e-12 to 0.5, but got {alpha!r}.")
 
 
+@per_model
 def t2_limit(model: Model, alpha: float) -> float:
     """Hotelling's limit, ``k (n² - 1) / (n (n - k))`` times a quantile of ``F(k, n - k)``."""
     n, k = model.count, rank(model)
@@ -41,18 +42,17 @@ def t2_limit(model: Model, alpha: float) -> float:
     return float(quantile * (n - 1) / freedom * (1 + model.centered / n))
 
 
+@per_model
 def spe_limit(model: Model, alpha: float) -> float:
-    """A quantile of the sum of chi-squares that the discarded eigenvalues weight, widened for a small sample."""
+    """A quantile of the sum of chi-squares that the discarded eigenvalues weight, corrected for a small sample."""
     if is_complete(model):
         return 0.0
-    n, k = model.count, rank(model)
-    freedom = n - model.centered - k
-    if freedom < 1:
+    if model.count - model.centered - rank(model) < 1:
         return np.inf  # the components pass through every row, and tell nothing of the next
-    unbiased = model.residual_variance * (n - 1) / freedom * (1 + model.centered / n)
-    return float(unbiased * _residual_quantile(*model.residual_shape, k, min(freedom, MANY), alpha))
+    return _residual_quantile(new_residual(model), alpha) if model.residual_variance else 0.0
 
 
+@per_model
 def rounding_limit(model: Model, alpha: float, null_ratio: float, storage_step: float, precision: str) -> float:
     """The SPE that rounding can explain in a row of ordinary size.
 
@@ -79,18 +79,17 @@ def _three_moments(first: float, second: float, third: float) -> tuple[float, fl
     return first - size, size, size * second / third
 
 
-@lru_cache(maxsize=64)
-def _residual_quantile(second: float, third: float, k: int, freedom: float, alpha: float) -> float:
-    """For a residual of mean 1, estimated with `freedom` degrees, times a new row's ``1 + leverage``."""
-    from scipy.optimize import brentq
-
-    start, size, degrees = _three_moments(1, second, third) if second * third > 0 else (0, 1, 1)
-    normal = np.linspace(-8, 8, 321)
+def _residual_quantile(residual: Residual, alpha: float) -> float:
+    start, size, degrees = _three_moments(1, residual.second, residual.third)
+    normal = np.linspace(-8, 8, 65)
     weights = np.exp(-(normal**2) / 2)
+    weights /= weights.sum()
+    # One over one plus the leverage, at each of those quantiles.
+    k, freedom = residual.n_regressors, residual.freedom
     shrinkage = betaincinv((freedom + 1) / 2, k / 2, ndtr(normal)) if k else np.ones(len(normal))
 
     def excess(log_limit: float) -> float:
         ratios = np.maximum(np.exp(log_limit) * shrinkage - start, 0) / size
-        return float(np.average(fdtrc(degrees, min(degrees * freedom, MANY), ratios), weights=weights) - alpha)
+        return float(weights @ fdtrc(degrees, min(degrees * freedom, MANY), ratios) - alpha)
 
-    return float(np.exp(brentq(excess, -5, 100)))
+    return residual.mean * float(np.exp(brentq(excess, -5, 100, xtol=1e-9)))

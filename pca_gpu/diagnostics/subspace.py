@@ -1,5 +1,8 @@
 """A model as the subspace that rows are measured against, for diagnostics and likelihoods alike."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,19 +12,21 @@ from pca_gpu.model import Model
 
 THIN_SHARE = 1e-6  # of the variance; a residual under it would lose its digits in float32
 FLOAT32_SQUARES = 1e-25, 1e25
+Result = TypeVar("Result")
 
-_known: WeakKeyDictionary[Model, dict[tuple[object, ...], Subspace]] = WeakKeyDictionary()
 
+def per_model(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Remember results for as long as their model lives, so that a loop over batches works each out once."""
+    results: WeakKeyDictionary[Model, dict[tuple[object, ...], Result]] = WeakKeyDictionary()
 
-def subspace_of(model: Model, dtype: np.dtype, resolution: float | None = None) -> Subspace:
-    """The span of the components that have variance, measured in `dtype` if that is precise enough.
+    @wraps(function)
+    def remembered(model: Model, *arguments: object) -> Result:
+        known = results.setdefault(model, {})
+        if arguments not in known:
+            known[arguments] = function(model, *arguments)
+        return known[arguments]
 
-    With a relative `resolution`, a constant column's moves beyond it are measured apart, as drift.
-    """
-    known = _known.setdefault(model, {})
-    if (dtype, resolution) not in known:
-        known[dtype, resolution] = _subspace(model, dtype, resolution)
-    return known[dtype, resolution]
+    return remembered
 
 
 def rank(model: Model) -> int:
@@ -39,7 +44,12 @@ def is_complete(model: Model) -> bool:
     return rank(model) >= int(live_columns(model).sum())
 
 
-def _subspace(model: Model, dtype: np.dtype, resolution: float | None) -> Subspace:
+@per_model
+def subspace_of(model: Model, dtype: np.dtype, resolution: float | None = None) -> Subspace:
+    """The span of the components that have variance, measured in `dtype` if that is precise enough.
+
+    With a relative `resolution`, a constant column's moves beyond it are measured apart, as drift.
+    """
     n_axes, n_features, complete = rank(model), len(model.mean), is_complete(model)
     components, deviations = model.components[:n_axes], np.sqrt(model.explained_variance[:n_axes, None])
     constant = np.flatnonzero((model.variance == 0) & (resolution is not None))

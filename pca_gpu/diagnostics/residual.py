@@ -1,0 +1,88 @@
+"""The residual that a new row will have, which a small fit's own residuals understate.
+
+Components lean towards the noise in the fitted rows, the more so the less they stand out from those discarded. For
+Gaussian rows, the eigenvalues alone tell by how much: leaving out a typical row moves each to a root of
+``sum(root / (eigenvalue - root)) = N - p``, for p eigenvalues with N degrees of freedom, and the row's variance along
+that root's axis is ``N² / sum(eigenvalue / (eigenvalue - root)²)``.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import brentq
+
+from pca_gpu.arrays import Floats
+from pca_gpu.diagnostics.subspace import live_columns, rank
+from pca_gpu.model import Model
+
+MANY = 1e8  # degrees of freedom past which no limit changes
+OFF_POLE = 1e-13
+
+
+@dataclass(frozen=True)
+class Residual:
+    """A new row's SPE, as `mean` times a weighted sum of chi-squares times one plus the row's leverage."""
+
+    mean: float
+    second: float  # the sum of the squares of the weights, which add up to 1
+    third: float  # and of their cubes
+    n_regressors: float  # the components, each counted by how much of its variance a new row shows
+    freedom: float  # of the estimate
+
+
+def new_residual(model: Model) -> Residual:
+    """Only for a model that discards some variance, and has at least one degree of freedom left."""
+    n, k, n_live = model.count, rank(model), int(live_columns(model).sum())
+    total = min(n - model.centered, MANY)
+    freedom, kept = total - k, model.explained_variance[:k] / model.residual_variance
+    n_regressors = float(((kept / (kept + 1 / freedom)) ** 2).sum())
+
+    levels, counts = _two_levels(min(total, n_live) - k, *model.residual_shape)
+    variances = _left_out_variances(kept, np.minimum(levels, kept.min(initial=np.inf)), counts, total)
+    mean = model.residual_variance * variances.sum() / (1 + n_regressors / freedom)
+    mean *= (n - 1) / (n - model.centered) * (1 + model.centered / n)
+    if model.scale is not None:  # a fitted row's residual is part of the deviation that it is divided by
+        mean *= 1 + 2 * model.residual_variance / model.total_variance / max(total - 2, 1)
+
+    second, third = _unbiased_shape(freedom, *model.residual_shape)
+    if len(levels) == 2:  # the upper level takes in what the last components lose
+        share, count = variances[0] / variances.sum(), max(counts[0], 1)
+        second, third = max(second, share**2 / count), max(third, share**3 / count**2)
+    second = min(max(second, 1 / (n_live - k)), 1)
+    return Residual(float(mean), second, min(max(third, second**2), second**1.5), n_regressors, freedom)
+
+
+def _two_levels(count: float, second: float, third: float) -> tuple[Floats, Floats]:
+    """Two values, falling, and how often each occurs, that have the count and the sums of powers of the discarded."""
+    variance = second * count - 1  # in units of their mean
+    if variance < 1e-8:
+        return np.array([1 / count]), np.array([count])
+    skew = (third * count**2 - 1) / variance - 3
+    steps = skew / 2 + np.array([1, -1]) * np.sqrt(skew**2 / 4 + variance)
+    return np.maximum(1 + steps, 1e-9) / count, count * np.abs(steps[::-1]) / (steps[0] - steps[1])
+
+
+def _left_out_variances(kept: Floats, levels: Floats, counts: Floats, total: float) -> Floats:
+    """The variance of a row that is left out, along the axes of each level."""
+    values, counts = np.append(kept, levels), np.append(np.ones(len(kept)), counts)
+    slack = max(total - counts.sum(), 0)
+
+    def excess(root: float) -> float:
+        return float(counts @ (root / (values - root)) - slack)
+
+    variances = np.zeros(len(levels))
+    for place, ends in enumerate(zip([*levels[1:], 0], levels, strict=True)):
+        low, high = ends[0] * (1 + OFF_POLE), ends[1] * (1 - OFF_POLE)
+        if low < high and excess(low) <= 0 < excess(high):  # otherwise the level is tied with the next, or is nothing
+            root = brentq(excess, low, high, xtol=1e-300, maxiter=500)
+            variances[place] = total**2 / (counts @ (values / (values - root) / (values - root)))
+    return variances
+
+
+def _unbiased_shape(freedom: float, second: float, third: float) -> tuple[float, float]:
+    """Sampling spreads eigenvalues out. These are the sums of powers with that taken off."""
+    f = max(freedom, 3)
+    return (
+        (second - 1 / f) * f**2 / ((f - 1) * (f + 2)),
+        (third - 3 * second / f + 2 / f**2) * f**4 / ((f - 1) * (f - 2) * (f + 2) * (f + 4)),
+    )
