@@ -1,13 +1,19 @@
 """The log-likelihood of rows under probabilistic PCA (Tipping and Bishop, 1999)."""
 
+import operator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Matrix, float_dtype, namespace
+from pca_gpu.arrays import Array, Floats, Matrix, float_dtype, namespace
 from pca_gpu.backends.base import Backend
 from pca_gpu.diagnostics.subspace import rank, subspace_of
 from pca_gpu.model import Model
+from pca_gpu.options import Options
+from pca_gpu.scoring import stream
+from pca_gpu.sources.base import Source
+from pca_gpu.tasks import task_for
 
 
 @dataclass(frozen=True)
@@ -34,3 +40,19 @@ class LogLikelihood:
         outside *= -0.5
         out[:, 0] = outside
         return finite
+
+
+def mean_log_likelihood(source: Source, model: Model, options: Options) -> float:
+    """Over the rows that have one."""
+    total, count = source.reduce(task_for(source, partial(_total_and_count, model), options), operator.add)
+    if not count:
+        raise ValueError("There is no complete row to score.")
+    return float(total / count)
+
+
+def _total_and_count(model: Model, options: Options, source: Source) -> Floats:
+    sums = np.zeros(2)
+    for block in stream(source, LogLikelihood(model), options):
+        known = ~np.isnan(block.values)
+        sums += block.values.sum(dtype=np.float64, where=known), np.count_nonzero(known)
+    return sums

@@ -66,6 +66,8 @@ def test_fit_and_every_map_of_rows(kind):
     assert_allclose(pca.inverse_transform(scores).compute(), local.inverse_transform(local.transform(X)))
     assert_allclose(pca.score_samples(data).compute(), local.score_samples(X))
     assert_allclose(pca.score(data), local.score(X))
+    assert_allclose(pca.diagnose(data).to_numpy(), local.diagnose(X).to_numpy(), rtol=1e-6)
+    assert_allclose(pca.contributions(data, [0, 499])["spe"], local.contributions(X, [0, 499])["spe"], rtol=1e-6)
 
 
 @every_kind

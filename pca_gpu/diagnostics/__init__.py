@@ -1,7 +1,9 @@
 """Outliers: each row's Hotelling T² within the components, and its squared prediction error (SPE) outside them."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,15 +12,17 @@ from pca_gpu.arrays import Floats, float_dtype
 from pca_gpu.blocks import Block
 from pca_gpu.data import block_rows
 from pca_gpu.diagnostics.monitor import COLUMNS, Monitor
+from pca_gpu.options import Options
 from pca_gpu.scoring import Scores, backend_to_map, input_blocks, write_block
 from pca_gpu.sources.base import Source
+from pca_gpu.tasks import task_for
 
 if TYPE_CHECKING:
     import polars as pl
 
     from pca_gpu.estimator.fitted import FittedState
 
-__all__ = ["COLUMNS", "diagnose", "diagnosed_blocks", "distances", "measured_blocks", "monitor_for", "to_frame"]
+__all__ = ["COLUMNS", "diagnose", "diagnosed_blocks", "distances", "measured_blocks", "monitor_for"]
 
 
 def monitor_for(pca: "FittedState", dtype: np.dtype, alpha: float) -> Monitor:
@@ -27,21 +31,25 @@ def monitor_for(pca: "FittedState", dtype: np.dtype, alpha: float) -> Monitor:
 
 def diagnose(pca: "FittedState", source: Source, alpha: float) -> "pl.DataFrame":
     monitor = monitor_for(pca, source.dtype, alpha)
-    return to_frame(pca, monitor, distances(pca, source, monitor))
+    return _to_frame(pca, monitor, distances(pca, source, monitor))
 
 
 def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
     """What `monitor` measures, for all rows, on the host."""
-    options, backend = pca._options(), backend_to_map(source, Scores(monitor.model, False), pca._options())
+    parts = source.reduce(task_for(source, partial(_measure, monitor), pca._options()), operator.add)
+    return parts[0] if len(parts) == 1 else np.concatenate([part.T for part in parts], axis=1).T
+
+
+def _measure(monitor: Monitor, options: Options, source: Source) -> list[Floats]:
+    backend = backend_to_map(source, Scores(monitor.model, False), options)
     parts = [monitor.empty(source.n_rows or 0)]
     with source.active(), backend.active():
         for block in input_blocks(source, options, block_rows(source, backend)):
             if source.n_rows is None:
                 parts.append(monitor.empty(len(block)))
-            write_block(
-                backend, block, source, monitor, options, parts[0][block.rows] if len(parts) == 1 else parts[-1]
-            )
-    return parts[0] if len(parts) == 1 else np.concatenate([part.T for part in parts], axis=1).T
+            out = parts[-1] if source.n_rows is None else parts[0][block.rows]
+            write_block(backend, block, source, monitor, options, out)
+    return parts
 
 
 def measured_blocks(
@@ -66,7 +74,7 @@ def diagnosed_blocks(pca: "FittedState", source: Source, alpha: float = 0.01) ->
     monitor = monitor_for(pca, source.dtype, alpha)
 
     def joined(block: Block, scores: Floats, found: Floats) -> Block:
-        frame = to_frame(pca, monitor, found)
+        frame = _to_frame(pca, monitor, found)
         if block.carried is not None and block.carried.width:
             if taken := [name for name in COLUMNS if name in block.carried.columns]:
                 raise ValueError(f"The input has a column {taken[0]!r}, as the diagnostics do. Rename or remove it.")
@@ -76,10 +84,10 @@ def diagnosed_blocks(pca: "FittedState", source: Source, alpha: float = 0.01) ->
     return (joined(*parts) for parts in measured_blocks(pca, source, monitor))
 
 
-def to_frame(pca: "FittedState", monitor: Monitor, found: Floats) -> "pl.DataFrame":
+def _to_frame(pca: "FittedState", monitor: Monitor, found: Floats) -> "pl.DataFrame":
     import polars as pl
 
-    frame = pl.DataFrame(monitor.judge(found))
+    frame = pl.DataFrame([pl.Series(name, column) for name, column in monitor.judge(found).items()])
     if pca._options().missing == "drop":
         frame = frame.with_columns(pl.when(pl.col("t2").is_not_nan()).then(pl.col(name)) for name in COLUMNS[2:])
     return frame

@@ -1,9 +1,10 @@
 """Dask arrays and data frames."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -21,6 +22,7 @@ from pca_gpu.sources.read_options import listing
 
 LARGEST_PARTITION_BYTES = 512 << 20  # that joining the chunks of a row may make
 GATHERED_BYTES = 1 << 30
+FETCHED_BYTES = 128 << 20
 ROUND_TRIP_SECONDS = 0.05
 
 
@@ -65,8 +67,9 @@ class DaskSource(Partitioned):
         self.n_features, self.dtype, self.feature_names = columns.n_features, columns.dtype, columns.feature_names
         self.partitions = Partitions(parts, partial(_open_chunk, self.n_features, self.feature_names), lengths)
         self.n_rows, self._chunk = self.partitions.n_rows, chunk
-        longest = max(length or 0 for length in lengths) * self.n_features * self.dtype.itemsize
-        self.sample_seconds = ROUND_TRIP_SECONDS + longest / self.bytes_per_second
+        self._longest = max(length or 0 for length in lengths)
+        longest_bytes = self._longest * self.n_features * self.dtype.itemsize
+        self.sample_seconds = ROUND_TRIP_SECONDS + longest_bytes / self.bytes_per_second
 
     @cached_property
     def density(self) -> float | None:  # type: ignore[override]
@@ -76,12 +79,14 @@ class DaskSource(Partitioned):
         return self._ask_one(methodcaller("sample", n_rows))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        """The rows on this machine, fetched a partition at a time."""
-        start = 0
-        for source in prefetched(self._fetch()):
-            for block in source.blocks(max_rows):
-                yield replace(block, start=start)
-                start += len(block)
+        """The rows on this machine."""
+        values = self._fetched(self.partitions.parts, self.n_features)
+        sources = (self.partitions.open_part(value, number, None) for number, value in enumerate(values))
+        return _in_one_run(source.blocks(max_rows) for source in sources)
+
+    def map_blocks(self, task: Callable[[Source], Iterable[Block]], n_columns: int) -> Iterator[Block]:
+        """Run `task` on each partition, where it lives, and bring its blocks of `n_columns` here in order."""
+        return _in_one_run(self._fetched(self.partitions.map(task), n_columns))
 
     def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
         meta = namespace(self._chunk).empty((0, 0), dtype)
@@ -89,15 +94,26 @@ class DaskSource(Partitioned):
         results = zip(self.partitions.map(task), shapes, strict=True)
         return da.concatenate([da.from_delayed(result, shape, meta=meta) for result, shape in results])
 
-    def _fetch(self) -> Generator[Source, None, None]:
-        for number, part in enumerate(self.partitions.parts):
-            yield self.partitions.open_part(self.partitions.compute([part])[0], number, None)
+    def _fetched(self, results: Sequence[Any], n_columns: int) -> Iterator[Any]:
+        """Each partition's result, computed as many at a time as take the room of one partition or of a block."""
+        count = max(1, self.n_features // n_columns)
+        if self.n_rows is not None:
+            count = max(count, FETCHED_BYTES // max(1, self._longest * n_columns * 8))
+        groups = (self.partitions.compute(results[first : first + count]) for first in range(0, len(results), count))
+        return (result for group in prefetched(groups) for result in group)
 
     def _ask_one(self, question: Callable[[Source], Any]) -> Any:
         """Compute one partition only: the longest, which is the first where lengths are unknown."""
         all_parts = self.partitions
         longest = all_parts.parts[int(np.argmax([length or 0 for length in all_parts.lengths]))]
         return all_parts.compute(replace(all_parts, parts=[longest]).map(question))[0]
+
+
+def _in_one_run(partitions: Iterable[Iterable[Block]]) -> Iterator[Block]:
+    start = 0
+    for block in chain.from_iterable(partitions):
+        yield replace(block, start=start)
+        start += len(block)
 
 
 def _open_chunk(n_features: int, names: tuple[str, ...] | None, chunk: Any, number: int, row: int | None) -> Source:
