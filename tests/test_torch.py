@@ -1,3 +1,4 @@
+import tracemalloc
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -79,6 +80,17 @@ def test_a_tensor_is_shared_and_bfloat16_is_widened_in_blocks():
     tensor = torch.zeros(2**20, 16)
     assert np.shares_memory(next(as_source(tensor).blocks(2**30)).values, tensor.numpy())
     assert max(block.values.nbytes for block in as_source(tensor.bfloat16()).blocks(2**30)) <= tensor.nbytes / 2
+
+
+def test_a_list_of_bfloat16_batches_is_not_widened_all_at_once():
+    batches = [torch.ones(4096, 64, dtype=torch.bfloat16)] * 100
+    as_source(batches[0])  # the imports
+    tracemalloc.start()
+    try:
+        assert as_source(batches).n_rows == 409_600
+        assert tracemalloc.get_traced_memory()[1] < 4 * batches[0].nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_every_method_answers_with_a_tensor():

@@ -19,8 +19,18 @@ DLPACK_HOST, DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned host memory; devi
 LEAST_DENSITY = 1e-3  # to which a GPU, working on dense rows, should keep up with a CPU that skips the zeros
 
 
-class Borrowed(Wrapped):
+class Borrowed(Source):
     """Memory that another library owns. `hand_back` turns a result into one of its arrays."""
+
+    hand_back: Callable[[Array], Any]
+
+    def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
+        with self.active():
+            return self.hand_back(task(self))
+
+
+class Foreign(Borrowed, Wrapped):
+    """Borrowed memory that `inner` reads."""
 
     def __init__(self, inner: Source, hand_back: Callable[[Array], Any]) -> None:
         super().__init__(inner)
@@ -31,10 +41,6 @@ class Borrowed(Wrapped):
 
     def column_blocks(self, max_columns: int) -> Iterator[Block]:
         return _each_finished(self.inner.column_blocks(max_columns))
-
-    def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
-        with self.active():
-            return self.hand_back(task(self))
 
 
 def _each_finished(blocks: Iterator[Block]) -> Iterator[Block]:
@@ -47,16 +53,16 @@ def _each_finished(blocks: Iterator[Block]) -> Iterator[Block]:
 
 def foreign_source(array: Any) -> Source:
     """Results are of the array's own kind if it follows the array API standard, and otherwise NumPy's or CuPy's."""
-    inner = widened(array, lambda part: shared(part.astype(np.float32))) if is_bfloat16(array) else None
+    inner = _widened(array) if is_bfloat16(array) else ArraySource(shared(array))
     owner = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
-    return Borrowed(inner or ArraySource(shared(array)), owner.from_dlpack if owner else lambda result: result)
+    return Foreign(inner, owner.from_dlpack if owner else lambda result: result)
 
 
 def cupy_sparse_source(matrix: Any) -> Source:
     """Made dense on its GPU a block at a time, unless it is so empty that the plan should be free to take the CPU."""
     if matrix.ndim != 2 or matrix.nnz <= LEAST_DENSITY * matrix.shape[0] * matrix.shape[1]:
         return DeviceSparseSource(matrix)
-    return Borrowed(_DenseRows(matrix), lambda result: result)
+    return Foreign(_DenseRows(matrix), lambda result: result)
 
 
 class _DenseRows(SlicedSource):
@@ -80,10 +86,10 @@ def is_bfloat16(array: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.name == "bfloat16"
 
 
-def widened(array: Any, to_float32: Callable[[Any], Array]) -> Source:
+def _widened(array: Any) -> Source:
     """Floats that no back end reads, converted a block at a time."""
-    source = SlicedSource(array, np.dtype(np.float32), to_float32)
-    source.device = ArraySource(to_float32(array[:1, :])).device
+    source = SlicedSource(array, np.dtype(np.float32), lambda part: shared(part.astype(np.float32)))
+    source.device = ArraySource(source.convert(array[:1, :])).device
     return source
 
 
