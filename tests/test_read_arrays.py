@@ -194,8 +194,7 @@ def test_no_thread_is_left_by_an_interrupt_or_by_walking_away():
         interrupted.throw(KeyboardInterrupt)
     assert not readers()
     next(abandoned)
-    for thread in readers():
-        thread.join(30)
+    del abandoned
     assert not readers()
 
 

@@ -15,7 +15,8 @@ from numpy.testing import assert_array_equal
 pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
 
-from pca_gpu.sources.delimited import layout, parser  # noqa: E402
+from pca_gpu.sources.delimited import contents, layout  # noqa: E402
+from pca_gpu.sources.delimited import text as text_files  # noqa: E402
 from pca_gpu.sources.formats import csv as csv_format  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
 
@@ -40,7 +41,7 @@ def rows_of(matrix, first=""):
 
 @pytest.fixture(params=[2**60, 0], ids=["by records", "compiled"])
 def table(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(parser, "WORTH_COMPILING_BYTES", request.param)
+    monkeypatch.setattr(text_files, "WORTH_COMPILING_BYTES", request.param)
 
     def write_and_read(content, name="table.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -53,7 +54,9 @@ def table(request, tmp_path, monkeypatch):
 def small_chunks(monkeypatch):
     """Makes a few kilobytes as long a file, in heads and chunks, as a gigabyte really is."""
     monkeypatch.setattr(csv_format, "CHUNK_BYTES", 256)
+    monkeypatch.setattr(csv_format, "MOST_CHUNKS", 4)
     monkeypatch.setattr(layout, "HEAD_BYTES", 256)
+    monkeypatch.setattr(contents, "HEAD_BYTES", 256)
 
 
 SPELLINGS = {
@@ -309,6 +312,26 @@ def test_options_overrule_what_is_worked_out(table):
 def test_locate_counts_the_lines_of_the_file(table, small_chunks):
     source = table("Title\n\nname,a,b\n" + '"two\nlines",1.5,2\n\n' * 100 + "x,1,\n")
     assert source.locate(100, 1).endswith("table.csv, line 304, column 'b'")
+
+
+def test_what_the_first_lines_of_an_ordinary_shard_leave_open_is_read_in_each(table, tmp_path):
+    rows = [f"{row}.5,{900 - row},x\n" for row in range(100)]
+    table("a,zip,b\n" + "".join(rows) + "0.5,01234,x\n", "1.csv")
+    assert read(tmp_path).unused_columns == ("zip", "b")
+    table("a,zip,b\n0.25,00007,1.5\n", "2.csv")
+    with pytest.raises(ValueError, match=r"1\.csv, line 2, column 'b': 'x'"):
+        values(read(tmp_path))
+    table("b;a;zip\nx;0,75;007\n", "3.csv")
+    assert_array_equal(values(read(tmp_path, exclude="b"))[-4:, 0], [99.5, 0.5, 0.25, 0.75])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_empty_rows_and_totals_after_many_chunks(table, small_chunks, pack):
+    text = "name,a,b\n" + "x,0.5,2\n" * 300 + "Total,150,600\n" + ",,\n" * 300
+    with pytest.warns(UserWarning, match="holds totals"):
+        assert_array_equal(
+            values(table(pack(text.encode()), "t.csv" if pack is bytes else "t.csv.gz")), [[0.5, 2]] * 300
+        )
 
 
 def test_a_wide_table(table):

@@ -67,6 +67,13 @@ def test_wide_integers_keep_their_digits(make):
     assert values(frame_source(make({"t": stamps, "n": [3, 1, 2]})))[:, 0].tolist() == stamps
 
 
+def test_wide_integers_beside_decimals_are_refused_if_they_are_too_close_for_floats(make):
+    source = frame_source(make({"x": [0.5, 1.5, 1.0], "t": [2**62 + 3, 2**62 + 1, 2**62 + 2]}))
+    with pytest.raises(ValueError, match="'t' holds integers near"):
+        values(source)
+    assert values(source.select(["x", "t"])).shape == (3, 2)
+
+
 def test_floats_alone(make):
     source = frame_source(make({"a": [0.5, None, 1.5], "b": [1.5, 2.5, 3.5]}))
     assert source.feature_names == ("a", "b")

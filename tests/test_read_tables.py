@@ -13,7 +13,7 @@ pa = pytest.importorskip("pyarrow")
 
 import pyarrow.parquet as pq  # noqa: E402
 
-from pca_gpu.sources import typed_table  # noqa: E402
+from pca_gpu.sources import stored, typed_table  # noqa: E402
 from pca_gpu.sources.formats import parquet  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
 
@@ -119,6 +119,24 @@ def test_nulls_are_nan_and_booleans_are_numbers(save):
 def test_wide_integers_keep_their_digits(save):
     stamps = [2**62 + 3, 2**62 + 1, 2**62 + 2]
     assert values(read(save({"t": stamps, "n": [3, 1, 2]})))[:, 0].tolist() == stamps
+
+
+@pytest.mark.parametrize("beside", [[0.5, 2.5, 1.5, 1.0], [3, None, 1, 2]], ids=["decimals", "a gap"])
+def test_wide_integers_are_refused_where_rounding_would_change_their_variance(save, beside):
+    steps = np.array([3, 1, 7, 2])
+    source = read(save({"n": beside, "t": 2**62 + 1000 * steps}))
+    with pytest.raises(ValueError, match=r"'t' holds integers near 4\.61e\+18.*Subtract"):
+        values(source)
+    assert values(source.select(["t", "n"])).shape == (4, 2)  # a fitted model knows their spread
+    spread_out = values(read(save({"n": beside, "t": 2**62 + 10**12 * steps + steps}, "other")))
+    assert spread_out[:, 1].var() == pytest.approx(((10**12 + 1.0) * steps).var(), rel=1e-8)
+
+
+def test_columns_of_a_round_length_are_laid_apart(save):
+    matrix = np.random.default_rng(0).normal(size=(512, 3))
+    (block,) = read(save(pl.DataFrame(matrix))).blocks(1000)
+    assert_array_equal(block.values, matrix)
+    assert block.values.strides[1] % 1024
 
 
 def test_sources_can_be_pickled(save):
@@ -229,8 +247,11 @@ def test_a_pandas_column_of_numbers_and_words():
     assert_array_equal(values(read(frame, na_values="Offline"))[:, 1], [4, np.nan, np.nan, 3])
 
 
-@pytest.mark.parametrize(("group_rows", "lengths"), [(4, [8] * 5 + [10]), (15, [15, 15, 15, 5]), (50, [10] * 5)])
+@pytest.mark.parametrize(
+    ("group_rows", "lengths"), [(4, [4] * 12 + [2]), (1, [10] * 5), (15, [15, 15, 15, 5]), (50, [10] * 5)]
+)
 def test_row_groups_are_read_whole_or_if_too_large_by_pages(tmp_path, monkeypatch, group_rows, lengths):
+    monkeypatch.setattr(stored, "thread_count", lambda: 2)
     monkeypatch.setattr(parquet, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(parquet, "LARGEST_ROW_GROUP_BYTES", 2000)
     monkeypatch.setattr(typed_table, "BLOCK_BYTES", 500)

@@ -11,6 +11,7 @@ from pca_gpu.arrays import Array, Matrix
 from pca_gpu.blocks import Block
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.prefetch import prefetched
+from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 SAMPLED_FILES = 4
 
@@ -37,6 +38,7 @@ class Files(Source):
         self.paths = tuple(path for part in parts for path in part.paths)
         self.bytes_per_second = min(part.bytes_per_second for part in parts)
         self._doubt = doubt
+        self._is_matched = False  # to a model, whose fit has shown that rounding its integers does no harm
         self._carried: Any = None  # an empty frame with the carried columns of all parts
         self._rows_read: dict[int, int] = {}
 
@@ -46,7 +48,8 @@ class Files(Source):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         self._warn()
-        return prefetched(self._read(max_rows))
+        integers = set() if self._is_matched else set().union(*map(_integer_columns, self.parts))
+        return prefetched(unrounded(self._read(max_rows), self, sorted(integers)))
 
     def sample(self, n_rows: int) -> Array:
         self._warn()
@@ -70,7 +73,8 @@ class Files(Source):
         parts = [selected for part in self.parts if (selected := part.select(names)) is not None]
         if len(parts) < len(self.parts):
             return None
-        files = Files(parts, self.na_numbers)
+        files = self._of(parts)
+        files._is_matched = True
         return files if self._carried is None else files.carrying()
 
     def carrying(self) -> Source:
@@ -78,14 +82,19 @@ class Files(Source):
             return self
         from pca_gpu.sources.table import common_carried
 
-        files = Files([part.carrying() for part in self.parts], self.na_numbers, self._doubt)
+        files = self._of([part.carrying() for part in self.parts], self._doubt)
         files._carried = common_carried(files.parts)
         return files
 
     def shards(self) -> list[Source]:
         self._warn()
-        shards = [Files([part], self.na_numbers) for part in self.parts]
+        shards = [self._of([part]) for part in self.parts]
         return [shard if self._carried is None else shard.carrying() for shard in shards]
+
+    def _of(self, parts: Sequence[Source], doubt: str | None = None) -> "Files":
+        files = Files(parts, self.na_numbers, doubt)
+        files._is_matched = self._is_matched
+        return files
 
     def _warn(self) -> None:
         # Not when opening: the doubt is about columns that `select` may yet replace with a model's.
@@ -108,8 +117,7 @@ class Files(Source):
             marks = np.array(self.na_numbers, values.dtype if values.dtype.kind == "f" else np.float64)
             if (missing := np.isin(values, marks)).any():
                 values = np.where(missing, np.nan, values)
-        is_wide_integer = values.dtype.kind in "iu" and values.dtype.itemsize == 8
-        return values if is_wide_integer else values.astype(self.dtype, copy=False)
+        return values if is_wide(values.dtype) else values.astype(self.dtype, copy=False)
 
     def _align(self, block: Block) -> Any:
         if self._carried is None or not self._carried.width:
@@ -117,6 +125,10 @@ class Files(Source):
         from pca_gpu.sources.table import aligned
 
         return aligned(block.carried, self._carried, len(block))
+
+
+def _integer_columns(part: Source) -> Sequence[int]:
+    return getattr(part, "integer_columns", range(part.n_features * (is_wide(part.dtype) and part.density is None)))
 
 
 def _total(counts: Sequence[int | None]) -> int | None:

@@ -3,6 +3,7 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import narwhals as nw
@@ -12,7 +13,9 @@ from pca_gpu.arrays import Array
 from pca_gpu.blocks import Block
 from pca_gpu.sources.array import ArraySource, check_matrix
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.stored import sampled_runs
+from pca_gpu.sources.prefetch import Readers
+from pca_gpu.sources.stored import sampled_runs, staggered
+from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 BLOCK_CELLS = 2**22  # what is converted at a time; a frame this small is converted whole
 
@@ -29,7 +32,7 @@ def frame_source(frame: Any) -> Source:
         names, source = frame.columns, ArraySource(frame.to_numpy())
     else:
         frame = nw.from_native(frame)
-        source = LazySource(frame) if isinstance(frame, nw.LazyFrame) else EagerSource(frame)
+        source = LazySource(frame) if isinstance(frame, nw.LazyFrame) else NarwhalsSource(frame)
         names = source.names
     if set(map(type, names)) <= {str, np.str_}:
         source.feature_names = tuple(names)
@@ -41,7 +44,9 @@ def _pandas_matrix(frame: Any) -> Array | None:
     if frame.size > BLOCK_CELLS and not np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:1].to_numpy()):
         return None
     matrix = frame.to_numpy()
-    return matrix if matrix.dtype.kind in "biuf" else None
+    may_be_rounded = matrix.dtype == np.float64 and len(matrix) > 1 and (np.abs(matrix[0]) >= 2**52).any()
+    is_rounded = may_be_rounded and any(dtype.kind in "iu" for dtype in frame.dtypes)
+    return matrix if matrix.dtype.kind in "biuf" and not is_rounded else None
 
 
 def _is_few_polars_floats(frame: Any) -> bool:
@@ -71,18 +76,36 @@ class ConvertedSource(Source):
         check_matrix((0, self.n_features), self.stored)
         # Any block may have a null, and so be floats; integers without one stay as they are, to keep their digits.
         self.dtype = self.stored if self.stored.kind == "f" else np.dtype(np.float64)
-        self.step = max(1, BLOCK_CELLS // self.n_features)
+        self.step = staggered(max(1, BLOCK_CELLS // self.n_features))
+        self.integer_columns = [column for column, dtype in enumerate(dtypes) if is_wide(dtype)]
 
     @abstractmethod
-    def rows(self, start: int, stop: int) -> Array: ...
+    def convert(self, rows: Any) -> Array: ...
+
+    def cut(self, rows: slice) -> Any:
+        return self.frame[rows]
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
+        return unrounded(self._converted(max_rows), self, self.integer_columns)
+
+    def _converted(self, max_rows: int) -> Iterator[Block]:
         step = min(max_rows, self.step)
-        for start in range(0, len(self.frame), step):
-            yield Block(self.rows(start, start + step), start)
+        with Readers() as readers:
+            stride = step * min(readers.count, max_rows // step)
+            for first in range(0, len(self.frame), stride):
+                starts = range(first, min(first + stride, len(self.frame)), step)
+                parts = [self.cut(slice(start, start + step)) for start in starts]
+                yield from map(Block, readers.each(self.convert, parts), starts)
 
     def sample(self, n_rows: int) -> Array:
-        return np.concatenate([self.rows(run.start, run.stop) for run in sampled_runs(len(self.frame), n_rows)])
+        return np.concatenate([self.convert(self.cut(run)) for run in sampled_runs(len(self.frame), n_rows)])
+
+    def select(self, names: Sequence[str]) -> Source | None:
+        if tuple(names) != self.feature_names:
+            return None
+        matched = copy(self)
+        matched.integer_columns = []  # the model's fit has shown that rounding them does no harm
+        return matched
 
 
 class PandasSource(ConvertedSource):
@@ -100,8 +123,10 @@ class PandasSource(ConvertedSource):
         # Objects and categories may be numbers, which converting them will show.
         return plain if isinstance(plain, np.dtype) and plain.kind in "biufc" else np.dtype(np.float64)
 
-    def rows(self, start: int, stop: int) -> Array:
-        rows = self.frame.iloc[start:stop]
+    def cut(self, rows: slice) -> Any:
+        return self.frame.iloc[rows]
+
+    def convert(self, rows: Any) -> Array:
         if self.is_plain:
             return rows.to_numpy(self.stored)
         values = np.empty(rows.shape, self.dtype if rows.isna().any(axis=None) else self.stored, order="F")
@@ -119,6 +144,7 @@ class NarwhalsSource(ConvertedSource):
         schema = frame.collect_schema()
         self.names = schema.names()
         super().__init__(frame, [self._numpy_dtype(name, dtype) for name, dtype in schema.items()])
+        self.n_rows = len(frame) if isinstance(frame, nw.DataFrame) else None
         # Booleans with nulls, and decimals, would become Python objects.
         self.casts = [
             nw.col(name).cast(nw.UInt8 if dtype == nw.Boolean else nw.Float64)
@@ -139,15 +165,6 @@ class NarwhalsSource(ConvertedSource):
         return values.astype(self.dtype, copy=False) if values.dtype.kind == "f" else values
 
 
-class EagerSource(NarwhalsSource):
-    def __init__(self, frame: Any) -> None:
-        super().__init__(frame)
-        self.n_rows = len(frame)
-
-    def rows(self, start: int, stop: int) -> Array:
-        return self.convert(self.frame[start:stop])
-
-
 class LazySource(NarwhalsSource):
     """A polars query, run again for each pass."""
 
@@ -158,14 +175,11 @@ class LazySource(NarwhalsSource):
             raise ValueError(f"Lazy {frame.implementation} frames cannot be streamed. Pass Arrow or Parquet data.")
         super().__init__(frame)
 
-    def rows(self, start: int, stop: int) -> Array:
-        return self.convert(nw.from_native(self.frame.to_native().slice(start, stop - start).collect()))
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
+    def _converted(self, max_rows: int) -> Iterator[Block]:
         start = 0
         for batch in self.frame.to_native().collect_batches(chunk_size=self.step):
             yield from Block(self.convert(nw.from_native(batch)), start).pieces(max_rows)
             start += len(batch)
 
     def sample(self, n_rows: int) -> Array:
-        return self.rows(0, n_rows)
+        return self.convert(self.frame.head(n_rows).collect())

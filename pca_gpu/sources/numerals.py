@@ -93,6 +93,11 @@ class Cells:
         return (self.is_integer == (self.is_number | self.is_word)).all(axis=0) & ~self.empty
 
     @cached_property
+    def fractions(self) -> Array:
+        """Columns that have a fraction and no word: measurements, whatever later rows hold."""
+        return (self.is_number & ~self.is_integer).any(axis=0) & ~self.is_word.any(axis=0)
+
+    @cached_property
     def flags(self) -> Array:
         is_flag = self.text.is_in(list(FLAGS)).to_numpy().reshape(-1, self.width)
         return is_flag.any(axis=0) & (is_flag == self.is_word).all(axis=0) & ~self.is_number.any(axis=0)

@@ -1,26 +1,36 @@
-"""Reading the next block while the caller works on this one."""
+"""The threads that read: ahead of the caller, and side by side."""
 
-from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import TypeVar
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+from pca_gpu.backends.cpu.threads import thread_count
+
+__all__ = ["Readers", "prefetched", "thread_count"]
 
 Item = TypeVar("Item")
+NAME = "pca_gpu-read"
 
 
 def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
-    """The same items, made one ahead of their use.
-
-    Each is made by a thread of its own, so none is left waiting if the caller walks away without closing this.
-    """
-    with closing(items):
+    """The same items, made one ahead of their use. Closing or dropping this ends the thread."""
+    context = copy_context()  # which holds the caller's limit on threads
+    with closing(items), ThreadPoolExecutor(1, NAME) as pool:
         item = next(items, None)
         while item is not None:
-            pool = ThreadPoolExecutor(1, thread_name_prefix="pca_gpu-read")
-            try:
-                ahead: Future[Item | None] = pool.submit(next, items, None)
-                pool.shutdown(wait=False)
-                yield item
-            finally:
-                pool.shutdown()
+            ahead = pool.submit(lambda: context.run(next, items, None))
+            yield item
             item = ahead.result()
+
+
+class Readers(ThreadPoolExecutor):
+    """As many threads as a fit may use. They start when first needed, and end with the ``with`` block."""
+
+    def __init__(self) -> None:
+        self.count = thread_count()
+        super().__init__(self.count, NAME)
+
+    def each(self, function: Callable[..., Item], first: Sequence[Any], *others: Sequence[Any]) -> Iterator[Item]:
+        return (self.map if min(self.count, len(first)) > 1 else map)(function, first, *others)

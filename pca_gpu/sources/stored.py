@@ -12,6 +12,7 @@ from pca_gpu.arrays import Array
 from pca_gpu.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.prefetch import thread_count
 from pca_gpu.sources.read_options import listing
 
 BLOCK_BYTES = 32 * 2**20
@@ -24,6 +25,16 @@ def sampled_runs(total: int, wanted: int, n_runs: int = SAMPLED_RUNS) -> list[sl
     stride = max(1, -(-total // n_runs))
     length = min(stride, -(-wanted // n_runs))
     return [slice(start, start + length) for start in range(0, total or 1, stride)]
+
+
+def rows_at_once(usual: float, max_rows: int) -> int:
+    """The `usual` number for two threads, and as many more as other threads need and the caller takes."""
+    return max(1, int(usual), min(int(usual * thread_count() / 2), max_rows))
+
+
+def staggered(n_rows: int) -> int:
+    """A length for columns that lie end to end. At a round one they would all compete for the same cache lines."""
+    return n_rows + 16 * (n_rows % 256 == 0 < n_rows)
 
 
 def choose_dataset(arrays: Mapping[str, Any], dataset: str | None, path: Path) -> str:
@@ -80,10 +91,9 @@ class StoredArray(Source):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         row_bytes = self.n_features * self.dtype.itemsize
-        step = max(1, BLOCK_BYTES // row_bytes)
         # Whole chunks, so that each is decompressed once, unless they are too tall to hold.
-        step = max(1, step // self._chunk_rows) * self._chunk_rows
-        step = max(1, min(step, LARGEST_BLOCK_BYTES // row_bytes))
+        step = max(1, rows_at_once(BLOCK_BYTES / row_bytes, max_rows) // self._chunk_rows) * self._chunk_rows
+        step = min(step, rows_at_once(LARGEST_BLOCK_BYTES / row_bytes, max_rows))
         for start in range(0, self.n_rows, step):
             yield from Block(self._checked_rows(start, start + step), start).pieces(max_rows)
 

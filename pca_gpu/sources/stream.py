@@ -14,6 +14,7 @@ from pca_gpu.blocks import Block
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.foreign import Borrowed
 from pca_gpu.sources.sparse import DeviceSparseSource
+from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 JOINED_BYTES = 16 << 20
 
@@ -106,9 +107,10 @@ class MaskedSource(Source):
     """A masked array, whose masked cells are missing values."""
 
     def __init__(self, masked: np.ma.MaskedArray, data: Source) -> None:
-        self._masked = masked
+        self._masked, self._integers = masked, range(data.n_features * is_wide(data.dtype))
         self.n_rows, self.n_features, self.dtype = data.n_rows, data.n_features, float_dtype(data.dtype)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        for block in Block(self._masked).pieces(min(max_rows, max(1, JOINED_BYTES // (8 * self.n_features)))):
-            yield replace(block, values=np.asarray(block.values.astype(self.dtype).filled(np.nan)))
+        pieces = Block(self._masked).pieces(min(max_rows, max(1, JOINED_BYTES // (8 * self.n_features))))
+        filled = (replace(block, values=np.asarray(block.values.astype(self.dtype).filled(np.nan))) for block in pieces)
+        return unrounded(filled, self, self._integers)

@@ -12,6 +12,7 @@ import polars as pl
 from pca_gpu.arrays import Array
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.read_options import listing
+from pca_gpu.sources.stored import staggered
 
 HEAD_ROWS = 1000  # how many rows show what a column holds
 INT64_HOLDS = {pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32}
@@ -40,6 +41,7 @@ class Table(Source):
     has_names: bool = True  # False where `names` were made up, and so match nothing in a model
     index_names: tuple[str, ...] = ()  # the columns that the file marks as its index
     features: tuple[str, ...] = ()
+    integer_columns: Sequence[int] = ()  # the features that may hold integers beyond 2^53
     carried: tuple[str, ...] = ()
     passed_over: tuple[str, ...] = ()  # left out on the evidence of the first rows, not by request or by name
 
@@ -48,7 +50,7 @@ class Table(Source):
 
     @abstractmethod
     def measure(self) -> None:
-        """Set `dtype` for the features and, where they are a vector, `vector_column` and `n_features`."""
+        """Set `dtype` and `integer_columns` and, for a vector, `vector_column` and `n_features`."""
 
     @abstractmethod
     def empty(self, names: Sequence[str]) -> pl.DataFrame:
@@ -89,10 +91,11 @@ def to_matrix(frame: pl.DataFrame, dtype: np.dtype) -> Array:
     """Columns of numbers as `dtype`, with nulls as NaN. Integers without a null stay integers, to keep their digits."""
     types = set(frame.dtypes)
     fit_one_integer = types == {pl.UInt64} or types <= INT64_HOLDS
-    if fit_one_integer and not frame.null_count().to_numpy().any():
-        return frame.to_numpy()
-    target = pl.Series(np.empty(0, dtype)).dtype
-    return (frame if types == {target} else frame.cast(target)).to_numpy()
+    if not fit_one_integer or frame.null_count().to_numpy().any():
+        target = pl.Series(np.empty(0, dtype)).dtype
+        frame = frame if types == {target} else frame.cast(target)
+    n_spare = staggered(len(frame)) - len(frame) if frame.width > 1 else 0
+    return (frame.vstack(frame.head(n_spare)) if n_spare else frame).to_numpy()[: len(frame)]
 
 
 def common_carried(parts: Sequence[Source]) -> pl.DataFrame:

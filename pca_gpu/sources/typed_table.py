@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import accumulate, pairwise
 
 import numpy as np
 import polars as pl
@@ -11,11 +12,12 @@ from pca_gpu.arrays import Array
 from pca_gpu.blocks import Block
 from pca_gpu.sources.numerals import STATUS_WORDS, Cells, Numerals, not_a_number
 from pca_gpu.sources.read_options import ReadOptions, option
-from pca_gpu.sources.stored import BLOCK_BYTES, naming
+from pca_gpu.sources.stored import BLOCK_BYTES, naming, rows_at_once
 from pca_gpu.sources.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
 
 OPTIONS = ("columns", "exclude", "na_values")
 VECTORS_MEASURED = 16
+WIDE_INTEGERS = {pl.Int64, pl.UInt64, pl.Int128, pl.UInt128}
 
 
 def _is_number(dtype: pl.DataType) -> bool:
@@ -99,6 +101,10 @@ class TypedTable(Table):
                     f"The features ({option('columns')}) must be columns of numbers, or one column of vectors."
                 )
         self.dtype = _float_dtype(types)
+        if self.vector_column is not None:
+            self.integer_columns = range(self.n_features if types <= WIDE_INTEGERS else 0)
+        else:
+            self.integer_columns = [at for at, name in enumerate(self.features) if self.schema[name] in WIDE_INTEGERS]
 
     def _vector_length(self) -> int:
         if isinstance(dtype := self.schema[self.features[0]], pl.Array):
@@ -110,16 +116,24 @@ class TypedTable(Table):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         row_bytes = max(self.n_features * self.dtype.itemsize, self.bytes_per_row if self.carried else 0)
-        frames = self.frames([*self.features, *self.carried], max(1, BLOCK_BYTES // row_bytes))
+        frames = self.frames([*self.features, *self.carried], rows_at_once(BLOCK_BYTES / row_bytes, max_rows))
         start = 0
         while True:
             with self.naming(start):
                 frame = next(frames, None)
             if frame is None:
                 return
-            carried = frame[list(self.carried)] if self.carried else None
-            yield from Block(self.values(frame, start), start, carried=carried).pieces(max_rows)
-            start += len(frame)
+            for rows in self._runs(frame):
+                carried = rows[list(self.carried)] if self.carried else None
+                yield from Block(self.values(rows, start), start, carried=carried).pieces(max_rows)
+                start += len(rows)
+
+    def _runs(self, frame: pl.DataFrame) -> list[pl.DataFrame]:
+        """Vectors that were decoded in long runs are used where they lie, and not copied together."""
+        lengths = frame[self.vector_column].chunk_lengths() if self.vector_column else [len(frame)]
+        if len(frame) * self.row_bytes < len(lengths) * BLOCK_BYTES / 8 or len(lengths) == 1:
+            return [frame]
+        return [frame[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
     def sample(self, n_rows: int) -> Array:
         return self.values(self.head(self.features, n_rows), 0)

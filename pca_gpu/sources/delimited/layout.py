@@ -1,9 +1,11 @@
 """Working out from its first lines how a text table is written."""
 
 import csv
+import io
 import re
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -19,6 +21,7 @@ SEPARATORS = "\t;|, "  # the earlier wins a tie, as commas and spaces have other
 HEAD_BYTES = 2**19
 FEWEST_LINES = 8
 TOP_ROWS = 50  # where titles and the header are looked for
+GLANCED_LINES = 60
 NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -49,13 +52,24 @@ def read_head(file: TextFile, skip_lines: int) -> Chunk:
             raise ValueError(f"{file.path} is empty" + (f" after line {skip_lines}." if skip_lines else "."))
         if head.n_lines >= FEWEST_LINES or head.share == 1:
             return head
-        size = len(head.data) * FEWEST_LINES // head.n_lines
+        size = max(2 * size, len(head.data) * FEWEST_LINES // head.n_lines)
+
+
+def glance(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, Cells] | None:
+    """`sniff` of a few lines, if those leave no doubt: a header, then rows of one width with decimal points in them."""
+    top = b"".join(islice(io.BytesIO(head.data), GLANCED_LINES))
+    if len(top) < len(head.data) and b"." in top:
+        with suppress(ValueError):
+            layout, cells = sniff(file, replace(head, data=top), options)
+            if not layout.notes and len(cells.values) == GLANCED_LINES - 1 and cells.fractions.any():
+                return layout, cells
+    return None
 
 
 def sniff(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, Cells]:
     """The layout, and the first rows of data."""
     lines = file.lines(head)
-    separator = options.separator or max(SEPARATORS, key=lambda candidate: _fitness(lines, candidate))
+    separator = options.separator or _separator(lines)
     padded = separator == " " or any(_pads_quotes(line, separator) for line in lines[:TOP_ROWS])
     rows = list(islice(records(lines, head.line, separator, padded, file.path), HEAD_ROWS))
     rows = _without_comments(rows, separator)
@@ -76,12 +90,12 @@ def sniff(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, Ce
         is_bare = separator == "," and not lines[first.line - head.line].startswith('"')
         first = _uneven_header(first, body, may_name_rows=not is_bare, header=has_header, path=file.path)
         has_header = True
-    elif has_header is None and _is_lone_title(cells([first]), body):
+    elif has_header is None and _is_lone_title(first_cells := cells([first]), body):
         raise ValueError(
             f"{file.path}, line {first.line} looks like a title, but no header follows. "
             f"Skip to the data with {option('skip_rows')}, or if it is the header, say so with {option('header')}."
         )
-    elif has_header is None and (has_header := is_header(cells([first]), body)) is None:
+    elif has_header is None and (has_header := is_header(first_cells, body)) is None:
         raise ValueError(
             f"{file.path}, line {first.line} could be column names or data: {listing(first.cells)}. "
             "Say which with header=True or header=False (--header or --no-header)."
@@ -107,11 +121,17 @@ def _common_width(rows: list[list[str]]) -> int:
     return Counter(map(len, reversed(rows))).most_common(1)[0][0] if len(rows) > 2 else len(rows[-1])
 
 
-def _fitness(lines: list[str], separator: str) -> tuple[bool, int, float]:
-    """How well a separator cuts lines into equal rows of numbers."""
-    top = [line.strip(" \r\n") for line in lines[: 4 * TOP_ROWS] if line.strip() and not line.startswith(("# ", "##"))][
-        :TOP_ROWS
+def _separator(lines: list[str]) -> str:
+    filled = [
+        line.strip(" \r\n") for line in lines[: 4 * TOP_ROWS] if line.strip() and not line.startswith(("# ", "##"))
     ]
+    top = filled[:TOP_ROWS]
+    seen = [mark for mark in SEPARATORS if mark == "," or any(mark in line for line in top)]
+    return max(seen, key=lambda mark: _fitness(top, mark)) if len(seen) > 1 else ","
+
+
+def _fitness(top: list[str], separator: str) -> tuple[bool, int, float]:
+    """How well a separator cuts lines into equal rows of numbers."""
     try:
         rows = list(csv.reader(top, delimiter=separator, skipinitialspace=True))
     except csv.Error:

@@ -1,28 +1,23 @@
 """A compiled reader for regular rows, far faster than a general one. It gives up on anything unusual."""
 
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
-
 import numpy as np
 
 from pca_gpu.arrays import Array
 from pca_gpu.kernels.launch import jit
-from pca_gpu.sources.delimited.decimals import byte, compiled, inlined, read_number
+from pca_gpu.sources.delimited.decimals import ZERO, byte, compiled, inlined, is_digit, read_number
 from pca_gpu.sources.delimited.layout import Layout
-from pca_gpu.sources.delimited.text import count
+from pca_gpu.sources.delimited.windows import WINDOW, occurrences
 from pca_gpu.sources.numerals import FLAGS
 
 SKIPPED, COPIED = -1, -2  # what becomes of a column that has no place among the features
 GAVE_UP = -1
 NEWLINE, RETURN, SPACE, QUOTE = b'\n\r "'
-SMALLEST_PIECE = 2**18
 
 
 class Scanner:
     """`places` gives each column's place among the features; those in `flags` may hold true and false."""
 
-    def __init__(self, layout: Layout, places: Array, flags: Array, n_threads: int) -> None:
-        self.n_features, self.n_threads = int((places >= 0).sum()), n_threads
+    def __init__(self, layout: Layout, places: Array, flags: Array) -> None:
         self.copies_text = bool((places == COPIED).any())
         missing = dict.fromkeys(["", "nan", "NaN", *layout.numerals.missing_words], np.nan)
         words = {word.encode(): float(value) for word, value in (FLAGS | missing).items()}
@@ -36,32 +31,22 @@ class Scanner:
             np.array(list(words.values())),
         )
 
-    def scan(self, data: bytes) -> tuple[Array, bytes] | None:
-        """The features of whole lines, and their copied cells as lines that each start with a separator."""
-        n_pieces = min(self.n_threads, len(data) // SMALLEST_PIECE)
-        # A cut may fall on a line break within quotes, in which case the piece before it gives up.
-        return (self._scan_in_pieces(data, n_pieces) if n_pieces > 1 else None) or self._scan_in_pieces(data, 1)
+    def scan(self, data: bytes, values: Array) -> tuple[Array, Array] | None:
+        """The rows of `values` that whole lines fill, and their copied cells as lines that start with a separator."""
+        copied = np.empty(self.copies_text * (len(data) + len(values)), np.uint8)
+        n_rows, n_copied = _scan(np.frombuffer(data, np.uint8), values, copied, *self.arguments)
+        return None if n_rows == GAVE_UP else (values[:n_rows], copied[:n_copied])
 
-    def _scan_in_pieces(self, data: bytes, n_pieces: int) -> tuple[Array, bytes] | None:
-        cuts = [0, *(data.index(b"\n", len(data) * index // n_pieces) + 1 for index in range(1, n_pieces)), len(data)]
-        pieces = [np.frombuffer(data, np.uint8)[start:end] for start, end in pairwise(cuts)]
-        lines = [count(piece, "\n") for piece in pieces]
-        values = np.empty((sum(lines), self.n_features))
-        parts = np.split(values, np.cumsum(lines)[:-1])
 
-        def run(piece: Array, part: Array) -> tuple[int, Array]:
-            copied = np.empty(self.copies_text * (len(piece) + len(part)), np.uint8)
-            n_rows, n_copied = _scan(piece, part, copied, *self.arguments)
-            return n_rows, copied[:n_copied]
-
-        with ThreadPoolExecutor(n_pieces, thread_name_prefix="pca_gpu-read") as pool:
-            others = pool.map(run, pieces[1:], parts[1:])
-            rows, copies = zip(run(pieces[0], parts[0]), *others, strict=True)
-        if GAVE_UP in rows:
-            return None
-        if sum(rows) < len(values):
-            values = np.concatenate([part[:n_rows] for part, n_rows in zip(parts, rows, strict=True)])
-        return values, b"".join(copies)
+@jit
+def count_breaks_and_quotes(text: Array) -> tuple[int, int]:
+    n_breaks = n_quotes = 0
+    whole = len(text) - len(text) % WINDOW
+    for at in range(0, whole, WINDOW):
+        n_breaks, n_quotes = n_breaks + occurrences(text, at, NEWLINE), n_quotes + occurrences(text, at, QUOTE)
+    for code in text[whole:]:
+        n_breaks, n_quotes = n_breaks + (code == NEWLINE), n_quotes + (code == QUOTE)
+    return n_breaks, n_quotes
 
 
 @inlined
@@ -140,7 +125,10 @@ def _scan(
             start = _past(text, at, SPACE) if padded else at
             place, ending = places[column], NEWLINE if column == last else separator
             if place >= 0:
-                at, value = read_number(text, start, bare_mark)
+                if is_digit(byte(text, start)) and byte(text, start + 1) == ending:  # most cells of counts or pixels
+                    at, value = start + 1, float(byte(text, start) - ZERO)
+                else:
+                    at, value = read_number(text, start, bare_mark)
                 if byte(text, at) == ending and not np.isnan(value):  # nearly every cell
                     values[np.uint64(row), np.uint64(place)] = value
                     at += 1

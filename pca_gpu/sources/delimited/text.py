@@ -5,7 +5,7 @@ import csv
 import io
 import lzma
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -17,12 +17,24 @@ import numpy as np
 from pca_gpu.sources.formats import COMPRESSIONS
 from pca_gpu.sources.read_options import option
 
+WORTH_COMPILING_BYTES = 2**23
 LONGEST_CELL = 2**22
 LONGEST_LINE = 2**26
 FILLER = b",;|\t \r\n"  # all there is in the rows that a spreadsheet leaves below its data
 
 # The module's own limit, for the whole process, is less than some documents that lie beside their embeddings.
 csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+
+
+class Compiler:
+    """A small file never waits for Numba. It is loaded once the process has that much text to parse."""
+
+    bytes_seen = 0
+
+    @classmethod
+    def is_worth_it(cls, more_bytes: float = 0) -> bool:
+        cls.bytes_seen += int(more_bytes)
+        return cls.bytes_seen > WORTH_COMPILING_BYTES
 
 
 class Record(NamedTuple):
@@ -38,26 +50,45 @@ class Chunk:
     share: float  # how much of the file has been read with it: 1 for the last chunk alone
 
 
+class _Run(NamedTuple):
+    """Whole lines, the last of which may end within a quoted cell."""
+
+    data: bytes
+    n_lines: int
+    n_quotes: int
+    share: float
+
+    @classmethod
+    def of(cls, data: bytes, share: float) -> "_Run":
+        codes = np.frombuffer(data, np.uint8)
+        if not Compiler.is_worth_it():
+            return cls(data, int(np.count_nonzero(codes == ord("\n"))), int(np.count_nonzero(codes == ord('"'))), share)
+        from pca_gpu.sources.delimited.scanner import count_breaks_and_quotes
+
+        n_lines, n_quotes = count_breaks_and_quotes(codes)
+        return cls(data, n_lines, n_quotes, share)
+
+
 @dataclass(frozen=True)
 class TextFile:
     path: Path
     encoding: str | None = None
 
-    def chunks(self, size: int, skip_lines: int = 0) -> Generator[Chunk, None, None]:
-        """About `size` bytes at a time, cut between rows and not within a quoted cell."""
+    def chunks(
+        self, size: int, skip_lines: int = 0, at_once: int = 1, each: Callable[..., Iterator[Any]] = map
+    ) -> Generator[Chunk, None, None]:
+        """About `size` bytes at a time, cut between rows. A plain file's are read `at_once` at a time, by `each`."""
         line = skip_lines + 1
         try:
             with self._opened() as (stream, stored):
                 for _ in range(skip_lines):
                     stream.readline()
-                while data := _read_rows(stream, size):
-                    is_last = not stream.peek(1)
-                    if is_last:
-                        data = _without_filler(data)
-                    if not data.endswith(b"\n"):
-                        data += b"\n"
-                    n_lines = count(data, "\n")
-                    share = 1 if is_last else min(stored.tell() / self.path.stat().st_size, 0.99)
+                runs = (
+                    self._plain_runs(stream, size, at_once, each)
+                    if stream is stored
+                    else self._runs(stream, stored, size)
+                )
+                for data, n_lines, _, share in _between_rows(runs):
                     yield Chunk(data, line, n_lines, share)
                     line += n_lines
         except (FileNotFoundError, PermissionError):
@@ -66,6 +97,29 @@ class TextFile:
             raise self._wrong_encoding(f"{self.path}") from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise ValueError(f"{self.path} is truncated or damaged, at or after line {line} ({error}).") from None
+
+    def _share(self, stream: Any, stored: IO[bytes]) -> float:
+        return min(stored.tell() / self.path.stat().st_size, 0.99) if stream.peek(1) else 1
+
+    def _runs(self, stream: Any, stored: IO[bytes], size: int) -> Iterator[_Run]:
+        while data := stream.read(size) + _rest_of_line(stream):
+            yield _Run.of(data, self._share(stream, stored))
+
+    def _plain_runs(self, file: Any, size: int, at_once: int, each: Callable[..., Iterator[Any]]) -> Iterator[_Run]:
+        def read(span: tuple[int, int, float]) -> _Run:
+            start, end, share = span
+            with self.path.open("rb") as own:
+                own.seek(start)
+                return _Run.of(own.read(end - start), share)
+
+        while file.peek(1):
+            spans: list[tuple[int, int, float]] = []
+            while len(spans) < at_once and file.peek(1):
+                start = file.tell()
+                file.seek(size, io.SEEK_CUR)
+                _rest_of_line(file)
+                spans.append((start, file.tell(), self._share(file, file)))
+            yield from each(read, spans)
 
     def lines(self, chunk: Chunk) -> list[str]:
         try:
@@ -119,36 +173,39 @@ class _Recoded(io.RawIOBase):
         super().close()
 
 
-def count(data: Any, character: str) -> int:
-    """As `bytes.count`, several times faster, and letting other threads run."""
-    codes, run = np.frombuffer(data, np.uint8), 2**18
-    return sum(int(np.count_nonzero(codes[at : at + run] == ord(character))) for at in range(0, len(codes), run))
-
-
-def _read_lines(stream: IO[bytes], size: int) -> bytes:
-    """`size` bytes and the rest of the line that they end in."""
-    if isinstance(stream, io.BufferedReader) and stream.seekable():  # a plain file: look ahead, and save a copy
-        start = stream.tell()
-        stream.seek(size, io.SEEK_CUR)
-        rest = stream.readline(LONGEST_LINE)
-        stream.seek(start)
-        data = stream.read(size + len(rest))
-    else:
-        data = stream.read(size) + (rest := stream.readline(LONGEST_LINE))
-    if len(rest) == LONGEST_LINE:
+def _rest_of_line(stream: IO[bytes]) -> bytes:
+    if len(rest := stream.readline(LONGEST_LINE)) == LONGEST_LINE:
         raise OSError(f"a line is longer than {LONGEST_LINE >> 20} MiB")
-    return data
+    return rest
 
 
-def _read_rows(stream: IO[bytes], size: int) -> bytes:
-    data = _read_lines(stream, size)
-    quotes = count(data, '"') if b'"' in data else 0
-    pieces, line, extra = [data], data[data.rfind(b"\n", 0, -1) + 1 :], 0
-    # A lone quote, as in 5" nail, is never closed, so the search for its partner has a limit.
-    while line and extra < LONGEST_CELL and (quotes % 2 or not line.strip(FILLER)):
-        pieces.append(line := stream.readline(LONGEST_LINE))
-        quotes, extra = quotes + line.count(b'"'), extra + len(line)
-    return b"".join(pieces)
+def _between_rows(runs: Iterator[_Run]) -> Iterator[_Run]:
+    """The same text, with the lines of an unfinished row held back for the next run."""
+    held = b""
+    for run in runs:
+        if held:
+            run = _Run.of(held + run.data, run.share)
+        data = run.data
+        if run.share == 1:
+            data = _without_filler(data)
+            data += b"" if data.endswith(b"\n") else b"\n"
+            yield run if data is run.data else _Run.of(data, 1)
+            return
+        # A lone quote, as in 5" nail, is never closed, so the wait for its partner has a limit.
+        end = _end_of_rows(run)
+        end = end if len(data) - end < LONGEST_CELL else len(data)
+        held = data[end:]
+        if end:
+            yield _Run.of(data[:end], run.share * end / len(data)) if held else run
+
+
+def _end_of_rows(run: _Run) -> int:
+    """Where the last whole row ends; or 0 after filler, which only the end of the file can explain."""
+    data, end, n_quotes = run.data, len(run.data), run.n_quotes
+    while n_quotes % 2:
+        start = data.rfind(b"\n", 0, data.rfind(b'"', 0, end)) + 1
+        n_quotes, end = n_quotes - data.count(b'"', start, end), start
+    return end if data[data.rfind(b"\n", 0, end - 1) + 1 : end].strip(FILLER) else 0
 
 
 def _without_filler(data: bytes) -> bytes:

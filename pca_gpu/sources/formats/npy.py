@@ -38,7 +38,7 @@ def _check_header(path: Path) -> None:
 
 
 class NpyFile(StoredArray):
-    """A shard among others. Its rows are copied out, which is what makes the reading thread fetch them."""
+    """A shard among others. Each block has a map of its own, which goes when the block does."""
 
     bytes_per_second = 3e9
 
@@ -46,7 +46,7 @@ class NpyFile(StoredArray):
         return nullcontext(npy_format.open_memmap(self.paths[0], mode="r"))
 
     def rows(self, start: int, stop: int) -> Array:
-        return np.array(super().rows(start, stop))
+        return np.asarray(super().rows(start, stop))
 
     def mapped(self) -> "MappedNpy":
         return MappedNpy(self.paths[0])
