@@ -74,17 +74,7 @@ def _store_squares(
                 terms = builder.select(builder.fcmp_ordered("!=", gains, zero), terms, zero)
                 simd.multiply_add(total, terms, terms)
 
-        def add_neighbours(left: Any, right: Any, n_sums: int) -> Any:
-            masks = (ir.Constant(ir.VectorType(ir.IntType(32), n_sums), [*range(i, 2 * n_sums, 2)]) for i in (0, 1))
-            return builder.fadd(*(builder.shuffle_vector(left, right, mask) for mask in masks))
-
-        # Folding the rows together takes a third of the shuffles that folding each alone would.
-        sums = [builder.load(total) for total in totals]
-        while len(sums) > 1:
-            sums = [add_neighbours(sums[i], sums[i + 1], simd.lanes) for i in range(0, len(sums), 2)]
-        while sums[0].type.count > TILE_ROWS:
-            sums = [add_neighbours(sums[0], sums[0], sums[0].type.count // 2)]
-        simd.store(sums[0], simd.pointer(out, args[6], args[7]))
+        simd.store(simd.lane_sums([builder.load(total) for total in totals]), simd.pointer(out, args[6], args[7]))
 
     n = types.intp
     return types.void(a, n, n, n, gain, offset, out, n), emit

@@ -3,21 +3,23 @@
 import numpy as np
 
 from .deviations import store_deviations
-from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel
-from .simd import VECTOR_BYTES
-from .tiles import add_square, add_sums, prefetch
+from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel, whole
+from .narrow import add_narrow_gram
+from .simd import MULTIPLIES_PAIRS, VECTOR_BYTES
+from .tiles import DOT_ROWS, add_square, add_sums, pair_up, prefetch
 
 PANEL_ROWS = 241  # two strips fit the first cache, and an odd count keeps them off each other's lines
 WIDE_PANEL_ROWS = 481  # from WIDE columns up, the float64 total is out of cache, so visit it less often
-NARROW, WIDE = 128, 512
+WIDE = 512
+NARROW, NARROW_FILL = 24, 0.78  # up to this many columns, and this share of the lanes, the other kernel is quicker
 SUMS_PANEL_ROWS = 17
 SWEEP_ROWS = 16
 
 
 def new_gram(n_features: int) -> np.ndarray:
     """A float64 matrix for `add_gram` to add to, with room for whole tiles."""
-    side = -(-n_features // lanes(np.float32)) * lanes(np.float32)
-    return aligned_zeros((side, side + lanes(np.float64)), np.float64)
+    side = whole(n_features, lanes(np.float32))
+    return aligned_zeros((side + DOT_ROWS, side + lanes(np.float64)), np.float64)
 
 
 def add_gram(
@@ -25,12 +27,22 @@ def add_gram(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Add to the lower triangle of `gram`, if given, and return the weighted column sums and sums of squares."""
     n_features = values.shape[1]
+    if (
+        gram is not None
+        and weights is None
+        and n_features <= min(NARROW, NARROW_FILL * whole(n_features, lanes(precision)))
+    ):
+        return add_narrow_gram(values, shift, precision, gram)
     rows = SUMS_PANEL_ROWS if gram is None else PANEL_ROWS if n_features < WIDE else WIDE_PANEL_ROWS
+    # Bytes less a whole shift multiply exactly as int16, two rows at a time.
+    paired = MULTIPLIES_PAIRS and values.itemsize == 1 and weights is None and (shift == np.rint(shift)).all()
+    precision = "float32" if paired else precision
     panel = aligned_empty((-(-n_features // lanes(precision)), rows, lanes(precision)), precision)
     sums, squares = padded(np.zeros(n_features)), padded(np.zeros(n_features))
     roots = np.ones(rows) if weights is None else np.sqrt(weights)
     gram = np.zeros((0, 0)) if gram is None else gram
-    _add_gram(values, padded(shift), roots, weights is not None, panel, sums, squares, gram)
+    factors = panel.view(np.int32 if paired else precision)
+    _add_gram(values, padded(shift), roots, weights is not None, panel, factors, sums, squares, gram)
     return sums[:n_features], squares[:n_features]
 
 
@@ -41,6 +53,7 @@ def _add_gram(
     roots: np.ndarray,
     weighted: bool,
     panel: np.ndarray,
+    factors: np.ndarray,
     sums: np.ndarray,
     squares: np.ndarray,
     gram: np.ndarray,
@@ -52,9 +65,8 @@ def _add_gram(
     strip, pitch = panel_rows * width, gram.shape[1]
     by_rows = abs(x.strides[1]) <= abs(x.strides[0])
     sweep = SWEEP_ROWS if by_rows else panel_rows
-    # While a narrow panel is multiplied, the next is fetched from memory.
-    fetches = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize and n_features <= NARROW
-    stride = -(-2 * x.strides[0] // (n_strips * (n_strips + 1))) if fetches else 0
+    # While a panel is multiplied, the next is fetched from memory.
+    fetches = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize
     for first in range(0, n_rows, panel_rows):
         rows = min(panel_rows, n_rows - first)
         for i in range(0, rows, sweep):
@@ -69,6 +81,8 @@ def _add_gram(
                     for lane in range(VECTOR_BYTES // panel.itemsize):
                         panel[s, i, lane] *= roots[first + i]
             add_sums(panel, s * strip, rows, roots, first if weighted else 0, sums, squares, s * width)
+            depth = pair_up(panel, s * strip, rows, factors)
+            stride = -(-2 * rows * x.strides[0] // (depth * n_strips * (n_strips + 1))) if fetches else 0
             for t in range(s + 1 if pitch else 0):
                 corner = s * width * pitch + t * width
                 for row in range(width if n_features >= WIDE else 0):
@@ -76,6 +90,19 @@ def _add_gram(
                     prefetch(gram, 8 * (corner + row * pitch + width) + VECTOR_BYTES)
                 height = n_features - s * width
                 add_square(
-                    panel, s * strip, 1, width, panel, t * strip, rows, gram, corner, pitch, height, x, ahead, stride
+                    factors,
+                    s * strip,
+                    1,
+                    width,
+                    factors,
+                    t * strip,
+                    depth,
+                    gram,
+                    corner,
+                    pitch,
+                    height,
+                    x,
+                    ahead,
+                    stride,
                 )
-                ahead += rows * stride
+                ahead += depth * stride

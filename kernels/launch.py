@@ -52,6 +52,11 @@ def lanes(dtype: Any) -> int:
     return VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
+def whole(count: int, multiple: int) -> int:
+    """`count`, rounded up."""
+    return -(-count // multiple) * multiple
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: Any, allocate: Callable[..., np.ndarray] = np.zeros) -> np.ndarray:
     """Zeros that start on a cache line, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

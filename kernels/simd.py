@@ -10,6 +10,8 @@ from numba.extending import intrinsic as numba_intrinsic
 VECTOR_BYTES = 64  # one cache line; LLVM splits it into the registers that the CPU has
 # Two FMA units with a latency of four need eight registers of sums in flight.
 TILE_ROWS = 8 if binding.get_host_cpu_features().get("avx512f") else 4
+REGISTER_BYTES = 8 * TILE_ROWS
+MULTIPLIES_PAIRS = bool(binding.get_host_cpu_features().get("avx2"))  # of int16, quicker than two float32
 
 INT32, _DOUBLE = ir.IntType(32), ir.DoubleType()
 
@@ -17,11 +19,11 @@ intrinsic: Any = numba_intrinsic  # its callers leave out the first argument, wh
 
 
 class Vectors:
-    """Emits instructions on cache-line vectors of one float type."""
+    """Emits instructions on vectors of one float type, or of int32 lanes that each hold a pair of int16 to multiply."""
 
-    def __init__(self, context: Any, builder: Any, dtype: Any) -> None:
+    def __init__(self, context: Any, builder: Any, dtype: Any, size: int = VECTOR_BYTES) -> None:
         self.context, self.builder = context, builder
-        self.lanes = VECTOR_BYTES * 8 // dtype.bitwidth
+        self.lanes = size * 8 // dtype.bitwidth
         self.narrow = ir.VectorType(context.get_data_type(dtype), self.lanes)
         self.wide = ir.VectorType(_DOUBLE, self.lanes)
 
@@ -39,7 +41,8 @@ class Vectors:
         self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
     def widen(self, value: Any) -> Any:
-        return value if value.type == self.wide else self.builder.fpext(value, self.wide)
+        convert = self.builder.sitofp if value.type.element == INT32 else self.builder.fpext
+        return value if value.type == self.wide else convert(value, self.wide)
 
     def add_to(self, pointer: Any, value: Any) -> None:
         self.store(self.builder.fadd(self.load(pointer, self.wide), self.widen(value)), pointer)
@@ -48,13 +51,39 @@ class Vectors:
         return cgutils.alloca_once_value(self.builder, ir.Constant(vector, None))
 
     def multiply_add(self, total: Any, left: Any, right: Any) -> None:
-        product = self.builder.fmul(left, right, flags=["contract"])
-        self.builder.store(self.builder.fadd(self.builder.load(total), product, flags=["contract"]), total)
+        builder = self.builder
+        if left.type.element == INT32:
+            halves, whole = (ir.VectorType(ir.IntType(bits), 2 * self.lanes) for bits in (16, 32))
+            products = builder.mul(*(builder.sext(builder.bitcast(side, halves), whole) for side in (left, right)))
+            result = builder.add(
+                builder.load(total), builder.add(*self._evens_and_odds(products, products, self.lanes))
+            )
+        else:
+            result = builder.fadd(
+                builder.load(total), builder.fmul(left, right, flags=["contract"]), flags=["contract"]
+            )
+        builder.store(result, total)
+
+    def _evens_and_odds(self, left: Any, right: Any, count: int) -> list[Any]:
+        masks = (ir.Constant(ir.VectorType(INT32, count), [*range(i, 2 * count, 2)]) for i in (0, 1))
+        return [self.builder.shuffle_vector(left, right, mask) for mask in masks]
 
     def broadcast(self, pointer: Any) -> Any:
         value = self.builder.load(pointer)
         first = self.builder.insert_element(ir.Constant(ir.VectorType(value.type, self.lanes), None), value, INT32(0))
         return self.builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(INT32, self.lanes), None))
+
+    def lane_sums(self, vectors: list[Any]) -> Any:
+        """A vector of each one's sum, for a power of two of them. Folding them together saves most of the shuffles."""
+        sums = vectors
+        while len(sums) > 1:
+            sums = [
+                self.builder.fadd(*self._evens_and_odds(sums[i], sums[i + 1], self.lanes))
+                for i in range(0, len(sums), 2)
+            ]
+        while sums[0].type.count > len(vectors):
+            sums = [self.builder.fadd(*self._evens_and_odds(sums[0], sums[0], sums[0].type.count // 2))]
+        return sums[0]
 
     def difference(self, stored: Any, dtype: Any, shift: Any) -> Any:
         """``stored - shift``, for a vector of any real `dtype` and a float64 shift that our dtype holds exactly."""

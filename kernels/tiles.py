@@ -1,12 +1,15 @@
 """Vector operations on panels, for kernels to call. Positions count elements, and are not checked."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .simd import TILE_ROWS, Vectors, byte_address, emit_prefetch, intrinsic
+from .simd import INT32, REGISTER_BYTES, TILE_ROWS, VECTOR_BYTES, Vectors, byte_address, emit_prefetch, intrinsic
+
+DOT_ROWS, DOTS = 3, 4
 
 
 def _tile_heights(lanes: int) -> list[range]:
@@ -15,8 +18,62 @@ def _tile_heights(lanes: int) -> list[range]:
     return [range(lanes * tile // count, lanes * (tile + 1) // count) for tile in range(count)]
 
 
+def _adder(heights: Callable[[int], list[range]]) -> Any:
+    @intrinsic
+    def add(
+        typing: Any,
+        a: Any,
+        a_at: Any,
+        a_row: Any,
+        a_step: Any,
+        b: Any,
+        b_at: Any,
+        depth: Any,
+        c: Any,
+        c_at: Any,
+        c_row: Any,
+        n_rows: Any,
+        x: Any,
+        ahead: Any,
+        stride: Any,
+    ) -> Any:
+        """Like `store_tile`, but for the tiles that hold the first `n_rows`, and adding to `c`, which is float64.
+
+        Meanwhile, ``depth * stride`` bytes of `x` are prefetched, from byte `ahead` on.
+        """
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            simd = Vectors(context, builder, a.dtype)
+            upcoming = byte_address(context, builder, x, args[11], args[12])
+
+            def fetch(step: Any) -> None:
+                emit_prefetch(builder, simd.step(upcoming, step, args[13]))
+
+            def add_tiles(first_tile_step: Any) -> None:
+                for rows in heights(simd.lanes):
+                    with builder.if_then(builder.icmp_signed(">", args[10], args[10].type(rows.start)), likely=True):
+                        totals = simd.tile(signature, args, rows, None if rows.start else first_tile_step)
+                        for row, total in zip(rows, totals, strict=True):
+                            simd.add_to(simd.step(simd.pointer(c, args[7], args[8]), row, args[9]), total)
+
+            with builder.if_else(cgutils.is_not_null(builder, args[13])) as (fetching, plain):
+                with fetching:
+                    add_tiles(fetch)
+                with plain:
+                    add_tiles(None)
+
+        n = types.intp
+        return types.void(a, n, n, n, b, n, n, c, n, n, n, x, n, n), emit
+
+    return add
+
+
+add_square = _adder(_tile_heights)
+add_tile = _adder(lambda lanes: [range(TILE_ROWS)])
+
+
 @intrinsic
-def add_square(
+def add_dots(
     typing: Any,
     a: Any,
     a_at: Any,
@@ -24,42 +81,38 @@ def add_square(
     a_step: Any,
     b: Any,
     b_at: Any,
-    depth: Any,
+    b_row: Any,
+    b_step: Any,
+    count: Any,
     c: Any,
     c_at: Any,
     c_row: Any,
-    n_rows: Any,
-    x: Any,
-    ahead: Any,
-    stride: Any,
 ) -> Any:
-    """Like `store_tile`, but for `n_rows` or more, up to a vector's width, and adding to `c`, which is float64.
-
-    Meanwhile, ``depth * stride`` bytes of `x` are prefetched, from byte `ahead` on.
+    """For r < DOT_ROWS and j < DOTS, add to ``c[c_at + r * c_row + j]`` the sum over t < count of the dot product of
+    the vectors ``a[a_at + r * a_row + t * a_step:]`` and ``b[b_at + j * b_row + t * b_step:]``.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        simd = Vectors(context, builder, a.dtype)
-        upcoming = byte_address(context, builder, x, args[11], args[12])
-
-        def fetch(step: Any) -> None:
-            emit_prefetch(builder, simd.step(upcoming, step, args[13]))
-
-        def add_tiles(first_tile_step: Any) -> None:
-            for rows in _tile_heights(simd.lanes):
-                with builder.if_then(builder.icmp_signed(">", args[10], args[10].type(rows.start)), likely=True):
-                    totals = simd.tile(signature, args, rows, None if rows.start else first_tile_step)
-                    for row, total in zip(rows, totals, strict=True):
-                        simd.add_to(simd.step(simd.pointer(c, args[7], args[8]), row, args[9]), total)
-
-        with builder.if_else(cgutils.is_not_null(builder, args[13])) as (fetching, plain):
-            with fetching:
-                add_tiles(fetch)
-            with plain:
-                add_tiles(None)
+        simd = Vectors(context, builder, a.dtype, REGISTER_BYTES)
+        totals = [[simd.zeros(simd.narrow) for _ in range(DOTS)] for _ in range(DOT_ROWS)]
+        with cgutils.for_range(builder, args[8]) as loop:
+            starts = [simd.step(simd.pointer(a, args[i], args[i + 1]), loop.index, args[i + 3]) for i in (0, 4)]
+            for part in range(VECTOR_BYTES // REGISTER_BYTES):
+                left, right = (simd.step(start, part, INT32(simd.lanes)) for start in starts)
+                rows = [simd.load(simd.step(left, r, args[2]), simd.narrow) for r in range(DOT_ROWS)]
+                for j in range(DOTS):
+                    vector = simd.load(simd.step(right, j, args[6]), simd.narrow)
+                    for row, sums in zip(rows, totals, strict=True):
+                        simd.multiply_add(sums[j], row, vector)
+        for r, sums in enumerate(totals):
+            dots = simd.lane_sums([builder.load(total) for total in sums])
+            if c.dtype != a.dtype:
+                dots = builder.fpext(dots, ir.VectorType(simd.wide.element, DOTS))
+            place = simd.step(simd.pointer(c, args[9], args[10]), r, args[11])
+            simd.store(builder.fadd(simd.load(place, dots.type), dots), place)
 
     n = types.intp
-    return types.void(a, n, n, n, b, n, n, c, n, n, n, x, n, n), emit
+    return types.void(a, n, n, n, b, n, n, n, n, c, n, n), emit
 
 
 @intrinsic
@@ -138,6 +191,33 @@ def add_sums(
 
     n = types.intp
     return types.void(strip, n, n, roots, n, sums, squares, n), emit
+
+
+@intrinsic
+def pair_up(typing: Any, strip: Any, at: Any, count: Any, pairs: Any) -> Any:
+    """If `pairs` is int32, pack `count` vectors of ``strip[at:]`` as int16 into half as many of ``pairs[at:]``, which
+    may be the same memory. Returns how many vectors that holds.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if pairs.dtype == strip.dtype:
+            return args[2]
+        simd, whole = Vectors(context, builder, strip.dtype), Vectors(context, builder, pairs.dtype).narrow
+        source, result = simd.pointer(strip, args[0], args[1]), simd.pointer(pairs, args[3], args[1])
+        index = args[2].type
+
+        def integers(row: Any) -> Any:
+            return builder.fptosi(simd.load(simd.step(source, simd.lanes, row), simd.narrow), whole)
+
+        with cgutils.for_range_slice(builder, index(0), args[2], index(2)) as (row, place):
+            present = builder.icmp_signed("<", builder.add(row, index(1)), args[2])
+            high = builder.select(present, integers(builder.add(row, builder.zext(present, index))), whole(None))
+            low = builder.and_(integers(row), whole([0xFFFF] * simd.lanes))
+            pair = builder.or_(low, builder.shl(high, whole([16] * simd.lanes)))
+            simd.store(pair, simd.step(result, simd.lanes, place))
+        return builder.lshr(builder.add(args[2], index(1)), index(1))
+
+    return types.intp(strip, types.intp, types.intp, pairs), emit
 
 
 @intrinsic

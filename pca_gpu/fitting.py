@@ -10,11 +10,11 @@ from pca_gpu.arrays import Floats, to_host
 from pca_gpu.data import Data, block_rows
 from pca_gpu.memory import format_bytes
 from pca_gpu.model import Model
-from pca_gpu.options import Options, accuracy_for
+from pca_gpu.options import ITERATIVE, Options, accuracy_for
 from pca_gpu.planning import QR_MEMORY, Plan, covariance_bytes, opened, plans_for, with_probed_rung
 from pca_gpu.solvers import covariance, gram, krylov
+from pca_gpu.solvers.budget import Budget, NotConvergedError
 from pca_gpu.solvers.columns import Columns
-from pca_gpu.solvers.lanczos import NotConvergedError
 from pca_gpu.solvers.passes import gather, problem_of, within_float32
 from pca_gpu.solvers.problem import Spectrum, check_size, check_width
 from pca_gpu.sources.base import Source
@@ -41,7 +41,8 @@ def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
         plan, exact = plans[0], [plan for plan in plans if plan.solver != "krylov"]
         if plan.solver == "krylov":
             # Once it has cost as much as an exact solver would, that one takes over.
-            budget = exact[0].seconds / plan.seconds * plan.passes if exact and plan.seconds else MOST_PASSES
+            affordable = exact and options.svd_solver not in ITERATIVE
+            budget = exact[0].seconds / plan.seconds * plan.passes if affordable else MOST_PASSES
             try:
                 return _fit_krylov(data, plan, min(budget, MOST_PASSES))
             except NotConvergedError as error:
@@ -117,13 +118,13 @@ def _fit_krylov(data: Data, plan: Plan, max_passes: float) -> Fit:
     totals = replace(gather(data, "diagonal"), n_filled=data.n_filled)
     problem = problem_of(totals, data.source.n_features, data.options, accuracy_for(data.source.dtype))
     squares = problem.moments.squares[problem.moments.squares > 0]
+    budget = Budget(max_passes, plan.seconds / plan.passes, data.backend.memory / (16 * problem.n_live or 1))
     if plan.precision == "float32" and ((squares > 1e-25) & (squares < 1e25)).all():
-        spectrum = krylov.solve(problem, data, "float32", max_passes)
+        spectrum = krylov.solve(problem, data, "float32", replace(budget), plan.block)
         if spectrum.accurate or data.options.matmul_precision == "float32":
             return _finished(spectrum, data, plan, totals)
-    return _finished(
-        krylov.solve(problem, data, "float64", max_passes), data, replace(plan, precision="float64"), totals
-    )
+    spectrum = krylov.solve(problem, data, "float64", budget, plan.block)
+    return _finished(spectrum, data, replace(plan, precision="float64"), totals)
 
 
 def _finished(spectrum: Spectrum, data: Data, plan: Plan, counts: Totals, totals: Totals | None = None) -> Fit:

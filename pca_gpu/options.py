@@ -10,6 +10,8 @@ import numpy as np
 
 from pca_gpu.memory import parse_bytes
 
+ITERATIVE = ("randomized", "arpack")
+
 
 @dataclass(frozen=True)
 class Options:

@@ -14,20 +14,20 @@ from pca_gpu.backends.shifts import LEAST_NOISE
 from pca_gpu.blocks import Block
 from pca_gpu.data import Data
 from pca_gpu.memory import format_bytes
-from pca_gpu.options import SINGLE, Accuracy, Options, accuracy_for
+from pca_gpu.options import ITERATIVE, SINGLE, Accuracy, Options, accuracy_for
 from pca_gpu.solvers import covariance
+from pca_gpu.solvers.budget import BLOCK, SMALL_BLOCK, basis_size, fewest_steps, most_steps, step_seconds
 from pca_gpu.solvers.gram import COPIES
-from pca_gpu.solvers.lanczos import BLOCK, basis_size, fewest_steps, most_steps
 from pca_gpu.solvers.passes import Rung
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.symmetric import solve_seconds, step_seconds
+from pca_gpu.solvers.symmetric import solve_seconds
 from pca_gpu.sources.base import Source
 
 GPU_WORTH_SECONDS = 0.02  # less work than this on the CPU, and CuPy is not even imported
 LEAST_GPU_BYTES = 1 << 28  # with less free, another process has the GPU
 ALWAYS_COVARIANCE = 128  # features; up to here the d x d matrix is so cheap that a fit always keeps it
-TALL, HOPEFUL_FROM = 10, 2048  # rows per feature, and features
-PASS_SECONDS = 1e-3
+TALL, HOPEFUL_FROM = 10, 1024  # rows per feature, and features
+PASS_SECONDS = 8e-4
 PROBE_ROWS = 2048
 QR_COST, QR_MEMORY = 10, 3  # relative to a float64 Gram matrix
 
@@ -60,6 +60,7 @@ class Plan:
     memory: int
     estimated_error: float | None = None
     seconds: float = field(default=0.0, repr=False, compare=False)  # only good for comparing plans
+    block: int = field(default=BLOCK, repr=False, compare=False)  # vectors in a Krylov step
 
     @property
     def rung(self) -> Rung:
@@ -138,23 +139,24 @@ def plans_for(source: Source, options: Options, backend: Backend, streaming: boo
     tall = plan("covariance", 1, state, products + solve_seconds(d, k, rates))
     if asked == "full":
         tall = plan("qr", 1, QR_MEMORY * state, QR_COST * n * d * d / rates.float64 + 4 * d**3 / rates.eigh)
-    plans = [tall]
+    plans, forced = [tall], asked in ITERATIVE and source.rereadable
     if not (streaming or asked == "covariance_eigh"):
         if n < d and d > ALWAYS_COVARIANCE and not source.partitioned and source.expected_rows is not None:
             seconds = d * n * (n + 2 * most) / flops + 4 * d * most**2 / rates.float64 + solve_seconds(n, k, rates)
             plans.append(plan("gram", 2, 6 * n * n + COPIES * most * d + 8 * d, seconds))
-        forced = asked in ("randomized", "arpack") and source.rereadable
         if not options.keeps_all and asked != "full" and (forced or d > ALWAYS_COVARIANCE):
             guess = k or min(n, d) // 4
-            product = 6 * BLOCK * n * d / (flops if fused else rates.float64) if stored is None else BLOCK * stored / 2
             # It gives way early on a flat spectrum, so where little is lost by trying, count on a good one.
             hopeful = k and source.matrix is not None and (n < TALL * d or d > HOPEFUL_FROM)
-            steps = min(1.3 * fewest_steps(guess) if hopeful else most_steps(guess), d / BLOCK + 1)
-            state = 2 * d * min(d, basis_size(most) + BLOCK) + 8 * d * BLOCK
-            krylov = plan("krylov", steps + 1, state, steps * (product + PASS_SECONDS + step_seconds(d, guess)))
-            plans.append(replace(krylov, seconds=0.0) if forced else krylov)
+            for block in (BLOCK, SMALL_BLOCK)[: 1 + fused]:
+                product = 3.5 * n * d / flops if fused else 6 * n * d / rates.float64 if stored is None else stored / 2
+                steps = min(1.3 * fewest_steps(guess, block) if hopeful else most_steps(guess, block), d / block + 1)
+                state = 2 * d * min(d, basis_size(most) + block) + 8 * d * block
+                seconds = steps * (block * product + PASS_SECONDS + step_seconds(d, guess, block))
+                plans.append(replace(plan("krylov", steps + 1, state, seconds), block=block))
 
-    fitting = sorted((plan for plan in plans if plan.memory <= backend.memory), key=lambda plan: plan.seconds)
+    fitting = [plan for plan in plans if plan.memory <= backend.memory]
+    fitting.sort(key=lambda plan: (forced and plan.solver != "krylov", plan.seconds))
     if not source.rereadable and tall in fitting and source.expected_rows is None:
         return [tall]  # anything else needs a copy of the stream on disk
     if not fitting:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from pca_gpu.kernels.centre import centre
+from pca_gpu.kernels.cross import Normal, add_cross, new_total
 from pca_gpu.kernels.gram import add_gram, new_gram
 from pca_gpu.kernels.project import project, strips_of
 
@@ -30,6 +31,31 @@ def test_gram(values, weighted):
     counted = rows * weights[:, None] if weighted else rows
     assert_allclose(np.tril(gram[:d, :d]), np.tril(counted.T @ rows), rtol=0)
     assert_allclose([sums, squares], [counted.sum(axis=0), (counted * rows).sum(axis=0)], rtol=0)
+
+
+@settings(max_examples=60)
+@given(matrices(), st.sampled_from(["u1", "i1", "?"]))
+def test_gram_of_bytes_at_the_ends_of_their_range(values, dtype):
+    d = values.shape[1]
+    values = np.where(values > 0, *{"u1": (255, 0), "i1": (127, -128), "?": (1, 0)}[dtype]).astype(dtype)
+    shift, gram = values[0].astype("f8"), new_gram(d)
+    add_gram(values, shift, None, "float64", gram)
+    assert_allclose(np.tril(gram[:d, :d]), np.tril((values - shift).T @ (values - shift)), rtol=0)
+
+
+@settings(max_examples=100)
+@given(matrices(), st.integers(1, 18), st.booleans())
+def test_cross_and_normal(values, k, weighted):
+    n, d = values.shape
+    vectors = np.random.default_rng(k).integers(-1, 2, (d, k)).astype(values.dtype)
+    shift, bias, weights = np.arange(d) % 4.0, np.arange(k), np.arange(n) % 3.0 if weighted else None
+    scores = ((values - shift) @ vectors + bias) * (weights[:, None] if weighted else 1)
+    given_scores, own_scores = new_total(k, d), new_total(k, d)
+    add_cross(values, shift, scores.astype(values.dtype), given_scores)
+    Normal(shift, vectors, bias).add(values, weights, own_scores)
+    for total in given_scores, own_scores:
+        assert_allclose(total[:k, :d], scores.T @ (values - shift), rtol=0)
+        assert_allclose(total[:k, -1], scores.sum(axis=0), rtol=0)
 
 
 @settings(max_examples=150)

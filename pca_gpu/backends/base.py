@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from pca_gpu.arrays import Array, Floats, Matrix
+import numpy as np
+
+from pca_gpu.arrays import Array, Floats, Matrix, to_host
 from pca_gpu.backends.distances import Subspace, from_panels
 from pca_gpu.backends.shifts import ShiftedSums
 from pca_gpu.blocks import Block
@@ -107,16 +109,21 @@ class Backend(ABC):
         `centring` is on this device already. Safe to call from a `fold` step.
         """
 
-    def normal_product(self, piece: Block, centring: Centring, vectors: Array) -> Array:
-        """``Z.T @ (Z @ vectors)`` for the piece's panel ``Z``, in the precision of `vectors`. Called like `panel`."""
-        total = self.xp.zeros(vectors.shape)
-        for run in piece.pieces(max(32, self.panel_bytes // (8 * len(vectors)))):
-            panel = self.panel(run, centring, vectors.dtype.name)
-            total += panel.T @ (panel @ vectors)
-        return total
+    def normal_product(self, blocks: Iterable[Block], centring: Centring, vectors: Array) -> Floats:
+        """``Z.T @ (Z @ vectors)`` for the panel ``Z`` of all rows, in the precision of `vectors`. All on the host."""
+        centring, resident = centring.moved(self.put), self.put(vectors)
+
+        def add(total: Array, piece: Block) -> Array:
+            panel = self.panel(piece, centring, vectors.dtype.name)
+            total += panel.T @ (panel @ resident)
+            return total
+
+        piece_rows = max(32, self.panel_bytes // (8 * len(vectors)))
+        lanes = self.fold(blocks, lambda: self.xp.zeros(vectors.shape), add, piece_rows, 32 * vectors.size)
+        return sum(map(to_host, lanes), np.zeros(vectors.shape))
 
     def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
-        """``Z.T @ matrix``, likewise."""
+        """``Z.T @ matrix`` for the piece's panel ``Z``, in the precision of `matrix`. Called like `panel`."""
         return self.panel(piece, centring, matrix.dtype.name).T @ matrix
 
     def triangular_factor(self, panel: Array) -> Array:

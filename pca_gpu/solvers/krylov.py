@@ -6,18 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats, to_host
+from pca_gpu.arrays import Array, Floats
 from pca_gpu.backends.base import Centring, Precision
-from pca_gpu.blocks import Block
 from pca_gpu.data import Data
-from pca_gpu.solvers.lanczos import Budget, leading_eigenpairs
+from pca_gpu.solvers.budget import Budget
+from pca_gpu.solvers.lanczos import leading_eigenpairs
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum, centring_for
 from pca_gpu.solvers.symmetric import RESIDUAL_SHARE
 
 FLOAT32_ERROR = 3e-7  # of a product, relative to the largest singular value
 
 
-def solve(problem: Problem, data: Data, precision: Precision, max_passes: float) -> Spectrum:
+def solve(problem: Problem, data: Data, precision: Precision, budget: Budget, block: int) -> Spectrum:
     """The spectrum, in stages. Each finds the eigenvalues that stand clear of its largest one's rounding error, and
     the next works in the space that is left.
     """
@@ -42,10 +42,9 @@ def solve(problem: Problem, data: Data, precision: Precision, max_passes: float)
         # What will be deflated must be right to the last digit.
         return 1 if null(found) else tolerance if precision == "float32" or clear(found).all() else 0
 
-    budget = Budget(max_passes, data.backend.memory / (16 * size or 1))
     while size:
         with data.backend.light_algebra():
-            stage = leading_eigenpairs(apply, n_wanted, residual_bound, vectors, problem.rng, budget)
+            stage = leading_eigenpairs(apply, n_wanted, residual_bound, vectors, problem.rng, budget, block)
         if precision == "float32":
             rounding = FLOAT32_ERROR * np.sqrt(stage.values[0] * stage.values)
             spectrum = problem.spectrum(replace(stage, uncertainty=stage.uncertainty + rounding))
@@ -75,13 +74,4 @@ def _orthonormal_in_order(rows: Floats, earlier: Floats) -> Floats:
 
 
 def _scatter_times(centring: Centring, vectors: Floats, data: Data) -> Floats:
-    backend = data.backend
-    centring, resident = centring.moved(backend.put), backend.put(vectors)
-
-    def add(total: Array, piece: Block) -> Array:
-        total += backend.normal_product(piece, centring, resident)
-        return total
-
-    max_rows = max(1, backend.panel_bytes // (8 * vectors.shape[1]))  # of scores
-    lanes = backend.fold(data.blocks(), lambda: backend.xp.zeros(vectors.shape), add, max_rows, 32 * vectors.size)
-    return sum((to_host(lane) for lane in lanes), np.zeros(vectors.shape))
+    return data.backend.normal_product(data.blocks(), centring, vectors)

@@ -1,55 +1,14 @@
 """The leading eigenpairs of a positive semi-definite operator, by block Lanczos with thick restarts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from pca_gpu.arrays import Floats
+from pca_gpu.solvers.budget import BLOCK, Budget, NotConvergedError, basis_size
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs
 
-BLOCK = 16
 Operator = Callable[[Floats], Floats]  # applied to each row
-
-
-class NotConvergedError(RuntimeError):
-    """The iteration would take more steps or more memory than it may."""
-
-
-def basis_size(n_wanted: int, block: int = BLOCK) -> int:
-    """How many vectors are held before a restart."""
-    return 3 * n_wanted + 16 * max(BLOCK, block // 4)
-
-
-def fewest_steps(n_wanted: int) -> float:
-    """Steps for a spectrum that falls off well."""
-    return 9 + 0.2 * n_wanted
-
-
-def most_steps(n_wanted: int) -> float:
-    """Steps for a spectrum that is nearly flat."""
-    return 30 + 0.6 * n_wanted
-
-
-@dataclass
-class Budget:
-    """What an iteration may spend. `steps` is what the alternative to it would cost."""
-
-    steps: float
-    vectors: float = np.inf
-    cheap_steps: bool = False  # whether a convergence check costs more than a step
-    spent: int = field(default=0, init=False)
-
-    def check_pace(self, history: list[tuple[int, float]], n_wanted: int) -> None:
-        """Give up early if the digits still missing, at each step in `history`, fall too slowly."""
-        (now, missing), earlier = history[-1], [entry for entry in history if entry[0] <= history[-1][0] - 2]
-        slow = False
-        if earlier and earlier[-1][0] >= history[0][0] + 1 + n_wanted / BLOCK:
-            then, missing_then = earlier[-1]
-            pace = max((missing_then - missing) / (now - then), 0.03)
-            slow = missing / (2 * pace) > self.steps  # Lanczos speeds up as it goes
-        if slow or self.spent > 2 * self.steps:
-            raise NotConvergedError(f"{self.spent} passes did not separate the components")
 
 
 class _Basis:
@@ -57,6 +16,7 @@ class _Basis:
 
     def __init__(self, size: int, most: float) -> None:
         self._rows, self._projected, self._most, self.count = np.empty((0, size)), np.empty((0, 0)), most, 0
+        self._coupled = 0  # the first row that the next block's images have a part along
 
     @property
     def rows(self) -> Floats:
@@ -68,11 +28,14 @@ class _Basis:
         if end > len(self._rows):
             if capacity > self._most:
                 raise NotConvergedError("The components asked for need more memory than memory_limit allows")
-            self._rows = np.pad(self.rows, ((0, capacity - start), (0, 0)))
-            self._projected = np.pad(self._projected[:start, :start], (0, capacity - start))
+            rows, projected = np.empty((capacity, new.shape[1])), np.zeros((capacity, capacity))
+            rows[:start], projected[:start, :start] = self.rows, self._projected[:start, :start]
+            self._rows, self._projected = rows, projected
         self._rows[start:end], self.count = new, end
-        self._projected[start:end, :end] = images @ self.rows.T
-        return images - self._projected[start:end, :end] @ self.rows
+        near, self._coupled = slice(self._coupled, end), start
+        self._projected[start:end] = 0
+        self._projected[start:end, near] = images @ self._rows[near].T
+        return images - self._projected[start:end, near] @ self._rows[near]
 
     def ritz_pairs(self) -> tuple[Floats, Floats]:
         """Descending estimates of the eigenvalues, and how each one's vector mixes the rows."""
@@ -82,6 +45,7 @@ class _Basis:
     def restart(self, values: Floats, mixes: Floats) -> None:
         kept = len(values)
         self._rows[:kept], self._projected[:kept, :kept], self.count = mixes @ self.rows, np.diag(values), kept
+        self._coupled = 0
 
 
 def leading_eigenpairs(
@@ -91,7 +55,7 @@ def leading_eigenpairs(
     locked: Floats,
     rng: np.random.Generator,
     budget: Budget,
-    block: int = BLOCK,
+    block: int,
 ) -> Eigenpairs:
     """The leading eigenpairs in the space orthogonal to the rows of `locked`.
 
@@ -103,29 +67,27 @@ def leading_eigenpairs(
         _Basis(size, budget.vectors),
         _orthonormal(rng.standard_normal((min(block, room), size)), [locked], rng),
     )
-    wanted, next_check, probes, history = 1, 0, None, []
+    wanted, probes = 1, None
+    budget.start()
     while True:
         images = _without(apply(_without(new, [locked])), [locked])
         budget.spent += 1
         probes = images if probes is None else probes
         outside = basis.extend(new, images, min(room, max(basis.count, basis_size(wanted, block)) + block))
+        newest, left = len(new), room - basis.count
+        new = _orthonormal(outside[:left], [locked, basis.rows], rng) if left else new[:0]
 
-        if budget.spent >= next_check or basis.count >= min(room, basis_size(wanted, block)):
+        if budget.check_is_due or basis.count >= min(room, basis_size(wanted, block)):
             values, mixes = basis.ritz_pairs()
             wanted = min(n_wanted(values), room)
-            found, newest = values[:wanted], mixes[:wanted, -len(new) :]
+            found = values[:wanted]
             # Only the newest block's images leave the basis, so they alone make up every residual.
-            outside = _without(outside, [basis.rows])
-            residuals = np.sqrt(np.abs(((newest @ (outside @ outside.T)) * newest).sum(axis=1)))
+            residuals = np.linalg.norm(mixes[:wanted, -newest:] @ (outside @ new.T), axis=1)
             allowed = np.maximum(tolerance(found) * found, EIGH_ERROR * values[0])
-            if basis.count == room or (wanted <= basis.count and (residuals <= allowed).all()):
+            if not left or (wanted <= basis.count and (residuals <= allowed).all()):
                 break
-            history.append((budget.spent, float(np.log10((residuals / np.maximum(allowed, 1e-300)).max(initial=1)))))
-            budget.check_pace(history, wanted)
-            if budget.cheap_steps:  # no step gains much more than a digit
-                next_check = budget.spent + int(np.clip(history[-1][1], 1, 8))
+            budget.review(found, residuals, allowed, wanted, basis.count, block)
 
-        new = _orthonormal(outside[: room - basis.count], [locked, basis.rows], rng)
         if basis_size(wanted, block) <= basis.count < room - len(new):
             kept = wanted + max(wanted // 2, 3 * BLOCK)
             basis.restart(values[:kept], mixes[:kept])

@@ -214,13 +214,8 @@ def test_the_steps_of_a_fold(gpu, form, weighted):
     block = Block(form(X), weights=weights if weighted else None)
     centring, vectors = Centring(*rng.uniform(1, 30, (3, 150))), rng.standard_normal((150, 4))
     Z = (X - centring.origin - centring.offset) * centring.gain * np.sqrt(weights)[:, None]
+    assert_allclose(gpu.normal_product(block.pieces(64), centring, vectors), Z.T @ Z @ vectors, rtol=1e-10)
     centring = centring.moved(gpu.put)
-
-    def add_product(total, piece):
-        return total + gpu.normal_product(piece, centring, gpu.put(vectors))
-
-    (product,) = gpu.fold([block], lambda: 0, add_product, 64)
-    assert_allclose(product.get(), Z.T @ Z @ vectors, rtol=1e-10)
     assert_allclose(gpu.panel(block, centring, "float64").get(), Z, rtol=1e-15)
     assert_allclose(gpu.panel(block, centring, "float32").get(), Z.astype("f4"), rtol=2e-7, strict=True)
     sums = gpu.column_sums(block)

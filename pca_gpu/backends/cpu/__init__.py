@@ -1,10 +1,11 @@
 """The CPU back end: each block's rows are split evenly over a team of threads."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
+from math import ceil, sqrt
 
 import numpy as np
 from scipy.sparse import issparse
@@ -22,7 +23,7 @@ from pca_gpu.moments import Moments
 
 THREAD_BLOCK_BYTES = 64 << 20
 PIECE_CELLS = 1 << 24
-SHARE_CELLS = 1 << 18
+READ_OPERATIONS, SHARE_OPERATIONS = 40, 1e7  # as slow as reading a cell, and as handing a share to a thread
 SMALL_MATRIX, THREADED_MATRIX = 64, 400
 
 
@@ -36,11 +37,22 @@ class CpuBackend(Backend):
         self.description = f"cpu ({self.threads} thread{'s' * (self.threads > 1)})"
         self.block_bytes = min(THREAD_BLOCK_BYTES * self.threads, self.memory // 8)
         self.panel_bytes = min(8 << 20, self.block_bytes // self.threads)
+        self._team, self._users = Team(), 0
 
     @cached_property
     def rates(self) -> Rates:  # type: ignore[override]
         n = self.threads
-        return Rates(8e10 * n, 4e10 * n, 6e9 * n**0.5, min(1e10 * n, 8e10), sparse=1.8e9 * n, latency=1e-4)
+        return Rates(8e10 * n, 4e10 * n, 9e9 * n**0.5, min(1e10 * n, 8e10), sparse=1.8e9 * n, latency=1e-4)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._team.close()
 
     def light_algebra(self) -> AbstractContextManager[object]:
         return serial_blas(self.threads <= 8)  # with more, serial algebra would cost more than the spinning does
@@ -55,6 +67,7 @@ class CpuBackend(Backend):
         step: Callable[[State, Block], State],
         max_rows: int,
         state_bytes: int = 0,
+        cell_operations: float | None = None,
     ) -> list[State]:
         def run(lane: int, share: Block) -> State:
             state = states[lane] if lane < len(states) else start()
@@ -64,17 +77,20 @@ class CpuBackend(Backend):
 
         states: list[State] = []
         most_lanes = max(1, min(self.threads, self.memory // 2 // max(state_bytes, 1)))
-        with Team() as team:
+        with self.active(), ExitStack() as held:
             for block in blocks:
-                shares = _shares(replace(block, values=to_host(block.values)), most_lanes)
-                states[: len(shares)] = team.map(run, range(len(shares)), shares)
+                shares = _shares(replace(block, values=to_host(block.values)), most_lanes, cell_operations)
+                if len(shares) > 1 >= len(states):
+                    held.enter_context(serial_blas())  # between blocks too
+                states[: len(shares)] = self._team.map(run, range(len(shares)), shares)
         return states
 
     def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
         blocks, total = iter(blocks), None
         for block in blocks:
             n_features = block.values.shape[1]
-            if not small.is_small(block.values) or (total and total.n_rows * n_features > 8 * small.SMALL_CELLS):
+            plain = small.is_small(block.values) or (precision == "float64" and self._is_squat(block.values))
+            if not plain or (total and total.n_rows * n_features > 8 * small.SMALL_CELLS):
                 rest = self._compiled_moments(chain([block], blocks), n_features, precision)
             else:
                 rest = small.moments(replace(block, values=to_host(block.values)))
@@ -82,12 +98,18 @@ class CpuBackend(Backend):
         assert total is not None
         return total
 
+    def _is_squat(self, values: Matrix) -> bool:
+        """Whether there are so few rows that a matrix for each thread would cost more than a copy for BLAS."""
+        n_rows, n_features = values.shape
+        return not issparse(values) and n_rows <= 4 * n_features and 32 * n_rows * n_features <= self.block_bytes
+
     def _compiled_moments(self, blocks: Iterable[Block], n_features: int, precision: Precision) -> Moments:
         from pca_gpu.backends.cpu.tally import Tally, total_gram
 
         piece_rows = max(4096, PIECE_CELLS // n_features)
-        tallies = self.fold(blocks, lambda: Tally(precision, n_features), Tally.add, piece_rows, 8 * n_features**2)
-        gram = total_gram(tallies)
+        with self.active():
+            tallies = self.fold(blocks, lambda: Tally(precision, n_features), Tally.add, piece_rows, 8 * n_features**2)
+            gram = total_gram(tallies, self._team)
         with self.light_algebra():
             return assemble([part for tally in tallies for part in tally.parts], gram, precision)
 
@@ -109,19 +131,25 @@ class CpuBackend(Backend):
             panel *= np.sqrt(piece.weights)[:, None]
         return panel
 
-    def normal_product(self, piece: Block, centring: Centring, vectors: Array) -> Array:
-        if small.is_small(piece.values):
-            return super().normal_product(piece, centring, vectors)
-        from pca_gpu.backends.cpu import dense, sparse
+    def normal_product(self, blocks: Iterable[Block], centring: Centring, vectors: Array) -> Floats:
+        blocks = iter(blocks)
+        ahead = list(islice(blocks, 1))
+        blocks = chain(ahead, blocks)
+        if all(small.is_small(block.values) for block in ahead):
+            return super().normal_product(blocks, centring, vectors)
+        from pca_gpu.backends.cpu.products import NormalProduct
 
-        return (sparse if issparse(piece.values) else dense).normal_product(piece, centring, vectors)
+        product, count = NormalProduct(centring, vectors), vectors.shape[1]
+        piece_rows = max(1, self.panel_bytes // (8 * count))  # of scores
+        lanes = self.fold(blocks, product.start, product.add, piece_rows, 32 * vectors.size, 4 * count)
+        return product.total(lanes)
 
     def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
         if small.is_small(piece.values) or issparse(piece.values):
             return super().transposed_product(piece, centring, matrix)
-        from pca_gpu.backends.cpu import dense
+        from pca_gpu.backends.cpu.products import transposed_product
 
-        return dense.transposed_product(piece, centring, matrix)
+        return transposed_product(piece, centring, matrix)
 
     def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
         values = to_host(values)
@@ -141,7 +169,7 @@ class CpuBackend(Backend):
                 return project(piece.values, affine.shift, strips, affine.bias, out[piece.rows]) and finite
 
         piece_rows = max(4096, PIECE_CELLS // 4 // (out.shape[1] if issparse(values) else values.shape[1]))
-        return all(self.fold([Block(values)], lambda: True, step, piece_rows))
+        return all(self.fold([Block(values)], lambda: True, step, piece_rows, 0, 2 * out.shape[1]))
 
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         values = to_host(values)
@@ -162,11 +190,17 @@ class CpuBackend(Backend):
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
         with serial_blas(SMALL_MATRIX <= len(matrix) < THREADED_MATRIX):
-            pairs = few_eigenvectors(matrix, n_wanted) if n_wanted and len(matrix) >= SMALL_MATRIX else None
-            return pairs or super().leading_eigh(matrix, None)
+            if n_wanted and len(matrix) >= SMALL_MATRIX:
+                return few_eigenvectors(matrix, n_wanted)
+            return super().leading_eigh(matrix, None)
 
 
-def _shares(block: Block, most: int) -> list[Block]:
-    """The block in equal parts, none of them small: a thread would take longer to start than to finish."""
-    count = 1 if small.is_small(block.values) else min(most, len(block) * block.values.shape[1] // SHARE_CELLS)
-    return list(block.pieces(-(-len(block) // count)))
+def _shares(block: Block, most: int, cell_operations: float | None) -> list[Block]:
+    """The block in equal parts. Each costs some time under the GIL, so their best number goes as the root of the work.
+
+    Unless `cell_operations` says otherwise, the work is taken to be a Gram matrix.
+    """
+    n_rows, n_features = block.values.shape
+    operations = n_rows * n_features * (READ_OPERATIONS + (cell_operations or n_features))
+    count = 1 if small.is_small(block.values) else min(most, ceil(sqrt(operations / SHARE_OPERATIONS)))
+    return list(block.pieces(-(-n_rows // count)))

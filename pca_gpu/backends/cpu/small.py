@@ -41,12 +41,14 @@ def moments(block: Block) -> Moments:
     offset = (np.ones(len(rows)) if weights is None else weights) @ rows / count
     if not np.isfinite(offset).all():
         raise NotFiniteError
-    if weights is not None:
+    centres_rows = weights is not None or len(rows) < 4 * len(origin)  # or else their scatter, which is smaller
+    if centres_rows:
         rows -= offset
+    if weights is not None:
         rows *= np.sqrt(weights)[:, None]
     scatter = rows.T @ rows
     noise = FLOAT64_NOISE * scatter.diagonal()
-    if weights is None:
+    if not centres_rows:
         scatter -= offset[:, None] * offset * count
     return Moments(len(rows), count, origin, offset, scatter, noise)
 

@@ -32,15 +32,14 @@ def _split_shift(rows: Matrix, shift: Floats) -> tuple[Matrix, Floats]:
 
 
 def normal_product(piece: Block, centring: Centring, vectors: Floats) -> Floats:
+    """With the rows centred, but not scaled."""
     rows, origin = _split_shift(piece.values, centring.origin)
     mean = origin + centring.offset
-    vectors = vectors * centring.gain[:, None]
     scores = kernels.product(rows, vectors) - mean @ vectors
     if piece.weights is not None:
         scores *= piece.weights[:, None]
     product = kernels.transposed_product(rows, scores)
     product -= mean[:, None] * scores.sum(axis=0)
-    product *= centring.gain[:, None]
     return product
 
 

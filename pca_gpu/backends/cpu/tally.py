@@ -24,6 +24,8 @@ BAND_ROWS = 128
 def shifted_sums(piece: Block, precision: str, gram: Floats | None) -> ShiftedSums:
     """The piece's sums. Its products about the same shift are added to the lower triangle of `gram`, if given."""
     values, shift = piece.values, choose_shift(piece, precision)
+    if values.dtype.itemsize == 1:
+        shift = np.rint(shift)
     if issparse(values) and (gram is None or values.nnz < DENSE_FROM[precision] * len(piece) * len(shift)):
         sums, squares = sparse.add_gram(shifted(values, shift), piece.weights, gram)
     else:
@@ -46,14 +48,14 @@ class Tally:
     @np.errstate(all="ignore")
     def add(self, piece: Block) -> "Tally":
         # Narrow data has so many panels that adding each to the grand total would pile up rounding errors.
-        gram = new_gram(self.n_features) if self.n_features <= NARROW else self.gram
+        gram = new_gram(self.n_features) if self.parts and self.n_features <= NARROW else self.gram
         self.parts.append(shifted_sums(piece, self.precision, gram))
         if gram is not self.gram:
             self.gram += gram
         return self
 
 
-def total_gram(tallies: Sequence[Tally]) -> Floats:
+def total_gram(tallies: Sequence[Tally], team: Team) -> Floats:
     """The symmetric sum of the tallies' Gram matrices."""
     grams, n_features = [tally.gram for tally in tallies], tallies[0].n_features
     total = np.empty((n_features, n_features))
@@ -71,6 +73,5 @@ def total_gram(tallies: Sequence[Tally]) -> Floats:
 
     tops = range(0, n_features, BAND_ROWS)
     n_threads = max(1, min(len(grams), len(tops) // 2))
-    with Team() as team:
-        team.map(fill, [tops[thread::n_threads] for thread in range(n_threads)])
+    team.map(fill, [tops[thread::n_threads] for thread in range(n_threads)])
     return total

@@ -3,10 +3,11 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -15,15 +16,15 @@ Result = TypeVar("Result")
 
 
 @cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+def _blas() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 class _BlasHold:
     """Lowers BLAS to one thread, and remembers for other fits how many it had.
 
-    The setting is the process's in some libraries and each thread's in others, and threadpoolctl lets only the thread
-    that changed it change it back. So whichever thread finds it raised lowers it, and restores it on leaving.
+    The setting is the process's in some libraries and each thread's in others. So whichever thread finds it raised
+    lowers it, and restores it on leaving.
     """
 
     def __init__(self) -> None:
@@ -37,23 +38,24 @@ class _BlasHold:
 
     def _setting(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return int(min([cores, *(library.num_threads for library in _blas().lib_controllers)]))
+        return int(min([cores, *(library.num_threads for library in _blas())]))
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        limits = ExitStack()
         with self.lock:
+            raised = [(library, count) for library in _blas() if (count := library.num_threads) > 1]
             if not self.holders:
                 self.threads_before = self._setting()
-            if any(library.num_threads > 1 for library in _blas().lib_controllers):
-                limits.enter_context(_blas().limit(limits=1))
+            for library, _ in raised:
+                library.set_num_threads(1)
             self.holders += 1
         try:
             yield
         finally:
             with self.lock:
                 self.holders -= 1
-                limits.close()
+                for library, count in raised:
+                    library.set_num_threads(count)
 
 
 _HOLD = _BlasHold()
@@ -80,18 +82,47 @@ def serial_blas(wanted: bool = True) -> AbstractContextManager[None]:
     return _HOLD.held() if wanted else nullcontext()
 
 
-class Team(ExitStack):
-    """Threads that start when first needed, and are all gone when the ``with`` block ends."""
+class Team:
+    """Threads that start when first needed, and last until `close`. Each takes the same place in every `map`."""
 
-    _pool: ThreadPoolExecutor | None = None
+    def __init__(self) -> None:
+        self._workers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
 
     def map(self, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         """Call `function` on each set of arguments, each call in a thread of its own."""
-        calls = list(zip(*arguments, strict=False))
+        calls = [partial(function, *call) for call in zip(*arguments, strict=False)]
         if len(calls) <= 1:
-            return [function(*call) for call in calls]
-        if self._pool is None:
-            self.enter_context(_HOLD.held())
-            self._pool = self.enter_context(ThreadPoolExecutor(thread_count(), thread_name_prefix="pca_gpu"))
-        others = [self._pool.submit(on_one_thread, function, *call) for call in calls[1:]]
-        return [function(*calls[0]), *(future.result() for future in others)]
+            return [call() for call in calls]
+        futures: list[Future[Result]] = []
+        with _HOLD.held():
+            try:
+                for place, call in enumerate(calls[1:]):
+                    self._inbox(place).put((call, future := Future[Result]()))
+                    futures.append(future)
+                return [calls[0](), *(future.result() for future in futures)]
+            except BaseException:
+                wait(futures)  # the others may be using buffers that the caller is about to free
+                raise
+
+    def _inbox(self, place: int) -> SimpleQueue[Any]:
+        if place == len(self._workers):
+            inbox: SimpleQueue[Any] = SimpleQueue()
+            thread = threading.Thread(target=on_one_thread, args=(_serve, inbox), name=f"pca_gpu_{place}", daemon=True)
+            thread.start()
+            self._workers.append((thread, inbox))
+        return self._workers[place][1]
+
+    def close(self) -> None:
+        for _, inbox in self._workers:
+            inbox.put(None)
+        while self._workers:
+            self._workers.pop()[0].join()
+
+
+def _serve(inbox: SimpleQueue[Any]) -> None:
+    for call, future in iter(inbox.get, None):
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+        del call, future

@@ -1,0 +1,62 @@
+"""Products of thin matrices with rows that are centred as they are read."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import issparse
+
+from pca_gpu.arrays import Array, Floats
+from pca_gpu.backends.base import Centring
+from pca_gpu.backends.cpu import sparse
+from pca_gpu.blocks import Block
+from pca_gpu.kernels.cross import Normal, add_cross, new_total
+
+
+def _split_mean(centring: Centring, dtype: np.dtype) -> tuple[Floats, Floats]:
+    """A shift that `dtype` holds exactly, and what it leaves of the mean."""
+    shift = centring.origin.astype(dtype).astype(np.float64)
+    return shift, (centring.origin - shift) + centring.offset
+
+
+def _centred(total: Floats, rest: Floats, gain: Floats) -> Floats:
+    product = total[:, : len(rest)]
+    product -= total[:, -1:] * rest
+    product *= gain
+    return product.T
+
+
+def transposed_product(piece: Block, centring: Centring, matrix: Array) -> Floats:
+    shift, rest = _split_mean(centring, matrix.dtype)
+    if piece.weights is not None:
+        matrix = (matrix * np.sqrt(piece.weights)[:, None]).astype(matrix.dtype)
+    total = new_total(matrix.shape[1], len(shift))
+    add_cross(piece.values, shift, matrix, total)
+    return _centred(total[: matrix.shape[1]], rest, centring.gain)
+
+
+class NormalProduct:
+    """One pass of `Backend.normal_product`. All but the kernel's own work is done once, not by each thread."""
+
+    def __init__(self, centring: Centring, vectors: Array) -> None:
+        self.centring, self.dtype, (self.n_features, self.count) = centring, vectors.dtype, vectors.shape
+        self.shift, self.rest = _split_mean(centring, vectors.dtype)
+        self.matrix = vectors * centring.gain[:, None]
+
+    @cached_property
+    def _dense(self) -> Normal:
+        return Normal(self.shift, self.matrix.astype(self.dtype, copy=False), -self.rest @ self.matrix)
+
+    def start(self) -> Floats:
+        return new_total(self.count, self.n_features)
+
+    def add(self, total: Floats, piece: Block) -> Floats:
+        if issparse(piece.values):
+            total[: self.count, : self.n_features] += sparse.normal_product(piece, self.centring, self.matrix).T
+        else:
+            self._dense.add(piece.values, piece.weights, total)
+        return total
+
+    def total(self, lanes: list[Floats]) -> Floats:
+        for lane in lanes[1:]:
+            lanes[0] += lane
+        return _centred(lanes[0][: self.count], self.rest, self.centring.gain)

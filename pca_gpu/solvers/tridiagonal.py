@@ -1,0 +1,88 @@
+"""A few eigenpairs of a host matrix that stays in cache, by Lanczos on one vector at a time.
+
+That takes far fewer products than a block does, but finds only one copy of a repeated eigenvalue, so a second run looks
+for others. All of it is on SciPy's BLAS, whose threads would fight with NumPy's.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.linalg import blas, eigh_tridiagonal
+
+from pca_gpu.arrays import Floats
+from pca_gpu.solvers.budget import BLOCK, NotConvergedError
+from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs
+
+STEEP = 1e-6  # beyond this ratio, rounding hides the rest of the spectrum
+MISS_CHANCE = 1e-7  # that the second run overlooks a copy
+
+
+def seconds(size: int, n_wanted: int) -> float:
+    """On a spectrum that falls off fairly well."""
+    steps = 50 + 4 * n_wanted
+    return steps * _step_seconds(size, steps)
+
+
+def _step_seconds(size: int, n_steps: float) -> float:
+    return 1.5e-5 + 7e-11 * size * (size + 3 * n_steps)
+
+
+def leading_eigenpairs(
+    matrix: Floats, count: int, tolerance: float, rng: np.random.Generator, most_seconds: float
+) -> Eigenpairs:
+    size, matrix = len(matrix), np.asfortranarray(matrix.T)
+    basis = np.empty((size, int(min(size / 2, most_seconds / _step_seconds(size, size / 4)))), order="F")
+    entries, next_check = [], 2 * count + BLOCK
+    for entry in _steps(matrix, basis, 0, rng):
+        entries.append(entry)
+        if len(entries) >= next_check:
+            diagonal, beside = np.transpose(entries)
+            values, mixes = (part[..., ::-1] for part in eigh_tridiagonal(diagonal, beside[:-1]))
+            if values[count] <= STEEP * values[0]:
+                raise NotConvergedError("The spectrum is too steep")
+            residuals = beside[-1] * np.abs(mixes[-1, :count]) + EIGH_ERROR * values[0]
+            if (excess := (residuals / (tolerance * values[:count])).max()) <= 1:
+                break
+            next_check = len(entries) + 3 + int(len(entries) / 20 * np.log10(excess))
+
+    basis[:, :count] = blas.dgemm(1, basis[:, : len(entries)], mixes[:, :count])
+    if count > 1:  # more copies of the last value would change nothing
+        ceiling = max(values[count - 2] * (1 - tolerance), values[count - 1] * (1 + tolerance))
+        _check_all_under(ceiling, _steps(matrix, basis, count, rng), size)
+    known, norm = values[: count + BLOCK], blas.dnrm2(matrix.ravel("F"))
+    rest_norm = norm * np.sqrt(max(1 - ((known / norm) ** 2).sum(), 0))
+    return Eigenpairs(known[:count], basis[:, :count].T, residuals, np.maximum(known[count:], 0), rest_norm)
+
+
+def _steps(matrix: Floats, basis: Floats, n_locked: int, rng: np.random.Generator) -> Iterator[tuple[float, float]]:
+    """Fill the columns of `basis` after the locked ones, and yield the entries of the tridiagonal matrix."""
+
+    def without(vector: Floats, columns: Floats) -> Floats:
+        return blas.dgemv(-1, columns, blas.dgemv(1, columns, vector, trans=1), 1, vector)
+
+    image = rng.standard_normal(len(matrix))
+    image = without(image, basis[:, :n_locked]) if n_locked else image
+    beside = blas.dnrm2(image)
+    for step in range(n_locked, basis.shape[1]):
+        basis[:, step] = vector = image / beside
+        image = blas.dsymv(1, matrix, vector)
+        diagonal = blas.ddot(image, vector)
+        image = without(without(image, basis[:, max(0, step - 1) : step + 1]), basis[:, : step + 1])
+        beside = blas.dnrm2(image)
+        if not beside > STEEP * abs(diagonal):
+            break
+        yield diagonal, beside
+    raise NotConvergedError("One vector did not separate the components")
+
+
+def _check_all_under(ceiling: float, steps: Iterator[tuple[float, float]], size: int) -> None:
+    """The Lanczos polynomial changes sign at `ceiling` once an eigenvalue above it shows. Until then, the start's part
+    along any such eigenvector is at most the reciprocal of that polynomial, and a random start has about 1/sqrt(size).
+    """
+    polynomial, earlier_term = 1.0, 0.0
+    for diagonal, beside in steps:
+        polynomial, earlier_term = ((ceiling - diagonal) * polynomial - earlier_term) / beside, beside * polynomial
+        if polynomial <= 0:
+            raise NotConvergedError("An eigenvalue is repeated")
+        if polynomial > size**0.5 / MISS_CHANCE:
+            return
