@@ -27,11 +27,8 @@ def add_gram(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Add to the lower triangle of `gram`, if given, and return the weighted column sums and sums of squares."""
     n_features = values.shape[1]
-    if (
-        gram is not None
-        and weights is None
-        and n_features <= min(NARROW, NARROW_FILL * whole(n_features, lanes(precision)))
-    ):
+    narrow = n_features <= min(NARROW, NARROW_FILL * whole(n_features, lanes(precision)))
+    if narrow and gram is not None and weights is None:
         return add_narrow_gram(values, shift, precision, gram)
     rows = SUMS_PANEL_ROWS if gram is None else PANEL_ROWS if n_features < WIDE else WIDE_PANEL_ROWS
     # Bytes less a whole shift multiply exactly as int16, two rows at a time.

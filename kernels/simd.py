@@ -77,13 +77,12 @@ class Vectors:
         """A vector of each one's sum, for a power of two of them. Folding them together saves most of the shuffles."""
         sums = vectors
         while len(sums) > 1:
-            sums = [
-                self.builder.fadd(*self._evens_and_odds(sums[i], sums[i + 1], self.lanes))
-                for i in range(0, len(sums), 2)
-            ]
-        while sums[0].type.count > len(vectors):
-            sums = [self.builder.fadd(*self._evens_and_odds(sums[0], sums[0], sums[0].type.count // 2))]
-        return sums[0]
+            pairs = zip(sums[::2], sums[1::2], strict=True)
+            sums = [self.builder.fadd(*self._evens_and_odds(left, right, self.lanes)) for left, right in pairs]
+        total = sums[0]
+        while total.type.count > len(vectors):
+            total = self.builder.fadd(*self._evens_and_odds(total, total, total.type.count // 2))
+        return total
 
     def difference(self, stored: Any, dtype: Any, shift: Any) -> Any:
         """``stored - shift``, for a vector of any real `dtype` and a float64 shift that our dtype holds exactly."""

@@ -81,8 +81,9 @@ def qr(bench, n_columns):
 def eigh_or_lanczos(bench, n_columns):
     data = bench.dataset(n_columns, n_rows=2 * n_columns)
     call = partial(variances, data.on("device"), n_components=10, svd_solver="covariance_eigh")
-    choices = {"eigh": lambda _: np.inf, "Lanczos": lambda _: 0}
-    entrants = with_settings(call, symmetric, "fewest_steps", choices)
+    costs = {"eigh": (0, 1, 1), "Lanczos on the host": (99, 0, 1), "block Lanczos": (99, 1, 0.1)}
+    choices = {name: lambda *_, cost=cost: cost for name, cost in costs.items()}
+    entrants = with_settings(call, symmetric, "_seconds", choices)
     return bench.compare(f"eigensolver: fit {data}", entrants, data.variance_error())
 
 
