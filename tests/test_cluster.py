@@ -32,7 +32,8 @@ def cluster():
 
 
 @pytest.fixture
-def client(cluster):
+def client(cluster, monkeypatch):
+    monkeypatch.setattr("pca_gpu.sources.dask_collections.JOINED_BYTES", 0)  # so that each chunk is a task
     with distributed.Client(cluster) as client:
         yield client
 

@@ -21,6 +21,11 @@ X = planted(500, 12, offset=1e4)
 UNEVEN = (0, 1, 170, 0, 29, 300, 0)
 
 
+@pytest.fixture(autouse=True)
+def one_task_for_each_chunk(monkeypatch):
+    monkeypatch.setattr(dask_collections, "JOINED_BYTES", 0)
+
+
 def uneven(values):
     return da.from_array(values, chunks=(UNEVEN, -1))
 
@@ -109,6 +114,21 @@ def test_every_solver_and_rung(device, values, params, solver, precision):
 def test_any_chunks_give_one_model(cuts, width):
     heights = tuple(np.diff([0, *sorted(cuts), 500]).tolist())
     assert_same_model(PCA(4).fit(da.from_array(X, chunks=(heights, width))), PCA(4).fit(X))
+
+
+def test_short_chunks_are_joined_for_a_fit_but_scores_keep_them(monkeypatch):
+    def moments(self, blocks, precision, real=CpuBackend.moments):
+        blocks = list(blocks)
+        heights.extend(map(len, blocks))
+        return real(self, blocks, precision)
+
+    monkeypatch.setattr(dask_collections, "JOINED_BYTES", X[:200].nbytes)
+    monkeypatch.setattr(CpuBackend, "moments", moments)
+    heights, data, weights = [], da.from_array(X, chunks=(7, -1)), np.arange(500) % 3 + 1
+    pca = PCA(4).fit(data, sample_weight=weights)
+    assert sorted(heights) == [100, 200, 200]
+    assert_exact(pca, X.repeat(weights, axis=0))
+    assert pca.transform(data).chunks[0] == data.chunks[0]
 
 
 def test_the_bits_do_not_depend_on_the_scheduler():

@@ -15,13 +15,14 @@ from pca_gpu.arrays import Array, namespace
 from pca_gpu.blocks import Block
 from pca_gpu.sources import as_source
 from pca_gpu.sources.array import check_matrix
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Result, Source
 from pca_gpu.sources.partitions import Partition, Partitioned, Partitions
 from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.read_options import listing
 
 LARGEST_PARTITION_BYTES = 512 << 20  # that joining the chunks of a row may make
 GATHERED_BYTES = 1 << 30
+JOINED_BYTES = 8 << 20
 FETCHED_BYTES = 128 << 20
 ROUND_TRIP_SECONDS = 0.05
 
@@ -49,9 +50,7 @@ def _array_source(array: da.Array) -> Source:
         largest = max(array.chunks[0]) * array.shape[1] * array.itemsize
         split = largest > LARGEST_PARTITION_BYTES and not math.isnan(array.shape[0]) and hasattr(array._meta, "strides")
         array = array.rechunk({0: "auto", 1: -1} if split else {1: -1}, method="tasks")
-    lengths = [None if math.isnan(length) else int(length) for length in array.chunks[0]]
-    empty = da.utils.meta_from_array(array)
-    source = DaskSource(np.empty((0, array.shape[1]), array.dtype), list(array.to_delayed()[:, 0]), lengths, empty)
+    source = DaskArray(array)
     # A few wide rows are less to send than their d x d moments, and the solver for wide data needs them together.
     source.partitioned = not (array.shape[0] < array.shape[1] and array.nbytes <= GATHERED_BYTES)
     return source
@@ -89,10 +88,9 @@ class DaskSource(Partitioned):
         return _in_one_run(self._fetched(self.partitions.map(task), n_columns))
 
     def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
-        meta = namespace(self._chunk).empty((0, 0), dtype)
-        shapes = [(math.nan if length is None else length, n_columns) for length in self.partitions.lengths]
-        results = zip(self.partitions.map(task), shapes, strict=True)
-        return da.concatenate([da.from_delayed(result, shape, meta=meta) for result, shape in results])
+        first, meta = self.partitions.map(task)[0], namespace(self._chunk).empty((0, 0), dtype)
+        heights = tuple(math.nan if length is None else length for length in self.partitions.lengths)
+        return da.Array(first.dask, first.key[0], (heights, (n_columns,)), meta=meta)
 
     def _fetched(self, results: Sequence[Any], n_columns: int) -> Iterator[Any]:
         """Each partition's result, computed as many at a time as take the room of one partition or of a block."""
@@ -107,6 +105,23 @@ class DaskSource(Partitioned):
         all_parts = self.partitions
         longest = all_parts.parts[int(np.argmax([length or 0 for length in all_parts.lengths]))]
         return all_parts.compute(replace(all_parts, parts=[longest]).map(question))[0]
+
+
+class DaskArray(DaskSource):
+    """An array with one column of chunks."""
+
+    def __init__(self, array: da.Array) -> None:
+        lengths = [None if math.isnan(length) else int(length) for length in array.chunks[0]]
+        header, parts = np.empty((0, array.shape[1]), array.dtype), list(array.to_delayed()[:, 0])
+        super().__init__(header, parts, lengths, da.utils.meta_from_array(array))
+        self._array = array
+
+    def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
+        """Short chunks are joined first: each task has a fixed cost, and sends d x d moments."""
+        height = JOINED_BYTES // (self.n_features * self.dtype.itemsize)
+        joins = self.n_rows and type(self._chunk) is np.ndarray and self._longest < min(height // 4, self.n_rows)
+        source = DaskArray(self._array.rechunk({0: height}, method="tasks")) if joins else self
+        return DaskSource.reduce(source, task, merge)
 
 
 def _in_one_run(partitions: Iterable[Iterable[Block]]) -> Iterator[Block]:

@@ -8,6 +8,9 @@ from functools import reduce
 from typing import Any
 
 import dask
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
 
 from pca_gpu.sources.base import Result, Source
 from pca_gpu.sources.wrapped import Wrapped
@@ -29,19 +32,21 @@ class Partition(Wrapped):
 
 @dataclass(frozen=True)
 class Partitions:
-    parts: Sequence[Any]  # each a `Delayed`
+    parts: Sequence[Delayed]
     open_part: Callable[[Any, int, int | None], Source]  # from its value, its number and its first row, if known
     lengths: Sequence[int | None]
     scheduler: Any = None  # by default Dask's current one
 
-    def map(self, task: Callable[[Source], Any]) -> list[Any]:
-        """A `Delayed` result for each partition."""
+    def map(self, task: Callable[[Source], Any]) -> list[Delayed]:
+        """A result for each partition. All share one graph, since `dask.delayed` takes longer than a short task."""
         work = constant((task, self.open_part))
         starts: list[int | None] = [0]
         for length in self.lengths:
             starts.append(None if starts[-1] is None or length is None else starts[-1] + length)
-        run = dask.delayed(run_on_partition, pure=False)
-        return [run(work, part, *place) for part, place in zip(self.parts, enumerate(starts), strict=False)]
+        calls = [
+            (TaskRef(work.key), TaskRef(part.key), number, starts[number]) for number, part in enumerate(self.parts)
+        ]
+        return _layer(run_on_partition, calls, [work, *self.parts])
 
     @property
     def n_rows(self) -> int | None:
@@ -57,9 +62,11 @@ class Partitioned(Source):
 
     def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
         """The tree depends only on the number of partitions, so the bits do not depend on which finishes first."""
-        results, combine = self.partitions.map(task), dask.delayed(merge_results, pure=False)
+        results = self.partitions.map(task)
         while len(results) > 1:
-            results = [combine(merge, *results[first : first + FAN_IN]) for first in range(0, len(results), FAN_IN)]
+            keys = [TaskRef(result.key) for result in results]
+            calls = [(merge, *keys[first : first + FAN_IN]) for first in range(0, len(keys), FAN_IN)]
+            results = _layer(merge_results, calls, results[:1])
         return self.partitions.compute(results)[0]
 
     def counted(self) -> Source:
@@ -71,9 +78,20 @@ class Partitioned(Source):
         return source
 
 
-def constant(value: object) -> Any:
+def constant(value: object) -> Delayed:
     """`value` as one node of a graph: sent once, and neither searched nor hashed."""
     return dask.delayed(value, name=f"pca_gpu-{uuid.uuid4().hex}", traverse=False)
+
+
+def _layer(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], inputs: Sequence[Delayed]) -> list[Delayed]:
+    """A task for each call. Their keys are those of a 2-D array with one column of chunks."""
+    name = f"{function.__name__}-{uuid.uuid4().hex}"
+    tasks: dict[Any, Task] = {
+        (name, number, 0): Task((name, number, 0), function, *call) for number, call in enumerate(calls)
+    }
+    distinct: dict[object, Any] = {item.__dask_layers__(): item for item in inputs}
+    graph = HighLevelGraph.from_collections(name, tasks, list(distinct.values()))
+    return [Delayed(key, graph, layer=name) for key in tasks]
 
 
 def run_on_partition(work: tuple[Callable[..., Any], ...], value: Any, number: int, first_row: int | None) -> Any:
