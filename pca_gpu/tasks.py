@@ -1,12 +1,15 @@
 """Jobs that run on each partition of an input, where it lives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from pca_gpu.backends.cpu.threads import on_one_thread
+from pca_gpu.blocks import Block
 from pca_gpu.options import Options
 from pca_gpu.sources.base import Result, Source
+
+BlockJob = Callable[[Options, Source], Iterator[Block]]
 
 
 def task_for(source: Source, job: Callable[[Options, Source], Result], options: Options) -> Callable[[Source], Result]:
@@ -14,3 +17,14 @@ def task_for(source: Source, job: Callable[[Options, Source], Result], options: 
     if source.partitioned:
         return partial(on_one_thread, job, replace(options, progress=False))
     return partial(job, options)
+
+
+def blocks_from(source: Source, job: BlockJob, options: Options, n_columns: int) -> Iterator[Block]:
+    """The blocks of `n_columns` that `job` makes. From a Dask collection only these come here, not its rows."""
+    if source.partitioned and hasattr(source, "map_blocks"):
+        return source.map_blocks(task_for(source, partial(_listed, job), options), n_columns)
+    return job(options, source)
+
+
+def _listed(job: BlockJob, options: Options, source: Source) -> list[Block]:
+    return list(job(options, source))

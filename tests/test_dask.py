@@ -174,6 +174,18 @@ def test_planning_reads_one_chunk_a_fit_each_once_and_transform_none():
     assert computed == [0]
 
 
+@pytest.mark.parametrize("kind", [uneven, framed])
+def test_diagnostics_are_worked_out_where_the_rows_are(monkeypatch, tmp_path, kind):
+    pl = pytest.importorskip("polars")
+    data = kind(X)
+    pca, local = PCA(4).fit(data), PCA(4).fit(X)
+    monkeypatch.setattr(dask_collections.DaskSource, "blocks", lambda *_: pytest.fail("The client read the rows"))
+    written = pl.read_parquet(pca.transform_to(data, tmp_path / "scores.parquet", diagnostics=True)[0])
+    assert_allclose(written[:, :4], local.transform(X), atol=1e-8)
+    assert_allclose(written["spe"], local.diagnose(X)["spe"], rtol=1e-6)
+    assert_array_equal(pca.diagnose(data)["spe"], written["spe"])
+
+
 def test_each_task_keeps_to_one_thread(monkeypatch):
     def blas_threads():
         return {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"}

@@ -15,7 +15,7 @@ from pca_gpu.diagnostics.monitor import COLUMNS, Monitor
 from pca_gpu.options import Options
 from pca_gpu.scoring import Scores, backend_to_map, input_blocks, write_block
 from pca_gpu.sources.base import Source
-from pca_gpu.tasks import task_for
+from pca_gpu.tasks import blocks_from, task_for
 
 if TYPE_CHECKING:
     import polars as pl
@@ -31,7 +31,7 @@ def monitor_for(pca: "FittedState", dtype: np.dtype, alpha: float) -> Monitor:
 
 def diagnose(pca: "FittedState", source: Source, alpha: float) -> "pl.DataFrame":
     monitor = monitor_for(pca, source.dtype, alpha)
-    return _to_frame(pca, monitor, distances(pca, source, monitor))
+    return _to_frame(monitor, pca._options(), distances(pca, source, monitor))
 
 
 def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
@@ -53,10 +53,10 @@ def _measure(monitor: Monitor, options: Options, source: Source) -> list[Floats]
 
 
 def measured_blocks(
-    pca: "FittedState", source: Source, monitor: Monitor, max_rows: float = np.inf
+    monitor: Monitor, whiten: bool, options: Options, source: Source, max_rows: float = np.inf
 ) -> Iterator[tuple[Block, Floats, Floats]]:
     """In one read: each block of input, its scores as `transform` gives them, and what `monitor` measures."""
-    options, scoring, dtype = pca._options(), Scores(monitor.model, pca.whiten), float_dtype(source.dtype)
+    scoring, dtype = Scores(monitor.model, whiten), float_dtype(source.dtype)
     backend = backend_to_map(source, scoring, options)
     result_bytes = dtype.itemsize * scoring.n_columns + 8 * monitor.n_columns
     max_rows = min(max_rows, block_rows(source, backend), max(1, backend.block_bytes // 2 // result_bytes))
@@ -71,23 +71,24 @@ def measured_blocks(
 def diagnosed_blocks(pca: "FittedState", source: Source, alpha: float = 0.01) -> Iterator[Block]:
     """Blocks of scores, whose `carried` frames have gained the columns of `PCA.diagnose`."""
     source = pca._rows(source)
-    monitor = monitor_for(pca, source.dtype, alpha)
+    job = partial(_diagnosed, monitor_for(pca, source.dtype, alpha), pca.whiten)
+    return blocks_from(source, job, pca._options(), pca.n_components_ + len(COLUMNS))
 
-    def joined(block: Block, scores: Floats, found: Floats) -> Block:
-        frame = _to_frame(pca, monitor, found)
+
+def _diagnosed(monitor: Monitor, whiten: bool, options: Options, source: Source) -> Iterator[Block]:
+    for block, scores, found in measured_blocks(monitor, whiten, options, source):
+        frame = _to_frame(monitor, options, found)
         if block.carried is not None and block.carried.width:
             if taken := [name for name in COLUMNS if name in block.carried.columns]:
                 raise ValueError(f"The input has a column {taken[0]!r}, as the diagnostics do. Rename or remove it.")
             frame = block.carried.hstack(frame)
-        return replace(block, values=scores, carried=frame)
-
-    return (joined(*parts) for parts in measured_blocks(pca, source, monitor))
+        yield replace(block, values=scores, carried=frame)
 
 
-def _to_frame(pca: "FittedState", monitor: Monitor, found: Floats) -> "pl.DataFrame":
+def _to_frame(monitor: Monitor, options: Options, found: Floats) -> "pl.DataFrame":
     import polars as pl
 
     frame = pl.DataFrame([pl.Series(name, column) for name, column in monitor.judge(found).items()])
-    if pca._options().missing == "drop":
+    if options.missing == "drop":
         frame = frame.with_columns(pl.when(pl.col("t2").is_not_nan()).then(pl.col(name)) for name in COLUMNS[2:])
     return frame

@@ -63,10 +63,14 @@ class Survey:
         self.extremes: Columns = {}
         self._parts: list[Columns] = []
         self._rng, self._rate = np.random.default_rng(0), 1.0
+        if (
+            source.n_rows and pca.missing != "drop"
+        ):  # nearly the last rate, so that few rows are kept only to be dropped
+            self._rate = min(1.0, 1.05 * SAMPLE_ROWS / source.n_rows)
 
         source = source.carrying() if ids or isinstance(color, str) else source
         max_rows = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(8, source.row_bytes)))
-        for block, scores, found in measured_blocks(pca, source, self.monitor, max_rows):
+        for block, scores, found in measured_blocks(self.monitor, pca.whiten, pca._options(), source, max_rows):
             self._add(block, scores, self.monitor.judge(found))
         self._check_label_count(isinstance(self._color, pl.Series) and len(self._color) != self.n_rows)
         if self.n_rows == self.n_incomplete:
@@ -81,7 +85,7 @@ class Survey:
         self.n_spe_alarms += int(np.count_nonzero(measures["spe_alarm"] & complete))
 
         weights = self.pca.explained_variance_ if self.pca.whiten else np.ones(scores.shape[1])
-        squares = np.einsum("ij,ij,j->i", scores, scores, weights) + measures["spe"]
+        squares = np.square(scores, dtype=np.float64) @ weights + measures["spe"]
         self.variation += float(squares.sum(where=complete))
         self.farthest = np.append(self.farthest, squares[complete])
         self.farthest = self.farthest[_largest(self.farthest, N_FARTHEST)]
@@ -141,7 +145,7 @@ class Survey:
         self._parts = []
         if len(sample["row"]) > SAMPLE_ROWS:
             self._rate = np.partition(sample["ticket"], SAMPLE_ROWS)[SAMPLE_ROWS]
-        return _rows_of(sample, sample["ticket"] < self._rate)
+        return _rows_of(sample, np.flatnonzero(sample["ticket"] < self._rate))
 
 
 def _largest(values: Floats, count: int) -> np.ndarray:
