@@ -15,6 +15,8 @@ pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
 pq = pytest.importorskip("pyarrow.parquet")
 
+from pca_gpu.sinks import parquet  # noqa: E402
+
 X = np.random.default_rng(0).standard_normal((300, 4)) * [4, 3, 2, 1] + 10
 NAMES = ["a", "b", "c, d", "e"]
 IDS = [f"{row:03}" for row in range(len(X))]
@@ -45,7 +47,22 @@ def test_a_table_goes_to_scores_and_back(suffix, memory_limit):
     pca.inverse_transform_to(f"scores{suffix}", f"rows{suffix}")
     rows = read_back(f"rows{suffix}")
     assert list(rows) == ["id", *NAMES] and list(rows["id"]) == IDS
+    assert suffix != ".csv.gz" or len(pl.read_csv("rows.csv.gz")) == len(IDS)  # of several gzip members
     np.testing.assert_allclose(rows[NAMES], X, rtol=1e-12)
+
+
+@pytest.mark.parametrize("n_rows", [300, 0])
+def test_wide_parquet_output_in_several_row_groups(monkeypatch, n_rows):
+    monkeypatch.setattr(parquet, "MOST_GROUP_BYTES", 50_000)
+    wide = np.random.default_rng(0).standard_normal((300, 70))
+    others = {"id": IDS, "kind": pl.Series(["p", None, "q"] * 100, dtype=pl.Categorical), "tags": [["x"], []] * 150}
+    table = pl.DataFrame(others).hstack(pl.from_numpy(wide))
+    pca = PCA().fit(read(table)).set_params(memory_limit=200_000)
+    pca.transform_to(read(table[:n_rows], columns=table.columns[3:]), "scores.parquet")
+    scores = pl.read_parquet("scores.parquet")
+    assert scores[:, :3].equals(table[:n_rows, :3]) and scores[:, :3].schema == table[:, :3].schema
+    np.testing.assert_allclose(scores[:, 3:], (wide - pca.mean_)[:n_rows] @ pca.components_.T, atol=1e-10)
+    assert n_rows == 0 or 2 < pq.read_metadata("scores.parquet").num_row_groups < 6
 
 
 def test_parquet_on_each_device(device):

@@ -1,5 +1,7 @@
 """The `pca-gpu` command. Each subcommand imports the library only when it runs, so that --help answers at once."""
 
+import atexit
+import gc
 import signal
 import sys
 import warnings
@@ -44,6 +46,10 @@ def _overview(
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    if args is None:
+        # The process is ours. Its libraries make many objects to keep, which are not worth searching for garbage.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     settings = {"traceback": False}
     earlier_handler = signal.signal(signal.SIGTERM, _stop)
     try:

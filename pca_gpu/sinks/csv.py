@@ -1,11 +1,12 @@
 """CSV and TSV: UTF-8 with a header, and each number in the fewest digits that read back exactly."""
 
 import gzip
+import io
 import re
 import warnings
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,29 @@ import polars as pl
 
 from pca_gpu.blocks import Block
 from pca_gpu.sinks.layout import Layout
+from pca_gpu.sources.prefetch import Workers
 
 # What a spreadsheet would run: "=" anything, or a call or link after a sign. "-5", "+44 (0) 20" and "@name" are safe.
 FORMULA = r"^\s*(?:=.|[-+@](?s:.*)(?:[A-Za-z]\w*\(|\|.*!))"
+PIECE_BYTES = 2**20  # of numbers, which one thread turns into text; more of wide rows, as each column has a fixed cost
 
 
 def write(path: Path, blocks: Iterable[Block], layout: Layout, separator: str, compressed: bool = False) -> None:
-    file: Any
-    # Digits hardly shrink further at gzip's slow levels.
-    with path.open("wb") as raw, gzip.GzipFile("", "wb", 1, raw, mtime=0) if compressed else nullcontext(raw) as file:
-        for index, frame in enumerate(replace(layout, vector_column=None).frames(blocks)):
-            if index == 0:
-                _check_flat(frame)
-                frame = frame.rename(lambda name: "'" * bool(re.match(FORMULA, name)) + name)
-            _without_formulas(frame).write_csv(file, separator=separator, include_header=index == 0)
+    layout = replace(layout, vector_column=None)
+
+    def encode(numbered: tuple[int, Block]) -> Any:
+        frame, is_first, text = layout.frame(numbered[1]), numbered[0] == 0, io.BytesIO()
+        if is_first:
+            _check_flat(frame)
+            frame = frame.rename(lambda name: "'" * bool(re.match(FORMULA, name)) + name)
+        _without_formulas(frame).write_csv(text, separator=separator, include_header=is_first)
+        # Gzip files can be joined end to end. Digits hardly shrink further at the slow levels.
+        return gzip.compress(text.getbuffer(), 1, mtime=0) if compressed else text.getbuffer()
+
+    pieces = enumerate(layout.pieces(blocks, PIECE_BYTES * min(1 + len(layout.names) // 64, 8)))
+    with path.open("wb") as file, Workers() as workers:
+        while some := list(islice(pieces, workers.count)):
+            file.writelines(workers.each(encode, some))
 
 
 def _without_formulas(frame: pl.DataFrame) -> pl.DataFrame:

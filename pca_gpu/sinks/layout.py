@@ -12,7 +12,7 @@ from pca_gpu.blocks import Block
 from pca_gpu.sources.read_options import listing, option
 
 DTYPES = ("float16", "float32", "float64")
-FRAME_BYTES = 8 << 20
+TILE_CELLS = 2**15
 
 
 def checked_dtype(dtype: Any) -> np.dtype:
@@ -29,17 +29,17 @@ class Layout:
     vector_column: str | None = None  # one list column in place of `names`, in a format that has lists
     trailing: tuple[str, ...] = ()  # further results, which arrive among the carried columns
 
-    def frames(self, blocks: Iterable[Block]) -> Iterator[Any]:
-        """Small polars frames of the carried columns, the results and the trailing columns."""
-        max_rows = max(1, FRAME_BYTES // (len(self.names) * self.dtype.itemsize))
+    def pieces(self, blocks: Iterable[Block], most_bytes: int) -> Iterator[Block]:
+        max_rows = max(1, most_bytes // (len(self.names) * self.dtype.itemsize))
         for block in blocks:
-            yield from map(self._frame, block.pieces(max_rows) if len(block) else [block])
+            yield from block.pieces(max_rows) if len(block) else [block]
 
-    def _frame(self, block: Block) -> Any:
+    def frame(self, block: Block) -> Any:
+        """A polars frame of the carried columns, the results and the trailing columns."""
         import polars as pl
 
         if self.vector_column is None:
-            results = pl.from_numpy(block.values, list(self.names), orient="row")
+            results = pl.from_numpy(_column_major(block.values), list(self.names), orient="row")
         else:
             results = pl.Series(self.vector_column, block.values).to_frame()
         if block.carried is None:
@@ -64,6 +64,14 @@ class Layout:
                 stacklevel=2,
             )
         return renamed
+
+
+def _column_major(values: np.ndarray) -> np.ndarray:
+    """As `np.asfortranarray`, but several times faster for copying a few rows at a time."""
+    result, step = np.empty(values.shape, values.dtype, order="F"), max(64, TILE_CELLS // values.shape[1])
+    for start in range(0, len(values), step):
+        result[start : start + step] = values[start : start + step]
+    return result
 
 
 def converted(blocks: Iterable[Block], layout: Layout) -> Iterator[Block]:

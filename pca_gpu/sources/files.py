@@ -14,6 +14,7 @@ from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 SAMPLED_FILES = 4
+SMALL_BYTES = 2**20  # not worth a thread
 
 
 class Files(Source):
@@ -37,6 +38,7 @@ class Files(Source):
         self.notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
         self.paths = tuple(path for part in parts for path in part.paths)
         self.bytes_per_second = min(part.bytes_per_second for part in parts)
+        self.sample_seconds = sum(part.sample_seconds for part in parts[:SAMPLED_FILES])
         self._doubt = doubt
         self._is_matched = False  # to a model, whose fit has shown that rounding its integers does no harm
         self._carried: Any = None  # an empty frame with the carried columns of all parts
@@ -49,7 +51,9 @@ class Files(Source):
     def blocks(self, max_rows: int) -> Iterator[Block]:
         self._warn()
         integers = set() if self._is_matched else set().union(*map(_integer_columns, self.parts))
-        return prefetched(unrounded(self._read(max_rows), self, sorted(integers)))
+        blocks = unrounded(self._read(max_rows), self, sorted(integers))
+        is_small = self.expected_rows is not None and self.expected_rows * self.row_bytes < SMALL_BYTES
+        return blocks if is_small else prefetched(blocks)
 
     def sample(self, n_rows: int) -> Array:
         self._warn()

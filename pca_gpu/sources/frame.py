@@ -13,7 +13,7 @@ from pca_gpu.arrays import Array
 from pca_gpu.blocks import Block
 from pca_gpu.sources.array import ArraySource, check_matrix
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.prefetch import Readers
+from pca_gpu.sources.prefetch import Workers
 from pca_gpu.sources.stored import sampled_runs, staggered
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
@@ -90,12 +90,12 @@ class ConvertedSource(Source):
 
     def _converted(self, max_rows: int) -> Iterator[Block]:
         step = min(max_rows, self.step)
-        with Readers() as readers:
-            stride = step * min(readers.count, max_rows // step)
+        with Workers() as workers:
+            stride = step * min(workers.count, max_rows // step)
             for first in range(0, len(self.frame), stride):
                 starts = range(first, min(first + stride, len(self.frame)), step)
                 parts = [self.cut(slice(start, start + step)) for start in starts]
-                yield from map(Block, readers.each(self.convert, parts), starts)
+                yield from map(Block, workers.each(self.convert, parts), starts)
 
     def sample(self, n_rows: int) -> Array:
         return np.concatenate([self.convert(self.cut(run)) for run in sampled_runs(len(self.frame), n_rows)])

@@ -1,4 +1,4 @@
-"""The threads that read: ahead of the caller, and side by side."""
+"""Threads for reading and writing: one ahead of the caller, and several side by side."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pca_gpu.backends.cpu.threads import thread_count
 
-__all__ = ["Readers", "prefetched", "thread_count"]
+__all__ = ["Workers", "prefetched", "thread_count"]
 
 Item = TypeVar("Item")
 NAME = "pca_gpu-read"
@@ -25,7 +25,7 @@ def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None
             item = ahead.result()
 
 
-class Readers(ThreadPoolExecutor):
+class Workers(ThreadPoolExecutor):
     """As many threads as a fit may use. They start when first needed, and end with the ``with`` block."""
 
     def __init__(self) -> None:

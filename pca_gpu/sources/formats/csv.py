@@ -19,7 +19,7 @@ from pca_gpu.sources.delimited.parser import Parser
 from pca_gpu.sources.delimited.text import Chunk, TextFile
 from pca_gpu.sources.formats import COMPRESSIONS
 from pca_gpu.sources.numerals import Cells
-from pca_gpu.sources.prefetch import Readers, prefetched
+from pca_gpu.sources.prefetch import Workers, prefetched
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.table import HEAD_ROWS, Kind, Table
 
@@ -105,9 +105,9 @@ class CsvFile(Table):
     def blocks(self, max_rows: int) -> Iterator[Block]:
         watched = {name: set[str | None]() for name in self.contents.statuses.intersection(self.passed_over)}
         parser, start, total = self._parser({*watched, *self.carried}), 0, 0.0
-        with Readers() as readers, closing(self._batches(max_rows, readers)) as batches:
+        with Workers() as workers, closing(self._batches(max_rows, workers)) as batches:
             for chunks in batches:
-                values, texts = parser.parse(*chunks, each=readers.each)
+                values, texts = parser.parse(*chunks, each=workers.each)
                 for name, words in watched.items():
                     self._check_still_text(texts[name], words)
                 total += np.nansum(values[:, 0], dtype=float)
@@ -118,16 +118,16 @@ class CsvFile(Table):
                 )
                 start += len(values)
 
-    def _batches(self, max_rows: int, readers: Readers) -> Generator[list[Chunk], None, None]:
+    def _batches(self, max_rows: int, workers: Workers) -> Generator[list[Chunk], None, None]:
         """The chunks of each block. Those of a long file are read, or decompressed, a block ahead."""
         file_bytes = self.expected_rows * self._line_bytes
-        size = min(max(int(1.1 * file_bytes / readers.count), SMALLEST_CHUNK_BYTES), CHUNK_BYTES)
+        size = min(max(int(1.1 * file_bytes / workers.count), SMALLEST_CHUNK_BYTES), CHUNK_BYTES)
         chunk_rows = size / self._line_bytes
         wanted = min(max(FEWEST_ROWS, FEWEST_CELLS / self.n_features) / chunk_rows, MOST_CHUNKS)
-        count = max(1, min(readers.count * max(2, math.ceil(wanted / readers.count)), int(max_rows / chunk_rows)))
+        count = max(1, min(workers.count * max(2, math.ceil(wanted / workers.count)), int(max_rows / chunk_rows)))
 
         def batches() -> Generator[list[Chunk], None, None]:
-            with closing(self.file.chunks(size, self.layout.skip_lines, count, readers.each)) as chunks:
+            with closing(self.file.chunks(size, self.layout.skip_lines, count, workers.each)) as chunks:
                 yield from iter(lambda: list(islice(chunks, count)), [])
 
         return prefetched(batches()) if file_bytes > count * size else batches()

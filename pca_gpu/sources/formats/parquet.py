@@ -16,6 +16,7 @@ from pca_gpu.sources.typed_table import TypedTable
 
 OPTIONS = typed_table.OPTIONS
 LARGEST_ROW_GROUP_BYTES = 96 * 2**20
+PAGE_BYTES = 2**20  # of each column, which is decoded whole however few of its rows are wanted
 SMALL_FILE_BYTES = 2**23  # not worth importing pyarrow for
 
 
@@ -39,7 +40,9 @@ class ParquetFile(ScannedTable):
         self.index_names = tuple(name for name in index if isinstance(name, str))
         self.group_rows = [group.num_rows for group in groups]
         # pandas writes a million vectors to each group.
-        self.by_pages = any(group.total_byte_size > LARGEST_ROW_GROUP_BYTES for group in groups)
+        largest = max((group.total_byte_size for group in groups), default=0)
+        self.by_pages = largest > LARGEST_ROW_GROUP_BYTES
+        self.sample_seconds = min(largest, PAGE_BYTES * len(self.names)) / self.bytes_per_second
 
     def scan(self) -> pl.LazyFrame:
         return pl.scan_parquet(self.paths[0], glob=False, hive_partitioning=False)
@@ -55,15 +58,18 @@ class ParquetFile(ScannedTable):
         return starts
 
     def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
-        if not self.by_pages:
-            yield from super().frames(names, step)
-            return
+        return self._paged_frames(names, step) if self.by_pages else super().frames(names, step)
+
+    def _paged_frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
         with self._pages() as reader:
             for batch in reader.iter_batches(step, columns=list(names)):
                 yield pl.DataFrame(batch)[list(names)]
 
     def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
-        return TypedTable.head(self, names, n_rows) if self.by_pages else super().head(names, n_rows)
+        if not self.group_rows:
+            return super().head(names, n_rows)
+        with self.naming(0):
+            return next(self._paged_frames(names, n_rows), self.empty(names))
 
     def sample(self, n_rows: int) -> Array:
         return TypedTable.sample(self, n_rows) if self.by_pages else super().sample(n_rows)
