@@ -7,12 +7,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .deviations import store_deviations
 from .launch import aligned_zeros, jit, lanes, padded, rows_kernel
-from .project import DEPTH, PANEL_ROWS, strips_of
-from .simd import TILE_ROWS, VECTOR_BYTES, Vectors, intrinsic
+from .project import PANEL_ROWS, project_panel, strips_of
+from .simd import TILE_ROWS, Vectors, intrinsic
 from .sparse import _parts
-from .tiles import prefetch, store_tile
+from .tiles import store_tile
 
 PANEL_BYTES = 256 << 10  # the rows wait in the second cache between the two products
 
@@ -98,30 +97,14 @@ def _dense(
     outside: np.ndarray,
     drift: np.ndarray,
 ) -> bool:
-    n_rows, n_features = x.shape
+    n_rows = len(x)
     (n_strips, _, width), (n_vectors, n_axes, _) = forward.shape, backward.shape
     (panel_rows, pitch), scores_pitch = panel.shape, scores.shape[1]
-    by_rows = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize
-    n_tiles = panel_rows // TILE_ROWS * n_strips * -(-n_features // DEPTH)
-    lines_per_tile = -(-panel_rows * x.strides[0] // (VECTOR_BYTES * n_tiles)) if by_rows else 0
     near, far = np.empty(panel_rows, panel.dtype), np.empty(panel_rows, panel.dtype)
     finite = True
     for first in range(0, n_rows, panel_rows):
         rows = min(panel_rows, n_rows - first)
-        ahead = (first + rows) * x.strides[0]
-        for left in range(0, n_features, DEPTH):
-            depth = min(DEPTH, n_features - left)
-            for column in range(left, left + depth, width):
-                store_deviations(x, first, rows, column, shift, panel, column, pitch)
-            for s in range(n_strips):
-                for r in range(0, rows, TILE_ROWS):
-                    for _ in range(lines_per_tile):
-                        prefetch(x, ahead)
-                        ahead += VECTOR_BYTES
-                    at, strip = r * scores_pitch + s * width, (s * n_features + left) * width
-                    base, base_row = (at, scores_pitch) if left else (panel_rows * scores_pitch + s * width, 0)
-                    cells = r * pitch + left
-                    store_tile(panel, cells, pitch, 1, forward, strip, depth, scores, at, scores_pitch, base, base_row)
+        project_panel(x, first, rows, shift, forward, panel, scores)
         if len(constant):
             for i in range(rows):
                 total = 0.0

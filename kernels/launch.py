@@ -13,6 +13,8 @@ from .simd import VECTOR_BYTES
 _HALF = np.dtype([("half", np.uint16)])  # Numba has no float16, but passes records through
 _CONVERTS_HALF = binding.get_host_cpu_features().get("f16c", True)
 
+inlined: Any = numba.njit(inline="always")  # for a part that kernels share
+
 
 def jit(function: Callable[..., Any]) -> Any:
     """Compile at the first call, without the GIL, and keep the result on disk."""

@@ -1,10 +1,10 @@
 """The unit of streaming: some consecutive rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pca_gpu.arrays import Floats, Matrix, row_range
+from pca_gpu.arrays import Floats, Matrix, on_device, row_range, to_host
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Block:
     @property
     def total_weight(self) -> float:
         return float(len(self) if self.weights is None else self.weights.sum())
+
+    def on_host(self) -> "Block":
+        return replace(self, values=to_host(self.values)) if on_device(self.values) else self
 
     def pieces(self, max_rows: int) -> Iterator["Block"]:
         """The same rows, at most `max_rows` at a time."""

@@ -9,18 +9,20 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pca_gpu.arrays import Floats, on_device, to_host
+from pca_gpu.arrays import Floats, to_host
+from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.cpu.threads import on_one_thread
+from pca_gpu.backends.cpu.threads import Team, on_one_thread, shares, thread_count
 from pca_gpu.backends.shifts import NotFiniteError
 from pca_gpu.blocks import Block
 from pca_gpu.missing import Observed, filled, incomplete_rows, observed, only_rows
 from pca_gpu.options import Options
 from pca_gpu.progress import tracked
+from pca_gpu.sources.array import BlockSource
 from pca_gpu.sources.base import Source
 
 Result = TypeVar("Result")
-CLEANED_BLOCK_BYTES = 32 << 20
+CLEANED_BLOCK_BYTES = 16 << 20
 
 
 @dataclass
@@ -41,14 +43,39 @@ class Data:
         """One pass: run `job` on each partition, and merge the results. Both must pickle."""
         if not self.source.partitioned:
             with self.reading():
-                return job(self)
+                return self._in_threads(job, merge) if self._cleans and self._n_cleaners > 1 else job(self)
         self.passes += 1
         if self.weights is not None:
             self.source = self.source.counted()
             self._check_weight_count(self.source.n_rows != len(self.weights))
+        return self.source.reduce(self._task(job, self.backend_for), merge)
+
+    def _task(self, job: Callable[["Data"], Result], backend_for: Callable[[Source], Backend]) -> Callable[..., Result]:
         options = replace(self.options, progress=False)
-        task = partial(on_one_thread, _run, job, options, self.backend_for, self.weights, self.fill)
-        return self.source.reduce(task, merge)
+        return partial(on_one_thread, _run, job, options, backend_for, self.weights, self.fill)
+
+    @property
+    def _cleans(self) -> bool:
+        return self.options.missing != "raise" or (self.weights is not None and not self.weights.all())
+
+    @property
+    def _n_cleaners(self) -> int:
+        """How many threads can each hold cleaned copies of their rows, and totals of their own."""
+        each = 4 * CLEANED_BLOCK_BYTES + 128 * self.source.n_features**2
+        on_host = self.backend.name == self.source.device == "cpu"
+        return min(thread_count(), self.backend.memory // each) if on_host else 1
+
+    def _in_threads(self, job: Callable[["Data"], Result], merge: Callable[[Result, Result], Result]) -> Result:
+        """Each thread takes a share of a block as its partition, so that the cleaning is parallel too."""
+        source, count, totals, end = self.source, self._n_cleaners, list[Result](), 0
+        task = self._task(job, lambda _: open_backend("cpu", self.backend.memory // count))
+        with (team := Team()):
+            for block in self.opened(source.blocks(block_rows(source, self.backend)), source.expected_rows, "rows"):
+                parts = [BlockSource(source, share) for share in shares(block, count)]
+                totals = [team.reduce(merge, totals + team.map(task, parts))] if parts else totals
+                end = block.rows.stop
+        self._check_weight_count(self.weights is not None and end < len(self.weights))
+        return totals[0] if totals else task(BlockSource(source, Block(np.empty((0, source.n_features)))))
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -75,7 +102,7 @@ class Data:
     def blocks_with_gaps(self) -> Iterator[tuple[Block, NDArray[np.bool_] | None]]:
         """`blocks`, each with which of its rows still have a missing cell."""
         for block, keep, gaps in self._screened_blocks():
-            if not keep.all():
+            if keep.ndim and not keep.all():
                 block, gaps = only_rows(block, keep), None if gaps is None else gaps[keep]
             if len(block):
                 yield block, gaps
@@ -97,12 +124,12 @@ class Data:
     def _screened_blocks(self) -> Iterator[tuple[Block, NDArray[np.bool_], NDArray[np.bool_] | None]]:
         source, missing = self.source, self.options.missing
         self.n_dropped, end = 0, 0
-        cleans = missing != "raise" or (self.weights is not None and not self.weights.all())
+        cleans = self._cleans
         blocks = source.blocks(block_rows(self.source, self.backend, CLEANED_BLOCK_BYTES if cleans else np.inf))
         for block in self.opened(blocks, source.expected_rows, "rows"):
             end = source.first_row + block.start + len(block)
-            if on_device(block.values) and self.backend.name == "cpu":
-                block = replace(block, values=to_host(block.values))
+            if self.backend.name == "cpu":
+                block = block.on_host()
             keep: Any = np.True_
             if self.weights is not None:
                 self._check_weight_count(end > len(self.weights))

@@ -1,7 +1,7 @@
 """The count, mean and scatter of some rows: all that PCA needs, and exact under merging."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import sqrt
 from typing import Literal, TypeAlias
 
@@ -95,9 +95,8 @@ class Moments:
 
     def moved(self, move: Callable[[Array], Array]) -> "Moments":
         """The same moments, with each array passed through `move`, to or from a device."""
-        return replace(
-            self, origin=move(self.origin), offset=move(self.offset), spread=move(self.spread), noise=move(self.noise)
-        )
+        arrays = move(self.origin), move(self.offset), move(self.spread), move(self.noise)
+        return Moments(self.n_rows, self.count, *arrays, self.form)
 
 
 def split_sum(first: Array, second: Array) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -85,10 +86,21 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "power_iteration_normalizer": _one_of("auto", "QR", "LU", "none"),
 }
 _COPIED = [field.name for field in fields(Options) if field.name not in ("n_components", "memory_limit", "seed")]
+_values_of = itemgetter(*_RULES, "memory_limit")
+_latest: list[tuple[tuple[Any, ...], Options]] = []
 
 
 def checked_options(params: dict[str, Any]) -> Options:
     """Options from `PCA`'s parameters, or an error that names the bad one."""
+    values = _values_of(params)
+    for seen, options in _latest:  # the checks take as long as a small transform
+        if all(map(is_, values, seen)):
+            return options
+    _latest[:] = [(values, options := _checked(params))]
+    return options
+
+
+def _checked(params: dict[str, Any]) -> Options:
     for name, (allows, expected) in _RULES.items():
         if not allows(params[name]):
             raise ValueError(f"The {name!r} parameter of PCA must be {expected}. Got {params[name]!r} instead.")

@@ -47,7 +47,9 @@ class Totals:
 
     def moved(self, move: Callable[[Array], Array]) -> "Totals":
         """The same totals on another device. Those with marker columns stay on the host."""
-        return self if self.joint is None or self.fill is not None else replace(self, joint=self.joint.moved(move))
+        if self.joint is None or self.fill is not None:
+            return self
+        return Totals(self.joint.moved(move), None, self.n_dropped, self.n_filled)
 
     def _marked(self) -> tuple[Moments, Floats]:
         assert self.joint is not None

@@ -126,3 +126,20 @@ def test_what_cannot_be_mended(route, missing):
     X[9, 4] = np.inf
     with pytest.raises(ValueError, match="infinity at row 9, column 4"):
         make(missing=missing).fit(X)
+
+
+@pytest.mark.parametrize("missing", ["drop", "mean"])
+@pytest.mark.parametrize("kind", [np.asarray, csr_array, lambda X: iter(np.array_split(X, 3))])
+def test_threads_that_clean_their_own_rows(monkeypatch, missing, kind):
+    monkeypatch.setattr("pca_gpu.data.thread_count", lambda: 5)
+    X, weights = planted(120_000, 16), np.arange(120_000) % 3
+    X[::7, 2] = X[5::1001, 9] = X[:50_000, 4] = np.nan
+    pca = PCA(4, missing=missing, device="cpu").fit(kind(X), sample_weight=weights)
+    rows = X.repeat(weights, axis=0)
+    gaps = np.isnan(rows)
+    assert_exact(pca, rows[~gaps.any(axis=1)] if missing == "drop" else np.where(gaps, np.nanmean(rows, axis=0), rows))
+    counted = np.isnan(X[weights > 0])
+    assert pca.n_rows_dropped_ + pca.n_cells_filled_ == (counted.any(axis=1) if missing == "drop" else counted).sum()
+    X[100_001, 3] = X[110_000, 1] = np.inf
+    with pytest.raises(ValueError, match=r"infinity at .*row 100001, column 3"):
+        pca.fit(kind(X))

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -40,6 +41,15 @@ class Affine:
     shift: Array
     matrix: Array
     bias: Array
+
+    @cached_property
+    def shifts(self) -> bool:
+        return bool(self.shift.any())
+
+    @cached_property
+    def bordered(self) -> Array:
+        """The matrix, with the bias as its last row."""
+        return np.vstack([self.matrix, self.bias])
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,13 @@ class Subspace:
     def n_distances(self) -> int:
         return 2 + bool(len(self.constant))
 
+    @property
+    def column_tolerance(self) -> Floats:
+        """`tolerance` for every column: infinite for those that are not constant."""
+        tolerance = np.full(len(self.mean), np.inf)
+        tolerance[self.constant] = self.tolerance
+        return tolerance
+
 
 def from_panels(backend: "Backend", values: Matrix, subspace: Subspace, out: Array) -> bool:
     """`Backend.distances` in array operations. It waits for the device once, at the end."""

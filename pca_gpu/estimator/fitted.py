@@ -144,9 +144,8 @@ class FittedState:
         return self._schema.matched(X)
 
     def _scores(self, X: Any) -> Source:
-        names = component_names(self.n_components_)
-        source = as_source(X)
-        source = (source.select(names) if source.feature_names else None) or source
-        if source.n_features != len(names):
-            raise ValueError(f"X has {source.n_features} columns, but this PCA has {len(names)} components.")
+        source, count = as_source(X), self.n_components_
+        source = (source.select(component_names(count)) if source.feature_names else None) or source
+        if source.n_features != count:
+            raise ValueError(f"X has {source.n_features} columns, but this PCA has {count} components.")
         return source

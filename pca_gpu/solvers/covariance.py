@@ -19,7 +19,7 @@ def solve(problem: Problem, backend: Backend) -> Spectrum:
         matrix /= problem.scale[:, None]
     if problem.mean_row is not None:
         matrix = matrix + np.outer(problem.mean_row, problem.mean_row)
-    if not problem.live.all():
+    if problem.n_live < len(matrix):
         matrix = matrix[np.ix_(problem.live, problem.live)]
 
     pairs = eigenpairs(matrix, problem, backend, problem.n_needed)
@@ -31,6 +31,6 @@ def solve(problem: Problem, backend: Backend) -> Spectrum:
 
 def _too_graded_for_eigh(problem: Problem) -> bool:
     """Whether the diagonal alone shows that the last eigenvalue wanted will drown in the rounding of the first."""
-    diagonal = np.sort(problem.diagonal[problem.live])[::-1]
-    last = min(problem.options.fixed_count or (problem.most if problem.options.keeps_all else 1), len(diagonal))
+    last = min(problem.options.fixed_count or (problem.most if problem.options.keeps_all else 1), problem.n_live)
+    diagonal = np.sort(problem.diagonal)[::-1]
     return last > 0 and diagonal[last - 1 :].sum() * problem.accuracy.tolerance < EIGH_ERROR * diagonal[0]

@@ -64,7 +64,7 @@ def _gather(rung: Rung, data: Data) -> Totals:
 
     blocks, n_features = complete_blocks(), data.source.n_features
     parts = (Totals(measure(chain([first], islice(blocks, BLOCKS_PER_CALL - 1)))) for first in blocks)
-    totals = replace(reduce(Totals.merge, parts, Totals()).merge(incomplete), n_dropped=data.n_dropped)
+    totals = reduce(Totals.merge, parts, Totals()).merge(incomplete).merge(Totals(n_dropped=data.n_dropped))
     return totals if data.is_whole else totals.moved(to_host)
 
 

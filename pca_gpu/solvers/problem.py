@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import isfinite
 
 import numpy as np
 
@@ -103,7 +104,7 @@ class Problem:
             self.mean_row = None if options.center else np.sqrt(moments.count) * moments.mean / self.scale
             self.diagonal = self.squares if self.mean_row is None else self.squares + self.mean_row**2
             self.total = float(self.diagonal.sum())
-        if not np.isfinite(self.total):
+        if not isfinite(self.total):
             raise ValueError("The variances are too large for float64. Divide the data by a constant.")
         if (options.standardize or self.total < 1e-280) and _underflowed(moments):
             raise ValueError("The variances are too small for float64. Multiply the data by a constant.")
@@ -155,10 +156,10 @@ class Problem:
 
     def spectrum(self, pairs: Eigenpairs, noisy: bool = False) -> Spectrum:
         """Order, count and judge what a solver found. If `noisy`, the moments' own rounding counts as error."""
-        vectors = self.on_all_columns(pairs.vectors)
+        vectors = np.ascontiguousarray(self.on_all_columns(pairs.vectors))
         shares, noise = vectors * vectors, self.moments.noise * noisy / self.scale**2
         values, doubt = self._with_nulls(pairs.values, shares @ self._null_scales, pairs.uncertainty + shares @ noise)
-        order = np.argsort(-values, kind="stable")
+        order = (-values).argsort(kind="stable")
         values, doubt = values[order], doubt[order]
 
         whole = len(values) >= min(self.most, self.n_live)
@@ -183,6 +184,8 @@ class Problem:
         boost = max(1, values[0] / typical[0]) if self.options.center and len(values) and typical[0] else 1
         level = self.accuracy.null_ratio * boost * typical
         null = values <= level / 4
+        if not np.count_nonzero(null):
+            return values, doubt
         return np.where(null, 0, values), np.where(null & (doubt <= level), 0, doubt)
 
     @np.errstate(over="ignore")
@@ -214,7 +217,7 @@ def _tail_shape(known: Floats, rest_norm: float, tail: float) -> Floats:
     if not tail:
         return np.ones(2)
     shares = known / tail
-    rest = max(1 - shares.sum(), 1e-300)
+    rest = max(1 - float(shares.sum()), 1e-300)
     rest_squares = min(rest_norm / tail, rest) ** 2
     return np.array([shares @ shares + rest_squares, shares**2 @ shares + rest_squares**2 / rest])
 
@@ -224,6 +227,6 @@ def _with_fixed_signs(vectors: Floats) -> Floats:
     for first in range(0, len(vectors), 64):
         rows = vectors[first : first + 64]
         sizes = np.abs(rows)
-        leaders = np.argmax(sizes >= (1 - TIE) * sizes.max(axis=1, keepdims=True), axis=1)
+        leaders = (sizes >= (1 - TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
         rows *= np.sign(rows[np.arange(len(rows)), leaders])[:, None]
     return vectors

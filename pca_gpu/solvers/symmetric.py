@@ -17,11 +17,11 @@ RESIDUAL_SHARE = 0.3  # of the tolerance
 
 def _seconds(size: int, count: int | None, rates: Rates) -> tuple[float, float, float]:
     """The cost of a direct decomposition, and of iterating on one vector and on a block."""
-    direct = (size + 600) * size**2 / rates.eigh
+    direct = (size + 700) * size**2 / rates.eigh
     if not count or count > size / 4:
         return direct, np.inf, np.inf
     step = step_seconds(size, count, BLOCK) + 4 * BLOCK * size**2 / rates.float64
-    return direct / 2, tridiagonal.seconds(size, count), 1.5 * fewest_steps(count, BLOCK) * step
+    return 0.75 * direct, tridiagonal.seconds(size, count), 1.5 * fewest_steps(count, BLOCK) * step
 
 
 def solve_seconds(size: int, count: int | None, rates: Rates) -> float:

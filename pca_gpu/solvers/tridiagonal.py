@@ -19,7 +19,7 @@ MISS_CHANCE = 1e-7  # that the second run overlooks a copy
 
 def seconds(size: int, n_wanted: int) -> float:
     """On a spectrum that falls off fairly well."""
-    steps = 50 + 4 * n_wanted
+    steps = 40 + 3.3 * n_wanted
     return steps * _step_seconds(size, steps)
 
 

@@ -49,6 +49,17 @@ class ArraySource(Source):
         return to_dense(to_host(self.matrix[:: max(1, self.matrix.shape[0] // n_rows)][:n_rows]))
 
 
+class BlockSource(ArraySource):
+    """One block of a larger input, as a partition of it."""
+
+    def __init__(self, whole: Source, block: Block) -> None:
+        super().__init__(block.values)
+        self._whole, self.first_row, self.density = whole, whole.first_row + block.start, whole.density
+
+    def locate(self, row: int, column: int) -> str:
+        return self._whole.locate(row, column)
+
+
 class MemmapSource(ArraySource):
     """A mapped file. Pages are handed back after each block, so the process does not grow to the file's size."""
 

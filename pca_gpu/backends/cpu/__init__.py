@@ -1,11 +1,10 @@
 """The CPU back end: each block's rows are split evenly over a team of threads."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from itertools import chain, islice
-from math import ceil, sqrt
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.sparse import issparse
@@ -14,7 +13,7 @@ from pca_gpu.arrays import Array, Floats, Matrix, to_dense, to_host
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, Rates, State
 from pca_gpu.backends.cpu import small
 from pca_gpu.backends.cpu.eigen import few_eigenvectors
-from pca_gpu.backends.cpu.threads import Team, serial_blas, thread_count
+from pca_gpu.backends.cpu.threads import Team, serial_blas, shares, thread_count
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums, assemble
 from pca_gpu.blocks import Block
@@ -23,8 +22,9 @@ from pca_gpu.moments import Moments
 
 THREAD_BLOCK_BYTES = 64 << 20
 PIECE_CELLS = 1 << 24
-READ_OPERATIONS, SHARE_OPERATIONS = 40, 1e7  # as slow as reading a cell, and as handing a share to a thread
+SHARED_BY_BLAS = 1 << 17  # cells; from here, its threads spend more on passing rows about than they save
 SMALL_MATRIX, THREADED_MATRIX = 64, 400
+_STRIPS: WeakKeyDictionary[Affine, Array] = WeakKeyDictionary()
 
 
 class CpuBackend(Backend):
@@ -37,22 +37,15 @@ class CpuBackend(Backend):
         self.description = f"cpu ({self.threads} thread{'s' * (self.threads > 1)})"
         self.block_bytes = min(THREAD_BLOCK_BYTES * self.threads, self.memory // 8)
         self.panel_bytes = min(8 << 20, self.block_bytes // self.threads)
-        self._team, self._users = Team(), 0
+        self._team = Team()
 
     @cached_property
     def rates(self) -> Rates:  # type: ignore[override]
         n = self.threads
-        return Rates(8e10 * n, 4e10 * n, 9e9 * n**0.5, min(1e10 * n, 8e10), sparse=1.8e9 * n, latency=1e-4)
+        return Rates(8e10 * n, 4e10 * n, 1e10 * n**0.5, min(1e10 * n, 8e10), sparse=1.8e9 * n, latency=1e-4)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._team.close()
+    def active(self) -> AbstractContextManager[object]:
+        return self._team
 
     def light_algebra(self) -> AbstractContextManager[object]:
         return serial_blas(self.threads <= 8)  # with more, serial algebra would cost more than the spinning does
@@ -79,10 +72,10 @@ class CpuBackend(Backend):
         most_lanes = max(1, min(self.threads, self.memory // 2 // max(state_bytes, 1)))
         with self.active(), ExitStack() as held:
             for block in blocks:
-                shares = _shares(replace(block, values=to_host(block.values)), most_lanes, cell_operations)
-                if len(shares) > 1 >= len(states):
+                parts = shares(block.on_host(), most_lanes, cell_operations)
+                if len(parts) > 1 >= len(states):
                     held.enter_context(serial_blas())  # between blocks too
-                states[: len(shares)] = self._team.map(run, range(len(shares)), shares)
+                states[: len(parts)] = self._team.map(run, range(len(parts)), parts)
         return states
 
     def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
@@ -93,7 +86,8 @@ class CpuBackend(Backend):
             if not plain or (total and total.n_rows * n_features > 8 * small.SMALL_CELLS):
                 rest = self._compiled_moments(chain([block], blocks), n_features, precision)
             else:
-                rest = small.moments(replace(block, values=to_host(block.values)))
+                with serial_blas(SHARED_BY_BLAS < len(block) * n_features and small.is_small(block.values)):
+                    rest = small.moments(block.on_host())
             total = total.merge(rest) if total else rest
         assert total is not None
         return total
@@ -163,7 +157,7 @@ class CpuBackend(Backend):
         else:
             from pca_gpu.kernels.project import project, strips_of
 
-            strips = strips_of(affine.matrix)
+            strips = _STRIPS[affine] if affine in _STRIPS else _STRIPS.setdefault(affine, strips_of(affine.matrix))
 
             def step(finite: bool, piece: Block) -> bool:
                 return project(piece.values, affine.shift, strips, affine.bias, out[piece.rows]) and finite
@@ -193,14 +187,3 @@ class CpuBackend(Backend):
             if n_wanted and len(matrix) >= SMALL_MATRIX:
                 return few_eigenvectors(matrix, n_wanted)
             return super().leading_eigh(matrix, None)
-
-
-def _shares(block: Block, most: int, cell_operations: float | None) -> list[Block]:
-    """The block in equal parts. Each costs some time under the GIL, so their best number goes as the root of the work.
-
-    Unless `cell_operations` says otherwise, the work is taken to be a Gram matrix.
-    """
-    n_rows, n_features = block.values.shape
-    operations = n_rows * n_features * (READ_OPERATIONS + (cell_operations or n_features))
-    count = 1 if small.is_small(block.values) else min(most, ceil(sqrt(operations / SHARE_OPERATIONS)))
-    return list(block.pieces(-(-n_rows // count)))

@@ -40,8 +40,7 @@ def sparse_writer(subspace: Subspace) -> Writer:
     shift = subspace.mean * (subspace.mean**2 > 4 * subspace.variance)  # only mostly filled columns are like that
     matrix, bias, gain, offset = _about(subspace, shift)
     variances = (subspace.axes**2).sum(axis=1)
-    tolerance = np.full(len(shift), np.inf)
-    tolerance[subspace.constant] = subspace.tolerance
+    tolerance = subspace.column_tolerance
 
     @np.errstate(all="ignore")
     def write(rows: Matrix, out: Floats) -> bool:

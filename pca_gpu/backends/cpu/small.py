@@ -1,5 +1,7 @@
 """The kernels in plain NumPy, for inputs so small that loading a compiled one would take longer than the work."""
 
+from math import isfinite
+
 import numpy as np
 
 from pca_gpu.arrays import Array, Matrix, to_dense
@@ -9,6 +11,7 @@ from pca_gpu.blocks import Block
 from pca_gpu.moments import FLOAT64_NOISE, Moments
 
 SMALL_CELLS = 1 << 19
+JOINED_ROWS = 40  # NumPy is slow on short rows, so treat this many as one
 
 
 def is_small(values: Matrix) -> bool:
@@ -21,13 +24,24 @@ def deviations(values: Matrix, shift: Array) -> Array:
     if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
         low = values & 2047  # what is left has 53 bits, and converts exactly
         return ((values - low) - shift + low).astype(shift.dtype, copy=False)
-    if values.flags.c_contiguous and len(shift) < 64 < len(values) // 16:
-        # NumPy is slow on short rows, so subtract from many at once.
-        rows, whole = values.astype(shift.dtype), len(values) // 64 * 64
-        rows[:whole].reshape(-1, 64 * len(shift))[...] -= np.tile(shift, 64)
-        rows[whole:] -= shift
-        return rows
-    return np.subtract(values, shift, dtype=shift.dtype)
+    if not _has_short_rows(values):
+        return np.subtract(values, shift, dtype=shift.dtype)
+    rows = values.astype(shift.dtype)
+    _add_to_rows(rows, -shift)
+    return rows
+
+
+def _has_short_rows(values: Array) -> bool:
+    return bool(values.flags.c_contiguous and values.shape[1] < 64 < len(values) // 4)
+
+
+def _add_to_rows(rows: Array, vector: Array) -> None:
+    whole = len(rows) // JOINED_ROWS * JOINED_ROWS * _has_short_rows(rows)
+    if whole:
+        joined = rows[:whole].reshape(-1, JOINED_ROWS * len(vector))
+        joined += vector[None].repeat(JOINED_ROWS, axis=0).ravel()
+    if whole < len(rows):
+        rows[whole:] += vector
 
 
 @np.errstate(all="ignore")
@@ -62,9 +76,14 @@ def column_sums(piece: Block) -> ShiftedSums:
 
 @np.errstate(all="ignore")
 def project(values: Matrix, affine: Affine, out: Array) -> bool:
-    np.matmul(deviations(values, affine.shift), affine.matrix, out=out)
-    out += affine.bias
-    return bool(np.isfinite(out).all())
+    if 2 * values.shape[1] < out.shape[1]:  # the bias is cheaper as one more row of the matrix
+        rows = np.empty((len(out), values.shape[1] + 1), affine.matrix.dtype, "F" if values.shape[1] < 16 else "C")
+        rows[:, :-1], rows[:, -1] = deviations(values, affine.shift) if affine.shifts else to_dense(values), 1
+        np.matmul(rows, affine.bordered, out=out)
+    else:
+        np.matmul(deviations(values, affine.shift), affine.matrix, out=out)
+        _add_to_rows(out, affine.bias)
+    return isfinite(np.vdot(out, out)) or bool(np.isfinite(out).all())
 
 
 @np.errstate(all="ignore")

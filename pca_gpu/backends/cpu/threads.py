@@ -7,12 +7,17 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, partial
+from math import sqrt
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from pca_gpu.backends.cpu.small import is_small
+from pca_gpu.blocks import Block
+
 Result = TypeVar("Result")
+READ_OPERATIONS, SHARE_OPERATIONS = 50, 2e7  # as slow as reading a cell, and as handing a share to a thread
 
 
 @cache
@@ -82,11 +87,34 @@ def serial_blas(wanted: bool = True) -> AbstractContextManager[None]:
     return _HOLD.held() if wanted else nullcontext()
 
 
+def shares(block: Block, most: int, cell_operations: float | None = None) -> list[Block]:
+    """The block in equal parts. Each costs some time under the GIL, so their best number goes as the root of the work.
+
+    Unless `cell_operations` says otherwise, the work is taken to be a Gram matrix.
+    """
+    n_rows, n_features = block.values.shape
+    operations = n_rows * n_features * (READ_OPERATIONS + (cell_operations or n_features))
+    count = min(most, max(1, round(sqrt(operations / SHARE_OPERATIONS))))
+    return list(block.pieces(max(1, -(-n_rows // (1 if is_small(block.values) else count)))))
+
+
 class Team:
-    """Threads that start when first needed, and last until `close`. Each takes the same place in every `map`."""
+    """Threads that start when first needed, and are all gone when the outermost ``with`` block ends."""
 
     def __init__(self) -> None:
         self._workers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            for _thread, inbox in self._workers:
+                inbox.put(None)
+            while self._workers:
+                self._workers.pop()[0].join()
 
     def map(self, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         """Call `function` on each set of arguments, each call in a thread of its own."""
@@ -104,6 +132,12 @@ class Team:
                 wait(futures)  # the others may be using buffers that the caller is about to free
                 raise
 
+    def reduce(self, merge: Callable[[Result, Result], Result], items: list[Result]) -> Result:
+        """Merge neighbours, side by side, until one is left."""
+        while len(items) > 1:
+            items = self.map(merge, items[::2], items[1::2]) + items[len(items) // 2 * 2 :]
+        return items[0]
+
     def _inbox(self, place: int) -> SimpleQueue[Any]:
         if place == len(self._workers):
             inbox: SimpleQueue[Any] = SimpleQueue()
@@ -111,12 +145,6 @@ class Team:
             thread.start()
             self._workers.append((thread, inbox))
         return self._workers[place][1]
-
-    def close(self) -> None:
-        for _, inbox in self._workers:
-            inbox.put(None)
-        while self._workers:
-            self._workers.pop()[0].join()
 
 
 def _serve(inbox: SimpleQueue[Any]) -> None:

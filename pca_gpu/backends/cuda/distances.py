@@ -35,8 +35,7 @@ def upload(backend: Backend, subspace: Subspace, real: np.dtype) -> DeviceSubspa
     offset = centring.apply(shift)
     scoring = Affine(backend.put(shift), put(whitening * centring.gain[:, None]), put(offset @ whitening))
 
-    tolerance = np.full(n_columns, np.inf)
-    tolerance[subspace.constant] = subspace.tolerance
+    tolerance = subspace.column_tolerance
     level = np.where(np.isfinite(tolerance), subspace.mean - centring.origin, 0)
     table = put([shift, centring.gain, offset, subspace.counted, level, tolerance])
 
