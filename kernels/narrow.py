@@ -32,11 +32,15 @@ def _add_narrow_gram(
 ) -> None:
     n_features, n_rows = columns.shape
     width, pitch, gram_pitch = VECTOR_BYTES // panel.itemsize, panel.shape[1], gram.shape[1]
+    by_rows = columns.strides[0] == columns.itemsize and columns.strides[1] >= columns.itemsize
+    whole_features = -(-n_features // 4) * 4 if by_rows else n_features
     for first in range(0, n_rows, pitch):
         rows = min(pitch, n_rows - first)
         count = -(-rows // width)
         for row in range(0, rows, width):
-            store_row_deviations(columns, 0, n_features, first + row, shift, panel, row, pitch)
+            # Row-major cells are read in fours, so run on into the next row while there is one.
+            height = whole_features if first + row + width + 3 <= n_rows else n_features
+            store_row_deviations(columns, 0, height, first + row, shift, panel, row, pitch)
         for i in range(n_features):
             for row in range(rows, count * width):
                 panel[i, row] = 0

@@ -43,7 +43,8 @@ class Data:
         """One pass: run `job` on each partition, and merge the results. Both must pickle."""
         if not self.source.partitioned:
             with self.reading():
-                return self._in_threads(job, merge) if self._cleans and self._n_cleaners > 1 else job(self)
+                count = n_cleaners(self.source, self.backend, 128 * self.source.n_features**2) if self._cleans else 1
+                return self._in_threads(job, merge, count) if count > 1 else job(self)
         self.passes += 1
         if self.weights is not None:
             self.source = self.source.counted()
@@ -58,16 +59,11 @@ class Data:
     def _cleans(self) -> bool:
         return self.options.missing != "raise" or (self.weights is not None and not self.weights.all())
 
-    @property
-    def _n_cleaners(self) -> int:
-        """How many threads can each hold cleaned copies of their rows, and totals of their own."""
-        each = 4 * CLEANED_BLOCK_BYTES + 128 * self.source.n_features**2
-        on_host = self.backend.name == self.source.device == "cpu"
-        return min(thread_count(), self.backend.memory // each) if on_host else 1
-
-    def _in_threads(self, job: Callable[["Data"], Result], merge: Callable[[Result, Result], Result]) -> Result:
+    def _in_threads(
+        self, job: Callable[["Data"], Result], merge: Callable[[Result, Result], Result], count: int
+    ) -> Result:
         """Each thread takes a share of a block as its partition, so that the cleaning is parallel too."""
-        source, count, totals, end = self.source, self._n_cleaners, list[Result](), 0
+        source, totals, end = self.source, list[Result](), 0
         task = self._task(job, lambda _: open_backend("cpu", self.backend.memory // count))
         with (team := Team()):
             for block in self.opened(source.blocks(block_rows(source, self.backend)), source.expected_rows, "rows"):
@@ -162,6 +158,12 @@ def block_rows(source: Source, backend: Backend, most_bytes: float = np.inf) -> 
     if source.device == backend.name != "cpu" and most_bytes == np.inf:
         return max(1, (2**31 - 1) // source.n_features)  # used in place
     return max(1, int(min(backend.block_bytes, most_bytes) // max(8, source.row_bytes)))
+
+
+def n_cleaners(source: Source, backend: Backend, state_bytes: int = 0) -> int:
+    """How many host threads can each hold cleaned copies of their own rows, and some state."""
+    on_host = backend.name == source.device == "cpu"
+    return max(1, min(thread_count(), backend.memory // (4 * CLEANED_BLOCK_BYTES + state_bytes))) if on_host else 1
 
 
 def _observe(data: Data) -> Observed:

@@ -10,9 +10,9 @@ import numpy as np
 from pca_gpu.arrays import Array, Matrix, float_dtype, namespace, on_device
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Affine, Backend
-from pca_gpu.backends.cpu.threads import on_one_thread
+from pca_gpu.backends.cpu.threads import Team, on_one_thread, shares
 from pca_gpu.blocks import Block
-from pca_gpu.data import CLEANED_BLOCK_BYTES, block_rows
+from pca_gpu.data import CLEANED_BLOCK_BYTES, block_rows, n_cleaners
 from pca_gpu.missing import filled, incomplete_rows
 from pca_gpu.model import Model
 from pca_gpu.options import Options
@@ -119,6 +119,20 @@ def write_block(backend: Backend, block: Block, source: Source, row_map: RowMap,
     """Clean input costs no check: only results that are not finite lead to a look at it."""
     if row_map.write(backend, block.values, out, careful=False):
         return
+    parts = shares(block, n_cleaners(source, backend))
+    if len(parts) <= 1:
+        _mend(backend, block, source, row_map, options, out)
+        return
+
+    def mend_alone(part: Block) -> None:
+        results = out[part.start - block.start :][: len(part)]
+        _mend(open_backend("cpu", backend.memory // len(parts)), part, source, row_map, options, results)
+
+    with (team := Team()):
+        team.map(partial(on_one_thread, mend_alone), parts)
+
+
+def _mend(backend: Backend, block: Block, source: Source, row_map: RowMap, options: Options, out: Array) -> None:
     for piece in block.pieces(block_rows(source, backend, CLEANED_BLOCK_BYTES)):
         results = out[piece.start - block.start :][: len(piece)]
         gaps = incomplete_rows(piece, source, allow_nan=options.missing != "raise")

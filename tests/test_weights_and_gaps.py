@@ -140,6 +140,8 @@ def test_threads_that_clean_their_own_rows(monkeypatch, missing, kind):
     assert_exact(pca, rows[~gaps.any(axis=1)] if missing == "drop" else np.where(gaps, np.nanmean(rows, axis=0), rows))
     counted = np.isnan(X[weights > 0])
     assert pca.n_rows_dropped_ + pca.n_cells_filled_ == (counted.any(axis=1) if missing == "drop" else counted).sum()
+    filled = np.where(np.isnan(X) & (missing == "mean"), pca.mean_, X)
+    assert_allclose(pca.transform(kind(X)), (filled - pca.mean_) @ pca.components_.T, atol=1e-12)
     X[100_001, 3] = X[110_000, 1] = np.inf
     with pytest.raises(ValueError, match=r"infinity at .*row 100001, column 3"):
         pca.fit(kind(X))

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import iadd
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -104,6 +105,10 @@ class Backend(ABC):
         Lanes may run at the same time. `state_bytes` is the memory that one needs.
         """
 
+    def merged(self, merge: Callable[[State, State], State], states: list[State]) -> State:
+        """The states from a `fold` as one. `merge` may overwrite them."""
+        return reduce(merge, states)
+
     @abstractmethod
     def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
         """The scatter moments, on this device, of one or more blocks, none empty, with products in `precision`."""
@@ -130,7 +135,7 @@ class Backend(ABC):
 
         piece_rows = max(32, self.panel_bytes // (8 * len(vectors)))
         lanes = self.fold(blocks, lambda: self.xp.zeros(vectors.shape), add, piece_rows, 32 * vectors.size)
-        return sum(map(to_host, lanes), np.zeros(vectors.shape))
+        return to_host(self.merged(iadd, lanes)) if lanes else np.zeros(vectors.shape)
 
     def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
         """``Z.T @ matrix`` for the piece's panel ``Z``, in the precision of `matrix`. Called like `panel`."""

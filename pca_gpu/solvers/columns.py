@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from operator import iadd
 
 import numpy as np
 from scipy.sparse import issparse
@@ -41,9 +42,9 @@ class Columns:
             return total
 
         # A slab several times as wide as it is tall makes the n x n additions cheap beside the product.
-        width = min(4 * self.n_rows, self.backend.block_bytes // (8 * self.n_rows))
+        width = min(6 * self.n_rows, 1 + self.backend.block_bytes // (8 * self.n_rows))
         lanes = self._fold(lambda: self.backend.xp.zeros((self.n_rows, self.n_rows)), add, width)
-        return sum(map(to_host, lanes[1:]), to_host(lanes[0]))
+        return to_host(self.backend.merged(iadd, lanes))
 
     def combine(self, precision: Precision, mixes: Floats, out: Floats) -> None:
         """Write ``mixes @ Z`` to `out`."""

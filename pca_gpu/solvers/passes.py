@@ -111,6 +111,6 @@ def _merged(
     lanes = backend.fold(
         chain([first], blocks), Totals, lambda totals, piece: totals.merge(Totals(measure(piece))), rows_for(n_features)
     )
-    moments = reduce(Totals.merge, lanes).joint
+    moments = backend.merged(Totals.merge, lanes).joint
     assert moments is not None
     return moments

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from itertools import chain, islice
+from operator import iadd
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -72,11 +73,15 @@ class CpuBackend(Backend):
         most_lanes = max(1, min(self.threads, self.memory // 2 // max(state_bytes, 1)))
         with self.active(), ExitStack() as held:
             for block in blocks:
-                parts = shares(block.on_host(), most_lanes, cell_operations)
+                parts = shares(block.on_host(), most_lanes, state_bytes, cell_operations)
                 if len(parts) > 1 >= len(states):
                     held.enter_context(serial_blas())  # between blocks too
                 states[: len(parts)] = self._team.map(run, range(len(parts)), parts)
         return states
+
+    def merged(self, merge: Callable[[State, State], State], states: list[State]) -> State:
+        with self._team:
+            return self._team.reduce(merge, states)
 
     def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
         blocks, total = iter(blocks), None
@@ -86,7 +91,7 @@ class CpuBackend(Backend):
             if not plain or (total and total.n_rows * n_features > 8 * small.SMALL_CELLS):
                 rest = self._compiled_moments(chain([block], blocks), n_features, precision)
             else:
-                with serial_blas(SHARED_BY_BLAS < len(block) * n_features and small.is_small(block.values)):
+                with serial_blas(len(block) * n_features > SHARED_BY_BLAS and small.is_small(block.values)):
                     rest = small.moments(block.on_host())
             total = total.merge(rest) if total else rest
         assert total is not None
@@ -136,7 +141,7 @@ class CpuBackend(Backend):
         product, count = NormalProduct(centring, vectors), vectors.shape[1]
         piece_rows = max(1, self.panel_bytes // (8 * count))  # of scores
         lanes = self.fold(blocks, product.start, product.add, piece_rows, 32 * vectors.size, 4 * count)
-        return product.total(lanes)
+        return product.finished(self.merged(iadd, lanes))
 
     def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
         if small.is_small(piece.values) or issparse(piece.values):

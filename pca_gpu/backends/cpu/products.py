@@ -56,7 +56,5 @@ class NormalProduct:
             self._dense.add(piece.values, piece.weights, total)
         return total
 
-    def total(self, lanes: list[Floats]) -> Floats:
-        for lane in lanes[1:]:
-            lanes[0] += lane
-        return _centred(lanes[0][: self.count], self.rest, self.centring.gain)
+    def finished(self, total: Floats) -> Floats:
+        return _centred(total[: self.count], self.rest, self.centring.gain)

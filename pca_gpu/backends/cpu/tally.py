@@ -72,6 +72,6 @@ def total_gram(tallies: Sequence[Tally], team: Team) -> Floats:
             total[:top, top:end] = band[:, :top].T
 
     tops = range(0, n_features, BAND_ROWS)
-    n_threads = max(1, min(len(grams), len(tops) // 2))
+    n_threads = max(1, min(len(grams), len(tops) * len(grams) // 4, len(tops)))
     team.map(fill, [tops[thread::n_threads] for thread in range(n_threads)])
     return total

@@ -11,13 +11,16 @@ from math import sqrt
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from scipy.sparse import issparse
 from threadpoolctl import ThreadpoolController
 
 from pca_gpu.backends.cpu.small import is_small
 from pca_gpu.blocks import Block
 
 Result = TypeVar("Result")
-READ_OPERATIONS, SHARE_OPERATIONS = 50, 2e7  # as slow as reading a cell, and as handing a share to a thread
+SPARSE_COST = 8  # of a stored entry, in dense cells
+# As slow as reading a cell, as handing a share to a thread, and as making and merging a byte of its state.
+READ_OPERATIONS, SHARE_OPERATIONS, STATE_OPERATIONS = 50, 2e7, 6
 
 
 @cache
@@ -87,14 +90,15 @@ def serial_blas(wanted: bool = True) -> AbstractContextManager[None]:
     return _HOLD.held() if wanted else nullcontext()
 
 
-def shares(block: Block, most: int, cell_operations: float | None = None) -> list[Block]:
-    """The block in equal parts. Each costs some time under the GIL, so their best number goes as the root of the work.
+def shares(block: Block, most: int, state_bytes: int = 0, cell_operations: float | None = None) -> list[Block]:
+    """The block in equal parts. Each has a cost that threads cannot share, so the best number is a root of the work.
 
     Unless `cell_operations` says otherwise, the work is taken to be a Gram matrix.
     """
     n_rows, n_features = block.values.shape
-    operations = n_rows * n_features * (READ_OPERATIONS + (cell_operations or n_features))
-    count = min(most, max(1, round(sqrt(operations / SHARE_OPERATIONS))))
+    cells = min(n_rows * n_features, SPARSE_COST * block.values.nnz) if issparse(block.values) else block.values.size
+    work = cells * (READ_OPERATIONS + (cell_operations or n_features))
+    count = min(most, max(1, round(sqrt(work / (SHARE_OPERATIONS + STATE_OPERATIONS * state_bytes)))))
     return list(block.pieces(max(1, -(-n_rows // (1 if is_small(block.values) else count)))))
 
 
