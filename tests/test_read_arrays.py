@@ -162,6 +162,15 @@ def test_mistakes(tmp_path, name, options, error, message):
         read(tmp_path / name, **options)
 
 
+def test_a_shard_that_is_saved_again_after_opening(tmp_path):
+    for name in "ab":
+        np.save(tmp_path / name, np.ones((4, 3)))
+    source = read(tmp_path)
+    np.save(tmp_path / "b", np.ones((3, 4)))
+    with pytest.raises(ValueError, match=r"b\.npy.*changed since it was opened"):
+        list(source.blocks(10))
+
+
 def readers():
     return [thread for thread in threading.enumerate() if thread.name.startswith("pca_gpu-read")]
 

@@ -5,12 +5,15 @@ import csv
 import gzip
 import io
 import lzma
+import os
+import threading
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from threadpoolctl import threadpool_limits
 
 pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
@@ -332,6 +335,26 @@ def test_empty_rows_and_totals_after_many_chunks(table, small_chunks, pack):
         assert_array_equal(
             values(table(pack(text.encode()), "t.csv" if pack is bytes else "t.csv.gz")), [[0.5, 2]] * 300
         )
+
+
+def test_a_limit_on_threads_holds_for_reading(table, small_chunks, monkeypatch):
+    threads, count = set(), text_files._Run.of
+    monkeypatch.setattr(text_files._Run, "of", lambda *given: threads.add(threading.get_ident()) or count(*given))
+    source = table("a,b\n" + "0.5,2\n" * 2000)
+    with threadpool_limits(1):
+        assert len(values(source)) == 2000
+    assert len(threads) == 2  # this one, and the one that reads ahead
+
+
+def test_a_file_that_is_cut_short_while_it_is_read(table, tmp_path):
+    table("a,b\n" + "0.5,2\n" * 2000)
+
+    def cut_then_read(read_span, spans):
+        os.truncate(tmp_path / "table.csv", 1001)
+        return map(read_span, spans)
+
+    with pytest.raises(ValueError, match="changed while it was read"):
+        list(text_files.TextFile(tmp_path / "table.csv").chunks(256, at_once=8, each=cut_then_read))
 
 
 def test_a_wide_table(table):

@@ -153,7 +153,10 @@ class TestShards:
         save(pl.DataFrame({"a": A, "b": B}).clear(), "3")
         source = read(tmp_path)
         assert_array_equal(values(source), np.transpose([A, B]))
-        assert [block.start for block in source.blocks(7)] == [0, 2]
+        assert [block.start for block in source.blocks(2)] == [0, 2]
+        (joined,) = source.carrying().blocks(10**6)
+        assert_array_equal(joined.values, values(source))
+        assert joined.carried.equals(carried(source))
         assert carried(source).cast(pl.String).rows() == [("1", None), ("2", None), (None, "p"), (None, "q")]
         assert [[block.start for block in shard.blocks(7)] for shard in source.shards()] == [[0], [], [0]]
         assert source.sample(100).shape == (4, 2)

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,11 @@ import numpy as np
 from pca_gpu.arrays import Array, Matrix
 from pca_gpu.blocks import Block
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.prefetch import prefetched
+from pca_gpu.sources.prefetch import Workers, prefetched
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 SAMPLED_FILES = 4
+JOINED_BYTES = 2**23  # for each thread
 SMALL_BYTES = 2**20  # not worth a thread
 
 
@@ -108,12 +111,37 @@ class Files(Source):
 
     def _read(self, max_rows: int) -> Generator[Block, None, None]:
         start = 0
+        with Workers() as workers:
+            for group in self._groups(min(JOINED_BYTES * workers.count, max_rows * self.row_bytes)):
+                if len(group) == 1:
+                    blocks = self._part_blocks(max_rows, *group)
+                else:
+                    read = workers.each(lambda index: list(self._part_blocks(max_rows, index)), group)
+                    blocks = _joined(list(chain.from_iterable(read)), max_rows)
+                for block in blocks:
+                    yield replace(block, start=start)
+                    start += len(block)
+
+    def _groups(self, most_bytes: float) -> list[list[int]]:
+        """The parts by number, with small files together: they are read side by side, and make one block."""
+        groups: list[list[int]] = []
+        total = np.inf
         for index, part in enumerate(self.parts):
-            first = start
-            for block in part.blocks(max_rows):
-                yield replace(block, values=self._conform(block.values), start=start, carried=self._align(block))
-                start += len(block)
-            self._rows_read[index] = start - first
+            size = np.inf
+            if part.expected_rows is not None and part.density is None and part.paths:
+                size = max(part.expected_rows * self.row_bytes, part.paths[0].stat().st_size)
+            if (total := total + size) > most_bytes:
+                groups.append([])
+                total = size
+            groups[-1].append(index)
+        return groups
+
+    def _part_blocks(self, max_rows: int, index: int) -> Iterator[Block]:
+        n_rows = 0
+        for block in self.parts[index].blocks(max_rows):
+            yield replace(block, values=self._conform(block.values), carried=self._align(block))
+            n_rows += len(block)
+        self._rows_read[index] = n_rows
 
     def _conform(self, values: Matrix) -> Matrix:
         """Values in the common dtype, with marks such as -999 as NaN. Wide integers keep their digits."""
@@ -133,6 +161,12 @@ class Files(Source):
 
 def _integer_columns(part: Source) -> Sequence[int]:
     return getattr(part, "integer_columns", range(part.n_features * (is_wide(part.dtype) and part.density is None)))
+
+
+def _joined(blocks: list[Block], max_rows: int) -> Iterator[Block]:
+    if blocks:
+        carried = None if blocks[0].carried is None else reduce(lambda a, b: a.vstack(b), (b.carried for b in blocks))
+        yield from Block(np.concatenate([block.values for block in blocks]), carried=carried).pieces(max_rows)
 
 
 def _total(counts: Sequence[int | None]) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
+from threading import local
 from typing import Any, TypeVar
 
 from pca_gpu.backends.cpu.threads import thread_count
@@ -12,6 +13,7 @@ __all__ = ["Workers", "prefetched", "thread_count"]
 
 Item = TypeVar("Item")
 NAME = "pca_gpu-read"
+_THREAD = local()
 
 
 def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
@@ -26,11 +28,11 @@ def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None
 
 
 class Workers(ThreadPoolExecutor):
-    """As many threads as a fit may use. They start when first needed, and end with the ``with`` block."""
+    """As many threads as a fit may use, or none within one of them. They end with the ``with`` block."""
 
     def __init__(self) -> None:
-        self.count = thread_count()
-        super().__init__(self.count, NAME)
+        self.count = 1 if hasattr(_THREAD, "is_worker") else thread_count()
+        super().__init__(self.count, NAME, initializer=lambda: setattr(_THREAD, "is_worker", True))
 
     def each(self, function: Callable[..., Item], first: Sequence[Any], *others: Sequence[Any]) -> Iterator[Item]:
         return (self.map if min(self.count, len(first)) > 1 else map)(function, first, *others)

@@ -93,13 +93,12 @@ def _open_all(given: Any, options: ReadOptions) -> list[Source]:
         return [open_frame(given, options)]
     if not given or not all(isinstance(item, str | os.PathLike) and item != "" for item in given):
         raise ValueError("`read` takes a path, a glob, a folder, a list of these, or a data frame.")
-    parts: list[Source] = []
-    for path in (path for item in given for path in find_files(item)):
-        parts.append(_open_file(path, options, parts[-1] if parts else None))
-    return parts
+    paths = [path for item in given for path in find_files(item)]
+    first = _open_file(paths[0], options)
+    return [first, *(_open_file(path, options, first) for path in paths[1:])]
 
 
-def _open_file(path: Path, options: ReadOptions, previous: Any) -> Source:
+def _open_file(path: Path, options: ReadOptions, first: Any = None) -> Source:
     name = format_of(path) or ("csv" if options.separator else None)
     if name is None:
         raise ValueError(
@@ -108,6 +107,6 @@ def _open_file(path: Path, options: ReadOptions, previous: Any) -> Source:
         )
     module = import_module(f"pca_gpu.sources.formats.{name}")
     options.allow(module.OPTIONS, str(path))
-    # The shard before may have learnt something that saves this one the trouble.
-    is_sibling = hasattr(previous, "sibling") and format_of(previous.paths[0]) == name
-    return (previous.sibling if is_sibling else module.open_file)(path.absolute(), options)
+    # The first shard may have learnt something that saves this one the trouble.
+    is_sibling = hasattr(first, "sibling") and format_of(first.paths[0]) == name
+    return (first.sibling if is_sibling else module.open_file)(path.absolute(), options)

@@ -186,6 +186,8 @@ def _between_rows(runs: Iterator[_Run]) -> Iterator[_Run]:
         if held:
             run = _Run.of(held + run.data, run.share)
         data = run.data
+        if run.share < 1 and not data.endswith(b"\n"):
+            raise OSError("it changed while it was read")
         if run.share == 1:
             data = _without_filler(data)
             data += b"" if data.endswith(b"\n") else b"\n"

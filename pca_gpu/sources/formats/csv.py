@@ -25,7 +25,7 @@ from pca_gpu.sources.table import HEAD_ROWS, Kind, Table
 
 OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows")
 SMALLEST_CHUNK_BYTES, CHUNK_BYTES = 2**18, 2**21  # what one thread scans, while it is still in the cache
-# A block has two chunks for each thread, or as many more as the first two of these call for and the third allows.
+# A block has two chunks for each thread, or up to MOST_CHUNKS where that makes too few rows or cells.
 FEWEST_ROWS = 2048
 FEWEST_CELLS = 600_000  # the back end takes less for a small input, and computes without its kernels
 MOST_CHUNKS = 16
@@ -113,9 +113,8 @@ class CsvFile(Table):
                 total += np.nansum(values[:, 0], dtype=float)
                 if chunks[-1].share == 1 and len(values) and self._ends_in_totals(chunks[-1], values, total):
                     values, texts = values[:-1], texts[:-1]
-                yield from Block(values, start, carried=texts[list(self.carried)] if self.carried else None).pieces(
-                    max_rows
-                )
+                carried = texts[list(self.carried)] if self.carried else None
+                yield from Block(values, start, carried=carried).pieces(max_rows)
                 start += len(values)
 
     def _batches(self, max_rows: int, workers: Workers) -> Generator[list[Chunk], None, None]:

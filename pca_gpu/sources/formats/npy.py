@@ -1,6 +1,7 @@
 """NumPy's .npy files."""
 
 import math
+import mmap
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from pca_gpu.arrays import Array
 from pca_gpu.sources.array import MemmapSource
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.stored import StoredArray, naming
@@ -17,16 +17,13 @@ OPTIONS = ("na_values",)
 
 
 def open_file(path: Path, options: ReadOptions) -> "NpyFile":
-    _check_header(path)
-    return NpyFile(path)
-
-
-def _check_header(path: Path) -> None:
     with naming(path, ValueError, EOFError), path.open("rb") as file:
         is_first_version = npy_format.read_magic(file) == (1, 0)
         read_header = npy_format.read_array_header_1_0 if is_first_version else npy_format.read_array_header_2_0
-        shape, _, dtype = read_header(file)
-        held = path.stat().st_size - file.tell()
+        shape, is_fortran, dtype = read_header(file)
+        offset = file.tell()
+        file.seek(0)
+        header, held = file.read(offset), path.stat().st_size - offset
     if dtype.hasobject:
         raise ValueError(f"{path} holds pickled objects, which are never loaded. Save a 2-D array of numbers.")
     needed = math.prod(shape) * dtype.itemsize
@@ -35,18 +32,25 @@ def _check_header(path: Path) -> None:
         raise ValueError(f"{path} is truncated: it ends at row {n_rows * held // needed} of {n_rows}.")
     if held > needed:
         raise ValueError(f"{path} has more data after its array, as if saved to twice. Save one array a file.")
+    return NpyFile(path, header, {"shape": shape, "dtype": dtype, "order": "F" if is_fortran else "C"})
 
 
 class NpyFile(StoredArray):
     """A shard among others. Each block has a map of its own, which goes when the block does."""
 
     bytes_per_second = 3e9
+    damage = (*StoredArray.damage, TypeError)  # for a buffer that is too short
+
+    def __init__(self, path: Path, header: bytes, form: dict[str, Any]) -> None:
+        self.header, self.form = header, form  # parsing it again would take longer than reading a small shard
+        super().__init__(path)
 
     def opened(self) -> AbstractContextManager[Any]:
-        return nullcontext(npy_format.open_memmap(self.paths[0], mode="r"))
-
-    def rows(self, start: int, stop: int) -> Array:
-        return np.asarray(super().rows(start, stop))
+        with self.paths[0].open("rb") as file:
+            if file.read(len(self.header)) != self.header:
+                raise ValueError("it has changed since it was opened")
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return nullcontext(np.ndarray(buffer=pages, offset=len(self.header), **self.form))
 
     def mapped(self) -> "MappedNpy":
         return MappedNpy(self.paths[0])
