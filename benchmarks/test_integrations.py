@@ -5,6 +5,7 @@ from time import perf_counter
 
 import numpy as np
 import pytest
+from sklearn import decomposition
 
 from benchmarks import data
 from pca_gpu import PCA
@@ -31,7 +32,7 @@ def on_workers(client, n, d, n_chunks):
     return X
 
 
-@pytest.mark.parametrize(("n", "d", "k"), [(2_000_000, 64, 10), (400_000, 256, 32)])
+@pytest.mark.parametrize(("n", "d", "k"), [(1_000_000, 64, 10), (200_000, 256, 32)])
 def test_dask(race, client, n, d, k):
     theirs = pytest.importorskip("dask_ml.decomposition").PCA
     X = on_workers(client, n, d, 8)
@@ -40,6 +41,21 @@ def test_dask(race, client, n, d, k):
     }
     error = data.eigenvalue_error(data.eigenvalues(X.compute(), k))
     race(f"Dask: fit {n:,} x {d}, k={k}", lambda: PCA(k, device="cpu").fit(X), peers, error, 1e-5, target=5)
+
+
+@pytest.mark.parametrize(("n", "d", "n_chunks"), [(100_000, 17, 200), (10_000, 1000, 10)])
+def test_dask_that_fits_in_memory(race, n, d, n_chunks):
+    dask, da, X = pytest.importorskip("dask"), pytest.importorskip("dask.array"), data.dense(n, d)
+    with dask.config.set(scheduler="threads"):
+        chunks = da.from_array(X, (n // n_chunks, -1), name=False).persist()
+        race(
+            f"Dask threads: fit {n:,} x {d:,} in {n_chunks} chunks, k=5",
+            lambda: PCA(5, device="cpu").fit(chunks),
+            {"compute + scikit-learn": lambda: decomposition.PCA(5).fit(chunks.compute())},
+            data.eigenvalue_error(data.eigenvalues(X, 5)),
+            1e-5,
+            target=1,
+        )
 
 
 def test_dask_scaling_inputs(report, client):
@@ -54,6 +70,7 @@ def test_dask_scaling_inputs(report, client):
         return min(once() for _ in range(3))
 
     tiny = on_workers(client, 4000, 4, 400)
+    tiny = tiny[tiny[:, 0] < np.inf].persist()  # chunks of known height would be joined
     report(f"Dask: {best(lambda: PCA(2).fit(tiny)) / 400 * 1e3:.1f} ms of overhead for each partition")
     for d in (256, 1024, 4096):
         moments = PCA(2, svd_solver="covariance_eigh").partial_fit(data.dense(100, d)).moments_
@@ -61,12 +78,17 @@ def test_dask_scaling_inputs(report, client):
         report(f"Dask: at d={d}, a message is {size / 1e6:.3g} MB and a merge takes {merge * 1e3:.3g} ms")
 
 
-@pytest.mark.parametrize("backed", [False, True], ids=["in memory", "backed"])
-def test_single_cell(race, tmp_path, backed):
-    anndata, scanpy = pytest.importorskip("anndata"), pytest.importorskip("scanpy")
-    adata = anndata.AnnData(data.counts(40_000, 8_000, 0.08).log1p())
+@pytest.fixture(scope="module")
+def counted_cells():
+    adata = pytest.importorskip("anndata").AnnData(data.counts(20_000, 8_000, 0.08).log1p())
     adata.var["highly_variable"] = np.arange(8_000) % 4 == 0
-    exact = data.eigenvalues(adata.X[:, ::4], 50)
+    return adata, data.eigenvalues(adata.X[:, ::4], 50)
+
+
+@pytest.mark.parametrize("backed", [False, True], ids=["in memory", "backed"])
+def test_single_cell(race, tmp_path, counted_cells, backed):
+    anndata, scanpy = pytest.importorskip("anndata"), pytest.importorskip("scanpy")
+    adata, exact = counted_cells
     adata.write_h5ad(path := tmp_path / "cells.h5ad")
 
     def run(function, mode=None, **options):
@@ -76,7 +98,7 @@ def test_single_cell(race, tmp_path, backed):
 
     solvers = ("arpack", "covariance_eigh")
     race(
-        f"AnnData{', from a file' * backed}: 40,000 cells, 2,000 of 8,000 genes, k=50",
+        f"AnnData{', from a file' * backed}: 20,000 cells, 2,000 of 8,000 genes, k=50",
         lambda: run(pca, "r", device="cpu"),
         {f"scanpy, {solver}": lambda s=solver: run(scanpy.pp.pca, svd_solver=s) for solver in solvers},
         lambda found: np.abs(found / exact - 1).max(),
@@ -87,16 +109,45 @@ def test_single_cell(race, tmp_path, backed):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_torch(race, dtype):
     torch = pytest.importorskip("torch")
-    X = torch.from_numpy(data.dense(400_000, 256)).to(getattr(torch, dtype))
+    X = torch.from_numpy(data.dense(200_000, 256)).to(getattr(torch, dtype))
     exact = data.eigenvalues(X.float().numpy(), 32)
     peers = {
         "torch.pca_lowrank": lambda: torch.pca_lowrank(X.float(), 32)[1].numpy() ** 2 / (len(X) - 1),
         "torch.cov and eigh": lambda: torch.linalg.eigh(torch.cov(X.float().T))[0].flip(0)[:32].numpy(),
     }
     race(
-        f"PyTorch: fit 400,000 x 256 {dtype}, k=32",
+        f"PyTorch: fit 200,000 x 256 {dtype}, k=32",
         lambda: PCA(32, device="cpu").fit(X).explained_variance_,
         peers,
         lambda found: np.abs(found / exact - 1).max(),
         1e-5,
+    )
+
+
+@pytest.mark.parametrize(("batch_rows", "d"), [(32, 100), (256, 300), (64, 1000)])
+def test_torch_batches(race, batch_rows, d):
+    torch = pytest.importorskip("torch")
+    X = torch.from_numpy(data.dense(100 * batch_rows, d)).bfloat16()
+    exact = data.eigenvalues(X.float().numpy(), 10)
+
+    def stepwise():
+        model = PCA(10, device="cpu")
+        for batch in X.split(batch_rows):
+            model.partial_fit(batch)
+        return model.explained_variance_
+
+    def raw_sums():
+        sums, products = torch.zeros(d, dtype=torch.float64), torch.zeros(d, d, dtype=torch.float64)
+        for batch in map(torch.Tensor.double, X.split(batch_rows)):
+            sums += batch.sum(0)
+            products.addmm_(batch.T, batch)
+        return torch.linalg.eigh((products - sums.outer(sums) / len(X)) / (len(X) - 1))[0].flip(0)[:10].numpy()
+
+    race(
+        f"PyTorch: partial_fit {d:,} bfloat16 columns, {batch_rows} rows a batch",
+        stepwise,
+        {"raw float64 sums in torch": raw_sums},
+        lambda found: np.abs(found / exact - 1).max(),
+        1e-5,
+        target=1,
     )

@@ -11,6 +11,7 @@ from sklearn.datasets import load_breast_cancer, load_digits
 pl = pytest.importorskip("polars")
 
 from pca_gpu import PCA, plots, read  # noqa: E402
+from pca_gpu.backends import open_backend  # noqa: E402
 from pca_gpu.plots import survey  # noqa: E402
 
 CANCER = load_breast_cancer()
@@ -133,6 +134,16 @@ def test_the_outlier_map_holds_every_row_and_both_limits(pca, ax):
     np.testing.assert_allclose(np.sort(loud, axis=0), np.sort(alarms[:, :2].to_numpy(), axis=0))
     assert len(quiet) + len(loud) == 569
     assert (ax.lines[0].get_xdata()[0], ax.lines[1].get_ydata()[0]) == (limits.t2, limits.spe)
+
+
+def test_rows_on_a_gpu_are_surveyed_as_on_the_host(pca, device):
+    backend = open_backend(device)
+    with backend.active():
+        resident = backend.put(CANCER.data)
+    found, expected = (survey.Survey(pca, rows, color=CANCER.target) for rows in (resident, CANCER.data))
+    for name in ("x", "t2", "spe", "code"):
+        np.testing.assert_allclose(found.sample[name], expected.sample[name], atol=1e-9)
+    np.testing.assert_array_equal(found.outliers[0].values, CANCER.data[[expected.outliers[0].row]])
 
 
 def test_components_as_images(ax):

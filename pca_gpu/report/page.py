@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # The browser sets the letters, since it has fonts for every script. The salt makes the bytes repeat.
 PICTURE_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "pca_gpu", "font.sans-serif": ["DejaVu Sans", "Verdana"]}
+FIXED_TITLES = {"axes.titley": 1.0}  # else each drawing measures every tick label, to keep the title clear of them
 
 
 class Html(str):
@@ -36,7 +37,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Se
 
 
 def figure(draw: Callable[[Axes], object], size: tuple[float, float], name: str, caption: str) -> Html:
-    with style.context(["default", PICTURE_STYLE]), warnings.catch_warnings():
+    with style.context(["default", PICTURE_STYLE, FIXED_TITLES]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
         canvas, drawing = Figure(size, layout="constrained"), io.BytesIO()
         draw(canvas.add_subplot())
