@@ -176,7 +176,7 @@ def with_probed_rung(plan: Plan, source: Source, options: Options, backend: Back
     d, cpu = source.n_features, open_backend("cpu", options.memory_limit) if backend.name != "cpu" else backend
     rows = max(PROBE_ROWS, 4 * d)
     few = not options.keeps_all and (options.fixed_count or 0) <= d / 4
-    cost = 2e-3 + rows * d * d / cpu.rates.float64 + d**3 / cpu.rates.eigh + 8 * rows * d / source.bytes_per_second
+    cost = 6e-4 + rows * d * d / cpu.rates.float64 + d**3 / cpu.rates.eigh + 8 * rows * d / source.bytes_per_second
     if cost + source.sample_seconds > (0.03 if few else 0.2) * plan.seconds:
         return plan if few or plan.precision == "float64" else replace(plan, precision="float64")
 

@@ -17,21 +17,24 @@ STEEP = 1e-6  # beyond this ratio, rounding hides the rest of the spectrum
 MISS_CHANCE = 1e-7  # that the second run overlooks a copy
 
 
-def seconds(size: int, n_wanted: int) -> float:
-    """On a spectrum that falls off fairly well."""
-    steps = 40 + 3.3 * n_wanted
+def seconds(size: int, n_wanted: int, flatness: float = 0.2) -> float:
+    """For a spectrum whose squared mean is `flatness` times its mean square."""
+    steps = (40 + 2.2 * n_wanted) * (1 + 1.8 * flatness)
     return steps * _step_seconds(size, steps)
 
 
 def _step_seconds(size: int, n_steps: float) -> float:
-    return 1.5e-5 + 7e-11 * size * (size + 3 * n_steps)
+    return 2e-5 + 8e-11 * size * (size + 3 * n_steps)
 
 
 def leading_eigenpairs(
     matrix: Floats, count: int, tolerance: float, rng: np.random.Generator, most_seconds: float
 ) -> Eigenpairs:
     size, matrix = len(matrix), np.asfortranarray(matrix.T)
-    basis = np.empty((size, int(min(size / 2, most_seconds / _step_seconds(size, size / 4)))), order="F")
+    norm = blas.dnrm2(matrix.ravel("F"))
+    if not norm or seconds(size, count, (matrix.trace() / norm) ** 2 / size) > most_seconds:
+        raise NotConvergedError("The spectrum is too flat")
+    basis = np.empty((size, int(min(size / 2, 1.5 * most_seconds / _step_seconds(size, size / 4)))), order="F")
     entries, next_check = [], 2 * count + BLOCK
     for entry in _steps(matrix, basis, 0, rng):
         entries.append(entry)
@@ -49,7 +52,7 @@ def leading_eigenpairs(
     if count > 1:  # more copies of the last value would change nothing
         ceiling = max(values[count - 2] * (1 - tolerance), values[count - 1] * (1 + tolerance))
         _check_all_under(ceiling, _steps(matrix, basis, count, rng), size)
-    known, norm = values[: count + BLOCK], blas.dnrm2(matrix.ravel("F"))
+    known = values[: count + BLOCK]
     rest_norm = norm * np.sqrt(max(1 - ((known / norm) ** 2).sum(), 0))
     return Eigenpairs(known[:count], basis[:, :count].T, residuals, np.maximum(known[count:], 0), rest_norm)
 

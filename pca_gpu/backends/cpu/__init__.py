@@ -24,7 +24,8 @@ from pca_gpu.moments import Moments
 THREAD_BLOCK_BYTES = 64 << 20
 PIECE_CELLS = 1 << 24
 SHARED_BY_BLAS = 1 << 17  # cells; from here, its threads spend more on passing rows about than they save
-SMALL_MATRIX, THREADED_MATRIX = 64, 400
+SMALL_MATRIX, THREADED_MATRIX, LARGE_MATRIX = 64, 400, 1400
+SERIAL_COLUMNS = 2200  # under this size over the thread count, a few vectors come as quickly on one thread
 _STRIPS: WeakKeyDictionary[Affine, Array] = WeakKeyDictionary()
 
 
@@ -98,9 +99,10 @@ class CpuBackend(Backend):
         return total
 
     def _is_squat(self, values: Matrix) -> bool:
-        """Whether there are so few rows that a matrix for each thread would cost more than a copy for BLAS."""
+        """Whether the products are so brief that they had better share the eigensolver's threads."""
         n_rows, n_features = values.shape
-        return not issparse(values) and n_rows <= 4 * n_features and 32 * n_rows * n_features <= self.block_bytes
+        suits = not issparse(values) and values.itemsize > 1 and n_features >= THREADED_MATRIX
+        return suits and n_rows <= 12 * n_features and 16 * values.size <= self.block_bytes
 
     def _compiled_moments(self, blocks: Iterable[Block], n_features: int, precision: Precision) -> Moments:
         from pca_gpu.backends.cpu.tally import Tally, total_gram
@@ -188,7 +190,10 @@ class CpuBackend(Backend):
         return np.linalg.eigh(matrix)
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
-        with serial_blas(SMALL_MATRIX <= len(matrix) < THREADED_MATRIX):
-            if n_wanted and len(matrix) >= SMALL_MATRIX:
+        size = len(matrix)
+        serial = size < max(THREADED_MATRIX, SERIAL_COLUMNS // self.threads if n_wanted else 0)
+        with serial_blas(serial and size >= SMALL_MATRIX):
+            # This runs on SciPy's threads, which fight with NumPy's for as long as those spin.
+            if n_wanted and size >= SMALL_MATRIX and (serial or size >= LARGE_MATRIX):
                 return few_eigenvectors(matrix, n_wanted)
             return super().leading_eigh(matrix, None)
