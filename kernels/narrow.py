@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .deviations import store_row_deviations
+from .deviations import store_deviations
 from .launch import aligned_zeros, lanes, padded, rows_kernel, whole
 from .simd import VECTOR_BYTES
 from .tiles import DOT_ROWS, DOTS, add_dots, add_sums
@@ -16,7 +16,7 @@ def add_narrow_gram(
     n_features, width = len(shift), lanes(precision)
     panel = aligned_zeros((whole(n_features, DOT_ROWS * DOTS), PANEL_VECTORS * width), precision)
     sums = np.zeros((2, n_features * width))
-    _add_narrow_gram(values.T, padded(shift), np.ones(PANEL_VECTORS), panel, sums[0], sums[1], gram)
+    _add_narrow_gram(values.T, padded(shift[:, None]), np.ones(PANEL_VECTORS), panel, sums[0], sums[1], gram)
     return tuple(sums.reshape(2, n_features, width).sum(axis=2))
 
 
@@ -40,7 +40,7 @@ def _add_narrow_gram(
         for row in range(0, rows, width):
             # Row-major cells are read in fours, so run on into the next row while there is one.
             height = whole_features if first + row + width + 3 <= n_rows else n_features
-            store_row_deviations(columns, 0, height, first + row, shift, panel, row, pitch)
+            store_deviations(columns, 0, height, first + row, shift, panel, row, pitch)
         for i in range(n_features):
             for row in range(rows, count * width):
                 panel[i, row] = 0

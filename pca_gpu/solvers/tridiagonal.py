@@ -14,6 +14,7 @@ from pca_gpu.solvers.budget import BLOCK, NotConvergedError
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs
 
 STEEP = 1e-6  # beyond this ratio, rounding hides the rest of the spectrum
+FLOAT32_ERROR = 1e-7  # of a product, relative to the largest eigenvalue
 MISS_CHANCE = 1e-7  # that the second run overlooks a copy
 
 
@@ -32,8 +33,14 @@ def leading_eigenpairs(
 ) -> Eigenpairs:
     size, matrix = len(matrix), np.asfortranarray(matrix.T)
     norm = blas.dnrm2(matrix.ravel("F"))
-    if not norm or seconds(size, count, (matrix.trace() / norm) ** 2 / size) > most_seconds:
+    flatness = (matrix.trace() / norm) ** 2 / size if norm else 1
+    if seconds(size, count, flatness) > most_seconds:
         raise NotConvergedError("The spectrum is too flat")
+    # Only a flat spectrum can spare the digits, and it is what takes many products.
+    spread = np.sqrt(size * max(1 / flatness - 1, 0))  # at least the largest eigenvalue's excess over the mean
+    if 1e-25 < norm < 1e25 and FLOAT32_ERROR * (1 + spread) < tolerance / 2:
+        matrix = matrix.astype(np.float32)
+    rounding = FLOAT32_ERROR if matrix.dtype == np.float32 else EIGH_ERROR
     basis = np.empty((size, int(min(size / 2, 1.5 * most_seconds / _step_seconds(size, size / 4)))), order="F")
     entries, next_check = [], 2 * count + BLOCK
     for entry in _steps(matrix, basis, 0, rng):
@@ -43,7 +50,7 @@ def leading_eigenpairs(
             values, mixes = (part[..., ::-1] for part in eigh_tridiagonal(diagonal, beside[:-1]))
             if values[count] <= STEEP * values[0]:
                 raise NotConvergedError("The spectrum is too steep")
-            residuals = beside[-1] * np.abs(mixes[-1, :count]) + EIGH_ERROR * values[0]
+            residuals = beside[-1] * np.abs(mixes[-1, :count]) + rounding * values[0]
             if (excess := (residuals / (tolerance * values[:count])).max()) <= 1:
                 break
             next_check = len(entries) + 3 + int(len(entries) / 20 * np.log10(excess))
@@ -63,12 +70,12 @@ def _steps(matrix: Floats, basis: Floats, n_locked: int, rng: np.random.Generato
     def without(vector: Floats, columns: Floats) -> Floats:
         return blas.dgemv(-1, columns, blas.dgemv(1, columns, vector, trans=1), 1, vector)
 
-    image = rng.standard_normal(len(matrix))
+    symv, image = blas.get_blas_funcs("symv", [matrix]), rng.standard_normal(len(matrix))
     image = without(image, basis[:, :n_locked]) if n_locked else image
     beside = blas.dnrm2(image)
     for step in range(n_locked, basis.shape[1]):
         basis[:, step] = vector = image / beside
-        image = blas.dsymv(1, matrix, vector)
+        image = symv(1, matrix, vector)
         diagonal = blas.ddot(image, vector)
         image = without(without(image, basis[:, max(0, step - 1) : step + 1]), basis[:, : step + 1])
         beside = blas.dnrm2(image)
