@@ -1,15 +1,21 @@
 """Races between pca_gpu and its peers, on pytest-benchmark, with a table of ratios at the end."""
 
 import json
+import re
 from dataclasses import asdict, dataclass
-from math import prod
 from pathlib import Path
+from statistics import geometric_mean
 from time import perf_counter, sleep
 
 import pytest
 
 OURS = "pca_gpu"
 SECONDS_EACH = 1
+MEANS = {
+    "fits of arrays in the sweep": r"^sweep: fit \d",
+    "fits of drawn shapes": r"^drawn: fit",
+    "fits through every interface": r"(\b|_)fit\b|^AnnData",
+}
 
 
 @dataclass
@@ -100,8 +106,9 @@ def pytest_terminal_summary(terminalreporter, config):
         target = "" if result.target is None else f"{result.target:g}x" + " missed" * (result.ratio < result.target)
         entries = f"{_entry(result, OURS)} | {result.peer} | {_entry(result, result.peer)}"
         write(f"| {result.job} | {entries} | {result.ratio:.2f}x | {target} |")
-    if sweep := [result.ratio for result in RESULTS if result.job.startswith("sweep: fit")]:
-        write(f"\nGeometric mean of the sweep's {len(sweep)} fit ratios: {prod(sweep) ** (1 / len(sweep)):.2f}x")
+    for name, pattern in MEANS.items():
+        if ratios := [result.ratio for result in RESULTS if re.search(pattern, result.job)]:
+            write(f"Geometric mean of {len(ratios)} {name}: {geometric_mean(ratios):.2f}x")
     for line in LINES:
         write(line)
     if RESULTS and (path := config.getoption("--results", None)):

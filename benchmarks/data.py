@@ -13,10 +13,10 @@ GPT2_WEIGHTS = "https://huggingface.co/openai-community/gpt2/resolve/main/model.
 CACHE = Path(__file__).parents[1] / "build" / "data"
 
 
-def dense(n, d, dtype="f4", order="C", seed=0):
+def dense(n, d, dtype="f4", order="C", seed=0, strength=8):
     """Noise around 1, plus up to 64 factors of falling strength."""
     rng, rank = np.random.default_rng(seed), min(64, max(1, d // 2))
-    axes = (np.linalg.qr(rng.standard_normal((d, rank)))[0] * 8 / np.sqrt(1 + np.arange(rank))).T.astype("f4")
+    axes = (np.linalg.qr(rng.standard_normal((d, rank)))[0] * strength / np.sqrt(1 + np.arange(rank))).T.astype("f4")
     X = np.empty((n, d), dtype, order)
     for rows in _row_runs(n, d):
         block = rng.standard_normal((rows.stop - rows.start, d), "f4")

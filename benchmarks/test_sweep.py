@@ -1,5 +1,9 @@
 """Shapes, dtypes and layouts off the beaten track, each against the fastest peer that is equally accurate."""
 
+import subprocess
+import sys
+from functools import partial
+
 import numpy as np
 import pytest
 from sklearn import decomposition
@@ -10,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from benchmarks import data, peers
 from pca_gpu import PCA
 
+DTYPES = ["float32", "float32", "float32", "float64", "float64", "float16", "uint8"]
 CASES = [
     (1_000, 3, 2, "float64", "C"),
     (20_000_000, 3, 2, "float32", "C"),
@@ -40,20 +45,59 @@ def name_of(n, d, k, dtype, order):
     return f"{n:,} x {d:,} {dtype}{' column-major' * (order == 'F')}, k={k}"
 
 
+def drawn_cases(count, seed):
+    """Sizes drawn evenly on a log scale, up to a few hundred megabytes."""
+    rng, cases = np.random.default_rng(seed), []
+    while len(cases) < count:
+        n, d = (int(np.exp(rng.uniform(*np.log(limits)))) for limits in ((1_000, 2e7), (3, 5_000)))
+        k, dtype = (2, 10, 50, 0.9, None)[rng.integers(5)], str(rng.choice(DTYPES))
+        if n * d < 1e8 and n * d * min(n, d) < 5e10 and (k or 0) < d:
+            cases.append((n, d, k, dtype, str(rng.choice(["C", "C", "F"])), bool(rng.integers(2))))
+    return cases
+
+
+def race_fit(race, job, X, k):
+    (n, d), ours = X.shape, PCA(k, device="cpu")
+    error = data.eigenvalue_error(data.eigenvalues(X, ours.fit(X).n_components_))
+    rivals, squarish = peers.fits(X, k), n < 10 * d <= 10_000
+    solvers = [(name, "covariance_eigh") for name in peers.LIBRARIES if squarish]
+    solvers += [("scikit-learn", "full")] * (squarish or n < d)
+    solvers += [("scikit-learn", "arpack")] * (isinstance(k, int) and k <= 50 and d >= 1_000)
+    for name, solver in solvers:
+        rivals[f"{name}, {solver}"] = partial(peers.LIBRARIES[name](k, svd_solver=solver).fit, X)
+    if X.dtype == "float32" and d <= 2_000:  # for when no float32 peer is accurate
+        exact_peer = decomposition.PCA(k, svd_solver="covariance_eigh")
+        rivals["scikit-learn, as float64"] = lambda: exact_peer.fit(X.astype("f8"))
+    tolerance = 1e-8 if X.dtype == "float64" else 1e-5
+    race(job, lambda: ours.fit(X), rivals, error, tolerance, 1, equally_accurate=True)
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_fit(race, case):
     n, d, k, dtype, order = case
-    X, ours = data.dense(n, d, dtype, order), PCA(k, device="cpu")
-    error = data.eigenvalue_error(data.eigenvalues(X, ours.fit(X).n_components_))
-    rivals = peers.fits(X, k)
-    exact = ["covariance_eigh"] * (n < 10 * d <= 10_000) + ["full"] * (n < 10 * d <= 10_000 or n < d)
-    for solver in exact + ["arpack"] * (isinstance(k, int) and k < 50 and d >= 1_000):
-        rivals[f"scikit-learn, {solver}"] = lambda solver=solver: decomposition.PCA(k, svd_solver=solver).fit(X)
-    if dtype == "float32" and d <= 1_536:  # for when no float32 peer is accurate
-        exact_peer = decomposition.PCA(k, svd_solver="covariance_eigh")
-        rivals["scikit-learn, as float64"] = lambda: exact_peer.fit(X.astype("f8"))
-    tolerance = 1e-8 if dtype == "float64" else 1e-5
-    race(f"sweep: fit {name_of(*case)}", lambda: ours.fit(X), rivals, error, tolerance, 1, equally_accurate=True)
+    race_fit(race, f"sweep: fit {name_of(*case)}", data.dense(n, d, dtype, order), k)
+
+
+@pytest.mark.parametrize("case", drawn_cases(20, seed=0), ids=lambda case: "-".join(map(str, case)))
+def test_drawn_fit(race, case):
+    n, d, k, dtype, order, flat = case
+    X = data.dense(n, d, dtype, order, strength=0 if flat else 8)
+    race_fit(race, f"drawn: fit {name_of(*case[:5])}{', pure noise' * flat}", X, k)
+
+
+@pytest.mark.parametrize("n", [5_000, 50_000, 2_000_000])
+def test_cold_process(race, tmp_path, n):
+    np.save(path := tmp_path / "rows.npy", X := data.dense(n, 100))
+    program = "import numpy, sys; from {} import PCA; print(*PCA(10).fit(numpy.load(sys.argv[1])).explained_variance_)"
+    exact = data.eigenvalues(X, 10)
+
+    def run(module):
+        return np.array(subprocess.check_output([sys.executable, "-c", program.format(module), path]).split(), float)
+
+    rivals = {"scikit-learn": partial(run, "sklearn.decomposition")}
+    job = f"cold process: import, load and fit {n:,} x 100"
+    race(job, partial(run, "pca_gpu"), rivals, lambda found: np.abs(found / exact - 1).max(), 1e-5, 1)
+    path.unlink()
 
 
 @pytest.mark.parametrize("method", ["transform", "inverse_transform"])
@@ -98,4 +142,4 @@ def test_missing_values(race, missing, n, d):
         clean = np.where(np.isnan(X), np.nanmean(X, axis=0, dtype="f8"), X)
         rivals = {"SimpleImputer + scikit-learn": lambda: make_pipeline(SimpleImputer(), decomposition.PCA(5)).fit(X)}
     error, ours = data.eigenvalue_error(data.eigenvalues(clean, 5)), PCA(5, missing=missing, device="cpu")
-    race(f"sweep: missing={missing!r} {n:,} x {d}", lambda: ours.fit(X), rivals, error, 1e-5, 1)
+    race(f"sweep: fit with missing={missing!r} {n:,} x {d}", lambda: ours.fit(X), rivals, error, 1e-5, 1)
