@@ -66,7 +66,7 @@ def _orthonormal_in_order(rows: Floats, earlier: Floats) -> Floats:
     """Gram-Schmidt, which unlike a Householder QR leaves small entries their relative accuracy."""
     basis = np.concatenate([earlier, rows])
     for i in range(len(earlier), len(basis)):
-        for _ in range(2):
+        for _ in range(3):  # the earlier directions can outweigh this one by more than float64 resolves
             basis[i] -= (basis[:i] @ basis[i]) @ basis[:i]
             basis[i] /= np.abs(basis[i]).max()
         basis[i] /= np.linalg.norm(basis[i])

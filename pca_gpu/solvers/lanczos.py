@@ -127,5 +127,6 @@ def _orthonormal(rows: Floats, bases: list[Floats], rng: np.random.Generator) ->
             rows = vectors.T.copy()
             rows[sizes < 1e-14] = rng.standard_normal((np.count_nonzero(sizes < 1e-14), rows.shape[1]))
             continue
-        if sizes[0] > 0.01:
+        removed = len(rows) - sizes.sum()  # what was taken out brings in the bases' own rounding, which must not grow
+        if sizes[0] > max(0.01, 4 * removed):
             return rows
