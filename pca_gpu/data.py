@@ -37,6 +37,7 @@ class Data:
     passes: int = field(default=0, init=False)
     n_dropped: int = field(default=0, init=False)  # by the latest pass on this machine
     n_filled: int = field(default=0, init=False)
+    worker_device: str | None = field(default=None, init=False)  # a GPU, if any partition used one
     _open: list[Any] = field(default_factory=list, init=False)
 
     def reduce(self, job: Callable[["Data"], Result], merge: Callable[[Result, Result], Result]) -> Result:
@@ -49,7 +50,14 @@ class Data:
         if self.weights is not None:
             self.source = self.source.counted()
             self._check_weight_count(self.source.n_rows != len(self.weights))
-        return self.source.reduce(self._task(job, self.backend_for), merge)
+        task: Any = self._task(partial(_with_device, job), self.backend_for)
+        result, self.worker_device = self.source.reduce(task, partial(_merge_with_devices, merge))
+        return result
+
+    @property
+    def device(self) -> str:
+        """Where the passes ran."""
+        return self.worker_device or self.backend.name
 
     def _task(self, job: Callable[["Data"], Result], backend_for: Callable[[Source], Backend]) -> Callable[..., Result]:
         options = replace(self.options, progress=False)
@@ -184,6 +192,16 @@ def _run(
     data = Data(partition, options, backend_for(partition), backend_for, weights, fill, is_whole=False)
     with partition.active(), data.backend.active(), data.reading():
         return job(data)
+
+
+def _with_device(job: Callable[[Data], Result], data: Data) -> tuple[Result, str]:
+    return job(data), data.device
+
+
+def _merge_with_devices(
+    merge: Callable[[Result, Result], Result], first: tuple[Result, str], second: tuple[Result, str]
+) -> tuple[Result, str]:
+    return merge(first[0], second[0]), second[1] if first[1] == "cpu" else first[1]
 
 
 def checked_weights(sample_weight: Any, n_rows: int | None) -> Floats | None:

@@ -132,6 +132,6 @@ def _finished(spectrum: Spectrum, data: Data, plan: Plan, counts: Totals, totals
         warnings.warn(
             f"The smallest components may be off by {spectrum.error:.0e}. Try standardize=True.", stacklevel=5
         )
-    plan = replace(plan, passes=data.passes, estimated_error=spectrum.error)
+    plan = replace(plan, device=data.device, passes=data.passes, estimated_error=spectrum.error)
     model = Model.of(spectrum, plan, counts.n_dropped, counts.n_filled)
     return Fit.solved(model, totals, data.options, spectrum.problem.accuracy)

@@ -19,6 +19,7 @@ from pca_gpu.options import Options
 from pca_gpu.planning import backend_for
 from pca_gpu.progress import tracked
 from pca_gpu.sources.base import Source
+from pca_gpu.tasks import blocks_from, task_for
 
 
 class RowMap(Protocol):
@@ -65,16 +66,16 @@ class Reconstruction(Scores):
 
 def map_rows(source: Source, row_map: RowMap, options: Options) -> Any:
     """All the results, as the kind of array that the input was."""
-    if source.partitioned:
-        options = replace(options, progress=False)
-    task = partial(_collect, row_map, options, float_dtype(source.dtype))
-    if source.partitioned:
-        task = partial(on_one_thread, task)
+    task = task_for(source, partial(_collect, row_map, float_dtype(source.dtype)), options)
     return source.map_rows(task, row_map.n_columns, float_dtype(source.dtype))
 
 
 def stream(source: Source, row_map: RowMap, options: Options) -> Iterator[Block]:
     """The results on the host, a block at a time, each with the columns that its input carried."""
+    return blocks_from(source, partial(_results, row_map), options, row_map.n_columns)
+
+
+def _results(row_map: RowMap, options: Options, source: Source) -> Iterator[Block]:
     backend, dtype = backend_to_map(source, row_map, options), float_dtype(source.dtype)
     most_rows = max(1, backend.block_bytes // 2 // (dtype.itemsize * max(1, row_map.n_columns)))
     for block in input_blocks(source, options, min(most_rows, block_rows(source, backend))):
@@ -84,7 +85,7 @@ def stream(source: Source, row_map: RowMap, options: Options) -> Iterator[Block]
         yield replace(block, values=out)
 
 
-def _collect(row_map: RowMap, options: Options, dtype: np.dtype, source: Source) -> Array:
+def _collect(row_map: RowMap, dtype: np.dtype, options: Options, source: Source) -> Array:
     if source.n_rows is None:
         parts = [block.values for block in stream(source, row_map, options)]
         result = np.concatenate([np.empty((0, row_map.n_columns), dtype), *parts]).astype(dtype, copy=False)

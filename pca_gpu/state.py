@@ -48,7 +48,7 @@ class Fit:
             totals = gather(data, plan.rung)
         if plan.precision == "float32":
             within_float32(totals, options)
-        return cls(totals, options, accuracy_for(source.dtype), plan, source.n_features)
+        return cls(totals, options, accuracy_for(source.dtype), replace(plan, device=data.device), source.n_features)
 
     @cached_property
     def totals(self) -> Totals | None:

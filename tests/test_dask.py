@@ -106,6 +106,7 @@ def test_every_solver_and_rung(device, values, params, solver, precision):
     with dask.config.set(scheduler="synchronous"):
         pca = PCA(5, device=device, **params).fit(uneven(values))
     assert (pca.plan_.solver, pca.plan_.precision) == (solver, precision)
+    assert pca.plan_.device.startswith(device)
     assert_exact(pca, values)
 
 
@@ -184,6 +185,8 @@ def test_diagnostics_are_worked_out_where_the_rows_are(monkeypatch, tmp_path, ki
     assert_allclose(written[:, :4], local.transform(X), atol=1e-8)
     assert_allclose(written["spe"], local.diagnose(X)["spe"], rtol=1e-6)
     assert_array_equal(pca.diagnose(data)["spe"], written["spe"])
+    assert_allclose(np.load(pca.transform_to(data, tmp_path / "scores.npy")[0]), local.transform(X), atol=1e-8)
+    assert_allclose(pca.score(data), local.score(X))
 
 
 def test_each_task_keeps_to_one_thread(monkeypatch):

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from pca_gpu.arrays import Array, Floats, Matrix, to_host
-from pca_gpu.backends.distances import Subspace, from_panels
+from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums
 from pca_gpu.blocks import Block
 from pca_gpu.moments import Moments
@@ -152,12 +152,12 @@ class Backend(ABC):
         `out` is C-contiguous, float32 or float64, on the host or on this device.
         """
 
+    @abstractmethod
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         """Write the rows' squared distances, and say whether all are finite.
 
         `out` is float64, on the host or on this device, with one contiguous row for each kind of distance.
         """
-        return from_panels(self, values, subspace, out)
 
     @abstractmethod
     def eigh(self, matrix: Array) -> tuple[Floats, Floats]:

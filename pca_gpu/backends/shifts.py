@@ -66,8 +66,6 @@ def assemble(parts: Sequence[ShiftedSums], gram: Array | None, precision: str = 
     """
     xp = namespace(parts[0].sums)
     sums = xp.stack([part.sums for part in parts])
-    if not bool(xp.isfinite(sums).all()):
-        raise NotFiniteError
     counts = xp.asarray(np.array([part.count for part in parts]))[:, None]
     count = sum(part.count for part in parts)
     origin = max(parts, key=lambda part: part.count).shift
@@ -79,8 +77,12 @@ def assemble(parts: Sequence[ShiftedSums], gram: Array | None, precision: str = 
         n_rows = sum(part.n_rows for part in parts)
         if gram is None:
             spread = squares - (within * within).sum(axis=0) + (between * between).sum(axis=0)
-            return Moments(n_rows, count, origin, offset, spread, FLOAT64_NOISE * squares, "diagonal")
-        gap = (xp.abs(gram.diagonal() - squares) / xp.maximum(squares, 1e-300)).max()
-        gram += xp.concatenate([between, within]).T @ xp.concatenate([between, -within])
-        noise = xp.maximum(NOISE_PER_GAP * gap, LEAST_NOISE[precision]) * squares
-        return Moments(n_rows, count, origin, offset, gram, xp.maximum(noise, FLOAT64_NOISE * gram.diagonal()))
+            moments = Moments(n_rows, count, origin, offset, spread, FLOAT64_NOISE * squares, "diagonal")
+        else:
+            gap = (xp.abs(gram.diagonal() - squares) / xp.maximum(squares, 1e-300)).max()
+            gram += xp.concatenate([between, within]).T @ xp.concatenate([between, -within])
+            noise = xp.maximum(NOISE_PER_GAP * gap, LEAST_NOISE[precision]) * squares
+            moments = Moments(n_rows, count, origin, offset, gram, xp.maximum(noise, FLOAT64_NOISE * gram.diagonal()))
+    if not bool(xp.isfinite(sums).all()):  # last, so that the steps above are queued while a GPU is still multiplying
+        raise NotFiniteError
+    return moments

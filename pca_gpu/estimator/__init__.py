@@ -11,10 +11,10 @@ from pca_gpu.arrays import Floats
 from pca_gpu.data import checked_weights
 from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.files import FileMethods
-from pca_gpu.likelihood import LogLikelihood
+from pca_gpu.likelihood import LogLikelihood, mean_log_likelihood
 from pca_gpu.planning import Plan
 from pca_gpu.schema import Schema
-from pca_gpu.scoring import Reconstruction, Scores, map_rows, stream
+from pca_gpu.scoring import Reconstruction, Scores, map_rows
 from pca_gpu.sources import as_source
 from pca_gpu.state import Fit
 
@@ -146,12 +146,7 @@ class PCA(AnalysisMethods, FileMethods, ClassNamePrefixFeaturesOutMixin, Transfo
 
     def score(self, X: Any, y: object = None) -> float:
         """The mean log-likelihood of the rows; under ``missing="drop"``, of the complete ones."""
-        total = count = 0.0
-        for block in stream(self._rows(X), LogLikelihood(self._model), self._options()):
-            total, count = total + np.nansum(block.values, dtype=np.float64), count + np.sum(~np.isnan(block.values))
-        if not count:
-            raise ValueError("There is no complete row to score.")
-        return float(total / count)
+        return mean_log_likelihood(self._rows(X), self._model, self._options())
 
     def get_covariance(self) -> Floats:
         """The covariance of the probabilistic PCA model. The data's own is ``moments_.covariance()``."""

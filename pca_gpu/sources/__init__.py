@@ -11,9 +11,9 @@ from scipy.sparse import issparse
 from pca_gpu.arrays import on_device
 from pca_gpu.sources.array import ArraySource, MemmapSource
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.foreign import foreign_source, is_bfloat16
+from pca_gpu.sources.foreign import cupy_sparse_source, foreign_source, is_bfloat16
 from pca_gpu.sources.sliced import OpenArray, backed_sparse
-from pca_gpu.sources.sparse import DeviceSparseSource, SparseSource
+from pca_gpu.sources.sparse import SparseSource
 from pca_gpu.sources.stream import MaskedSource, StreamSource
 
 
@@ -64,7 +64,7 @@ def _from_library(data: Any) -> Source:
     if "anndata" in libraries and hasattr(data, "group"):
         return backed_sparse(data)
     if "cupyx" in libraries:
-        return DeviceSparseSource(data)
+        return cupy_sparse_source(data)
     if ("sparse", "SparseArray") in kinds:
         return SparseSource(data.asformat("coo").to_scipy_sparse())
     if libraries & {"pandas", "polars", "pyarrow"} and hasattr(type(data), "columns"):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from pca_gpu import PCA
-from pca_gpu.sources.foreign import cupy_sparse_source
+from pca_gpu.sources import as_source
 from tests.cuda.stand_in import installed
 from tests.reference import assert_exact
 
@@ -25,7 +25,7 @@ def resident(matrix):
 @pytest.mark.parametrize("shape", [(400, 30), (20, 900)])
 def test_fit_and_transform(device, shape, form):
     X = entries(shape).asformat(form)
-    source = cupy_sparse_source(resident(X))
+    source = as_source(resident(X))
     pca = PCA(3).fit(source)
     assert pca.plan_.device == "cuda:0"
     assert_exact(pca, X)
@@ -35,7 +35,7 @@ def test_fit_and_transform(device, shape, form):
 def test_repeated_entries_add_up_and_stay_as_they_were(device):
     X = entries((200, 12))
     twice = resident(sparse.csr_matrix((X.data.repeat(2), X.indices.repeat(2), 2 * X.indptr), X.shape))
-    assert_exact(PCA(3).fit(cupy_sparse_source(twice)), 2 * X)
+    assert_exact(PCA(3).fit(as_source(twice)), 2 * X)
     assert twice.nnz == 2 * X.nnz
 
 
@@ -43,7 +43,7 @@ def test_repeated_entries_add_up_and_stay_as_they_were(device):
 def test_only_a_nearly_empty_matrix_goes_to_the_host(density, stays):
     with installed() as machine:
         X = entries((20_000, 10), density)
-        source = cupy_sparse_source(resident(X))
+        source = as_source(resident(X))
         assert (source.device == "cuda:0") == stays
         assert (machine.counts["bytes down"] == 0) == stays
         machine.counts.clear()

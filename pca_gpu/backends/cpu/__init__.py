@@ -174,8 +174,14 @@ class CpuBackend(Backend):
 
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         values = to_host(values)
-        if small.is_small(values) or (issparse(values) and subspace.thin):
-            return super().distances(values, subspace, out)
+        if small.is_small(values):
+            return small.distances(values, subspace, out)
+        if issparse(values) and subspace.thin:
+
+            def dense_step(finite: bool, piece: Block) -> bool:
+                return small.distances(piece.values, subspace, out[:, piece.rows]) and finite
+
+            return all(self.fold([Block(values)], lambda: True, dense_step, PIECE_CELLS))
         from pca_gpu.backends.cpu.distances import dense_writer, sparse_writer
 
         write = sparse_writer(subspace) if issparse(values) else dense_writer(subspace)

@@ -6,11 +6,13 @@ import numpy as np
 
 from pca_gpu.arrays import Array, Matrix, to_dense
 from pca_gpu.backends.base import Affine, Centring
+from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import NotFiniteError, ShiftedSums, choose_shift
 from pca_gpu.blocks import Block
 from pca_gpu.moments import FLOAT64_NOISE, Moments
 
 SMALL_CELLS = 1 << 19
+RUN_CELLS = 1 << 16  # that stay in the cache through several steps
 JOINED_ROWS = 40  # NumPy is slow on short rows, so treat this many as one
 
 
@@ -92,3 +94,25 @@ def centre(values: Matrix, centring: Centring, precision: str) -> Array:
     rows -= centring.offset
     rows *= centring.gain
     return rows.astype(precision, copy=False)
+
+
+@np.errstate(all="ignore")
+def distances(values: Matrix, subspace: Subspace, out: Array) -> bool:
+    real, centring, n_features = np.dtype(subspace.precision), subspace.centring, values.shape[1]
+    shift = subspace.mean.astype(real)
+    parts = centring.gain, centring.apply(shift), subspace.whitening.T, subspace.axes, subspace.counted
+    gain, offset, whitening, axes, counted = (part.astype(real, copy=False) for part in parts)
+    for piece in Block(values).pieces(max(64, RUN_CELLS // n_features)):
+        run, found = to_dense(piece.values), out[:, piece.rows]
+        rows = deviations(np.asfortranarray(run) if n_features < 32 else run, shift)  # NumPy is slow on short rows
+        rows *= gain
+        rows += offset
+        if len(subspace.constant):
+            moves = rows[:, subspace.constant] - (subspace.mean - centring.origin)[subspace.constant]
+            found[2] = (moves * moves * (np.abs(moves) > subspace.tolerance)).sum(axis=1)
+        scores = whitening @ rows.T
+        if len(axes):
+            rows -= np.matmul(scores.T, axes, out=np.empty_like(rows))
+        rows *= rows
+        found[0], found[1] = np.einsum("ij,ij->j", scores, scores), rows @ counted
+    return bool(np.isfinite(out).all())

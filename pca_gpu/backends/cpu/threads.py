@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, partial
 from math import sqrt
@@ -24,15 +24,15 @@ READ_OPERATIONS, SHARE_OPERATIONS, STATE_OPERATIONS = 50, 2e7, 6
 
 
 @cache
-def _blas() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
 
 
 class _BlasHold:
     """Lowers BLAS to one thread, and remembers for other fits how many it had.
 
-    The setting is the process's in some libraries and each thread's in others. So whichever thread finds it raised
-    lowers it, and restores it on leaving.
+    The setting is the process's in some libraries and each thread's in others, and threadpoolctl lets only the thread
+    that changed it change it again, until its `limit` ends. So whichever thread finds it raised lowers and restores it.
     """
 
     def __init__(self) -> None:
@@ -46,24 +46,23 @@ class _BlasHold:
 
     def _setting(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return int(min([cores, *(library.num_threads for library in _blas())]))
+        return int(min([cores, *(library.num_threads for library in _blas().lib_controllers)]))
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        limits = ExitStack()
         with self.lock:
-            raised = [(library, count) for library in _blas() if (count := library.num_threads) > 1]
             if not self.holders:
                 self.threads_before = self._setting()
-            for library, _ in raised:
-                library.set_num_threads(1)
+            if any(library.num_threads > 1 for library in _blas().lib_controllers):
+                limits.enter_context(_blas().limit(limits=1))
             self.holders += 1
         try:
             yield
         finally:
             with self.lock:
                 self.holders -= 1
-                for library, count in raised:
-                    library.set_num_threads(count)
+                limits.close()
 
 
 _HOLD = _BlasHold()
