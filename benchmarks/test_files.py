@@ -1,5 +1,7 @@
 """Fitting files and data frames, against loading them and fitting with scikit-learn."""
 
+import shutil
+
 import numpy as np
 import pytest
 from sklearn.decomposition import PCA as Reference
@@ -30,7 +32,7 @@ def race_file(race, job, path, matrix, peer, load, target):
     peers = {f"{peer} + scikit-learn": lambda: Reference(K).fit(load(path))}
     tolerance = 1e-8 if matrix.dtype == np.float64 else 1e-5
     race(job, lambda: PCA(K, device="cpu").fit(path), peers, error_against(matrix), tolerance, target)
-    path.unlink()
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @pytest.mark.parametrize(("peer", "load", "target"), [("pandas", pd.read_csv, 4), ("polars", pl.read_csv, 1.5)])
@@ -46,6 +48,28 @@ def test_csv_with_text_and_all_digits(race, tmp_path):
     pl.DataFrame(labels).hstack(pl.DataFrame(matrix)).write_csv(path := tmp_path / "table.csv")
     job = "fit a 190 MB CSV with text and 17 digits"
     race_file(race, job, path, matrix, "polars", lambda path: pl.read_csv(path).drop(*labels), 1.5)
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "n_rows"),
+    [("0.2 MB CSV", "table.csv", 500), ("10 MB CSV", "table.csv", 25_000), ("40 MB CSV, gzipped", "t.csv.gz", 100_000)],
+)
+def test_smaller_csv(race, tmp_path, job, name, n_rows):
+    matrix = measurements(n_rows, 20)
+    pl.DataFrame(matrix).to_pandas().to_csv(path := tmp_path / name, index=False)
+    race_file(race, f"fit a {job}", path, matrix, "polars", pl.read_csv, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "peer", "load"), [("CSV", "polars", pl.read_csv), ("Parquet", "pandas", pd.read_parquet)]
+)
+def test_small_shards(race, tmp_path, kind, peer, load):
+    matrix, suffix = measurements(300_000, 20), kind.lower()
+    (folder := tmp_path / "shards").mkdir()
+    for index, shard in enumerate(pl.DataFrame(matrix).iter_slices(3000)):
+        getattr(shard, f"write_{suffix}")(folder / f"{index}.{suffix}")
+    pattern = folder / "*.csv" if kind == "CSV" else folder
+    race_file(race, f"fit 100 {kind} files of 3,000 x 20", folder, matrix, peer, lambda _: load(pattern), 1)
 
 
 def test_wide_csv(race, tmp_path):
