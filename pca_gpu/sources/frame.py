@@ -17,7 +17,7 @@ from pca_gpu.sources.prefetch import Workers
 from pca_gpu.sources.stored import sampled_runs, staggered
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
-BLOCK_CELLS = 2**22  # what is converted at a time; a frame this small is converted whole
+BLOCK_CELLS = 2**22  # a frame this small is converted whole, and a larger one half as much at a time
 
 
 def frame_source(frame: Any) -> Source:
@@ -76,7 +76,7 @@ class ConvertedSource(Source):
         check_matrix((0, self.n_features), self.stored)
         # Any block may have a null, and so be floats; integers without one stay as they are, to keep their digits.
         self.dtype = self.stored if self.stored.kind == "f" else np.dtype(np.float64)
-        self.step = staggered(max(1, BLOCK_CELLS // self.n_features))
+        self.step = staggered(max(1, BLOCK_CELLS // 2 // self.n_features))
         self.integer_columns = [column for column, dtype in enumerate(dtypes) if is_wide(dtype)]
 
     @abstractmethod

@@ -17,7 +17,7 @@ from pca_gpu.sources.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
 
 OPTIONS = ("columns", "exclude", "na_values")
 VECTORS_MEASURED = 16
-WIDE_INTEGERS = {pl.Int64, pl.UInt64, pl.Int128, pl.UInt128}
+WIDE_INTEGERS = {pl.Int64, pl.UInt64}
 
 
 def _is_number(dtype: pl.DataType) -> bool:
