@@ -106,6 +106,12 @@ def test_iteration_on_hard_spectra(solver, copies):
     assert_allclose(pca._model.residual_shape[0], ((rest / rest.sum()) ** 2).sum(), rtol=0.1)
 
 
+def test_stages_of_an_iteration_stay_orthogonal_beside_a_huge_mean():
+    X = planted(600, 100, 0.55, "f4", seed=28) * np.float32(1e12)
+    X[:, ::7] = X[0, 0]
+    assert_exact(PCA(30, center=False, standardize=True, svd_solver="arpack", device="cpu").fit(X), X)
+
+
 def test_an_exact_solver_takes_over_from_a_slow_iteration(monkeypatch):
     monkeypatch.setattr(fitting, "MOST_PASSES", 3)
     X = np.random.default_rng(0).standard_normal((600, 300))
