@@ -20,7 +20,7 @@ from pca_gpu.sources.array import ArraySource
 from pca_gpu.sources.base import Source
 from pca_gpu.totals import Totals
 
-WAITING_ROWS = 256  # or as many as there are features
+WAITING_ROWS = 2048  # or as many as there are features
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,7 @@ class Fit:
     plan: Plan
     n_features: int
     waiting: tuple[np.ndarray, ...] = ()  # short batches, saved up because each update touches d x d cells
+    n_waiting: int = 0  # their rows
 
     @classmethod
     def solved(cls, model: Model, totals: Totals | None, options: Options, accuracy: Accuracy) -> "Fit":
@@ -55,7 +56,7 @@ class Fit:
         if not self.waiting:
             return self.counted
         batch = Fit.of_batch(ArraySource(np.concatenate(self.waiting)), self.options, None)
-        return replace(self, waiting=()).merge(batch).counted
+        return replace(self, waiting=(), n_waiting=0).merge(batch).counted
 
     @cached_property
     def model(self) -> Model:
@@ -80,13 +81,13 @@ class Fit:
             and (not self.waiting or rows.dtype == self.waiting[0].dtype)
             and np.isfinite(rows).all()
         ):
-            fit = replace(self, waiting=(*self.waiting, np.array(rows)))
-            return fit if sum(map(len, fit.waiting)) < room else fit.continued(options)
+            fit = replace(self, waiting=(*self.waiting, np.array(rows)), n_waiting=self.n_waiting + len(rows))
+            return fit if fit.n_waiting < room else fit.continued(options)
         return self.merge(Fit.of_batch(source, options, weights))
 
     def continued(self, options: Options) -> "Fit":
         """The same rows, to be solved anew under `options`."""
-        return replace(self, counted=self._open_totals(), options=options, waiting=())
+        return replace(self, counted=self._open_totals(), options=options, waiting=(), n_waiting=0)
 
     def merge(self, other: "Fit") -> "Fit":
         """The fit of both sets of rows, with the options of `other` and on its device."""
@@ -118,4 +119,4 @@ class Fit:
 
     def __getstate__(self) -> dict[str, Any]:
         totals = self.totals and self.totals.moved(to_host)
-        return vars(self) | {"counted": totals, "totals": totals, "waiting": ()}
+        return vars(self) | {"counted": totals, "totals": totals, "waiting": (), "n_waiting": 0}

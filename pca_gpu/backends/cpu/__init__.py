@@ -12,8 +12,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.arrays import Array, Floats, Matrix, to_dense, to_host
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, Rates, State
-from pca_gpu.backends.cpu import small
-from pca_gpu.backends.cpu.eigen import few_eigenvectors
+from pca_gpu.backends.cpu import eigen, small
 from pca_gpu.backends.cpu.threads import Team, serial_blas, shares, thread_count
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums, assemble
@@ -24,8 +23,7 @@ from pca_gpu.moments import Moments
 THREAD_BLOCK_BYTES = 64 << 20
 PIECE_CELLS = 1 << 24
 SHARED_BY_BLAS = 1 << 17  # cells; from here, its threads spend more on passing rows about than they save
-SMALL_MATRIX, THREADED_MATRIX, LARGE_MATRIX = 64, 400, 1400
-SERIAL_COLUMNS = 2200  # under this size over the thread count, a few vectors come as quickly on one thread
+SQUAT_BYTES = 64 << 20
 _STRIPS: WeakKeyDictionary[Affine, Array] = WeakKeyDictionary()
 
 
@@ -101,17 +99,16 @@ class CpuBackend(Backend):
     def _is_squat(self, values: Matrix) -> bool:
         """Whether the products are so brief that they had better share the eigensolver's threads."""
         n_rows, n_features = values.shape
-        suits = not issparse(values) and values.itemsize > 1 and n_features >= THREADED_MATRIX
-        return suits and n_rows <= 12 * n_features and 16 * values.size <= self.block_bytes
+        suits = not issparse(values) and values.itemsize > 1 and n_features >= eigen.THREADED
+        return suits and n_rows <= 12 * n_features and 8 * values.size <= min(SQUAT_BYTES, self.block_bytes // 2)
 
     def _compiled_moments(self, blocks: Iterable[Block], n_features: int, precision: Precision) -> Moments:
         from pca_gpu.backends.cpu.tally import Tally, total_gram
 
         piece_rows = max(4096, PIECE_CELLS // n_features)
-        with self.active():
+        with self.active(), self.light_algebra():
             tallies = self.fold(blocks, lambda: Tally(precision, n_features), Tally.add, piece_rows, 8 * n_features**2)
             gram = total_gram(tallies, self._team)
-        with self.light_algebra():
             return assemble([part for tally in tallies for part in tally.parts], gram, precision)
 
     def column_sums(self, piece: Block) -> ShiftedSums:
@@ -176,15 +173,9 @@ class CpuBackend(Backend):
         values = to_host(values)
         if small.is_small(values):
             return small.distances(values, subspace, out)
-        if issparse(values) and subspace.thin:
+        from pca_gpu.backends.cpu.distances import writer
 
-            def dense_step(finite: bool, piece: Block) -> bool:
-                return small.distances(piece.values, subspace, out[:, piece.rows]) and finite
-
-            return all(self.fold([Block(values)], lambda: True, dense_step, PIECE_CELLS))
-        from pca_gpu.backends.cpu.distances import dense_writer, sparse_writer
-
-        write = sparse_writer(subspace) if issparse(values) else dense_writer(subspace)
+        write = writer(subspace, issparse(values))
 
         def step(finite: bool, piece: Block) -> bool:
             return write(piece.values, out[:, piece.rows]) and finite
@@ -196,10 +187,7 @@ class CpuBackend(Backend):
         return np.linalg.eigh(matrix)
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
-        size = len(matrix)
-        serial = size < max(THREADED_MATRIX, SERIAL_COLUMNS // self.threads if n_wanted else 0)
-        with serial_blas(serial and size >= SMALL_MATRIX):
-            # This runs on SciPy's threads, which fight with NumPy's for as long as those spin.
-            if n_wanted and size >= SMALL_MATRIX and (serial or size >= LARGE_MATRIX):
-                return few_eigenvectors(matrix, n_wanted)
+        with serial_blas(eigen.is_serial(len(matrix), n_wanted is not None, self.threads)):
+            if n_wanted and eigen.few_are_quicker(len(matrix), self.threads):
+                return eigen.few_eigenvectors(matrix, n_wanted)
             return super().leading_eigh(matrix, None)

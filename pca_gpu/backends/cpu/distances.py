@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from pca_gpu.arrays import Floats, Matrix
+from pca_gpu.backends.cpu import small
 from pca_gpu.backends.cpu.sparse import shifted
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.kernels.distances import DenseDistances, sparse_squares
@@ -16,6 +17,12 @@ Writer = Callable[[Matrix, Floats], bool]
 _packed: WeakKeyDictionary[Subspace, DenseDistances] = WeakKeyDictionary()
 
 
+def writer(subspace: Subspace, sparse: bool) -> Writer:
+    if sparse and subspace.thin:
+        return lambda rows, out: small.distances(rows, subspace, out)
+    return _sparse_writer(subspace) if sparse else _dense_writer(subspace)
+
+
 def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, Floats]:
     """For rows less `shift`: the matrix and bias that give their scores, and the gain and offset of what counts."""
     centring, counted = subspace.centring, subspace.counted
@@ -24,7 +31,7 @@ def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, F
     return matrix, offset @ subspace.whitening, centring.gain * counted, offset * counted
 
 
-def dense_writer(subspace: Subspace) -> Writer:
+def _dense_writer(subspace: Subspace) -> Writer:
     if subspace not in _packed:
         shift = subspace.mean.astype(subspace.precision)
         forward, bias, gain, offset = _about(subspace, shift)
@@ -35,7 +42,7 @@ def dense_writer(subspace: Subspace) -> Writer:
     return _packed[subspace].write
 
 
-def sparse_writer(subspace: Subspace) -> Writer:
+def _sparse_writer(subspace: Subspace) -> Writer:
     """By Pythagoras in float64, so that the work follows the stored entries. Not for a thin residual."""
     shift = subspace.mean * (subspace.mean**2 > 4 * subspace.variance)  # only mostly filled columns are like that
     matrix, bias, gain, offset = _about(subspace, shift)

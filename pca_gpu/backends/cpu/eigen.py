@@ -8,6 +8,18 @@ from pca_gpu.arrays import Floats
 
 PANEL_COLUMNS = 12  # quicker than the 32 that LAPACK asks for
 STEEP = 1e-6  # beyond this, whether a component is null depends on vectors that were not asked for
+SMALL, THREADED, LARGE = 64, 400, 1400  # rows of the matrix
+SERIAL_ROWS = 2200  # under this over the thread count, a few vectors come as quickly on one thread
+
+
+def is_serial(size: int, few: bool, threads: int) -> bool:
+    """Whether to hold BLAS to one thread. It keeps to one by itself on a small matrix."""
+    return SMALL <= size < max(THREADED, few * SERIAL_ROWS // threads)
+
+
+def few_are_quicker(size: int, threads: int) -> bool:
+    """They run on SciPy's threads, which fight with NumPy's for as long as those spin."""
+    return is_serial(size, True, threads) or size >= LARGE
 
 
 def few_eigenvectors(matrix: Floats, n_wanted: Callable[[Floats], int]) -> tuple[Floats, Floats]:

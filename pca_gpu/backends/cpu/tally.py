@@ -18,6 +18,7 @@ DENSE_FROM = {"float32": 0.17, "float64": 0.24}
 CONVERTED_BYTES = 1 << 24
 NARROW = 128
 BAND_ROWS = 128
+ABOVE_DIAGONAL = ~np.tri(BAND_ROWS, dtype=bool)
 
 
 @np.errstate(all="ignore")
@@ -68,10 +69,10 @@ def total_gram(tallies: Sequence[Tally], team: Team) -> Floats:
             band[...] = grams[0][top:end, :end]
             for gram in grams[1:]:
                 band += gram[top:end, :end]
-            band[:, top:] = np.tril(band[:, top:]) + np.tril(band[:, top:], -1).T
+            np.copyto(band[:, top:], band[:, top:].T, where=ABOVE_DIAGONAL[: end - top, : end - top])
             total[:top, top:end] = band[:, :top].T
 
     tops = range(0, n_features, BAND_ROWS)
-    n_threads = max(1, min(len(grams), len(tops) * len(grams) // 4, len(tops)))
+    n_threads = max(1, min(len(grams), len(tops), len(tops) * len(grams) // 4))
     team.map(fill, [tops[thread::n_threads] for thread in range(n_threads)])
     return total
