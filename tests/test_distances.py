@@ -280,6 +280,7 @@ def test_the_gpu_is_not_waited_for_between_pieces():
     with installed() as machine:
         import cupy
 
+        measured(pca, cupy.asarray(X[:200]))  # the first call sets the device up
         for rows in (X[:200], X):
             resident = cupy.asarray(rows)
             machine.counts.clear()
