@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pca_gpu.estimator import PCA, plan
+    from pca_gpu.estimator.core import plan
+    from pca_gpu.estimator.scikit import PCA
     from pca_gpu.model_file import load
     from pca_gpu.moments import Moments
     from pca_gpu.sources.reading import read
@@ -13,9 +14,9 @@ __version__ = "0.1.0"
 __all__ = ["PCA", "Moments", "load", "plan", "read"]
 
 _HOMES = {
-    "PCA": "estimator",
+    "PCA": "estimator.scikit",
     "load": "model_file",
-    "plan": "estimator",
+    "plan": "estimator.core",
     "Moments": "moments",
     "read": "sources.reading",
 }

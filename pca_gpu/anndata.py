@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from pca_gpu.arrays import Floats, to_host
-from pca_gpu.estimator import PCA
+from pca_gpu.estimator.scikit import PCA
 from pca_gpu.sources import as_source
 from pca_gpu.sources.sliced import OpenArray
 from pca_gpu.sources.wrapped import Selected

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pca_gpu.arrays import Floats, to_host
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.cpu.threads import Team, on_one_thread, shares, thread_count
+from pca_gpu.backends.cpu.team import Team, shares
 from pca_gpu.backends.shifts import NotFiniteError
 from pca_gpu.blocks import Block
 from pca_gpu.missing import Observed, filled, incomplete_rows, observed, only_rows
@@ -20,6 +20,7 @@ from pca_gpu.options import Options
 from pca_gpu.progress import tracked
 from pca_gpu.sources.array import BlockSource
 from pca_gpu.sources.base import Source
+from pca_gpu.threads import on_one_thread, thread_count
 
 Result = TypeVar("Result")
 CLEANED_BLOCK_BYTES = 16 << 20

@@ -8,15 +8,14 @@ import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from sklearn.exceptions import NotFittedError
 
 from pca_gpu import __version__
 from pca_gpu.arrays import to_host
 from pca_gpu.atomic import StrPath, replacing
-from pca_gpu.estimator import PCA
+from pca_gpu.estimator.core import Core
 from pca_gpu.model import Model
 from pca_gpu.moments import Moments
 from pca_gpu.options import Accuracy
@@ -26,6 +25,10 @@ from pca_gpu.sources.paths import format_of
 from pca_gpu.state import Fit
 from pca_gpu.totals import Totals
 
+if TYPE_CHECKING:
+    from pca_gpu.estimator.scikit import PCA
+
+Estimator = TypeVar("Estimator", bound=Core)
 FORMAT, VERSION = "pca_gpu", 1
 
 # For each entry, its kind of dtype and its shape: k components, d features, and m columns of moments.
@@ -59,12 +62,8 @@ def save(pca: Any, path: StrPath, moments: bool = True) -> None:
         raise ValueError(f"{path} is named like a data file, but a model is saved as .npz. End its name with .npz.")
     pca._options()  # a parameter that is not valid would make a file that does not load
     fit, schema = pca._state, pca._schema
-    try:
-        model = pca._model
-    except NotFittedError:  # too few rows so far, which more may be added to
-        if not moments:
-            raise
-        model = None
+    # With too few rows so far there are only moments, which more may be added to.
+    model = pca._model if hasattr(pca, "_model") or not moments else None
     plan, counted = (model or fit).plan, model or fit.totals
     entries = {
         "format": FORMAT,
@@ -83,7 +82,7 @@ def save(pca: Any, path: StrPath, moments: bool = True) -> None:
         "null_ratio": fit.accuracy.null_ratio,
         "plan": json.dumps({name: getattr(plan, name) for name in PLAN}, default=_plain),
         # Last, so that a directory of entries that was cut short lacks one that is required.
-        "parameters": json.dumps({name: getattr(pca, name) for name in PCA().get_params()}, default=_plain),
+        "parameters": json.dumps({name: getattr(pca, name) for name in sorted(vars(Core()))}, default=_plain),
     }
     with replacing(path) as temporary, temporary.open("wb") as file:
         np.savez(file, **{name: value for name, value in entries.items() if value is not None})
@@ -106,11 +105,17 @@ def _plain(value: Any) -> object:
     return value.item() if isinstance(value, np.generic) else float(value)
 
 
-def load(path: StrPath) -> PCA:
+def load(path: StrPath) -> "PCA":
     """Read a model that `PCA.save` wrote. Nothing in the file is run: it holds no pickle."""
+    from pca_gpu.estimator.scikit import PCA
+
+    return load_as(PCA, path)
+
+
+def load_as(kind: type[Estimator], path: StrPath) -> Estimator:
     entries = _Entries(_read(Path(path).expanduser()))
     try:
-        return _estimator(entries)
+        return _estimator(kind, entries)
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged(path, error) from None
 
@@ -177,8 +182,8 @@ class _Entries:
         return {name: self.take(prefix + name, *form) for name, form in table.items()}
 
 
-def _estimator(entries: _Entries) -> PCA:
-    pca = PCA(**json.loads(entries.take("parameters", "U")))
+def _estimator(kind: type[Estimator], entries: _Entries) -> Estimator:
+    pca = kind(**json.loads(entries.take("parameters", "U")))
     n_features = entries.sizes["d"] = entries.take("n_features", "i")
     schema = Schema(
         n_features,

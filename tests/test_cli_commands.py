@@ -185,6 +185,13 @@ def test_help_loads_no_numerical_library():
     assert "--standardize" in words and "typer" in words and words.isdisjoint({"numpy", "sklearn", "polars"})
 
 
+def test_a_fit_and_its_outputs_need_no_scikit_learn(run):
+    code = "import sys; sys.modules['sklearn'] = None; from pca_gpu.cli import main; main()"
+    for arguments in ("fit wine.csv -k 2 -o model.npz --scores a.csv", "transform model.npz wine.csv -o b.csv"):
+        assert python(code, *arguments.split()).wait() == 0
+    assert Path("a.csv").read_text() == Path("b.csv").read_text()
+
+
 def test_a_terminal_gets_a_progress_bar_and_a_stopped_run_leaves_no_file(run):
     run("fit wine.csv -k 2 -o model.npz")
     endless = """

@@ -40,7 +40,7 @@ def spiked(n_rows, n_features, k, noise=1.0, seed=0):
 
 def use_kernels(patch):
     patch.setattr("pca_gpu.backends.cpu.small.SMALL_CELLS", 0)
-    patch.setattr("pca_gpu.backends.cpu.threads.SHARE_OPERATIONS", 1)
+    patch.setattr("pca_gpu.backends.cpu.team.SHARE_OPERATIONS", 1)
 
 
 @pytest.fixture(params=["numpy", "kernels", "stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from pca_gpu import PCA
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.cpu.threads import serial_blas
+from pca_gpu.threads import serial_blas
 from tests.reference import assert_exact, assert_same_model, planted
 
 X = planted(120, 6, offset=1e9)

@@ -78,10 +78,10 @@ def fit(
     if dtype is not None and scores is None:
         raise BadParameter("it is the type of the scores, so give --scores too.", param_hint="--dtype")
 
-    from pca_gpu import PCA
+    from pca_gpu.estimator.core import Core
     from pca_gpu.remarks import dominant_column
 
-    pca = PCA(
+    pca = Core(
         n_components,
         min_eigenvalue=min_eigenvalue,
         standardize=standardize,
@@ -112,7 +112,9 @@ def fit(
     written: list[list[Path]] = []
     if output is not None:
         # A bar is this run's choice, not the model's.
-        copy(pca).set_params(progress=False).save(output)
+        quiet = copy(pca)
+        quiet.progress = False
+        quiet.save(output)
         written.append([Path(output)])
     if scores is not None:
         written.append(pca.transform_to(source, scores, dtype=dtype))

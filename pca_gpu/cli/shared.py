@@ -13,7 +13,7 @@ from pca_gpu.cli.inputs import Inputs
 from pca_gpu.cli.terminal import say
 
 if TYPE_CHECKING:
-    from pca_gpu import PCA
+    from pca_gpu.estimator.core import Core
     from pca_gpu.sources.base import Source
 
 
@@ -57,16 +57,18 @@ def prepared(
     reads_scores: bool = False,
     table: str | None = None,
     report: str | None = None,
-) -> tuple["PCA", "Source"]:
+) -> tuple["Core", "Source"]:
     """A saved model and its input, once the outputs are known to be good."""
-    from pca_gpu.model_file import load
+    from pca_gpu.estimator.core import Core
+    from pca_gpu.model_file import load_as
 
     given = [model, *inputs.paths]
     check_outputs(given, table=table, report=report)
-    pca = load(model)
+    pca = load_as(Core, model)
     # Where and how to run is this machine's choice, not that of the one that fitted the model.
-    pca.set_params(device=device, memory_limit=memory_limit, progress=wants_progress())
-    pca.set_params(missing=str(missing or pca.missing))._options()
+    pca.device, pca.memory_limit, pca.progress = device, memory_limit, wants_progress()
+    pca.missing = str(missing or pca.missing)
+    pca._options()
     na_values = () if reads_scores else pca._schema.na_values
     source = inputs.open(color, na_values)
     check_outputs(given, source, table=table, report=report)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from pca_gpu.cli.terminal import say, show_facts, show_table
 
 if TYPE_CHECKING:
-    from pca_gpu import PCA
+    from pca_gpu.estimator.core import Core
 
 MOST_COMPONENTS, MOST_NAMES = 30, 8
 
 
-def show_json(pca: "PCA", **more: Any) -> None:
+def show_json(pca: "Core", **more: Any) -> None:
     plan, schema = pca.plan_, pca._schema
     summary = {
         "n_samples": pca.n_samples_,
@@ -37,7 +37,7 @@ def show_json(pca: "PCA", **more: Any) -> None:
     print(json.dumps(summary | more, indent=2))
 
 
-def show_summary(pca: "PCA", notes: Sequence[str] = (), seconds: float | None = None) -> None:
+def show_summary(pca: "Core", notes: Sequence[str] = (), seconds: float | None = None) -> None:
     show_facts([*_data_facts(pca), *(("Note", note) for note in notes)])
     say()
     _show_variances(pca)
@@ -52,7 +52,7 @@ def show_summary(pca: "PCA", notes: Sequence[str] = (), seconds: float | None = 
     show_facts(facts)
 
 
-def _data_facts(pca: "PCA") -> Iterator[tuple[str, str]]:
+def _data_facts(pca: "Core") -> Iterator[tuple[str, str]]:
     schema, rows = pca._schema, f"{pca.n_samples_:,} used"
     if pca.n_rows_dropped_:
         rows += f", {pca.n_rows_dropped_:,} left out for missing values"
@@ -71,7 +71,7 @@ def _data_facts(pca: "PCA") -> Iterator[tuple[str, str]]:
     yield "Scaling", ", ".join(step for step, is_taken in steps.items() if is_taken) or "none"
 
 
-def _show_variances(pca: "PCA") -> None:
+def _show_variances(pca: "Core") -> None:
     ratios = pca.explained_variance_ratio_
     columns = zip(pca.explained_variance_, ratios, accumulate(ratios), strict=True)
     rows = [

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 from scipy.special import betaincinv, chdtri, fdtrc, fdtri, ndtr
 
 from pca_gpu.diagnostics.residual import MANY, Residual, new_residual
@@ -92,4 +92,4 @@ def _residual_quantile(residual: Residual, alpha: float) -> float:
         ratios = np.maximum(np.exp(log_limit) * shrinkage - start, 0) / size
         return float(weights @ fdtrc(degrees, min(degrees * freedom, MANY), ratios) - alpha)
 
-    return residual.mean * float(np.exp(brentq(excess, -5, 100, xtol=1e-9)))
+    return residual.mean * float(np.exp(scipy.optimize.brentq(excess, -5, 100, xtol=1e-9)))

@@ -9,7 +9,7 @@ that root's axis is ``N² / sum(eigenvalue / (eigenvalue - root)²)``.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 
 from pca_gpu.arrays import Floats
 from pca_gpu.diagnostics.subspace import live_columns, rank
@@ -74,7 +74,7 @@ def _left_out_variances(kept: Floats, levels: Floats, counts: Floats, total: flo
     for place, ends in enumerate(zip([*levels[1:], 0], levels, strict=True)):
         low, high = ends[0] * (1 + OFF_POLE), ends[1] * (1 - OFF_POLE)
         if low < high and excess(low) <= 0 < excess(high):  # otherwise the level is tied with the next, or is nothing
-            root = brentq(excess, low, high, xtol=1e-300, maxiter=500)
+            root = scipy.optimize.brentq(excess, low, high, xtol=1e-300, maxiter=500)
             variances[place] = total**2 / (counts @ (values / (values - root) / (values - root)))
     return variances
 

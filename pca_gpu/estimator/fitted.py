@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import numpy as np
-from sklearn.exceptions import NotFittedError
 
 from pca_gpu.arrays import Floats
 from pca_gpu.model import Model
@@ -18,6 +17,12 @@ from pca_gpu.state import Fit
 from pca_gpu.tables import component_names
 
 
+def _not_fitted(message: str) -> Exception:
+    from sklearn.exceptions import NotFittedError
+
+    return NotFittedError(message)
+
+
 class FittedState:
     whiten: bool
     _fit: Fit
@@ -27,7 +32,7 @@ class FittedState:
     @property
     def _state(self) -> Fit:
         if not hasattr(self, "_fit"):
-            raise NotFittedError("This PCA instance is not fitted yet. Call 'fit' or 'partial_fit' first.")
+            raise _not_fitted("This PCA instance is not fitted yet. Call 'fit' or 'partial_fit' first.")
         return self._fit
 
     @property
@@ -35,7 +40,7 @@ class FittedState:
         try:
             return self._state.model
         except TooFewRowsError as error:
-            raise NotFittedError(f"This PCA instance has no model for the rows so far. {error}") from None
+            raise _not_fitted(f"This PCA instance has no model for the rows so far. {error}") from None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")

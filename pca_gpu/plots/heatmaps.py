@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from pca_gpu import tables
 from pca_gpu.arrays import Floats
-from pca_gpu.estimator import PCA
+from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import (
     DIVERGING,
     INK,
@@ -26,17 +26,17 @@ MOST_CELLS_ACROSS = 300
 MOST_NUMBERED_CELLS = 150
 
 
-def correlation(pca: PCA, ax: Axes | None = None) -> Axes:
+def correlation(pca: Core, ax: Axes | None = None) -> Axes:
     """The data's correlation matrix. Many features are sampled evenly, and grouped if their order means little."""
     return _association(pca, ax, "correlation")
 
 
-def covariance(pca: PCA, ax: Axes | None = None) -> Axes:
+def covariance(pca: Core, ax: Axes | None = None) -> Axes:
     """The data's covariance matrix, laid out as in `correlation`."""
     return _association(pca, ax, "covariance")
 
 
-def _association(pca: PCA, ax: Axes | None, kind: str) -> Axes:
+def _association(pca: Core, ax: Axes | None, kind: str) -> Axes:
     moments, labels, notes = pca.moments_, pca._schema.labels, []
     shown = spread_out(len(labels), MOST_CELLS_ACROSS)
     if len(shown) < len(labels):
@@ -58,7 +58,12 @@ def _association(pca: PCA, ax: Axes | None, kind: str) -> Axes:
 
 
 def loadings(
-    pca: PCA, ax: Axes | None = None, *, kind: str = "weights", max_components: int = 10, max_features: int = MOST_NAMES
+    pca: Core,
+    ax: Axes | None = None,
+    *,
+    kind: str = "weights",
+    max_components: int = 10,
+    max_features: int = MOST_NAMES,
 ) -> Axes:
     """The first components' loadings, as in `PCA.loadings`. Of many features it shows each component's strongest."""
     need_components(pca.n_components_, 1)
@@ -90,7 +95,7 @@ def _heatmap(ax: Axes, matrix: Floats, names: Sequence[str], label: str, limit: 
             ax.text(column, row, text, ha="center", va="center", fontsize=7, color=color)
 
 
-def images(pca: PCA, shape: Sequence[int], ax: Axes | None = None, *, max_components: int = 12) -> Axes:
+def images(pca: Core, shape: Sequence[int], ax: Axes | None = None, *, max_components: int = 12) -> Axes:
     """The first components, each folded to `shape`: (height, width), or (height, width, 3) for colour."""
     need_components(pca.n_components_, 1)
     if len(shape) < 2 or tuple(shape[2:]) not in ((), (1,), (3,)) or prod(shape) != pca.n_features_in_:

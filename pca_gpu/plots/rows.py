@@ -8,13 +8,13 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from pca_gpu.arrays import Floats
-from pca_gpu.estimator import PCA
+from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import INK, RED, VERBATIM, add_note, axes_for, need_components, plain, strongest
 from pca_gpu.plots.points import MOST_POINTS, draw_rows, view_of
 from pca_gpu.plots.survey import Survey
 
 
-def scores(pca: PCA, X: Any, ax: Axes | None = None, *, color: Any = None, components: Sequence[int] = (1, 2)) -> Axes:
+def scores(pca: Core, X: Any, ax: Axes | None = None, *, color: Any = None, components: Sequence[int] = (1, 2)) -> Axes:
     """The rows of `X` on two components, counted from 1. Many rows become a density.
 
     `color` is a label or a number for each row, or the name of a column of a table.
@@ -24,7 +24,7 @@ def scores(pca: PCA, X: Any, ax: Axes | None = None, *, color: Any = None, compo
 
 
 def biplot(
-    pca: PCA,
+    pca: Core,
     X: Any,
     ax: Axes | None = None,
     *,
@@ -37,7 +37,7 @@ def biplot(
     return draw_biplot(Survey(pca, X, components=components, color=color), ax, max_features)
 
 
-def outliers(pca: PCA, X: Any, ax: Axes | None = None, *, alpha: float = 0.01) -> Axes:
+def outliers(pca: Core, X: Any, ax: Axes | None = None, *, alpha: float = 0.01) -> Axes:
     """Each row's SPE against its T², with the control limits and the numbers of the worst rows."""
     return draw_outliers(Survey(pca, X, alpha=alpha), ax)
 

@@ -11,7 +11,7 @@ from pca_gpu.arrays import Array, Floats, to_dense, to_host
 from pca_gpu.blocks import Block
 from pca_gpu.diagnostics import measured_blocks, monitor_for
 from pca_gpu.diagnostics.subspace import rank
-from pca_gpu.estimator import PCA
+from pca_gpu.estimator.core import Core
 from pca_gpu.plots.labels import Labels, as_series
 from pca_gpu.sources.base import Source
 
@@ -43,7 +43,7 @@ class Survey:
 
     def __init__(
         self,
-        pca: PCA,
+        pca: Core,
         X: Any,
         *,
         components: Sequence[int] = (1, 2),

@@ -5,14 +5,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pca_gpu.arrays import Floats, to_host
-from pca_gpu.estimator import PCA
+from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import BLUE, GREY, INK, RED, add_note, axes_for
 
 MOST_BARS = 60
 MOST_TO_SOLVE = 2048  # columns, up to which the discarded eigenvalues take under a second or so to find
 
 
-def scree(pca: PCA, ax: Axes | None = None, *, threshold: float | None = None) -> Axes:
+def scree(pca: Core, ax: Axes | None = None, *, threshold: float | None = None) -> Axes:
     """The eigenvalues, their cumulative share of the variance, and a threshold.
 
     The threshold is by default `min_eigenvalue`, or else the mean eigenvalue, which is 1 when standardising.
@@ -54,7 +54,7 @@ def scree(pca: PCA, ax: Axes | None = None, *, threshold: float | None = None) -
     return ax
 
 
-def _leading_eigenvalues(pca: PCA) -> Floats:
+def _leading_eigenvalues(pca: Core) -> Floats:
     """Those kept and, if the moments can tell, enough of the next to show the elbow."""
     model = pca._model
     kept, n_features = model.explained_variance, len(model.mean)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from pca_gpu.atomic import StrPath, replacing
-from pca_gpu.estimator import PCA
+from pca_gpu.estimator.core import Core
 from pca_gpu.plots.survey import Survey
 from pca_gpu.report import sections
 from pca_gpu.report.page import document
@@ -16,7 +16,7 @@ MOST_IDS = 2
 _CLASSES = re.compile(r"label|target|class", re.IGNORECASE)
 
 
-def write_report(pca: PCA, X: Any, out: StrPath, *, color: str | None = None, title: str | None = None) -> None:
+def write_report(pca: Core, X: Any, out: StrPath, *, color: str | None = None, title: str | None = None) -> None:
     """Write an HTML page with the variance table, plots, the most outlying rows, and remarks on whether PCA suits.
 
     It reads `X` once, in bounded memory. The page works offline, and has no scripts.

@@ -7,7 +7,7 @@ import numpy as np
 
 from pca_gpu import __version__, plots, remarks
 from pca_gpu.diagnostics.contributions import contributions
-from pca_gpu.estimator import PCA
+from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import MOST_NAMES, plain
 from pca_gpu.plots.rows import draw_biplot, draw_outliers, draw_scores
 from pca_gpu.plots.survey import Outlier, Survey
@@ -18,7 +18,7 @@ MOST_TABLE_ROWS = 15
 WIDE = 6.4, 4.4
 
 
-def headline(pca: PCA) -> Html:
+def headline(pca: Core) -> Html:
     kept = "1 component keeps" if pca.n_components_ == 1 else f"{pca.n_components_:,} components keep"
     share = pca.explained_variance_ratio_.sum()
     return tag("p", f"{kept} {share:.1%} of the variance of {_counted(pca.n_features_in_, 'feature')}.")
@@ -56,7 +56,7 @@ def suitability(survey: Survey) -> Html:
     return _section("Does PCA suit this data?", said if found else tag("p", f"Checks of {checked} found no concern."))
 
 
-def variance(pca: PCA) -> Html:
+def variance(pca: Core) -> Html:
     rows = [
         (name, f"{value:.5g}", f"{share:.1%}", f"{total:.1%}") for name, value, share, total in pca.summary().rows()
     ]

@@ -7,9 +7,7 @@ from contextvars import copy_context
 from threading import local
 from typing import Any, TypeVar
 
-from pca_gpu.backends.cpu.threads import thread_count
-
-__all__ = ["Workers", "prefetched", "thread_count"]
+from pca_gpu.threads import thread_count
 
 Item = TypeVar("Item")
 NAME = "pca_gpu-read"

@@ -12,8 +12,8 @@ from pca_gpu.arrays import Array
 from pca_gpu.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.prefetch import thread_count
 from pca_gpu.sources.read_options import listing
+from pca_gpu.threads import thread_count
 
 BLOCK_BYTES = 32 * 2**20
 LARGEST_BLOCK_BYTES = 128 * 2**20

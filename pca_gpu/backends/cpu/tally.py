@@ -7,7 +7,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.arrays import Floats, to_dense
 from pca_gpu.backends.cpu.sparse import shifted
-from pca_gpu.backends.cpu.threads import Team
+from pca_gpu.backends.cpu.team import Team
 from pca_gpu.backends.shifts import NotFiniteError, ShiftedSums, choose_shift
 from pca_gpu.blocks import Block
 from pca_gpu.kernels import sparse

@@ -1,92 +1,22 @@
-"""Our own threads, with BLAS held to one each."""
+"""Sharing rows out among our own threads."""
 
-import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from math import sqrt
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from scipy.sparse import issparse
-from threadpoolctl import ThreadpoolController
 
 from pca_gpu.backends.cpu.small import is_small
 from pca_gpu.blocks import Block
+from pca_gpu.threads import Result, on_one_thread, serial_blas
 
-Result = TypeVar("Result")
 SPARSE_COST = 8  # of a stored entry, in dense cells
 # As slow as reading a cell, as handing a share to a thread, and as making and merging a byte of its state.
 READ_OPERATIONS, SHARE_OPERATIONS, STATE_OPERATIONS = 50, 2e7, 6
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
-
-
-class _BlasHold:
-    """Lowers BLAS to one thread, and remembers for other fits how many it had.
-
-    The setting is the process's in some libraries and each thread's in others, and threadpoolctl lets only the thread
-    that changed it change it again, until its `limit` ends. So whichever thread finds it raised lowers and restores it.
-    """
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.holders = 0
-        self.threads_before = 1
-
-    def allowed_threads(self) -> int:
-        with self.lock:
-            return self.threads_before if self.holders else self._setting()
-
-    def _setting(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return int(min([cores, *(library.num_threads for library in _blas().lib_controllers)]))
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        limits = ExitStack()
-        with self.lock:
-            if not self.holders:
-                self.threads_before = self._setting()
-            if any(library.num_threads > 1 for library in _blas().lib_controllers):
-                limits.enter_context(_blas().limit(limits=1))
-            self.holders += 1
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.holders -= 1
-                limits.close()
-
-
-_HOLD = _BlasHold()
-_ALONE = ContextVar("alone", default=False)
-
-
-def thread_count() -> int:
-    """As many as BLAS may use, which follows OMP_NUM_THREADS, threadpoolctl and the affinity mask."""
-    return 1 if _ALONE.get() else _HOLD.allowed_threads()
-
-
-def on_one_thread(task: Callable[..., Result], *arguments: Any) -> Result:
-    """Run `task` with no other thread, ours or BLAS's, as a scheduler that runs a task on each core expects."""
-    before = _ALONE.set(True)
-    try:
-        with _HOLD.held():
-            return task(*arguments)
-    finally:
-        _ALONE.reset(before)
-
-
-def serial_blas(wanted: bool = True) -> AbstractContextManager[None]:
-    """BLAS on one thread. Its others spin for a while after each call, on cores that a team would use."""
-    return _HOLD.held() if wanted else nullcontext()
 
 
 def shares(block: Block, most: int, state_bytes: int = 0, cell_operations: float | None = None) -> list[Block]:
@@ -125,7 +55,7 @@ class Team:
         if len(calls) <= 1:
             return [call() for call in calls]
         futures: list[Future[Result]] = []
-        with _HOLD.held():
+        with serial_blas():
             try:
                 for place, call in enumerate(calls[1:]):
                     self._inbox(place).put((call, future := Future[Result]()))

@@ -1,0 +1,168 @@
+"""All of `PCA` but what scikit-learn adds. The command line uses this, and saves a second of imports."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from pca_gpu import fitting
+from pca_gpu.arrays import Floats
+from pca_gpu.data import checked_weights
+from pca_gpu.estimator.analysis import AnalysisMethods
+from pca_gpu.estimator.files import FileMethods
+from pca_gpu.likelihood import LogLikelihood, mean_log_likelihood
+from pca_gpu.planning import Plan
+from pca_gpu.schema import Schema
+from pca_gpu.scoring import Reconstruction, Scores, map_rows
+from pca_gpu.sources import as_source
+from pca_gpu.state import Fit
+
+
+class Core(AnalysisMethods, FileMethods):
+    """Exact principal component analysis of data of any size, on a GPU or the CPU.
+
+    Parameters
+    ----------
+    n_components : int, float, "mle" or None
+        A count, the share of the variance to exceed, Minka's estimate, or all.
+    min_eigenvalue : float or None
+        Keep only components with at least this variance. With `n_components`, the smaller count wins.
+    standardize : bool
+        Divide each column by its standard deviation: PCA of the correlation matrix.
+    scale_ddof : {0, 1}
+        That deviation's divisor is n minus this: 1 as in pandas and R, 0 as in StandardScaler.
+    center : bool
+        If False, decompose the uncentred second moments.
+    whiten : bool
+        Scale the scores to unit variance.
+    missing : {"raise", "drop", "mean"}
+        What a NaN means: an error, a row to leave out, or a cell to fill with its column's mean.
+    svd_solver : {"auto", "covariance_eigh", "full", "randomized", "arpack"}
+        All are exact. "covariance_eigh" always keeps the moments, "full" never squares the data, and the last two
+        both mean block Krylov iteration.
+    matmul_precision : {"auto", "float32", "float64"}
+        Overrides the precision of the products in a fit. "float32" gives up the accuracy contract.
+    device : str
+        "auto" (the faster for this input), "cpu", "cuda" or "cuda:N".
+    memory_limit : int, str or None
+        Working memory, in bytes or as "2GB".
+    progress : bool
+        Show a progress bar on stderr during long passes.
+    random_state : int, generator or None
+        An integer seeds the start of an iteration. Results repeat without it too.
+    copy, tol, iterated_power, n_oversamples, power_iteration_normalizer
+        Accepted as in scikit-learn, with no effect: input is never changed, and iterations stop when they are exact.
+    """
+
+    def __init__(
+        self,
+        n_components: int | float | str | None = None,
+        *,
+        min_eigenvalue: float | None = None,
+        standardize: bool = False,
+        scale_ddof: int = 1,
+        center: bool = True,
+        whiten: bool = False,
+        missing: str = "raise",
+        svd_solver: str = "auto",
+        matmul_precision: str = "auto",
+        device: str = "auto",
+        memory_limit: int | str | None = None,
+        progress: bool = False,
+        random_state: Any = None,
+        copy: bool = True,
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+    ) -> None:
+        self.n_components = n_components
+        self.min_eigenvalue = min_eigenvalue
+        self.standardize = standardize
+        self.scale_ddof = scale_ddof
+        self.center = center
+        self.whiten = whiten
+        self.missing = missing
+        self.svd_solver = svd_solver
+        self.matmul_precision = matmul_precision
+        self.device = device
+        self.memory_limit = memory_limit
+        self.progress = progress
+        self.random_state = random_state
+        self.copy = copy
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+
+    def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
+        """Fit an array, sparse matrix, data frame, path, or iterator of blocks. Weights are frequencies."""
+        options, source = self._options(), as_source(X)
+        fit = fitting.fit(source, options, checked_weights(sample_weight, source.n_rows))
+        return self._adopt(fit, Schema.of(source))
+
+    def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
+        """Add rows. The result equals one `fit` of all rows so far, and is solved when it is first read."""
+        options, started = self._options(), hasattr(self, "_fit")
+        source = self._schema.matched(X) if started else as_source(X)
+        add = self._fit.with_batch if started else Fit.of_batch
+        fit = add(source, options, checked_weights(sample_weight, source.n_rows))
+        return self._adopt(fit, self._schema if started else Schema.of(source))
+
+    def merge(self, other: "Core") -> Self:
+        """Add the rows that `other` has seen, which is left as it is."""
+        if not isinstance(other, Core):
+            raise TypeError(f"Can only merge another pca_gpu.PCA, not a {type(other).__name__}.")
+        if not hasattr(other, "_fit"):
+            return self
+        theirs = other._fit.continued(self._options())
+        if not hasattr(self, "_fit"):
+            return self._adopt(theirs, other._schema)
+        self._schema.check(other._schema)
+        return self._adopt(self._fit.merge(theirs), self._schema)
+
+    def fit_transform(self, X: Any, y: object = None, sample_weight: Any = None) -> Any:
+        """`fit`, then `transform`."""
+        if isinstance(X, Iterator) or not (source := as_source(X)).rereadable:
+            raise ValueError(
+                "fit_transform reads its input twice, and an iterator can be read once. "
+                "Call fit and then transform, each with a new iterator, or pass a list of blocks."
+            )
+        self.fit(source, sample_weight=sample_weight)
+        return map_rows(source, Scores(self._model, self.whiten), self._options())
+
+    def transform(self, X: Any) -> Any:
+        """The scores of each row: float32 for float32 and narrower floats, otherwise float64."""
+        return map_rows(self._rows(X), Scores(self._model, self.whiten), self._options())
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The rows, in the data's own units, that these scores stand for."""
+        return map_rows(self._scores(X), Reconstruction(self._model, self.whiten), self._options())
+
+    def score_samples(self, X: Any) -> Any:
+        """The log-likelihood of each row under probabilistic PCA."""
+        return map_rows(self._rows(X), LogLikelihood(self._model), self._options())[:, 0]
+
+    def score(self, X: Any, y: object = None) -> float:
+        """The mean log-likelihood of the rows; under ``missing="drop"``, of the complete ones."""
+        return mean_log_likelihood(self._rows(X), self._model, self._options())
+
+    def get_covariance(self) -> Floats:
+        """The covariance of the probabilistic PCA model. The data's own is ``moments_.covariance()``."""
+        return self._model.covariance()
+
+    def get_precision(self) -> Floats:
+        """The inverse of `get_covariance`, or its pseudo-inverse if it has none."""
+        return self._model.covariance(power=-1)
+
+    def as_linear(self) -> tuple[Floats, Floats]:
+        """The weight and bias for which ``X @ weight.T + bias`` is ``transform(X)``, as in `torch.nn.Linear`."""
+        affine = self._model.projection(self.whiten, np.dtype(np.float64))
+        return affine.matrix.T.copy(), affine.bias - affine.shift @ affine.matrix
+
+
+def plan(X: Any, n_components: int | float | str | None = None, **params: Any) -> Plan:
+    """How ``PCA(n_components, **params).fit(X)`` would run, and in how much memory. It reads at most a sample."""
+    if isinstance(X, Iterator):
+        raise ValueError("Planning would use up the iterator's first block. Pass one block, or an array.")
+    return fitting.preview(as_source(X), Core(n_components, **params)._options())

@@ -1,0 +1,81 @@
+"""How many threads we may use, and holding BLAS to one while ours work."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+Result = TypeVar("Result")
+
+
+@cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401 (so that its BLAS is loaded, and found)
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _BlasHold:
+    """Lowers BLAS to one thread, and remembers for other fits how many it had.
+
+    The setting is the process's in some libraries and each thread's in others, and threadpoolctl lets only the thread
+    that changed it change it again, until its `limit` ends. So whichever thread finds it raised lowers and restores it.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.holders = 0
+        self.threads_before = 1
+
+    def allowed_threads(self) -> int:
+        with self.lock:
+            return self.threads_before if self.holders else self._setting()
+
+    def _setting(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return int(min([cores, *(library.num_threads for library in _blas().lib_controllers)]))
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        limits = ExitStack()
+        with self.lock:
+            if not self.holders:
+                self.threads_before = self._setting()
+            if any(library.num_threads > 1 for library in _blas().lib_controllers):
+                limits.enter_context(_blas().limit(limits=1))
+            self.holders += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.holders -= 1
+                limits.close()
+
+
+_HOLD = _BlasHold()
+_ALONE = ContextVar("alone", default=False)
+
+
+def thread_count() -> int:
+    """As many as BLAS may use, which follows OMP_NUM_THREADS, threadpoolctl and the affinity mask."""
+    return 1 if _ALONE.get() else _HOLD.allowed_threads()
+
+
+def on_one_thread(task: Callable[..., Result], *arguments: Any) -> Result:
+    """Run `task` with no other thread, ours or BLAS's, as a scheduler that runs a task on each core expects."""
+    before = _ALONE.set(True)
+    try:
+        with _HOLD.held():
+            return task(*arguments)
+    finally:
+        _ALONE.reset(before)
+
+
+def serial_blas(wanted: bool = True) -> AbstractContextManager[None]:
+    """BLAS on one thread. Its others spin for a while after each call, on cores that a team would use."""
+    return _HOLD.held() if wanted else nullcontext()
