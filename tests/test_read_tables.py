@@ -266,3 +266,11 @@ def test_row_groups_are_read_whole_or_if_too_large_by_pages(tmp_path, monkeypatc
     assert_array_equal(values(source), VECTORS)
     assert_array_equal(source.sample(5), VECTORS[:5])
     assert carried(source)["name"].to_list() == list(map(str, range(50)))
+
+
+@pytest.mark.parametrize("types", [(pl.Int128, pl.Float64), (pl.UInt128, pl.Int8), (pl.UInt64, pl.Int64)])
+def test_integers_that_no_numpy_type_holds(tmp_path, types):
+    frame = pl.DataFrame({"a": [5, 1, 7, 2], "b": [1, 2, 0, 4]}).cast(dict(zip("ab", types, strict=True)))
+    frame.write_ipc(tmp_path / "table.arrow")
+    for given in frame, tmp_path / "table.arrow":
+        assert_array_equal(values(read(given)), frame.rows())

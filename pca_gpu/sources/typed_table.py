@@ -17,7 +17,8 @@ from pca_gpu.sources.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
 
 OPTIONS = ("columns", "exclude", "na_values")
 VECTORS_MEASURED = 16
-WIDE_INTEGERS = {pl.Int64, pl.UInt64}
+NOT_IN_NUMPY = {pl.Int128, pl.UInt128}
+WIDE_INTEGERS = {pl.Int64, pl.UInt64, *NOT_IN_NUMPY}
 
 
 def _is_number(dtype: pl.DataType) -> bool:
@@ -33,8 +34,9 @@ def _element_type(dtype: pl.DataType) -> pl.DataType | None:
 
 def _float_dtype(dtypes: set[pl.DataType]) -> np.dtype:
     """The narrowest floats that hold all of these."""
-    exact = [pl.Series(dtype=dtype).to_numpy().dtype if _is_number(dtype) else np.dtype(object) for dtype in dtypes]
-    common = np.result_type(*exact)
+    if dtypes & NOT_IN_NUMPY or not all(map(_is_number, dtypes)):
+        return np.dtype(np.float64)
+    common = np.result_type(*(pl.Series(dtype=dtype).to_numpy().dtype for dtype in dtypes))
     return common if common.kind == "f" else np.dtype(np.float64)
 
 
@@ -76,7 +78,9 @@ class TypedTable(Table):
         texts = [name for name, dtype in types.items() if dtype == pl.String]
         if integers or texts:
             head = self.head(integers + texts, HEAD_ROWS)
-            rising = increasing(head[integers].to_numpy()) if integers else []
+            rising = (
+                increasing(head[integers].cast(dict.fromkeys(NOT_IN_NUMPY, pl.Float64)).to_numpy()) if integers else []
+            )
             kinds |= {name: Kind.COUNTER for name, rises in zip(integers, rising, strict=True) if rises}
             # One status word makes pandas save a whole column as text. Digits alone were saved as text on purpose.
             cells = {name: Cells(head[name], 1, self.numerals) for name in texts}
