@@ -7,7 +7,7 @@ from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel, wh
 from .simd import TILE_ROWS, VECTOR_BYTES
 from .tiles import DOT_ROWS, DOTS, add_dots, add_tile
 
-PANEL_ROWS = 63  # a multiple of DOT_ROWS
+NORMAL_ROWS, CROSS_ROWS = 63, 252  # in a panel, and multiples of DOT_ROWS; many scores repay a taller one
 PANEL_BYTES = 1 << 22
 SWEEP_ROWS, SWEEP_STRIPS = 6, 32
 
@@ -23,7 +23,9 @@ def add_cross(values: np.ndarray, shift: np.ndarray, scores: np.ndarray, total: 
     wide = np.zeros((len(scores), len(total)), scores.dtype)
     wide[:, : scores.shape[1]] = scores
     vectors, bias = np.empty((0, 0, 0), scores.dtype), np.empty(0)
-    _add_cross(values, padded(shift), vectors, bias, np.empty(0), wide, _panel(len(shift), scores.dtype), total)
+    _add_cross(
+        values, padded(shift), vectors, bias, np.empty(0), wide, _panel(CROSS_ROWS, len(shift), scores.dtype), total
+    )
 
 
 class Normal:
@@ -38,13 +40,16 @@ class Normal:
         self.shift, self.bias = padded(shift), padded(bias)
 
     def add(self, values: np.ndarray, weights: np.ndarray | None, total: np.ndarray) -> None:
-        scores = np.empty((len(values) + DOT_ROWS, len(total)), self.strips.dtype)
-        weights, panel = np.array([] if weights is None else weights), _panel(values.shape[1], scores.dtype)
+        scores = np.empty((len(values) + DOT_ROWS, len(total)), self.strips.dtype)  # the last tile runs over
+        weights, panel = (
+            np.array([] if weights is None else weights),
+            _panel(NORMAL_ROWS, values.shape[1], scores.dtype),
+        )
         _add_cross(values, self.shift, self.strips, self.bias, weights, scores, panel, total)
 
 
-def _panel(n_features: int, dtype: np.dtype) -> np.ndarray:
-    rows = min(PANEL_ROWS, whole(1 + PANEL_BYTES // (n_features * dtype.itemsize), DOT_ROWS))
+def _panel(most_rows: int, n_features: int, dtype: np.dtype) -> np.ndarray:
+    rows = min(most_rows, whole(1 + PANEL_BYTES // (n_features * dtype.itemsize), DOT_ROWS))
     return aligned_empty((-(-n_features // lanes(dtype)), rows, lanes(dtype)), dtype)
 
 
@@ -59,6 +64,7 @@ def _add_cross(
     panel: np.ndarray,
     total: np.ndarray,
 ) -> None:
+    # Empty `vectors` and `bias` mean that the scores are given, and empty `weights` that there are none.
     n_rows, n_features = x.shape
     (n_strips, panel_rows, _), (count, pitch), width = panel.shape, total.shape, VECTOR_BYTES // panel.itemsize
     strip = panel_rows * width

@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from .launch import inlined
 from .simd import INT32, REGISTER_BYTES, TILE_ROWS, VECTOR_BYTES, Vectors, byte_address, emit_prefetch, intrinsic
 
 DOT_ROWS, DOTS = 3, 4
@@ -191,6 +192,14 @@ def add_sums(
 
     n = types.intp
     return types.void(strip, n, n, roots, n, sums, squares, n), emit
+
+
+@inlined
+def weigh(strip: Any, count: int, roots: Any) -> None:
+    """Multiply the first `count` vectors of a strip by their roots."""
+    for i in range(count):
+        for lane in range(VECTOR_BYTES // strip.itemsize):
+            strip[i, lane] *= roots[i]
 
 
 @intrinsic

@@ -45,7 +45,8 @@ class Data:
         """One pass: run `job` on each partition, and merge the results. Both must pickle."""
         if not self.source.partitioned:
             with self.reading():
-                count = n_cleaners(self.source, self.backend, 128 * self.source.n_features**2) if self._cleans else 1
+                state_bytes = covariance_bytes(self.source.n_features, self.options)
+                count = n_cleaners(self.source, self.backend, state_bytes) if self._cleans else 1
                 return self._in_threads(job, merge, count) if count > 1 else job(self)
         self.passes += 1
         if self.weights is not None:
@@ -167,6 +168,11 @@ def block_rows(source: Source, backend: Backend, most_bytes: float = np.inf) -> 
     if source.device == backend.name != "cpu" and most_bytes == np.inf:
         return max(1, (2**31 - 1) // source.n_features)  # used in place
     return max(1, int(min(backend.block_bytes, most_bytes) // max(8, source.row_bytes)))
+
+
+def covariance_bytes(n_features: int, options: Options) -> int:
+    """The scatter matrix, its scaled copy and the solver's workspace; with gaps, the markers' products too."""
+    return 8 * (16 if options.missing == "mean" else 6) * n_features**2
 
 
 def n_cleaners(source: Source, backend: Backend, state_bytes: int = 0) -> int:

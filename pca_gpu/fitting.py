@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from pca_gpu.arrays import Floats, to_host
-from pca_gpu.data import Data, block_rows
+from pca_gpu.data import Data, block_rows, covariance_bytes
 from pca_gpu.memory import format_bytes
 from pca_gpu.model import Model
 from pca_gpu.options import ITERATIVE, Options, accuracy_for
-from pca_gpu.planning import QR_MEMORY, Plan, covariance_bytes, opened, plans_for, with_probed_rung
+from pca_gpu.planning import QR_MEMORY, Plan, opened, plans_for, with_probed_rung
 from pca_gpu.solvers import covariance, gram, krylov
 from pca_gpu.solvers.budget import Budget, NotConvergedError
 from pca_gpu.solvers.columns import Columns

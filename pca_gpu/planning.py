@@ -12,7 +12,7 @@ from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Backend, Precision
 from pca_gpu.backends.shifts import LEAST_NOISE
 from pca_gpu.blocks import Block
-from pca_gpu.data import Data
+from pca_gpu.data import Data, covariance_bytes
 from pca_gpu.memory import format_bytes
 from pca_gpu.options import ITERATIVE, SINGLE, Accuracy, Options, accuracy_for
 from pca_gpu.solvers import covariance
@@ -106,11 +106,6 @@ def opened(source: Source, options: Options, weights: Floats | None) -> Iterator
     backend = choose(source)
     with source.active(), backend.active():
         yield Data(source, options, backend, choose, weights)
-
-
-def covariance_bytes(n_features: int, options: Options) -> int:
-    """The scatter matrix, its scaled copy and the solver's workspace; with gaps, the markers' products too."""
-    return 8 * (16 if options.missing == "mean" else 6) * n_features**2
 
 
 def plans_for(source: Source, options: Options, backend: Backend, streaming: bool = False) -> list[Plan]:

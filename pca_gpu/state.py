@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from pca_gpu.options import Accuracy, Options, accuracy_for
 from pca_gpu.planning import Plan, opened, plans_for
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.passes import gather, problem_of, within_float32
-from pca_gpu.solvers.problem import check_width
+from pca_gpu.solvers.problem import TOO_LARGE, check_width
 from pca_gpu.sources.array import ArraySource
 from pca_gpu.sources.base import Source
 from pca_gpu.totals import Totals
@@ -47,8 +48,9 @@ class Fit:
         with opened(source, options, weights) as data:
             plan = plans_for(source, options, data.backend, streaming=True)[0]
             totals = gather(data, plan.rung)
-        if plan.precision == "float32":
-            within_float32(totals, options)
+            if plan.precision == "float32":
+                within_float32(totals, options)
+            _check_range(totals)
         return cls(totals, options, accuracy_for(source.dtype), replace(plan, device=data.device), source.n_features)
 
     @cached_property
@@ -79,7 +81,9 @@ class Fit:
             and (weights is None and options == self.options and self.counted is not None)
             and accuracy_for(rows.dtype) == self.accuracy
             and (not self.waiting or rows.dtype == self.waiting[0].dtype)
-            and np.isfinite(rows).all()
+            # Nothing may be saved up that would be refused later.
+            and float(np.abs(rows).max(initial=0)) < 1e100
+            and options.matmul_precision != "float32"
         ):
             fit = replace(self, waiting=(*self.waiting, np.array(rows)), n_waiting=self.n_waiting + len(rows))
             return fit if fit.n_waiting < room else fit.continued(options)
@@ -92,9 +96,10 @@ class Fit:
     def merge(self, other: "Fit") -> "Fit":
         """The fit of both sets of rows, with the options of `other` and on its device."""
         mine, theirs, backend = self._open_totals(), other._open_totals(), other._home()
-        with backend.active():
+        with backend.active(), np.errstate(over="ignore", invalid="ignore"):
             mine = mine if self._home().name == backend.name else mine.moved(to_host)
             totals = mine.moved(backend.put).merge(theirs)
+            _check_range(totals)
         plan = replace(
             other.plan,
             solver=other.plan.solver if self.plan.solver == other.plan.solver else "covariance",
@@ -120,3 +125,10 @@ class Fit:
     def __getstate__(self) -> dict[str, Any]:
         totals = self.totals and self.totals.moved(to_host)
         return vars(self) | {"counted": totals, "totals": totals, "waiting": (), "n_waiting": 0}
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _check_range(totals: Totals) -> None:
+    """An overflow would cost the rows so far too, so it is refused before it is adopted."""
+    if totals.joint is not None and not isfinite(float(totals.joint.squares.sum())):
+        raise ValueError(TOO_LARGE)

@@ -9,6 +9,7 @@ from pca_gpu.kernels.centre import centre
 from pca_gpu.kernels.cross import Normal, add_cross, new_total
 from pca_gpu.kernels.gram import add_gram, new_gram
 from pca_gpu.kernels.project import project, strips_of
+from pca_gpu.kernels.sums import column_sums
 
 
 @st.composite
@@ -30,7 +31,8 @@ def test_gram(values, weighted):
     rows = values - shift
     counted = rows * weights[:, None] if weighted else rows
     assert_allclose(np.tril(gram[:d, :d]), np.tril(counted.T @ rows), rtol=0)
-    assert_allclose([sums, squares], [counted.sum(axis=0), (counted * rows).sum(axis=0)], rtol=0)
+    for found in (sums, squares), column_sums(values, shift, weights):
+        assert_allclose(found, [counted.sum(axis=0), (counted * rows).sum(axis=0)], rtol=0)
 
 
 @settings(max_examples=60)

@@ -1,5 +1,7 @@
 """The two Lanczos iterations, on matrices with planted eigenvalues."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -52,6 +54,13 @@ def test_one_vector_never_passes_over_a_copy(k, place, gap, seed):
         assert_leading(pairs, values, k)
 
 
+def test_one_vector_never_passes_over_a_near_twin_of_the_last_but_one():
+    values = np.r_[2, 1.6, 1.2, 1, 1 - 1.6e-7, 0.99, np.linspace(0.8, 0.01, SIZE - 6)]
+    for seed in range(100):
+        with suppress(NotConvergedError):
+            assert_allclose(by_vector(values, 5, seed).values, values[:5], rtol=3e-7)
+
+
 def test_the_second_run_is_what_finds_a_copy(monkeypatch):
     values = np.r_[FALLING[:-1] ** 0.2, FALLING[3] ** 0.2]
     with pytest.raises(NotConvergedError, match="repeated"):
@@ -71,6 +80,12 @@ def test_one_vector_declines_what_it_cannot_resolve(values):
 def test_a_block_finds_every_copy(k, block, copies, power):
     values = np.minimum(FALLING, FALLING[copies - 1]) ** power
     assert_leading(by_block(values, k, block), values, k)
+
+
+@pytest.mark.parametrize("scale", [1e-250, 1e250])
+def test_extreme_magnitudes(scale):
+    for pairs in by_block(scale * FALLING, 5, SMALL_BLOCK), by_vector(scale * FALLING, 5):
+        assert_allclose(pairs.values, scale * FALLING[:5], rtol=1e-7)
 
 
 def test_a_flat_spectrum_is_given_up_early():

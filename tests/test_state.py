@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from pca_gpu import PCA
 from pca_gpu.backends import open_backend
+from pca_gpu.backends.cpu.team import Team
 from pca_gpu.threads import serial_blas
 from tests.reference import assert_exact, assert_same_model, planted
 
@@ -99,6 +100,27 @@ def test_a_failed_batch_changes_nothing(device):
             pca.partial_fit(batch)
         assert threading.active_count() == threads
     assert_exact(pca.partial_fit(LARGE[500:900]), LARGE[:900])
+
+
+@pytest.mark.parametrize("n_rows", [1, 5, 3_000])
+def test_a_batch_that_overflows_is_refused(device, n_rows):
+    rows = planted(3_000, 4)
+    pca = PCA(2, device=device).partial_fit(rows)
+    with pytest.raises(ValueError, match="too large"):
+        pca.partial_fit(1e200 * rows[:n_rows])
+    assert_exact(pca, rows)
+
+
+def test_an_interrupt_while_a_thread_starts_leaves_none(monkeypatch):
+    def start(thread, start=threading.Thread.start):
+        start(thread)
+        raise KeyboardInterrupt
+
+    before, team = threading.active_count(), Team()
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt), team:
+        team.map(abs, [1, 2])
+    assert threading.active_count() == before
 
 
 def test_fit_starts_afresh_and_repeats_its_bits(device):

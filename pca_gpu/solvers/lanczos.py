@@ -67,10 +67,12 @@ def leading_eigenpairs(
         _Basis(size, budget.vectors),
         _orthonormal(rng.standard_normal((min(block, room), size)), [locked], rng),
     )
-    wanted, probes = 1, None
+    wanted, probes, unit = 1, None, 0.0
     budget.start()
     while True:
         images = _without(apply(_without(new, [locked])), [locked])
+        unit = unit or 2.0 ** int(np.frexp(np.abs(images).max())[1])  # so that their squares stay in range
+        images = images / unit
         budget.spent += 1
         probes = images if probes is None else probes
         outside = basis.extend(new, images, min(room, max(basis.count, basis_size(wanted, block)) + block))
@@ -79,11 +81,11 @@ def leading_eigenpairs(
 
         if budget.check_is_due or basis.count >= min(room, basis_size(wanted, block)):
             values, mixes = basis.ritz_pairs()
-            wanted = min(n_wanted(values), room)
+            wanted = min(n_wanted(values * unit), room)
             found = values[:wanted]
             # Only the newest block's images leave the basis, so they alone make up every residual.
             residuals = np.linalg.norm(mixes[:wanted, -newest:] @ (outside @ new.T), axis=1)
-            allowed = np.maximum(tolerance(found) * found, EIGH_ERROR * values[0])
+            allowed = np.maximum(tolerance(found * unit) * found, EIGH_ERROR * values[0])
             if not left or (wanted <= basis.count and (residuals <= allowed).all()):
                 break
             budget.review(found, residuals, allowed, wanted, basis.count, block)
@@ -97,7 +99,8 @@ def leading_eigenpairs(
     vectors = mixes[: wanted + BLOCK] @ basis.rows
     # What these leave of the first, random block's images measures the rest (Hutchinson's estimate).
     rest = float(np.linalg.norm(_without(probes, [vectors])) * np.sqrt(room / len(probes)))
-    return Eigenpairs(found, vectors[:wanted], residuals + EIGH_ERROR * values[0], values[wanted : len(vectors)], rest)
+    doubt, later = residuals + EIGH_ERROR * values[0], values[wanted : len(vectors)]
+    return Eigenpairs(found * unit, vectors[:wanted], doubt * unit, later * unit, rest * unit)
 
 
 def _may_hide_copies(values: Floats, allowed: Floats, block: int) -> bool:

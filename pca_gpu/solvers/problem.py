@@ -13,6 +13,7 @@ from pca_gpu.options import Accuracy, Options
 
 EIGH_ERROR = 1e-15  # of a float64 eigenvalue or singular value, relative to the largest
 TIE = 1e-6
+TOO_LARGE = "The variances are too large for float64. Divide the data by a constant."
 TAIL_SLACK = 100  # the variance left over is held to a looser bound than the eigenvalues kept
 
 
@@ -105,7 +106,7 @@ class Problem:
             self.diagonal = self.squares if self.mean_row is None else self.squares + self.mean_row**2
             self.total = float(self.diagonal.sum())
         if not isfinite(self.total):
-            raise ValueError("The variances are too large for float64. Divide the data by a constant.")
+            raise ValueError(TOO_LARGE)
         if (options.standardize or self.total < 1e-280) and _underflowed(moments):
             raise ValueError("The variances are too small for float64. Multiply the data by a constant.")
         self.live = self.diagonal > 0  # any other column has no part in a component with variance

@@ -13,8 +13,8 @@ from pca_gpu.arrays import Floats
 from pca_gpu.solvers.budget import BLOCK, NotConvergedError
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs
 
-STEEP = 1e-6  # beyond this ratio, rounding hides the rest of the spectrum
-FLOAT32_ERROR = 1e-7  # of a product, relative to the largest eigenvalue
+LEAST_RATIO = 1e-6  # to the largest eigenvalue; under it, rounding hides the rest of the spectrum
+SYMV_ERROR = 1e-7  # of a float32 product, relative to the largest eigenvalue
 MISS_CHANCE = 1e-7  # that the second run overlooks a copy
 
 
@@ -38,9 +38,9 @@ def leading_eigenpairs(
         raise NotConvergedError("The spectrum is too flat")
     # Only a flat spectrum can spare the digits, and it is what takes many products.
     spread = np.sqrt(size * max(1 / flatness - 1, 0))  # at least the largest eigenvalue's excess over the mean
-    if 1e-25 < norm < 1e25 and FLOAT32_ERROR * (1 + spread) < tolerance / 2:
+    if 1e-25 < norm < 1e25 and SYMV_ERROR * (1 + spread) < tolerance / 2:
         matrix = matrix.astype(np.float32)
-    rounding = FLOAT32_ERROR if matrix.dtype == np.float32 else EIGH_ERROR
+    rounding = SYMV_ERROR if matrix.dtype == np.float32 else EIGH_ERROR
     basis = np.empty((size, int(min(size / 2, 1.5 * most_seconds / _step_seconds(size, size / 4)))), order="F")
     entries, next_check = [], 2 * count + BLOCK
     for entry in _steps(matrix, basis, 0, rng):
@@ -48,7 +48,7 @@ def leading_eigenpairs(
         if len(entries) >= next_check:
             diagonal, beside = np.transpose(entries)
             values, mixes = (part[..., ::-1] for part in eigh_tridiagonal(diagonal, beside[:-1]))
-            if values[count] <= STEEP * values[0]:
+            if values[count] <= LEAST_RATIO * values[0]:
                 raise NotConvergedError("The spectrum is too steep")
             residuals = beside[-1] * np.abs(mixes[-1, :count]) + rounding * values[0]
             if (excess := (residuals / (tolerance * values[:count])).max()) <= 1:
@@ -56,9 +56,7 @@ def leading_eigenpairs(
             next_check = len(entries) + 3 + int(len(entries) / 20 * np.log10(excess))
 
     basis[:, :count] = blas.dgemm(1, basis[:, : len(entries)], mixes[:, :count])
-    if count > 1:  # more copies of the last value would change nothing
-        ceiling = max(values[count - 2] * (1 - tolerance), values[count - 1] * (1 + tolerance))
-        _check_all_under(ceiling, _steps(matrix, basis, count, rng), size)
+    _check_all_under(values[count - 1] * (1 + 2 * tolerance), _steps(matrix, basis, count, rng), size)
     known = values[: count + BLOCK]
     rest_norm = norm * np.sqrt(max(1 - ((known / norm) ** 2).sum(), 0))
     return Eigenpairs(known[:count], basis[:, :count].T, residuals, np.maximum(known[count:], 0), rest_norm)
@@ -77,9 +75,10 @@ def _steps(matrix: Floats, basis: Floats, n_locked: int, rng: np.random.Generato
         basis[:, step] = vector = image / beside
         image = symv(1, matrix, vector)
         diagonal = blas.ddot(image, vector)
-        image = without(without(image, basis[:, max(0, step - 1) : step + 1]), basis[:, : step + 1])
+        # A second run needs only its recurrence, and not all of its own vectors orthogonal.
+        image = without(without(image, basis[:, max(0, step - 1) : step + 1]), basis[:, : n_locked or step + 1])
         beside = blas.dnrm2(image)
-        if not beside > STEEP * abs(diagonal):
+        if not beside > LEAST_RATIO * abs(diagonal):
             break
         yield diagonal, beside
     raise NotConvergedError("One vector did not separate the components")
@@ -90,8 +89,9 @@ def _check_all_under(ceiling: float, steps: Iterator[tuple[float, float]], size:
     along any such eigenvector is at most the reciprocal of that polynomial, and a random start has about 1/sqrt(size).
     """
     polynomial, earlier_term = 1.0, 0.0
-    for diagonal, beside in steps:
-        polynomial, earlier_term = ((ceiling - diagonal) * polynomial - earlier_term) / beside, beside * polynomial
+    for entries in steps:
+        diagonal, beside = (entry / ceiling for entry in entries)
+        polynomial, earlier_term = ((1 - diagonal) * polynomial - earlier_term) / beside, beside * polynomial
         if polynomial <= 0:
             raise NotConvergedError("An eigenvalue is repeated")
         if polynomial > size**0.5 / MISS_CHANCE:

@@ -1,6 +1,7 @@
 """Each thread's running sums during a pass, and their total."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from scipy.sparse import issparse
@@ -12,11 +13,12 @@ from pca_gpu.backends.shifts import NotFiniteError, ShiftedSums, choose_shift
 from pca_gpu.blocks import Block
 from pca_gpu.kernels import sparse
 from pca_gpu.kernels.gram import add_gram, new_gram
+from pca_gpu.kernels.sums import column_sums
 
 # Above these shares of stored cells, dense tiles multiply faster than the sparse kernel does.
 DENSE_FROM = {"float32": 0.17, "float64": 0.24}
 CONVERTED_BYTES = 1 << 24
-NARROW = 128
+FRESH_GRAM_UP_TO = 128
 BAND_ROWS = 128
 ABOVE_DIAGONAL = ~np.tri(BAND_ROWS, dtype=bool)
 
@@ -32,7 +34,8 @@ def shifted_sums(piece: Block, precision: str, gram: Floats | None) -> ShiftedSu
     else:
         copied = issparse(values) or not values.dtype.isnative
         runs = piece.pieces(max(256, CONVERTED_BYTES // (8 * len(shift))) if copied else len(piece))
-        sums, squares = np.sum([add_gram(to_dense(run.values), shift, run.weights, precision, gram) for run in runs], 0)
+        measure = column_sums if gram is None else partial(add_gram, precision=precision, gram=gram)
+        sums, squares = np.sum([measure(to_dense(run.values), shift, run.weights) for run in runs], 0)
     if not np.isfinite(sums).all():
         raise NotFiniteError
     return ShiftedSums(len(piece), piece.total_weight, shift, sums, squares)
@@ -49,7 +52,7 @@ class Tally:
     @np.errstate(all="ignore")
     def add(self, piece: Block) -> "Tally":
         # Narrow data has so many panels that adding each to the grand total would pile up rounding errors.
-        gram = new_gram(self.n_features) if self.parts and self.n_features <= NARROW else self.gram
+        gram = new_gram(self.n_features) if self.parts and self.n_features <= FRESH_GRAM_UP_TO else self.gram
         self.parts.append(shifted_sums(piece, self.precision, gram))
         if gram is not self.gram:
             self.gram += gram

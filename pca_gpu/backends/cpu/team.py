@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from functools import partial
 from math import sqrt
 from queue import SimpleQueue
@@ -44,25 +43,28 @@ class Team:
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
         if not self._depth:
-            for _thread, inbox in self._workers:
-                inbox.put(None)
-            while self._workers:
-                self._workers.pop()[0].join()
+            self._dismiss()
+
+    def _dismiss(self) -> None:
+        for _thread, inbox in self._workers:
+            inbox.put(None)
+        while self._workers:
+            if (thread := self._workers.pop()[0]).is_alive():
+                thread.join()
 
     def map(self, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         """Call `function` on each set of arguments, each call in a thread of its own."""
         calls = [partial(function, *call) for call in zip(*arguments, strict=False)]
         if len(calls) <= 1:
             return [call() for call in calls]
-        futures: list[Future[Result]] = []
+        replies: list[SimpleQueue[Any]] = [SimpleQueue() for _ in calls[1:]]  # Ctrl-C can leave a Future locked
         with serial_blas():
             try:
                 for place, call in enumerate(calls[1:]):
-                    self._inbox(place).put((call, future := Future[Result]()))
-                    futures.append(future)
-                return [calls[0](), *(future.result() for future in futures)]
+                    self._inbox(place).put((call, replies[place]))
+                return [calls[0](), *map(_result, replies)]
             except BaseException:
-                wait(futures)  # the others may be using buffers that the caller is about to free
+                self._dismiss()  # the others may be using buffers that the caller is about to free
                 raise
 
     def reduce(self, merge: Callable[[Result, Result], Result], items: list[Result]) -> Result:
@@ -75,15 +77,22 @@ class Team:
         if place == len(self._workers):
             inbox: SimpleQueue[Any] = SimpleQueue()
             thread = threading.Thread(target=on_one_thread, args=(_serve, inbox), name=f"pca_gpu_{place}", daemon=True)
+            self._workers.append((thread, inbox))  # first, as Ctrl-C often lands in `start`
             thread.start()
-            self._workers.append((thread, inbox))
         return self._workers[place][1]
 
 
 def _serve(inbox: SimpleQueue[Any]) -> None:
-    for call, future in iter(inbox.get, None):
+    for call, reply in iter(inbox.get, None):
         try:
-            future.set_result(call())
+            reply.put((call(), None))
         except BaseException as error:
-            future.set_exception(error)
-        del call, future
+            reply.put((None, error))
+        del call, reply
+
+
+def _result(reply: SimpleQueue[Any]) -> Any:
+    result, error = reply.get()
+    if error is not None:
+        raise error
+    return result
