@@ -295,6 +295,14 @@ def test_what_cannot_be_read_says_why(table, text, message):
         values(table(text))
 
 
+@pytest.mark.parametrize("place", [0, 12, 20_000, -6])
+def test_a_damaged_gzip(table, place):
+    packed = bytearray(gzip.compress(rows_of(np.random.default_rng(0).normal(size=(5000, 3))).encode()))
+    packed[place] ^= 0xFF
+    with pytest.raises(ValueError, match=r"table\.csv\.gz"):
+        values(table(bytes(packed), "table.csv.gz"))
+
+
 def test_a_truncated_gzip(table, small_chunks):
     packed = gzip.compress(rows_of(np.random.default_rng(0).normal(size=(5000, 3))).encode())
     with pytest.raises(ValueError, match=r"table\.csv\.gz is truncated.*line \d{4}"):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 
 import numpy as np
 import polars as pl
@@ -78,10 +78,9 @@ class TypedTable(Table):
         texts = [name for name, dtype in types.items() if dtype == pl.String]
         if integers or texts:
             head = self.head(integers + texts, HEAD_ROWS)
-            rising = (
-                increasing(head[integers].cast(dict.fromkeys(NOT_IN_NUMPY, pl.Float64)).to_numpy()) if integers else []
-            )
-            kinds |= {name: Kind.COUNTER for name, rises in zip(integers, rising, strict=True) if rises}
+            for dtype in {types[name] for name in integers}:  # together, they might need a type that NumPy lacks
+                alike = head.select(pl.col(dtype).cast(pl.Float64 if dtype in NOT_IN_NUMPY else dtype))
+                kinds |= dict.fromkeys(compress(alike.columns, increasing(alike.to_numpy())), Kind.COUNTER)
             # One status word makes pandas save a whole column as text. Digits alone were saved as text on purpose.
             cells = {name: Cells(head[name], 1, self.numerals) for name in texts}
             kinds |= {name: Kind.NUMBER for name, column in cells.items() if self._is_measured(column)}

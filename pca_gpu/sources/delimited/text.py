@@ -4,7 +4,6 @@ import codecs
 import csv
 import io
 import lzma
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from isal import isal_zlib
 
 from pca_gpu.sources.formats import COMPRESSIONS
 from pca_gpu.sources.read_options import option
@@ -95,7 +95,7 @@ class TextFile:
             raise
         except UnicodeError:
             raise self._wrong_encoding(f"{self.path}") from None
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        except (EOFError, OSError, isal_zlib.error, lzma.LZMAError) as error:  # type: ignore[misc]
             raise ValueError(f"{self.path} is truncated or damaged, at or after line {line} ({error}).") from None
 
     def _share(self, stream: Any, stored: IO[bytes]) -> float:
@@ -140,8 +140,8 @@ class TextFile:
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, IO[bytes]]]:
         """The text as a stream of UTF-8, and the file under it."""
-        with self.path.open("rb") as stored:
-            module = COMPRESSIONS.get(self.path.suffix.lower())
+        module = COMPRESSIONS.get(self.path.suffix.lower())
+        with _ShortReads(io.FileIO(self.path)) if module else self.path.open("rb") as stored:
             stream: Any = import_module(module).open(stored) if module else stored
             start = stream.read(2**16)
             stream.seek(0)
@@ -152,6 +152,13 @@ class TextFile:
                 stream.read(3)
             with stream:
                 yield stream, stored
+
+
+class _ShortReads(io.BufferedReader):
+    """A file whose position tells how much has been unpacked, even by a reader that asks for a lot at a time."""
+
+    def readinto(self, buffer: Any) -> int:
+        return super().readinto(memoryview(buffer)[: 2**15])
 
 
 class _Recoded(io.RawIOBase):

@@ -9,4 +9,4 @@ MODULES = {
     ".zarr": "zarr",
     ".h5ad": "h5ad",
 }
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}  # of text, by the standard library's modules
+COMPRESSIONS = {".gz": "isal.igzip", ".bz2": "bz2", ".xz": "lzma"}  # of text, and the modules that open them
