@@ -5,7 +5,7 @@ import numpy as np
 from .deviations import store_deviations
 from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel, whole
 from .simd import TILE_ROWS, VECTOR_BYTES
-from .tiles import DOT_ROWS, DOTS, add_dots, add_tile
+from .tiles import DOT_ROWS, DOTS, add_dots, add_tile, is_gapless
 
 NORMAL_ROWS, CROSS_ROWS = 63, 252  # in a panel, and multiples of DOT_ROWS; many scores repay a taller one
 PANEL_BYTES = 1 << 22
@@ -41,10 +41,8 @@ class Normal:
 
     def add(self, values: np.ndarray, weights: np.ndarray | None, total: np.ndarray) -> None:
         scores = np.empty((len(values) + DOT_ROWS, len(total)), self.strips.dtype)  # the last tile runs over
-        weights, panel = (
-            np.array([] if weights is None else weights),
-            _panel(NORMAL_ROWS, values.shape[1], scores.dtype),
-        )
+        weights = np.array([] if weights is None else weights)
+        panel = _panel(NORMAL_ROWS, values.shape[1], scores.dtype)
         _add_cross(values, self.shift, self.strips, self.bias, weights, scores, panel, total)
 
 
@@ -69,8 +67,7 @@ def _add_cross(
     (n_strips, panel_rows, _), (count, pitch), width = panel.shape, total.shape, VECTOR_BYTES // panel.itemsize
     strip = panel_rows * width
     sweep = SWEEP_ROWS if abs(x.strides[1]) <= abs(x.strides[0]) else panel_rows
-    gapless = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize
-    stride = -(-x.strides[0] * TILE_ROWS // (n_strips * count)) if gapless else 0
+    stride = -(-x.strides[0] * TILE_ROWS // (n_strips * count)) if is_gapless(x) else 0
     for first in range(0, n_rows, panel_rows):
         rows = min(panel_rows, n_rows - first)
         for i in range(first, first + rows if len(bias) else 0):

@@ -6,7 +6,7 @@ from .deviations import store_deviations
 from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel, whole
 from .narrow import add_narrow_gram
 from .simd import MULTIPLIES_PAIRS, VECTOR_BYTES
-from .tiles import DOT_ROWS, add_square, add_sums, pair_up, prefetch, weigh
+from .tiles import DOT_ROWS, add_square, add_sums, is_gapless, pair_up, prefetch, weigh
 
 PANEL_ROWS = 241  # two strips fit the first cache, and an odd count keeps them off each other's lines
 WIDE_PANEL_ROWS = 481  # from WIDE columns up, the float64 total is out of cache, so visit it less often
@@ -61,7 +61,7 @@ def _add_gram(
     by_rows = abs(x.strides[1]) <= abs(x.strides[0])
     sweep = SWEEP_ROWS if by_rows else panel_rows
     # While a panel is multiplied, the next is fetched from memory.
-    fetches = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize
+    fetches = is_gapless(x)
     for first in range(0, n_rows, panel_rows):
         rows = min(panel_rows, n_rows - first)
         for i in range(0, rows, sweep):

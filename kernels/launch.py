@@ -31,7 +31,7 @@ def rows_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def launch(values: np.ndarray, *args: Any) -> Any:
         values = _readable(values)
-        key = (values.dtype, *[(arg.dtype, arg.ndim) for arg in args if isinstance(arg, np.ndarray)])
+        key = (values.dtype, *(getattr(arg, "dtype", None) for arg in args))
         if key not in compiled:
             rows = numba.types.Array(numba.from_dtype(values.dtype), 2, "A", readonly=True)
             compiled[key] = dispatcher.compile((rows, *map(numba.typeof, args)))
@@ -73,6 +73,6 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 def padded(vector: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
     """A copy with zeros after it, so that a vector can be read from any of its positions."""
-    result = np.zeros((len(vector) + lanes(np.float32), *vector.shape[1:]), dtype)
+    result = np.zeros(len(vector) + lanes(np.float32), dtype)
     result[: len(vector)] = vector
     return result

@@ -16,7 +16,7 @@ def add_narrow_gram(
     n_features, width = len(shift), lanes(precision)
     panel = aligned_zeros((whole(n_features, DOT_ROWS * DOTS), PANEL_VECTORS * width), precision)
     sums = np.zeros((2, n_features * width))
-    _add_narrow_gram(values.T, padded(shift[:, None]), np.ones(PANEL_VECTORS), panel, sums[0], sums[1], gram)
+    _add_narrow_gram(values.T, padded(shift)[:, None], np.ones(PANEL_VECTORS), panel, sums[0], sums[1], gram)
     return tuple(sums.reshape(2, n_features, width).sum(axis=2))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from .deviations import store_deviations
 from .launch import aligned_zeros, inlined, lanes, padded, rows_kernel
 from .simd import TILE_ROWS, VECTOR_BYTES
-from .tiles import prefetch, store_tile, store_vectors
+from .tiles import is_gapless, prefetch, store_tile, store_vectors
 
 PANEL_ROWS = 64
 DEPTH = 384  # columns multiplied at a time, so that a strip of the matrix stays in the first cache
@@ -42,9 +42,8 @@ def project_panel(
 ) -> None:
     """Fill `scores` from these rows and the bias in its last row. A `panel` as wide as the rows keeps them, shifted."""
     (n_strips, n_features, width), pitch, scores_pitch = strips.shape, panel.shape[1], scores.shape[1]
-    gapless = x.strides[1] == x.itemsize and x.strides[0] == n_features * x.itemsize
     n_tiles = len(panel) // TILE_ROWS * n_strips * -(-n_features // DEPTH)
-    lines_per_tile = -(-len(panel) * x.strides[0] // (VECTOR_BYTES * n_tiles)) if gapless else 0
+    lines_per_tile = -(-len(panel) * x.strides[0] // (VECTOR_BYTES * n_tiles)) if is_gapless(x) else 0
     ahead = (first + rows) * x.strides[0]
     for left in range(0, n_features, DEPTH):
         depth, corner = min(DEPTH, n_features - left), left if pitch >= n_features else 0

@@ -13,9 +13,10 @@ def column_sums(values: np.ndarray, shift: np.ndarray, weights: np.ndarray | Non
     n_features = values.shape[1]
     across = abs(values.strides[1]) <= abs(values.strides[0])
     rows = max(ROWS_ACROSS, 4096 // n_features) if across else ROWS_DOWN
-    strip, (sums, squares) = aligned_empty((rows, lanes(np.float64)), np.float64), np.zeros((2, len(padded(shift))))
+    strip, shift = aligned_empty((rows, lanes(np.float64)), np.float64), padded(shift)
+    sums, squares = np.zeros((2, len(shift)))
     roots = np.ones(rows) if weights is None else np.sqrt(weights)
-    _column_sums(values, padded(shift), roots, weights is not None, strip, sums, squares)
+    _column_sums(values, shift, roots, weights is not None, strip, sums, squares)
     return sums[:n_features], squares[:n_features]
 
 

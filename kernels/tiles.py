@@ -195,6 +195,12 @@ def add_sums(
 
 
 @inlined
+def is_gapless(x: Any) -> Any:
+    """Whether each row follows the last in memory, so that the next panel can be prefetched as one run."""
+    return x.strides[1] == x.itemsize and x.strides[0] == x.shape[1] * x.itemsize
+
+
+@inlined
 def weigh(strip: Any, count: int, roots: Any) -> None:
     """Multiply the first `count` vectors of a strip by their roots."""
     for i in range(count):

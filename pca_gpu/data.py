@@ -45,8 +45,9 @@ class Data:
         """One pass: run `job` on each partition, and merge the results. Both must pickle."""
         if not self.source.partitioned:
             with self.reading():
-                state_bytes = covariance_bytes(self.source.n_features, self.options)
-                count = n_cleaners(self.source, self.backend, state_bytes) if self._cleans else 1
+                if not self._cleans:
+                    return job(self)
+                count = n_cleaners(self.source, self.backend, covariance_bytes(self.source.n_features, self.options))
                 return self._in_threads(job, merge, count) if count > 1 else job(self)
         self.passes += 1
         if self.weights is not None:
