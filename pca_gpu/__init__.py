@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pca_gpu.core.moments import Moments
     from pca_gpu.estimator.core import plan
+    from pca_gpu.estimator.model_file import load
     from pca_gpu.estimator.scikit import PCA
-    from pca_gpu.model_file import load
-    from pca_gpu.moments import Moments
     from pca_gpu.sources.reading import read
 
 __version__ = "0.1.0"
@@ -15,9 +15,9 @@ __all__ = ["PCA", "Moments", "load", "plan", "read"]
 
 _HOMES = {
     "PCA": "estimator.scikit",
-    "load": "model_file",
+    "load": "estimator.model_file",
     "plan": "estimator.core",
-    "Moments": "moments",
+    "Moments": "core.moments",
     "read": "sources.reading",
 }
 _SUBMODULES = ("anndata", "distributed", "plots", "report")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pca_gpu.arrays import Floats, to_host
+from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.estimator.scikit import PCA
 from pca_gpu.sources import as_source
 from pca_gpu.sources.sliced import OpenArray

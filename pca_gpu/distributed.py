@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pca_gpu.extras import require
+from pca_gpu._util.extras import require
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source
 

@@ -6,8 +6,9 @@ from scipy import sparse
 from sklearn.datasets import load_breast_cancer, load_digits, load_iris
 from sklearn.exceptions import NotFittedError
 
-from pca_gpu import PCA, load, read, remarks
-from pca_gpu.diagnostics import diagnosed_blocks
+from pca_gpu import PCA, load, read
+from pca_gpu.analysis import remarks
+from pca_gpu.analysis.diagnostics import diagnosed_blocks
 
 pl = pytest.importorskip("polars")
 CANCER = load_breast_cancer()

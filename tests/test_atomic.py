@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from pca_gpu.atomic import check_output, replacing
+from pca_gpu._util.atomic import check_output, replacing
 
 
 def test_the_file_appears_only_at_the_end(tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 from pca_gpu import PCA
-from pca_gpu.diagnostics import distances, monitor_for
+from pca_gpu.analysis.diagnostics import distances, monitor_for
 from tests.cuda.stand_in import installed
 
 

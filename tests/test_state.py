@@ -15,9 +15,9 @@ from sklearn.utils.parallel import Parallel, delayed
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from pca_gpu import PCA
+from pca_gpu._util.threads import serial_blas
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.cpu.team import Team
-from pca_gpu.threads import serial_blas
 from tests.reference import assert_exact, assert_same_model, planted
 
 X = planted(120, 6, offset=1e9)

@@ -8,8 +8,8 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from pca_gpu.arrays import to_host
 from pca_gpu.backends import open_backend
+from pca_gpu.core.arrays import to_host
 
 OURS = "pca_gpu"
 SECONDS_EACH = 0.3

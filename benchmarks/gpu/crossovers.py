@@ -9,7 +9,7 @@ from cupyx.scipy import sparse as cupyx_sparse
 from benchmarks.gpu.races import sparse_rows, variances
 from pca_gpu import PCA
 from pca_gpu.backends.cuda import backend, eigen, gram, launches, projection, transfers
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 from pca_gpu.solvers import symmetric
 from pca_gpu.sources import foreign
 

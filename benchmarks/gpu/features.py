@@ -9,8 +9,9 @@ import numpy as np
 from benchmarks.gpu import peers
 from benchmarks.gpu.bench import OURS
 from benchmarks.gpu.races import components_for, least_seconds, sparse_rows, stepwise_variances, variances
-from pca_gpu import PCA, diagnostics
-from pca_gpu.arrays import to_host
+from pca_gpu import PCA
+from pca_gpu.analysis import diagnostics
+from pca_gpu.core.arrays import to_host
 from pca_gpu.sources import as_source
 
 ON_CPU = f"{OURS} on the CPU"

@@ -8,7 +8,7 @@ from scipy import sparse
 from benchmarks.gpu import peers
 from benchmarks.gpu.bench import OURS
 from pca_gpu import PCA
-from pca_gpu.arrays import to_host
+from pca_gpu.core.arrays import to_host
 
 WITH_LIBRARIES = (16, 256, 1024)  # the widths at which the slower peers run too
 

@@ -10,11 +10,11 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats, Matrix, to_host
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums
-from pca_gpu.blocks import Block
-from pca_gpu.moments import Moments
+from pca_gpu.core.arrays import Array, Floats, Matrix, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.moments import Moments
 
 Precision: TypeAlias = Literal["float32", "float64"]
 State = TypeVar("State")

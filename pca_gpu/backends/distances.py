@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats
+from pca_gpu.core.arrays import Array, Floats
 
 if TYPE_CHECKING:
     from pca_gpu.backends.base import Centring, Precision

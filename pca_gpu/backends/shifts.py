@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import Array, namespace, to_dense
-from pca_gpu.blocks import Block
-from pca_gpu.moments import FLOAT64_NOISE, Moments
+from pca_gpu.core.arrays import Array, namespace, to_dense
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.moments import FLOAT64_NOISE, Moments
 
 SAMPLE_ROWS = 64
 NOISE_PER_GAP = 4  # measured gaps on the diagonal, times this, have bounded the eigenvalue error

@@ -78,8 +78,8 @@ def fit(
     if dtype is not None and scores is None:
         raise BadParameter("it is the type of the scores, so give --scores too.", param_hint="--dtype")
 
+    from pca_gpu.analysis.remarks import dominant_column
     from pca_gpu.estimator.core import Core
-    from pca_gpu.remarks import dominant_column
 
     pca = Core(
         n_components,

@@ -7,6 +7,6 @@ from pca_gpu.cli.summary import show_json, show_summary
 def info(model: shared.ModelPath, as_json: shared.AsJson = False) -> None:
     """Describe a saved model."""
     from pca_gpu.estimator.core import Core
-    from pca_gpu.model_file import load_as
+    from pca_gpu.estimator.model_file import load_as
 
     (show_json if as_json else show_summary)(load_as(Core, model))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from pca_gpu.atomic import StrPath, check_output
+from pca_gpu._util.atomic import StrPath, check_output
 from pca_gpu.cli.inputs import Inputs
 from pca_gpu.cli.terminal import say
 
@@ -60,7 +60,7 @@ def prepared(
 ) -> tuple["Core", "Source"]:
     """A saved model and its input, once the outputs are known to be good."""
     from pca_gpu.estimator.core import Core
-    from pca_gpu.model_file import load_as
+    from pca_gpu.estimator.model_file import load_as
 
     given = [model, *inputs.paths]
     check_outputs(given, table=table, report=report)

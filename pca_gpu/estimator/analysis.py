@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pca_gpu import diagnostics, tables
-from pca_gpu.diagnostics.contributions import chosen_rows, contributions
-from pca_gpu.diagnostics.limits import Limits
+from pca_gpu.analysis import diagnostics, tables
+from pca_gpu.analysis.diagnostics.contributions import chosen_rows, contributions
+from pca_gpu.analysis.diagnostics.limits import Limits
 from pca_gpu.estimator.fitted import FittedState
 
 if TYPE_CHECKING:

@@ -5,17 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from pca_gpu import fitting
-from pca_gpu.arrays import Floats
-from pca_gpu.data import checked_weights
+from pca_gpu.analysis.likelihood import LogLikelihood, mean_log_likelihood
+from pca_gpu.core.arrays import Floats
 from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.files import FileMethods
-from pca_gpu.likelihood import LogLikelihood, mean_log_likelihood
-from pca_gpu.planning import Plan
-from pca_gpu.schema import Schema
-from pca_gpu.scoring import Reconstruction, Scores, map_rows
+from pca_gpu.estimator.schema import Schema
+from pca_gpu.fitting import driver
+from pca_gpu.fitting.planner import Plan
+from pca_gpu.fitting.state import Fit
+from pca_gpu.passes.apply import Reconstruction, Scores, map_rows
+from pca_gpu.passes.data import checked_weights
 from pca_gpu.sources import as_source
-from pca_gpu.state import Fit
 
 
 class Core(AnalysisMethods, FileMethods):
@@ -98,7 +98,7 @@ class Core(AnalysisMethods, FileMethods):
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Fit an array, sparse matrix, data frame, path, or iterator of blocks. Weights are frequencies."""
         options, source = self._options(), as_source(X)
-        fit = fitting.fit(source, options, checked_weights(sample_weight, source.n_rows))
+        fit = driver.fit(source, options, checked_weights(sample_weight, source.n_rows))
         return self._adopt(fit, Schema.of(source))
 
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
@@ -165,4 +165,4 @@ def plan(X: Any, n_components: int | float | str | None = None, **params: Any) -
     """How ``PCA(n_components, **params).fit(X)`` would run, and in how much memory. It reads at most a sample."""
     if isinstance(X, Iterator):
         raise ValueError("Planning would use up the iterator's first block. Pass one block, or an array.")
-    return fitting.preview(as_source(X), Core(n_components, **params)._options())
+    return driver.preview(as_source(X), Core(n_components, **params)._options())

@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pca_gpu.arrays import float_dtype
-from pca_gpu.atomic import StrPath
+from pca_gpu._util.atomic import StrPath
+from pca_gpu.analysis.tables import component_names
+from pca_gpu.core.arrays import float_dtype
 from pca_gpu.estimator.fitted import FittedState
-from pca_gpu.scoring import Reconstruction, Scores, stream
+from pca_gpu.passes.apply import Reconstruction, Scores, stream
 from pca_gpu.sinks.layout import Layout, checked_dtype
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources import as_source, named_paths
 from pca_gpu.sources.base import Source
-from pca_gpu.tables import component_names
 
 
 class FileMethods(FittedState):
@@ -47,7 +47,7 @@ class FileMethods(FittedState):
         layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.vector_column)
         results = partial(stream, row_map=Scores(self._model, self.whiten), options=replace(options, progress=False))
         if diagnostics:
-            from pca_gpu.diagnostics import COLUMNS, diagnosed_blocks
+            from pca_gpu.analysis.diagnostics import COLUMNS, diagnosed_blocks
 
             quiet: Any = copy(self)
             quiet.progress = False
@@ -71,7 +71,7 @@ class FileMethods(FittedState):
 
         Without `moments` the file has no d x d matrix: it is smaller, but `partial_fit` cannot go on from it.
         """
-        from pca_gpu.model_file import save
+        from pca_gpu.estimator.model_file import save
 
         save(self, path, moments)
 

@@ -4,17 +4,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from pca_gpu.arrays import Floats
-from pca_gpu.model import Model
-from pca_gpu.moments import Moments
-from pca_gpu.options import Options, checked_options
-from pca_gpu.planning import Plan
-from pca_gpu.schema import Schema
+from pca_gpu.analysis.tables import component_names
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.model import Model
+from pca_gpu.core.moments import Moments
+from pca_gpu.core.options import Options, checked_options
+from pca_gpu.estimator.schema import Schema
+from pca_gpu.fitting.planner import Plan
+from pca_gpu.fitting.state import Fit
 from pca_gpu.solvers.problem import TooFewRowsError
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source
-from pca_gpu.state import Fit
-from pca_gpu.tables import component_names
 
 
 def _not_fitted(message: str) -> Exception:

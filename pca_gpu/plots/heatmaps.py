@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 from matplotlib.axes import Axes
 
-from pca_gpu import tables
-from pca_gpu.arrays import Floats
+from pca_gpu.analysis import tables
+from pca_gpu.core.arrays import Floats
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import (
     DIVERGING,

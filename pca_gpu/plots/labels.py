@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize, to_rgb, to_rgba_array
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.lines import Line2D
 
-from pca_gpu.arrays import Floats, to_host
+from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.plots.canvas import GREY, PALETTE, VERBATIM, add_colorbar, plain
 
 MOST_LEVELS = 10_000

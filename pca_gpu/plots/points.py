@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 
-from pca_gpu.arrays import Floats
+from pca_gpu.core.arrays import Floats
 from pca_gpu.plots.canvas import BLUE
 
 MOST_POINTS = 10_000

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from pca_gpu.arrays import Floats
+from pca_gpu.core.arrays import Floats
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import INK, RED, VERBATIM, add_note, axes_for, need_components, plain, strongest
 from pca_gpu.plots.points import MOST_POINTS, draw_rows, view_of

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from pca_gpu.arrays import Array, Floats, to_dense, to_host
-from pca_gpu.blocks import Block
-from pca_gpu.diagnostics import measured_blocks, monitor_for
-from pca_gpu.diagnostics.subspace import rank
+from pca_gpu.analysis.diagnostics import measured_blocks, monitor_for
+from pca_gpu.analysis.diagnostics.subspace import rank
+from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
+from pca_gpu.core.blocks import Block
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.labels import Labels, as_series
 from pca_gpu.sources.base import Source

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pca_gpu.arrays import Floats, to_host
+from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import BLUE, GREY, INK, RED, add_note, axes_for
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pca_gpu.atomic import StrPath, replacing
+from pca_gpu._util.atomic import StrPath, replacing
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.survey import Survey
 from pca_gpu.report import sections

@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from pca_gpu import __version__, plots, remarks
-from pca_gpu.diagnostics.contributions import contributions
+from pca_gpu import __version__, plots
+from pca_gpu.analysis import remarks
+from pca_gpu.analysis.diagnostics.contributions import contributions
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import MOST_NAMES, plain
 from pca_gpu.plots.rows import draw_biplot, draw_outliers, draw_scores

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from threading import Semaphore
 
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 
 
 def write_behind(write: Callable[[Iterable[Block]], None], blocks: Iterable[Block]) -> None:

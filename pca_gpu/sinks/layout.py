@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.read_options import listing, option
 
 DTYPES = ("float16", "float32", "float64")

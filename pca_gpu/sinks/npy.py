@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 from pca_gpu.sinks.layout import Layout
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from pca_gpu.atomic import StrPath, check_output
+from pca_gpu._util.atomic import StrPath, check_output
 from pca_gpu.sinks import format_for, known_suffix
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.formats import COMPRESSIONS

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.atomic import StrPath, replacing
-from pca_gpu.blocks import Block
-from pca_gpu.progress import tracked
+from pca_gpu._util.atomic import StrPath, replacing
+from pca_gpu._util.progress import tracked
+from pca_gpu.core.blocks import Block
 from pca_gpu.sinks import format_for
 from pca_gpu.sinks.background import write_behind
 from pca_gpu.sinks.layout import Layout, converted

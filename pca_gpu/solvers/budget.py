@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pca_gpu.arrays import Floats
+from pca_gpu.core.arrays import Floats
 
 BLOCK = 16  # vectors in a step
 SMALL_BLOCK = 8  # more steps, but fewer products in all

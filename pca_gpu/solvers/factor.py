@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from pca_gpu.arrays import Floats
-from pca_gpu.moments import FLOAT64_NOISE
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.moments import FLOAT64_NOISE
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from pca_gpu.arrays import Floats
+from pca_gpu.core.arrays import Floats
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem
 
 MOST_COLUMNS = 64  # beyond this, the SVD of a factor is as quick

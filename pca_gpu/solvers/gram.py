@@ -4,11 +4,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from pca_gpu.arrays import Floats
+from pca_gpu._util.memory import format_bytes
 from pca_gpu.backends.base import Precision
-from pca_gpu.memory import format_bytes
-from pca_gpu.options import accuracy_for
-from pca_gpu.solvers.columns import Columns
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.options import accuracy_for
+from pca_gpu.passes.columns import Columns
 from pca_gpu.solvers.problem import EIGH_ERROR, TAIL_SLACK, Eigenpairs, Problem, Spectrum
 from pca_gpu.solvers.symmetric import eigenpairs
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats
 from pca_gpu.backends.base import Centring, Precision
-from pca_gpu.data import Data
+from pca_gpu.core.arrays import Array, Floats
+from pca_gpu.passes.data import Data
 from pca_gpu.solvers.budget import Budget
 from pca_gpu.solvers.lanczos import leading_eigenpairs
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum, centring_for

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pca_gpu.arrays import Floats
+from pca_gpu.core.arrays import Floats
 from pca_gpu.solvers.budget import BLOCK, Budget, NotConvergedError, basis_size
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs
 

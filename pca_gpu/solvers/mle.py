@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import gammaln
 
-from pca_gpu.arrays import Floats
+from pca_gpu.core.arrays import Floats
 
 
 @np.errstate(divide="ignore", invalid="ignore")

@@ -6,10 +6,10 @@ from math import isfinite
 
 import numpy as np
 
-from pca_gpu.arrays import Floats
 from pca_gpu.backends.base import Centring
-from pca_gpu.moments import Moments
-from pca_gpu.options import Accuracy, Options
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.moments import Moments
+from pca_gpu.core.options import Accuracy, Options
 
 EIGH_ERROR = 1e-15  # of a float64 eigenvalue or singular value, relative to the largest
 TIE = 1e-6

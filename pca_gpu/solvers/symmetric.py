@@ -5,8 +5,8 @@ from contextlib import nullcontext, suppress
 
 import numpy as np
 
-from pca_gpu.arrays import Floats, to_host
 from pca_gpu.backends.base import Backend, Rates
+from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.solvers import lanczos, tridiagonal
 from pca_gpu.solvers.budget import BLOCK, Budget, NotConvergedError, fewest_steps, step_seconds
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.linalg import blas, eigh_tridiagonal
 
-from pca_gpu.arrays import Floats
+from pca_gpu.core.arrays import Floats
 from pca_gpu.solvers.budget import BLOCK, NotConvergedError
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import on_device
+from pca_gpu.core.arrays import on_device
 from pca_gpu.sources.array import ArraySource, MemmapSource
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.foreign import cupy_sparse_source, foreign_source, is_bfloat16

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Matrix, on_device, to_dense, to_host
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, Matrix, on_device, to_dense, to_host
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Matrix, to_dense, to_host
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, Matrix, to_dense, to_host
+from pca_gpu.core.blocks import Block
 
 Result = TypeVar("Result")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.partitions import Partition, Partitioned, Partitions, constant
 from pca_gpu.sources.wrapped import Wrapped

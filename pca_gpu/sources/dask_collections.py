@@ -11,8 +11,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from pca_gpu.arrays import Array, namespace
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, namespace
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources import as_source
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Result, Source

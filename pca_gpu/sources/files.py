@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Matrix
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, Matrix
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.prefetch import Workers, prefetched
 from pca_gpu.sources.wide_integers import is_wide, unrounded

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.arrays import Array, on_device
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, on_device
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import ArraySource
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.sliced import SlicedSource

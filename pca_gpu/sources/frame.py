@@ -9,8 +9,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from pca_gpu.arrays import Array
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import ArraySource, check_matrix
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.prefetch import Workers

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.sources.read_options import option
 from pca_gpu.sources.table import Kind, increasing
 

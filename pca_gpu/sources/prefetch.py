@@ -7,7 +7,7 @@ from contextvars import copy_context
 from threading import local
 from typing import Any, TypeVar
 
-from pca_gpu.threads import thread_count
+from pca_gpu._util.threads import thread_count
 
 Item = TypeVar("Item")
 NAME = "pca_gpu-read"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.stored import SAMPLED_RUNS, sampled_runs
 from pca_gpu.sources.typed_table import TypedTable

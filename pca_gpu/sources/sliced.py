@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 from scipy.sparse import hstack
 
-from pca_gpu.arrays import Array, Matrix, row_range, to_dense, to_host
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, Matrix, row_range, to_dense, to_host
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.prefetch import prefetched

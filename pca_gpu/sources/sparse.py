@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from pca_gpu.arrays import Array, Matrix
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, Matrix
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
 

@@ -8,8 +8,8 @@ from itertools import chain
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from pca_gpu.arrays import to_dense, to_host
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import to_dense, to_host
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import ArraySource, MemmapSource
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.sparse import SparseSource

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.arrays import Array
-from pca_gpu.blocks import Block
+from pca_gpu._util.threads import thread_count
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.read_options import listing
-from pca_gpu.threads import thread_count
 
 BLOCK_BYTES = 32 * 2**20
 LARGEST_BLOCK_BYTES = 128 * 2**20

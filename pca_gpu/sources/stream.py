@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import Array, float_dtype, on_device
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, float_dtype, on_device
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.foreign import Borrowed
 from pca_gpu.sources.sparse import DeviceSparseSource

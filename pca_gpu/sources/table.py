@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.read_options import listing
 from pca_gpu.sources.stored import staggered

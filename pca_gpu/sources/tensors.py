@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.sparse import coo_array, csr_array
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.sources import sliced
 from pca_gpu.sources.array import ArraySource, check_matrix
 from pca_gpu.sources.base import Source

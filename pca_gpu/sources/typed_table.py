@@ -8,8 +8,8 @@ from itertools import accumulate, compress, pairwise
 import numpy as np
 import polars as pl
 
-from pca_gpu.arrays import Array
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.numerals import STATUS_WORDS, Cells, Numerals, not_a_number
 from pca_gpu.sources.read_options import ReadOptions, option
 from pca_gpu.sources.stored import BLOCK_BYTES, naming, rows_at_once

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 
 # Rounding n values to steps of s moves their variance by up to about 10 s / (range * sqrt(n)), and by (s / range)^2.

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import Array
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.sparse import canonical
 

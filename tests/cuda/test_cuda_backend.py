@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from pca_gpu.arrays import on_device, to_host
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.backends.shifts import NotFiniteError, choose_shift
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import on_device, to_host
+from pca_gpu.core.blocks import Block
 
 TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
 DTYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", ">f4", ">i8", np.longdouble]

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Affine
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 from tests.cuda.stand_in import installed
 
 LIMIT = 2**22

@@ -10,7 +10,7 @@ import pytest
 
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Affine
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 from tests.cuda.stand_in import OFFERED, arrays, installed, machine
 from tests.cuda.tools import unavailable
 

@@ -6,7 +6,7 @@ from scipy import sparse
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.backends.distances import Subspace
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 
 
 def use_every_kernel(gpu):

@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import Array, Floats, Matrix, to_dense, to_host
+from pca_gpu._util.memory import default_host_limit
+from pca_gpu._util.threads import serial_blas, thread_count
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, Rates, State
 from pca_gpu.backends.cpu import eigen, small
 from pca_gpu.backends.cpu.team import Team, shares
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import ShiftedSums, assemble
-from pca_gpu.blocks import Block
-from pca_gpu.memory import default_host_limit
-from pca_gpu.moments import Moments
-from pca_gpu.threads import serial_blas, thread_count
+from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.moments import Moments
 
 THREAD_BLOCK_BYTES = 64 << 20
 PIECE_CELLS = 1 << 24

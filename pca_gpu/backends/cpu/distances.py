@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pca_gpu.arrays import Floats, Matrix
 from pca_gpu.backends.cpu import small
 from pca_gpu.backends.cpu.sparse import shifted
 from pca_gpu.backends.distances import Subspace
+from pca_gpu.core.arrays import Floats, Matrix
 from pca_gpu.kernels.distances import DenseDistances, sparse_squares
 from pca_gpu.kernels.sparse import product
 

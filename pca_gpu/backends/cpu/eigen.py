@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from scipy.linalg import eigh_tridiagonal, lapack
 
-from pca_gpu.arrays import Floats
+from pca_gpu.core.arrays import Floats
 
 PANEL_COLUMNS = 12  # quicker than the 32 that LAPACK asks for
 STEEP = 1e-6  # beyond this, whether a component is null depends on vectors that were not asked for

@@ -4,12 +4,12 @@ from math import isfinite
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Matrix, to_dense
 from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import NotFiniteError, ShiftedSums, choose_shift
-from pca_gpu.blocks import Block
-from pca_gpu.moments import FLOAT64_NOISE, Moments
+from pca_gpu.core.arrays import Array, Matrix, to_dense
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.moments import FLOAT64_NOISE, Moments
 
 SMALL_CELLS = 1 << 19
 RUN_CELLS = 1 << 16  # that stay in the cache through several steps

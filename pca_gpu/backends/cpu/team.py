@@ -9,9 +9,9 @@ from typing import Any
 
 from scipy.sparse import issparse
 
+from pca_gpu._util.threads import Result, on_one_thread, serial_blas
 from pca_gpu.backends.cpu.small import is_small
-from pca_gpu.blocks import Block
-from pca_gpu.threads import Result, on_one_thread, serial_blas
+from pca_gpu.core.blocks import Block
 
 SPARSE_COST = 8  # of a stored entry, in dense cells
 # As slow as reading a cell, as handing a share to a thread, and as making and merging a byte of its state.

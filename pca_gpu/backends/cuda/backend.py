@@ -10,7 +10,6 @@ import cupy
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import Array, Floats, Matrix, on_device
 from pca_gpu.backends.base import Affine, Backend, Centring, Precision, State
 from pca_gpu.backends.cuda import distances, eigen, gram, launches, projection, transfers
 from pca_gpu.backends.cuda.card import Card
@@ -18,8 +17,9 @@ from pca_gpu.backends.cuda.feeding import Feeder, Piece
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import SAMPLE_ROWS, ShiftedSums, assemble, choose_shift
-from pca_gpu.blocks import Block
-from pca_gpu.moments import Moments
+from pca_gpu.core.arrays import Array, Floats, Matrix, on_device
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.moments import Moments
 
 SHARE_OF_FREE_MEMORY = 0.8
 TRANSFER_BYTES = 32 << 20

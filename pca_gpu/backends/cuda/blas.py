@@ -8,8 +8,8 @@ import numpy as np
 from cupy.cuda import runtime
 from cupy_backends.cuda.libs import cublas
 
-from pca_gpu.arrays import Array
 from pca_gpu.backends.cuda.launches import steps
+from pca_gpu.core.arrays import Array
 
 TYPES = {4: (runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F), 8: (runtime.CUDA_R_64F, cublas.CUBLAS_COMPUTE_64F)}
 ZERO_AND_ONE = {size: np.array([0, 1], f"f{size}") for size in TYPES}

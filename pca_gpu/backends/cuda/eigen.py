@@ -8,8 +8,8 @@ import cupyx
 import numpy as np
 from cupy_backends.cuda.libs import cusolver
 
-from pca_gpu.arrays import Array, Floats, to_host
 from pca_gpu.backends.cpu.eigen import STEEP
+from pca_gpu.core.arrays import Array, Floats, to_host
 
 GPU_SIZES = range(129, 25_000)  # below, LAPACK is done sooner than cuSOLVER's launches; above, cuSOLVER has failed
 WORKSPACE_MATRICES = 6  # the scaled matrix, the vectors, and cuSOLVER's workspace

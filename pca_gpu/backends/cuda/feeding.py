@@ -8,11 +8,11 @@ import cupy
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import Array, on_device, row_range
 from pca_gpu.backends.cuda import launches
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.transfers import Transfers
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, on_device, row_range
+from pca_gpu.core.blocks import Block
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import cupy
 import numpy as np
 
-from pca_gpu.arrays import Array
 from pca_gpu.backends.base import Precision
 from pca_gpu.backends.cuda import blas, launches
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
 from pca_gpu.backends.cuda.launches import FLOAT32_TERMS, FLOAT64, ceil_div
 from pca_gpu.backends.cuda.variants import real_for
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
 
 STRIP_ROWS = 128  # of the Gram matrix, in one product: a multiple of cuBLAS's own tiles
 MOST_STRIPS = 16

@@ -8,8 +8,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pca_gpu.arrays import Array
 from pca_gpu.backends.cuda import launches
+from pca_gpu.core.arrays import Array
 
 
 def view(array: Any) -> Array:

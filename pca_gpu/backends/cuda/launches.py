@@ -8,9 +8,9 @@ from functools import cache
 import cupy
 import numpy as np
 
-from pca_gpu.arrays import Array
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.variants import VARIANTS, Variant, type_name
+from pca_gpu.core.arrays import Array
 
 NULL = np.uint64(0)
 FLOAT64 = np.dtype(np.float64)

@@ -3,12 +3,12 @@
 import cupy
 import numpy as np
 
-from pca_gpu.arrays import Array, Matrix, on_device
 from pca_gpu.backends.base import Affine, Backend
 from pca_gpu.backends.cuda import blas, launches
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array, Matrix, on_device
+from pca_gpu.core.blocks import Block
 
 NARROW_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
 

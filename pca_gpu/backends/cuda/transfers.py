@@ -17,10 +17,10 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from pca_gpu.arrays import Array
 from pca_gpu.backends.cuda.interop import using
 from pca_gpu.backends.cuda.launches import ceil_div, is_column_major
 from pca_gpu.backends.cuda.variants import device_dtype
+from pca_gpu.core.arrays import Array
 
 N_SLOTS = 3  # one being filled, one in flight, one being computed on
 ALIGNMENT = 256

@@ -4,7 +4,7 @@ from itertools import compress
 
 import numpy as np
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.sources.columns import is_identifier
 from pca_gpu.sources.numerals import FLAGS, Cells
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.sources.delimited.layout import Layout, ragged
 from pca_gpu.sources.delimited.text import Chunk, Compiler, Record, TextFile, records
 from pca_gpu.sources.numerals import flags_as_digits, not_a_number

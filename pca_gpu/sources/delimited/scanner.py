@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.kernels.launch import jit
 from pca_gpu.sources.delimited.decimals import ZERO, byte, compiled, inlined, is_digit, read_number
 from pca_gpu.sources.delimited.layout import Layout

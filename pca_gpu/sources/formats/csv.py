@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from pca_gpu.arrays import Array
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.delimited.contents import Contents
 from pca_gpu.sources.delimited.layout import HEAD_BYTES, Layout, glance, read_head, sniff
 from pca_gpu.sources.delimited.parser import Parser

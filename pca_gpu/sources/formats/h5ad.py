@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from pca_gpu.arrays import Array
-from pca_gpu.blocks import Block
-from pca_gpu.extras import require
+from pca_gpu._util.extras import require
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.read_options import ReadOptions, listing, option
 from pca_gpu.sources.sliced import BackedColumns, OpenArray, backed_sparse

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pca_gpu.extras import require
+from pca_gpu._util.extras import require
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.stored import StoredArray, choose_dataset, naming
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from pca_gpu.arrays import Array
+from pca_gpu.core.arrays import Array
 from pca_gpu.sources import typed_table
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.scanned_table import ScannedTable

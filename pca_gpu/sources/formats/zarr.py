@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from pca_gpu.extras import require
+from pca_gpu._util.extras import require
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.stored import StoredArray, choose_dataset, naming
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from pca_gpu.blocks import Block
+from pca_gpu.core.blocks import Block
 
 QUIET_SECONDS = 0.5
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pca_gpu.arrays import Floats, to_host
-from pca_gpu.model import Model
-from pca_gpu.moments import Moments
+from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.core.model import Model
+from pca_gpu.core.moments import Moments
 
 if TYPE_CHECKING:
     import polars as pl

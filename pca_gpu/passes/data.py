@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pca_gpu.arrays import Floats, to_host
+from pca_gpu._util.progress import tracked
+from pca_gpu._util.threads import on_one_thread, thread_count
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cpu.team import Team, shares
 from pca_gpu.backends.shifts import NotFiniteError
-from pca_gpu.blocks import Block
-from pca_gpu.missing import Observed, filled, incomplete_rows, observed, only_rows
-from pca_gpu.options import Options
-from pca_gpu.progress import tracked
+from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.options import Options
+from pca_gpu.passes.missing import Observed, filled, incomplete_rows, observed, only_rows
 from pca_gpu.sources.array import BlockSource
 from pca_gpu.sources.base import Source
-from pca_gpu.threads import on_one_thread, thread_count
 
 Result = TypeVar("Result")
 CLEANED_BLOCK_BYTES = 16 << 20

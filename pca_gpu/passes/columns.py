@@ -7,13 +7,13 @@ from operator import iadd
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import Array, Floats, to_host
 from pca_gpu.backends.base import Centring, Precision, State
-from pca_gpu.blocks import Block
-from pca_gpu.data import Data
-from pca_gpu.missing import filled, only_rows
-from pca_gpu.moments import Moments
-from pca_gpu.solvers.passes import column_moments
+from pca_gpu.core.arrays import Array, Floats, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.moments import Moments
+from pca_gpu.passes.accumulate import column_moments
+from pca_gpu.passes.data import Data
+from pca_gpu.passes.missing import filled, only_rows
 from pca_gpu.solvers.problem import centring_for, check_size
 
 

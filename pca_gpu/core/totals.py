@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from pca_gpu.arrays import Array, Floats, to_host
-from pca_gpu.missing import Observed
-from pca_gpu.moments import Moments, split_sum
+from pca_gpu.core.arrays import Array, Floats, to_host
+from pca_gpu.core.moments import Moments, split_sum
+from pca_gpu.passes.missing import Observed
 
 
 @dataclass(frozen=True, eq=False)

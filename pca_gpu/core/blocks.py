@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pca_gpu.arrays import Floats, Matrix, on_device, row_range, to_host
+from pca_gpu.core.arrays import Floats, Matrix, on_device, row_range, to_host
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import scipy
 from scipy.special import betaincinv, chdtri, fdtrc, fdtri, ndtr
 
-from pca_gpu.diagnostics.residual import MANY, Residual, new_residual
-from pca_gpu.diagnostics.subspace import is_complete, per_model, rank
-from pca_gpu.model import Model
+from pca_gpu.analysis.diagnostics.residual import MANY, Residual, new_residual
+from pca_gpu.analysis.diagnostics.subspace import is_complete, per_model, rank
+from pca_gpu.core.model import Model
 
 ARITHMETIC_STEPS = 64  # how many roundings a residual may be off by
 

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats, Matrix, float_dtype, namespace
+from pca_gpu.analysis.diagnostics.subspace import rank, subspace_of
 from pca_gpu.backends.base import Backend
-from pca_gpu.diagnostics.subspace import rank, subspace_of
-from pca_gpu.model import Model
-from pca_gpu.options import Options
-from pca_gpu.scoring import stream
+from pca_gpu.core.arrays import Array, Floats, Matrix, float_dtype, namespace
+from pca_gpu.core.model import Model
+from pca_gpu.core.options import Options
+from pca_gpu.passes.apply import stream
+from pca_gpu.passes.tasks import task_for
 from pca_gpu.sources.base import Source
-from pca_gpu.tasks import task_for
 
 
 @dataclass(frozen=True)

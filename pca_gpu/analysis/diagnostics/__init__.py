@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pca_gpu.arrays import Floats, float_dtype
-from pca_gpu.blocks import Block
-from pca_gpu.data import block_rows
-from pca_gpu.diagnostics.monitor import COLUMNS, Monitor
-from pca_gpu.options import Options
-from pca_gpu.scoring import Scores, backend_to_map, input_blocks, write_block
+from pca_gpu.analysis.diagnostics.monitor import COLUMNS, Monitor
+from pca_gpu.core.arrays import Floats, float_dtype
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.options import Options
+from pca_gpu.passes.apply import Scores, backend_to_map, input_blocks, write_block
+from pca_gpu.passes.data import block_rows
+from pca_gpu.passes.tasks import blocks_from, task_for
 from pca_gpu.sources.base import Source
-from pca_gpu.tasks import blocks_from, task_for
 
 if TYPE_CHECKING:
     import polars as pl

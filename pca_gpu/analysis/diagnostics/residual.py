@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from pca_gpu.arrays import Floats
-from pca_gpu.diagnostics.subspace import live_columns, rank
-from pca_gpu.model import Model
+from pca_gpu.analysis.diagnostics.subspace import live_columns, rank
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.model import Model
 
 MANY = 1e8  # degrees of freedom past which no limit changes
 OFF_POLE = 1e-13

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from pca_gpu.blocks import Block
-from pca_gpu.options import Options
+from pca_gpu._util.threads import on_one_thread
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.options import Options
 from pca_gpu.sources.base import Result, Source
-from pca_gpu.threads import on_one_thread
 
 BlockJob = Callable[[Options, Source], Iterator[Block]]
 

@@ -7,20 +7,20 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Matrix, float_dtype, namespace, on_device
+from pca_gpu._util.progress import tracked
+from pca_gpu._util.threads import on_one_thread
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Affine, Backend
 from pca_gpu.backends.cpu.team import Team, shares
-from pca_gpu.blocks import Block
-from pca_gpu.data import CLEANED_BLOCK_BYTES, block_rows, n_cleaners
-from pca_gpu.missing import filled, incomplete_rows
-from pca_gpu.model import Model
-from pca_gpu.options import Options
-from pca_gpu.planning import backend_for
-from pca_gpu.progress import tracked
+from pca_gpu.core.arrays import Array, Matrix, float_dtype, namespace, on_device
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.model import Model
+from pca_gpu.core.options import Options
+from pca_gpu.fitting.planner import backend_for
+from pca_gpu.passes.data import CLEANED_BLOCK_BYTES, block_rows, n_cleaners
+from pca_gpu.passes.missing import filled, incomplete_rows
+from pca_gpu.passes.tasks import blocks_from, task_for
 from pca_gpu.sources.base import Source
-from pca_gpu.tasks import blocks_from, task_for
-from pca_gpu.threads import on_one_thread
 
 
 class RowMap(Protocol):

@@ -8,16 +8,16 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pca_gpu.arrays import float_dtype, namespace, to_dense, to_host
 from pca_gpu.backends.base import Backend, Centring
 from pca_gpu.backends.shifts import assemble
-from pca_gpu.blocks import Block
-from pca_gpu.data import Data
-from pca_gpu.missing import observed, only_rows
-from pca_gpu.moments import Moments
-from pca_gpu.options import Accuracy, Options
+from pca_gpu.core.arrays import float_dtype, namespace, to_dense, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.moments import Moments
+from pca_gpu.core.options import Accuracy, Options
+from pca_gpu.core.totals import Totals, with_all_markers
+from pca_gpu.passes.data import Data
+from pca_gpu.passes.missing import observed, only_rows
 from pca_gpu.solvers.problem import Problem, check_size
-from pca_gpu.totals import Totals, with_all_markers
 
 Rung: TypeAlias = Literal["float32", "float64", "qr", "diagonal"]
 BLOCKS_PER_CALL = 256  # a back end keeps a few vectors for each block until its call returns

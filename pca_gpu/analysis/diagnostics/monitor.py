@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats, Matrix, float_dtype
+from pca_gpu.analysis.diagnostics.limits import Limits, check_alpha, rounding_limit, spe_limit, t2_limit
+from pca_gpu.analysis.diagnostics.subspace import rank, subspace_of
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.distances import Subspace
-from pca_gpu.diagnostics.limits import Limits, check_alpha, rounding_limit, spe_limit, t2_limit
-from pca_gpu.diagnostics.subspace import rank, subspace_of
-from pca_gpu.model import Model
-from pca_gpu.options import DOUBLE, Accuracy, accuracy_for
+from pca_gpu.core.arrays import Array, Floats, Matrix, float_dtype
+from pca_gpu.core.model import Model
+from pca_gpu.core.options import DOUBLE, Accuracy, accuracy_for
 
 COLUMNS = ("t2", "spe", "t2_alarm", "spe_alarm")
 

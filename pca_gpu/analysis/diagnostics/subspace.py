@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from pca_gpu.backends.distances import Subspace
-from pca_gpu.model import Model
+from pca_gpu.core.model import Model
 
 THIN_SHARE = 1e-6  # of the variance; a residual under it would lose its digits in float32
 FLOAT32_SQUARES = 1e-25, 1e25

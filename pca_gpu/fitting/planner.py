@@ -7,18 +7,18 @@ from functools import partial
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats
+from pca_gpu._util.memory import format_bytes
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Backend, Precision
 from pca_gpu.backends.shifts import LEAST_NOISE
-from pca_gpu.blocks import Block
-from pca_gpu.data import Data, covariance_bytes
-from pca_gpu.memory import format_bytes
-from pca_gpu.options import ITERATIVE, SINGLE, Accuracy, Options, accuracy_for
+from pca_gpu.core.arrays import Array, Floats
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.options import ITERATIVE, SINGLE, Accuracy, Options, accuracy_for
+from pca_gpu.passes.accumulate import Rung
+from pca_gpu.passes.data import Data, covariance_bytes
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.budget import BLOCK, SMALL_BLOCK, basis_size, fewest_steps, most_steps, step_seconds
 from pca_gpu.solvers.gram import COPIES
-from pca_gpu.solvers.passes import Rung
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.symmetric import solve_seconds
 from pca_gpu.sources.base import Source

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.memory import parse_bytes
+from pca_gpu._util.memory import parse_bytes
 
 ITERATIVE = ("randomized", "arpack")
 

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from pca_gpu import __version__
-from pca_gpu.arrays import to_host
-from pca_gpu.atomic import StrPath, replacing
+from pca_gpu._util.atomic import StrPath, replacing
+from pca_gpu.core.arrays import to_host
+from pca_gpu.core.model import Model
+from pca_gpu.core.moments import Moments
+from pca_gpu.core.options import Accuracy
+from pca_gpu.core.totals import Totals
 from pca_gpu.estimator.core import Core
-from pca_gpu.model import Model
-from pca_gpu.moments import Moments
-from pca_gpu.options import Accuracy
-from pca_gpu.planning import Plan
-from pca_gpu.schema import Schema
+from pca_gpu.estimator.schema import Schema
+from pca_gpu.fitting.planner import Plan
+from pca_gpu.fitting.state import Fit
 from pca_gpu.sources.paths import format_of
-from pca_gpu.state import Fit
-from pca_gpu.totals import Totals
 
 if TYPE_CHECKING:
     from pca_gpu.estimator.scikit import PCA

@@ -6,21 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from pca_gpu.arrays import Floats, to_host
-from pca_gpu.data import Data, block_rows, covariance_bytes
-from pca_gpu.memory import format_bytes
-from pca_gpu.model import Model
-from pca_gpu.options import ITERATIVE, Options, accuracy_for
-from pca_gpu.planning import QR_MEMORY, Plan, opened, plans_for, with_probed_rung
+from pca_gpu._util.memory import format_bytes
+from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.core.model import Model
+from pca_gpu.core.options import ITERATIVE, Options, accuracy_for
+from pca_gpu.core.totals import Totals
+from pca_gpu.fitting.planner import QR_MEMORY, Plan, opened, plans_for, with_probed_rung
+from pca_gpu.fitting.state import Fit
+from pca_gpu.passes.accumulate import gather, problem_of, within_float32
+from pca_gpu.passes.columns import Columns
+from pca_gpu.passes.data import Data, block_rows, covariance_bytes
 from pca_gpu.solvers import covariance, gram, krylov
 from pca_gpu.solvers.budget import Budget, NotConvergedError
-from pca_gpu.solvers.columns import Columns
-from pca_gpu.solvers.passes import gather, problem_of, within_float32
 from pca_gpu.solvers.problem import Spectrum, check_size, check_width
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.spool import LookedAhead, spooled
-from pca_gpu.state import Fit
-from pca_gpu.totals import Totals
 
 MOST_PASSES = 2000
 LOOK_AHEAD_FROM = 1024  # features

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pca_gpu.arrays import to_host
-from pca_gpu.diagnostics.subspace import is_complete
+from pca_gpu.analysis.diagnostics.subspace import is_complete
+from pca_gpu.core.arrays import to_host
 
 if TYPE_CHECKING:
     from pca_gpu.estimator.fitted import FittedState

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from pca_gpu.arrays import Floats
 from pca_gpu.backends.base import Affine, Centring
-from pca_gpu.moments import split_sum
-from pca_gpu.planning import Plan
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.moments import split_sum
+from pca_gpu.fitting.planner import Plan
 from pca_gpu.solvers.problem import Spectrum, TooFewRowsError
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.arrays import Floats, on_device, to_host
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
-from pca_gpu.model import Model
-from pca_gpu.options import Accuracy, Options, accuracy_for
-from pca_gpu.planning import Plan, opened, plans_for
+from pca_gpu.core.arrays import Floats, on_device, to_host
+from pca_gpu.core.model import Model
+from pca_gpu.core.options import Accuracy, Options, accuracy_for
+from pca_gpu.core.totals import Totals
+from pca_gpu.fitting.planner import Plan, opened, plans_for
+from pca_gpu.passes.accumulate import gather, problem_of, within_float32
 from pca_gpu.solvers import covariance
-from pca_gpu.solvers.passes import gather, problem_of, within_float32
 from pca_gpu.solvers.problem import TOO_LARGE, check_width
 from pca_gpu.sources.array import ArraySource
 from pca_gpu.sources.base import Source
-from pca_gpu.totals import Totals
 
 WAITING_ROWS = 2048  # or as many as there are features
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pca_gpu.arrays import Array, Floats, to_dense, to_host
+from pca_gpu.analysis.diagnostics.monitor import Monitor
+from pca_gpu.analysis.diagnostics.subspace import rank
 from pca_gpu.backends.cpu.small import centre
-from pca_gpu.blocks import Block
-from pca_gpu.data import CLEANED_BLOCK_BYTES
-from pca_gpu.diagnostics.monitor import Monitor
-from pca_gpu.diagnostics.subspace import rank
-from pca_gpu.missing import filled, incomplete_rows
+from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.passes.data import CLEANED_BLOCK_BYTES
+from pca_gpu.passes.missing import filled, incomplete_rows
 from pca_gpu.sources.base import Source
 
 MOST_CELLS = 10_000_000

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pca_gpu.arrays import Array, namespace
+from pca_gpu.core.arrays import Array, namespace
 
 Form: TypeAlias = Literal["scatter", "factor", "diagonal"]
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from pca_gpu.arrays import Floats, Matrix, namespace, to_host
-from pca_gpu.blocks import Block
+from pca_gpu.core.arrays import Floats, Matrix, namespace, to_host
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 
 

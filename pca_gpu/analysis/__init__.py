@@ -1,0 +1,1 @@
+"""Understanding a fit: tables, control limits, contributions and likelihoods."""

@@ -1,0 +1,1 @@
+"""Planning a fit, running it, and keeping its state."""

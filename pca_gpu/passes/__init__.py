@@ -1,0 +1,1 @@
+"""Passes over the data: to accumulate sums, or to apply a model."""
