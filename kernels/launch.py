@@ -2,26 +2,27 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding
 
+from .cache import ForgivingCache
 from .simd import VECTOR_BYTES
+from .target import CONVERTS_FLOAT16
 
 _HALF = np.dtype([("half", np.uint16)])  # Numba has no float16, but passes records through
-_CONVERTS_HALF = binding.get_host_cpu_features().get("f16c", True)
 
 inlined: Any = numba.njit(inline="always")  # for a part that kernels share
 
 
 def jit(function: Callable[..., Any]) -> Any:
     """Compile at the first call, without the GIL, and keep the result on disk."""
-    try:
-        return numba.njit(function, nogil=True, cache=True)
-    except RuntimeError:  # no folder can be written to
-        return numba.njit(function, nogil=True)
+    dispatcher: Any = numba.njit(function, nogil=True)
+    with suppress(RuntimeError, OSError):  # no folder can be written to
+        dispatcher._cache = ForgivingCache(function)  # as `cache=True` sets Numba's own
+    return dispatcher
 
 
 def rows_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +45,7 @@ def _readable(values: np.ndarray) -> np.ndarray:
     if not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
     if values.dtype == np.float16:
-        return values.view(_HALF) if _CONVERTS_HALF else values.astype(np.float32)
+        return values.view(_HALF) if CONVERTS_FLOAT16 else values.astype(np.float32)
     if values.dtype == np.longdouble:
         return values.astype(np.float64)
     return values.view(np.uint8) if values.dtype == np.bool_ else values

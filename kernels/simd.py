@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
 
+from .target import HAS_AVX2, HAS_AVX512
+
 VECTOR_BYTES = 64  # one cache line; LLVM splits it into the registers that the CPU has
 # Two FMA units with a latency of four need eight registers of sums in flight.
-TILE_ROWS = 8 if binding.get_host_cpu_features().get("avx512f") else 4
+TILE_ROWS = 8 if HAS_AVX512 else 4
 REGISTER_BYTES = 8 * TILE_ROWS
-MULTIPLIES_PAIRS = bool(binding.get_host_cpu_features().get("avx2"))  # of int16, quicker than two float32
+MULTIPLIES_PAIRS = HAS_AVX2  # of int16, quicker than two float32
 
 INT32, _DOUBLE = ir.IntType(32), ir.DoubleType()
 

@@ -8,10 +8,14 @@ from typing import Any
 from pca_gpu.core.blocks import Block
 
 QUIET_SECONDS = 0.5
+TICK_SECONDS = 1e-9  # of the clock, which may not have moved
 
 
 def tracked(blocks: Iterable[Block], total: int | None, label: str, unit: str = "rows") -> Iterator[Block]:
-    started, done, bar = time.monotonic(), 0, None
+    """The same blocks. The bar appears once they have taken `QUIET_SECONDS`; `total` may be a guess."""
+    started = time.monotonic()
+    done = 0
+    bar = None
     with ExitStack() as stack:
         for block in blocks:
             yield block
@@ -21,7 +25,7 @@ def tracked(blocks: Iterable[Block], total: int | None, label: str, unit: str = 
                 bar = stack.enter_context(_bar())
                 task = bar.add_task(label, total=total, rate="")
             if bar is not None:
-                rate = f"{done / max(elapsed, 1e-9):,.0f} {unit}/s"
+                rate = f"{done / max(elapsed, TICK_SECONDS):,.0f} {unit}/s"
                 bar.update(task, completed=done, total=total and max(total, done), rate=rate, refresh=True)
 
 

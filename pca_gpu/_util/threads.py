@@ -1,5 +1,6 @@
 """How many threads we may use, and holding BLAS to one while ours work."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -10,7 +11,16 @@ from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from pca_gpu._util import cgroups
+
 Result = TypeVar("Result")
+
+_cpu_quota = cache(cgroups.cpu_limit)
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(cores or 1, _cpu_quota()))
 
 
 @cache
@@ -37,8 +47,7 @@ class _BlasHold:
             return self.threads_before if self.holders else self._setting()
 
     def _setting(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return int(min([cores, *(library.num_threads for library in _blas().lib_controllers)]))
+        return int(min([_usable_cores(), *(library.num_threads for library in _blas().lib_controllers)]))
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -62,7 +71,7 @@ _ALONE = ContextVar("alone", default=False)
 
 
 def thread_count() -> int:
-    """As many as BLAS may use, which follows OMP_NUM_THREADS, threadpoolctl and the affinity mask."""
+    """As many as BLAS may use, which follows OMP_NUM_THREADS and threadpoolctl, within the cores that are ours."""
     return 1 if _ALONE.get() else _HOLD.allowed_threads()
 
 
@@ -77,5 +86,5 @@ def on_one_thread(task: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def serial_blas(wanted: bool = True) -> AbstractContextManager[None]:
-    """BLAS on one thread. Its others spin for a while after each call, on cores that a team would use."""
+    """BLAS on one thread. Its others spin for a while after each call, on cores that our threads would use."""
     return _HOLD.held() if wanted else nullcontext()
