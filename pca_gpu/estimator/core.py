@@ -52,6 +52,36 @@ class Core(AnalysisMethods, FileMethods):
         An integer seeds the start of an iteration. Results repeat without it too.
     copy, tol, iterated_power, n_oversamples, power_iteration_normalizer
         Accepted as in scikit-learn, with no effect: input is never changed, and iterations stop when they are exact.
+
+    Attributes
+    ----------
+    components_ : array of shape (n_components_, n_features_in_)
+        The principal axes, in rows, by falling variance.
+    explained_variance_, explained_variance_ratio_, singular_values_ : arrays of shape (n_components_,)
+        Each component's variance, its share of the total, and its singular value.
+    noise_variance_ : float
+        The mean variance of the components not kept.
+    mean_, var_, scale_ : arrays of shape (n_features_in_,)
+        What is subtracted from each column, its variance, and what it is divided by (None unless standardising).
+    n_components_, n_features_in_, n_samples_, n_rows_dropped_, n_cells_filled_ : int
+        The size of the fit, and what `missing` did. With weights, `n_samples_` is their sum.
+    feature_names_in_, unused_columns_ : sequences of str
+        The names of the features, if the input had any, and of a table's other columns.
+    moments_ : Moments or None
+        The count, mean and scatter matrix, if the solver formed a d x d matrix.
+    plan_ : Plan
+        The device, solver, precision and passes that ran, and the estimated error.
+
+    Examples
+    --------
+    >>> from pca_gpu import PCA
+    >>> pca = PCA(n_components=1).fit([[0, 0], [3, 4], [6, 8]])
+    >>> pca.components_
+    array([[0.6, 0.8]])
+    >>> pca.explained_variance_
+    array([25.])
+    >>> pca.transform([[9, 12]])
+    array([[10.]])
     """
 
     def __init__(
@@ -97,29 +127,40 @@ class Core(AnalysisMethods, FileMethods):
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Fit an array, sparse matrix, data frame, path, or iterator of blocks. Weights are frequencies."""
-        options, source = self._options(), as_source(X)
+        options = self._options()
+        source = as_source(X)
         fit = driver.fit(source, options, checked_weights(sample_weight, source.n_rows))
         return self._adopt(fit, Schema.of(source))
 
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Add rows. The result equals one `fit` of all rows so far, and is solved when it is first read."""
-        options, started = self._options(), hasattr(self, "_fit")
-        source = self._schema.matched(X) if started else as_source(X)
-        add = self._fit.with_batch if started else Fit.of_batch
-        fit = add(source, options, checked_weights(sample_weight, source.n_rows))
-        return self._adopt(fit, self._schema if started else Schema.of(source))
+        options = self._options()
+        with self._lock:
+            if hasattr(self, "_fit"):
+                source = self._schema.matched(X)
+                schema = self._schema
+                add = self._fit.with_batch
+            else:
+                source = as_source(X)
+                schema = Schema.of(source)
+                add = Fit.of_batch
+            return self._adopt(add(source, options, checked_weights(sample_weight, source.n_rows)), schema)
 
     def merge(self, other: "Core") -> Self:
         """Add the rows that `other` has seen, which is left as it is."""
         if not isinstance(other, Core):
             raise TypeError(f"Can only merge another pca_gpu.PCA, not a {type(other).__name__}.")
-        if not hasattr(other, "_fit"):
-            return self
-        theirs = other._fit.continued(self._options())
-        if not hasattr(self, "_fit"):
-            return self._adopt(theirs, other._schema)
-        self._schema.check(other._schema)
-        return self._adopt(self._fit.merge(theirs), self._schema)
+        # One lock at a time, or two models that merge each other would wait for ever.
+        with other._lock:
+            if not hasattr(other, "_fit"):
+                return self
+            theirs = other._fit.continued(self._options())
+            their_schema = other._schema
+        with self._lock:
+            if not hasattr(self, "_fit"):
+                return self._adopt(theirs, their_schema)
+            self._schema.check(their_schema)
+            return self._adopt(self._fit.merge(theirs), self._schema)
 
     def fit_transform(self, X: Any, y: object = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`."""
@@ -128,8 +169,9 @@ class Core(AnalysisMethods, FileMethods):
                 "fit_transform reads its input twice, and an iterator can be read once. "
                 "Call fit and then transform, each with a new iterator, or pass a list of blocks."
             )
-        self.fit(source, sample_weight=sample_weight)
-        return map_rows(source, Scores(self._model, self.whiten), self._options())
+        with self._lock:
+            model = self.fit(source, sample_weight=sample_weight)._model
+        return map_rows(source, Scores(model, self.whiten), self._options())
 
     def transform(self, X: Any) -> Any:
         """The scores of each row: float32 for float32 and narrower floats, otherwise float64."""

@@ -1,10 +1,13 @@
 """The state of a `PCA`, and the fitted attributes that are read from it."""
 
+import os
+from threading import RLock
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pca_gpu.analysis.tables import component_names
+from pca_gpu.analysis.tables import component_names, shares
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import Moments
@@ -16,6 +19,11 @@ from pca_gpu.solvers.problem import TooFewRowsError
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source
 
+# The locks are kept beside the models, so that a model can be pickled and copied, and a copy has its own.
+_LOCKS: "WeakKeyDictionary[FittedState, RLock]" = WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_LOCKS.clear)  # a thread that holds one does not exist in the child
+
 
 def _not_fitted(message: str) -> Exception:
     from sklearn.exceptions import NotFittedError
@@ -23,11 +31,20 @@ def _not_fitted(message: str) -> Exception:
     return NotFittedError(message)
 
 
+def _read_only(array: Floats) -> Floats:
+    return np.broadcast_to(array, array.shape)
+
+
 class FittedState:
     whiten: bool
     _fit: Fit
     _schema: Schema
     n_features_in_: int
+
+    @property
+    def _lock(self) -> RLock:
+        """Held from reading the state to replacing it, so that no thread's rows are lost to another's."""
+        return _LOCKS.setdefault(self, RLock())
 
     @property
     def _state(self) -> Fit:
@@ -58,7 +75,7 @@ class FittedState:
     @property
     def explained_variance_ratio_(self) -> Floats:
         """Each component's share of the total variance."""
-        return self._model.explained_variance / (self._model.total_variance or 1)
+        return shares(self._model)
 
     @property
     def singular_values_(self) -> Floats:
@@ -110,8 +127,8 @@ class FittedState:
     def moments_(self) -> Moments | None:
         """The count, mean and scatter matrix, or None if the solver formed no d x d matrix."""
         totals = self._state.totals
-        moments = totals and totals.moments
-        return moments.moved(lambda array: np.broadcast_to(array, array.shape)) if moments else None  # read-only
+        moments = totals.moments if totals else None
+        return moments.moved(_read_only) if moments else None
 
     @property
     def plan_(self) -> Plan:
@@ -128,7 +145,7 @@ class FittedState:
     @property
     def unused_columns_(self) -> list[str]:
         """The columns of a table that were not taken as features."""
-        _ = self._state
+        _ = self._state  # raises unless fitted
         return list(self._schema.unused_columns)
 
     @property
@@ -140,17 +157,21 @@ class FittedState:
 
     def _adopt(self, fit: Fit, schema: Schema) -> Self:
         """Take on a new state, all at once and only after the work has succeeded."""
-        vars(self).update(_fit=fit, _schema=schema, n_features_in_=schema.n_features)
+        with self._lock:
+            vars(self).update(_fit=fit, _schema=schema, n_features_in_=schema.n_features)
         return self
 
     def _rows(self, X: Any) -> Source:
         """The input to a fitted model."""
-        _ = self._model
+        _ = self._model  # raises unless fitted
         return self._schema.matched(X)
 
     def _scores(self, X: Any) -> Source:
-        source, count = as_source(X), self.n_components_
-        source = (source.select(component_names(count)) if source.feature_names else None) or source
+        """The input to `inverse_transform`. Of a table with columns PC1, PC2, ..., only those count."""
+        source = as_source(X)
+        count = self.n_components_
+        if source.feature_names:
+            source = source.select(component_names(count)) or source
         if source.n_features != count:
             raise ValueError(f"X has {source.n_features} columns, but this PCA has {count} components.")
         return source
