@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn.exceptions import NotFittedError
 
 from pca_gpu import PCA, load
@@ -140,6 +142,100 @@ def test_a_newer_or_edited_file_is_refused(path, changes, message):
     PCA(2).fit(X).save(path)
     with pytest.raises(ValueError, match=message):
         load(edited(path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("scale", np.zeros_like),
+        ("scale", np.negative),
+        ("scale", lambda scale: scale * np.inf),
+        ("mean", lambda mean: mean * np.inf),
+        ("mean_remainder", np.ones_like),
+        ("variance", np.negative),
+        ("explained_variance", np.negative),
+        ("explained_variance", np.flip),
+        ("total_variance", np.zeros_like),
+        ("residual_variance", np.negative),
+        ("residual_variance", lambda variance: 100 * variance),
+        ("residual_shape", np.negative),
+        ("components", lambda rows: 2 * rows),
+        ("components", lambda rows: rows[[0, 0]]),
+        ("components", np.zeros_like),
+        ("count", np.ones_like),
+        ("n_rows", np.ones_like),
+        ("n_dropped", lambda count: count - 1),
+        ("tolerance", np.zeros_like),
+        ("null_ratio", np.ones_like),
+        ("moments_count", np.zeros_like),
+        ("moments_n_rows", np.zeros_like),
+        ("moments_spread", np.negative),
+        ("moments_origin", lambda origin: origin * np.inf),
+        ("plan", lambda plan: json.dumps(json.loads(str(plan)) | {"device": 3})),
+    ],
+)
+def test_an_impossible_value_is_named(path, name, spoil):
+    PCA(2, standardize=True).fit(X).save(path)
+    with np.load(path) as file:
+        value = spoil(file[name])
+    with pytest.raises(ValueError, match=f"damaged .*'{name}' must"):
+        load(edited(path, **{name: value}))
+
+
+@settings(max_examples=150)
+@given(
+    shape=st.tuples(st.integers(2, 40), st.sampled_from([1, 2, 9, 200])),
+    dtype=st.sampled_from(["f4", "f8"]),
+    flaw=st.sampled_from(["constant", "copies", "outlier", "offset", "scales"]),
+    params=st.fixed_dictionaries(
+        {
+            "n_components": st.sampled_from([None, 0, 1, 0.9]),
+            "standardize": st.booleans(),
+            "center": st.booleans(),
+            "svd_solver": st.sampled_from(["auto", "full", "covariance_eigh"]),
+            "matmul_precision": st.sampled_from(["auto", "float32"]),
+        }
+    ),
+)
+@pytest.mark.filterwarnings("ignore:The smallest components")
+def test_whatever_a_fit_gives_loads(path, shape, dtype, flaw, params):
+    data = np.random.default_rng(shape).standard_normal(shape)
+    flawed = {
+        "constant": np.where(np.arange(shape[1]) % 2, data, 0.1),
+        "copies": data[:, np.arange(shape[1]) // 3],
+        "outlier": np.vstack([data[1:], np.full(shape[1], 999_999.0)]),
+        "offset": data + 1e6,
+        "scales": data * np.logspace(-6, 6, shape[1]),
+    }
+    if params["svd_solver"] == "full":
+        params["matmul_precision"] = "auto"
+    pca = PCA(**params).fit(flawed[flaw].astype(dtype))
+    pca.save(path)
+    np.testing.assert_array_equal(load(path).components_, pca.components_)
+
+
+LATER_PARAMETERS = [{"n_components": 4}, {"n_components": 1}, {"standardize": True}, {"center": False}]
+
+
+@pytest.mark.parametrize("start", ["fit", "partial_fit"])
+@pytest.mark.parametrize("later", [*LATER_PARAMETERS, {"min_eigenvalue": 99.0}, {"scale_ddof": 0}], ids=str)
+def test_the_parameters_saved_are_those_of_the_components(path, start, later):
+    pca = getattr(PCA(2), start)(X).set_params(whiten=True, **later)
+    pca.save(path)
+    assert load(path).get_params() == PCA(2, whiten=True).get_params()
+    np.testing.assert_array_equal(load(path).transform(X), pca.transform(X))
+    assert later.items() <= pca.get_params().items()
+
+
+@pytest.mark.parametrize("later", LATER_PARAMETERS, ids=str)
+def test_an_earlier_file_whose_parameters_disagree_opens_whole(path, later):
+    pca = PCA(2).fit(X)
+    pca.save(path)
+    loaded = load(edited(path, parameters=json.dumps(pca.get_params() | later)))
+    assert loaded.get_params() == pca.get_params() | later
+    np.testing.assert_array_equal(loaded.transform(X), pca.transform(X))
+    loaded.save(path)
+    assert_same_model(load(path), pca)
 
 
 def test_damage_anywhere_is_an_error_or_harmless(path):

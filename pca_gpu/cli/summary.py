@@ -24,7 +24,7 @@ def show_json(pca: "Core", **more: Any) -> None:
         "unused_columns": pca.unused_columns_,
         "n_rows_dropped": int(pca.n_rows_dropped_),
         "n_cells_filled": int(pca.n_cells_filled_),
-        "standardize": pca.standardize,
+        "standardize": pca.scale_ is not None,
         "whiten": pca.whiten,
         "explained_variance": pca.explained_variance_.tolist(),
         "explained_variance_ratio": pca.explained_variance_ratio_.tolist(),
@@ -67,7 +67,7 @@ def _data_facts(pca: "Core") -> Iterator[tuple[str, str]]:
     yield "Features", features
     if schema.unused_columns:
         yield "Not used", _some(schema.unused_columns, 5 * MOST_NAMES)
-    steps = {"centred": pca.center, "standardised": pca.standardize, "whitened scores": pca.whiten}
+    steps = {"centred": pca._model.centered, "standardised": pca.scale_ is not None, "whitened scores": pca.whiten}
     yield "Scaling", ", ".join(step for step, is_taken in steps.items() if is_taken) or "none"
 
 

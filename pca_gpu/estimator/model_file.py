@@ -7,6 +7,7 @@ are even if a field that holds one is renamed.
 import json
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,9 +18,10 @@ from pca_gpu._util.atomic import StrPath, replacing
 from pca_gpu.core.arrays import to_host
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import Moments
-from pca_gpu.core.options import Accuracy
+from pca_gpu.core.options import Accuracy, Options
 from pca_gpu.core.totals import Totals
 from pca_gpu.estimator.core import Core
+from pca_gpu.estimator.model_checks import check_model, check_moments, check_plan, require
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.planner import Plan
 from pca_gpu.fitting.state import Fit
@@ -53,7 +55,10 @@ MOMENTS = {
     "noise": ("f", "m"),
     "form": ("U",),
 }
+MAY_OVERFLOW = ("residual_shape", "moments_noise")  # estimates, which a sound fit can leave infinite
 PLAN = ("device", "solver", "precision", "passes", "memory", "estimated_error")
+# The parameters that shape the solution. Changing one on a fitted model has no effect until it is fitted again.
+SOLVED_WITH = ("n_components", "min_eigenvalue", "standardize", "scale_ddof", "center")
 _STORED_AS = {"f": np.float64, "i": np.int64, "b": np.bool_, "U": np.str_}
 
 
@@ -61,10 +66,15 @@ def save(pca: Any, path: StrPath, moments: bool = True) -> None:
     if format_of(Path(path)) or format_of(Path(path).resolve()):
         raise ValueError(f"{path} is named like a data file, but a model is saved as .npz. End its name with .npz.")
     pca._options()  # a parameter that is not valid would make a file that does not load
-    fit, schema = pca._state, pca._schema
+    fit = pca._state
+    schema = pca._schema
     # With too few rows so far there are only moments, which more may be added to.
     model = pca._model if hasattr(pca, "_model") or not moments else None
-    plan, counted = (model or fit).plan, model or fit.totals
+    plan = (model or fit).plan
+    counted = model or fit.totals
+    parameters = {name: getattr(pca, name) for name in sorted(vars(Core()))}
+    if model:
+        parameters |= {name: getattr(fit.options, name) for name in SOLVED_WITH}
     entries = {
         "format": FORMAT,
         "version": VERSION,
@@ -82,7 +92,7 @@ def save(pca: Any, path: StrPath, moments: bool = True) -> None:
         "null_ratio": fit.accuracy.null_ratio,
         "plan": json.dumps({name: getattr(plan, name) for name in PLAN}, default=_plain),
         # Last, so that a directory of entries that was cut short lacks one that is required.
-        "parameters": json.dumps({name: getattr(pca, name) for name in sorted(vars(Core()))}, default=_plain),
+        "parameters": json.dumps(parameters, default=_plain),
     }
     with replacing(path) as temporary, temporary.open("wb") as file:
         np.savez(file, **{name: value for name, value in entries.items() if value is not None})
@@ -165,15 +175,21 @@ class _Entries:
         if name not in self.arrays:
             raise ValueError(f"it lacks {name!r}")
         array = self.arrays[name]
-        named = [
-            self.sizes.setdefault(size, found) if isinstance(size, str) else size
-            for size, found in zip(shape, array.shape, strict=False)
-        ]
-        if array.dtype.kind != kind or array.ndim != len(shape) or tuple(named) != array.shape:
+        for size, found in zip(shape, array.shape, strict=False):
+            if isinstance(size, str):
+                self.sizes.setdefault(size, found)
+        expected = tuple(self.sizes.get(size) if isinstance(size, str) else size for size in shape)
+        if array.dtype.kind != kind or array.shape != expected:
             raise ValueError(f"{name!r} has dtype {array.dtype} and shape {array.shape}")
         if kind == "f" and np.isnan(array).any():
             raise ValueError(f"{name!r} holds NaN")
-        return array.item() if not shape else tuple(array.tolist()) if kind == "U" else np.asarray(array, np.float64)
+        if kind == "f" and name not in MAY_OVERFLOW:
+            require(np.isfinite(array), name, "be finite")
+        if kind == "i":
+            require(array >= 0, name, "not be negative")
+        if not shape:
+            return array.item()
+        return tuple(array.tolist()) if kind == "U" else np.asarray(array, np.float64)
 
     def optional(self, name: str, kind: str, *shape: str | int) -> Any:
         return self.take(name, kind, *shape) if name in self.arrays else None
@@ -195,12 +211,26 @@ def _estimator(kind: type[Estimator], entries: _Entries) -> Estimator:
     stored_plan = json.loads(entries.take("plan", "U"))
     plan = Plan(**{name: stored_plan[name] for name in PLAN})
     accuracy = Accuracy(entries.take("tolerance", "f"), entries.take("null_ratio", "f"))
+    require(n_features > 0, "n_features", "be positive")
+    require(0 < accuracy.tolerance < 1, "tolerance", "be between 0 and 1")
+    require(0 <= accuracy.null_ratio < 1, "null_ratio", "be between 0 and 1")
+    check_plan(plan)
     counts = {name: entries.take(name, "i") for name in ("n_dropped", "n_filled")}
     totals = _totals(entries, counts) if "moments_spread" in entries.arrays else None
     if entries.arrays.keys().isdisjoint(MODEL):
         return pca._adopt(Fit(totals or Totals(**counts), pca._options(), accuracy, plan, n_features), schema)
     model = Model(**entries.group(MODEL), scale=entries.optional("scale", "f", "d"), plan=plan, **counts)
-    return pca._adopt(Fit.solved(model, totals, pca._options(), accuracy), schema)
+    check_model(model)
+    return pca._adopt(Fit.solved(model, totals, _options_of(model, pca._options()), accuracy), schema)
+
+
+def _options_of(model: Model, stated: Options) -> Options:
+    """The options that gave `model`. Release 0.1.0 stored any that were set after the fit in their place."""
+    options = replace(stated, standardize=model.scale is not None, center=model.centered)
+    n_kept = len(model.components)
+    if stated.fixed_count not in (None, n_kept) and stated.min_eigenvalue is None:
+        return replace(options, n_components=n_kept)
+    return options
 
 
 def _totals(entries: _Entries, counts: dict[str, int]) -> Totals:
@@ -208,4 +238,6 @@ def _totals(entries: _Entries, counts: dict[str, int]) -> Totals:
     entries.sizes["m"] = entries.sizes["d"] * (1 if fill is None else 2)
     parts = entries.group(MOMENTS, "moments_")
     shape = {"scatter": ("m", "m"), "factor": ("rows", "m"), "diagonal": ("m",)}[parts["form"]]
-    return Totals(Moments(**parts, spread=entries.take("moments_spread", "f", *shape)), fill, **counts)
+    moments = Moments(**parts, spread=entries.take("moments_spread", "f", *shape))
+    check_moments(moments)
+    return Totals(moments, fill, **counts)

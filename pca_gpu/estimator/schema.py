@@ -7,6 +7,8 @@ from typing import Any
 from pca_gpu.sources import as_source, named_paths
 from pca_gpu.sources.base import Source
 
+MOST_NAMES = 5  # of each kind in a message, as in scikit-learn
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -42,7 +44,8 @@ class Schema:
 
     def check(self, other: "Schema") -> None:
         """Compare columns, in scikit-learn's words, which pipelines filter warnings by."""
-        fitted, given = self.feature_names, other.feature_names
+        fitted = self.feature_names
+        given = other.feature_names
         if fitted and given and fitted != given:
             raise ValueError(_mismatch(fitted, given))
         if other.n_features != self.n_features:
@@ -62,6 +65,7 @@ def _mismatch(fitted: tuple[str, ...], given: tuple[str, ...]) -> str:
         ("Feature names seen at fit time, yet now missing", sorted(set(fitted) - set(given))),
     ):
         if names:
-            message += f"{heading}:\n" + "".join(f"- {name}\n" for name in [*names[:5], *["..."] * (len(names) > 5)])
+            shown = names if len(names) <= MOST_NAMES else [*names[:MOST_NAMES], "..."]
+            message += f"{heading}:\n" + "".join(f"- {name}\n" for name in shown)
     message = message or "Feature names must be in the same order as they were in fit.\n"
     return "The feature names should match those that were passed during fit.\n" + message

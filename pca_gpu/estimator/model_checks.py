@@ -1,0 +1,61 @@
+"""What must hold of the values in a model file.
+
+Every file that a release wrote must open, so each bound leaves room for the worst rounding of any fit.
+"""
+
+import numpy as np
+
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.model import Model
+from pca_gpu.core.moments import Moments
+from pca_gpu.fitting.planner import Plan
+
+ORTHONORMAL_WITHIN = 1e-3  # float32 products leave about 1e-6
+MOST_EXPLAINED = 1.1  # of the total variance, which the kept eigenvalues exceed only by their error
+MOST_CANCELLED = 1e-5  # of a column's uncentred squares, by which float32 sums may leave its centred ones under zero
+
+
+def require(holds: object, name: str, rule: str) -> None:
+    if not np.all(holds):
+        raise ValueError(f"{name!r} must {rule}")
+
+
+def check_model(model: Model) -> None:
+    variances = model.explained_variance
+    for name in ("explained_variance", "total_variance", "residual_variance", "variance"):
+        require(getattr(model, name) >= 0, name, "not be negative")
+    require(variances[:-1] >= variances[1:], "explained_variance", "be in falling order")
+    require(variances.sum() / MOST_EXPLAINED <= model.total_variance, "total_variance", "cover 'explained_variance'")
+    require(
+        model.residual_variance / MOST_EXPLAINED <= model.total_variance, "residual_variance", "be within the total"
+    )
+    require(model.residual_shape[0] >= 0, "residual_shape", "start with a sum of squares")
+    require(model.scale is None or model.scale > 0, "scale", "be positive")
+    require(np.abs(model.mean_remainder) <= np.spacing(np.abs(model.mean)), "mean_remainder", "be only rounding")
+    require(model.count > 1, "count", "be over 1")
+    require(model.n_rows >= max(1, len(variances)), "n_rows", "be positive, and at least the number of components")
+    require(_is_orthonormal(model.components[: np.count_nonzero(variances)]), "components", "be orthonormal")
+
+
+@np.errstate(over="ignore")
+def check_moments(moments: Moments) -> None:
+    require(moments.n_rows > 0, "moments_n_rows", "be positive")
+    require(moments.count > 0, "moments_count", "be positive")
+    if moments.form != "factor":
+        squares = moments.spread.diagonal() if moments.form == "scatter" else moments.spread
+        raw_squares = moments.count * moments.mean**2
+        rounding = MOST_CANCELLED * raw_squares + np.abs(moments.noise)
+        require(squares >= -rounding, "moments_spread", "have no negative sums of squares")
+
+
+def check_plan(plan: Plan) -> None:
+    named = all(isinstance(name, str) for name in (plan.device, plan.solver, plan.precision))
+    counted = all(isinstance(count, int | float) and count >= 0 for count in (plan.passes, plan.memory))
+    require(named and counted and isinstance(plan.estimated_error, int | float | None), "plan", "describe a fit")
+
+
+@np.errstate(all="ignore")
+def _is_orthonormal(rows: Floats) -> bool:
+    """Whether ``rows @ rows.T`` leaves a random vector as it is. Forming that matrix could take longer than the fit."""
+    probe = np.random.default_rng(0).standard_normal(len(rows))
+    return np.allclose(rows @ (probe @ rows), probe, rtol=0, atol=ORTHONORMAL_WITHIN)
