@@ -3,15 +3,17 @@
 import operator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from pca_gpu.analysis.diagnostics.subspace import rank, subspace_of
+from pca_gpu.analysis.empty_rows import unless_empty
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import Array, Floats, Matrix, float_dtype, namespace
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
-from pca_gpu.passes.apply import stream
+from pca_gpu.passes.apply import map_rows, stream
 from pca_gpu.passes.tasks import task_for
 from pca_gpu.sources.base import Source
 
@@ -42,6 +44,11 @@ class LogLikelihood:
         return finite
 
 
+def log_likelihoods(source: Source, model: Model, options: Options) -> Any:
+    """One for each row, as the kind of array that the input was."""
+    return map_rows(source, unless_empty(LogLikelihood(model), options), options)[:, 0]
+
+
 def mean_log_likelihood(source: Source, model: Model, options: Options) -> float:
     """Over the rows that have one."""
     total, count = source.reduce(task_for(source, partial(_total_and_count, model), options), operator.add)
@@ -52,7 +59,7 @@ def mean_log_likelihood(source: Source, model: Model, options: Options) -> float
 
 def _total_and_count(model: Model, options: Options, source: Source) -> Floats:
     sums = np.zeros(2)
-    for block in stream(source, LogLikelihood(model), options):
+    for block in stream(source, unless_empty(LogLikelihood(model), options), options):
         known = ~np.isnan(block.values)
         sums += block.values.sum(dtype=np.float64, where=known), np.count_nonzero(known)
     return sums

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pca_gpu.analysis.likelihood import LogLikelihood, mean_log_likelihood
+from pca_gpu.analysis.likelihood import log_likelihoods, mean_log_likelihood
 from pca_gpu.core.arrays import Floats
 from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.files import FileMethods
@@ -183,10 +183,10 @@ class Core(AnalysisMethods, FileMethods):
 
     def score_samples(self, X: Any) -> Any:
         """The log-likelihood of each row under probabilistic PCA."""
-        return map_rows(self._rows(X), LogLikelihood(self._model), self._options())[:, 0]
+        return log_likelihoods(self._rows(X), self._model, self._options())
 
     def score(self, X: Any, y: object = None) -> float:
-        """The mean log-likelihood of the rows; under ``missing="drop"``, of the complete ones."""
+        """The mean log-likelihood of the rows, leaving out those for which `score_samples` is NaN."""
         return mean_log_likelihood(self._rows(X), self._model, self._options())
 
     def get_covariance(self) -> Floats:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pca_gpu.analysis.diagnostics.monitor import COLUMNS, Monitor
+from pca_gpu.analysis.empty_rows import unless_empty
 from pca_gpu.core.arrays import Floats, float_dtype
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
@@ -42,13 +43,16 @@ def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
 
 def _measure(monitor: Monitor, options: Options, source: Source) -> list[Floats]:
     backend = backend_to_map(source, Scores(monitor.model, False), options)
+    row_map = unless_empty(monitor, options)
     parts = [monitor.empty(source.n_rows or 0)]
     with source.active(), backend.active():
         for block in input_blocks(source, options, block_rows(source, backend)):
             if source.n_rows is None:
-                parts.append(monitor.empty(len(block)))
-            out = parts[-1] if source.n_rows is None else parts[0][block.rows]
-            write_block(backend, block, source, monitor, options, out)
+                out = monitor.empty(len(block))
+                parts.append(out)
+            else:
+                out = parts[0][block.rows]
+            write_block(backend, block, source, row_map, options, out)
     return parts
 
 
@@ -64,7 +68,7 @@ def measured_blocks(
         scores, found = np.empty((len(block), scoring.n_columns), dtype), monitor.empty(len(block))
         with source.active(), backend.active():
             write_block(backend, block, source, scoring, options, scores)
-            write_block(backend, block, source, monitor, options, found)
+            write_block(backend, block, source, unless_empty(monitor, options), options, found)
         yield block, scores, found
 
 
@@ -89,6 +93,6 @@ def _to_frame(monitor: Monitor, options: Options, found: Floats) -> "pl.DataFram
     import polars as pl
 
     frame = pl.DataFrame([pl.Series(name, column) for name, column in monitor.judge(found).items()])
-    if options.missing == "drop":
+    if options.missing != "raise":  # a row that was not measured gets no verdict
         frame = frame.with_columns(pl.when(pl.col("t2").is_not_nan()).then(pl.col(name)) for name in COLUMNS[2:])
     return frame

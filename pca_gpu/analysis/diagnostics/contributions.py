@@ -20,7 +20,8 @@ def contributions(monitor: Monitor, rows: Array, missing: str) -> tuple[Floats, 
     """For dense host rows, two matrices of their shape, whose rows add up to T² and to SPE."""
     model, subspace = monitor.model, monitor.subspace(careful=True)
     if missing == "mean" and rows.dtype.kind == "f":
-        rows = filled(rows, model.mean)
+        is_empty = np.isnan(rows).all(axis=1, keepdims=True)
+        rows = np.where(is_empty, np.nan, filled(rows, model.mean))
     centred, n_axes = centre(rows, model.centring, "float64"), rank(model)
     with np.errstate(all="ignore"):
         scores = centred @ subspace.whitening
