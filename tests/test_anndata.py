@@ -1,15 +1,17 @@
 import pickle
 import tracemalloc
+from importlib.util import find_spec
+from inspect import signature
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from pca_gpu import PCA, read
+from pca_gpu import PCA, load, read
 from pca_gpu.anndata import pca
 from pca_gpu.sources import sliced
-from tests.reference import assert_exact, assert_same_model
+from tests.reference import assert_exact, assert_same_model, planted
 
 anndata = pytest.importorskip("anndata")
 FORMS = {"dense": np.asarray, "csr": sparse.csr_matrix, "csc": sparse.csc_matrix}
@@ -69,10 +71,127 @@ def in_float64(adata):
 def test_the_results_are_scanpys(scanpy, form, options):
     ours, theirs = in_float64(cells(form)), in_float64(cells(form))
     assert pca(ours, **options) is None
+    if options.get("mask_var", ...) is None:
+        del theirs.var["highly_variable"]  # scanpy 1.13 takes this None for its default
     scanpy.pp.pca(theirs, **options)
     assert_same_results(ours, theirs, options.get("key_added"))
     key = options.get("key_added", "pca")
-    assert ours.uns[key]["params"] == theirs.uns[key]["params"]
+    # Later releases of scanpy leave out the first of these.
+    assert ours.uns[key]["params"] == {"use_highly_variable": "mask_var" not in options, **theirs.uns[key]["params"]}
+
+
+def accessors():
+    return pytest.importorskip("anndata.acc").A
+
+
+@pytest.mark.parametrize(
+    ("new", "old"),
+    [
+        (lambda: {"use": "X", "rng": np.random.default_rng(1), "return_info": True}, {}),
+        (lambda: {"use": "layers.counts", "mask": "var.even"}, {"layer": "counts", "mask_var": "even"}),
+        (lambda: {"mask": None, "out": "obsm.my.key"}, {"mask_var": None, "key_added": "my.key"}),
+        (lambda: {"mask": np.arange(80) % 2 == 0}, {"mask_var": "even"}),
+        (lambda: {"out": {"embedding": "obsm.X_pca", "loadings": "varm.PCs"}}, {}),
+        (lambda: {"use": accessors().X, "mask": accessors().var["even"]}, {"mask_var": "even"}),
+        (
+            lambda: {"use": accessors().layers["counts"], "out": accessors().obsm["mine"]},
+            {"layer": "counts", "key_added": "mine"},
+        ),
+    ],
+)
+def test_the_arguments_of_scanpy_1_13(scanpy, new, old):
+    ours, theirs = in_float64(cells()), in_float64(cells())
+    pca(ours, 4, **new())
+    takes_new = "use" in signature(scanpy.pp.pca).parameters and find_spec("anndata.acc")
+    scanpy.pp.pca(theirs, 4, **(new() if takes_new else old))
+    assert_same_results(ours, theirs, old.get("key_added"))
+    assert (set(ours.obsm), set(ours.varm), set(ours.uns)) == (set(theirs.obsm), set(theirs.varm), set(theirs.uns))
+
+
+def test_results_can_be_returned_or_only_partly_written():
+    adata, expected = cells(), pca(cells(), 4, copy=True)
+    result = pca(adata, 4, out=True)
+    assert not adata.obsm and not adata.varm and not adata.uns
+    assert_array_equal(result.embedding, expected.obsm["X_pca"])
+    assert_array_equal(result.loadings, expected.varm["PCs"])
+    pca(adata, 4, out={"embedding": "obsm.mine"})
+    assert (list(adata.obsm), list(adata.varm), list(adata.uns)) == (["mine"], [], ["mine"])
+
+
+@pytest.mark.parametrize("options", [{"obsm": "protein"}, {"use": "obsm.protein", "standardize": True}], ids=str)
+def test_an_obsm_array(options):
+    adata = cells()
+    values = adata.obsm["protein"] = planted(300, 7, offset=5)
+    pca(adata, dtype="float64", **options)
+    summary = adata.uns["pca"]
+    scaled = (values - values.mean(axis=0)) / (values.std(axis=0, ddof=1) if "standardize" in options else 1)
+    assert_allclose(summary["variance"], np.linalg.eigvalsh(np.cov(scaled.T))[:0:-1])
+    assert_allclose(adata.obsm["X_pca"], scaled @ summary["components"], atol=1e-9)
+    assert_allclose((values - summary.get("mean", values.mean(axis=0))) / summary.get("scale", 1), scaled, atol=1e-9)
+    assert summary["params"]["obsm"] == "protein" and not adata.varm
+
+
+@pytest.mark.parametrize("zero_center", [True, False])
+def test_new_cells_can_be_scaled_as_the_fitted_ones_were(tmp_path, zero_center):
+    adata = in_float64(cells("dense"))
+    adata.X[:, 1] = 2
+    pca(adata, 4, standardize=True, zero_center=zero_center, dtype="float64")
+    new = anndata.read_h5ad(saved(adata, tmp_path / "cells.h5ad"))[:20, ::-1]
+    scaled = (np.asarray(new.X) - new.var["pca_mean"].to_numpy()) / new.var["pca_scale"].to_numpy()
+    assert_allclose(scaled @ new.varm["PCs"], adata.obsm["X_pca"][:20], atol=1e-9)
+    pca(adata, 4)
+    assert list(adata.var) == list(cells().var)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("held", ["in memory", "as a view", "backed"])
+def test_an_object_is_matched_by_gene(tmp_path, form, held):
+    adata = in_float64(cells(form))
+    fitted = adata[:, :60].copy()
+    query = adata[:, np.random.default_rng(0).permutation(80)]
+    if held == "in memory":
+        query = query.copy()
+    elif held == "backed":
+        query = anndata.read_h5ad(saved(query.copy(), tmp_path / "cells.h5ad"), backed="r")
+    model = PCA(4).fit(fitted)
+    assert_array_equal(model.feature_names_in_, fitted.var_names)
+    assert_allclose(model.transform(query), PCA(4).fit_transform(fitted.X), atol=1e-9)
+    assert_exact(model.partial_fit(query), np.tile(sparse.csr_array(fitted.X).toarray(), (2, 1)))
+
+
+def test_other_genes_are_refused():
+    adata = cells()
+    model = PCA(2).fit(adata)
+    with pytest.raises(ValueError, match="now missing:\n- gene0"):
+        model.transform(adata[:, 1:])
+    with pytest.raises(ValueError, match="names differ"):
+        PCA(2).fit(iter([adata, adata[:, ::-1]]))
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_repeated_genes_are_named_as_in_a_file(tmp_path):
+    adata = cells()
+    adata.var_names = ["twice", "twice", *adata.var_names[2:]]
+    from_file = PCA(2).fit(saved(adata, tmp_path / "cells.h5ad"))
+    assert_array_equal(PCA(2).fit(adata).feature_names_in_, from_file.feature_names_in_)
+
+
+def test_without_names_genes_are_taken_in_order(tmp_path):
+    adata = cells()
+    model = PCA(2).fit(anndata.AnnData(adata.X))
+    assert not hasattr(model, "feature_names_in_")
+    model.save(tmp_path / "model.npz")
+    with pytest.warns(UserWarning, match="fitted without feature names"):
+        assert_array_equal(load(tmp_path / "model.npz").transform(adata), model.transform(adata.X))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use": "X", "layer": "counts"}, {"mask": None, "mask_var": "even"}, {"out": "obsm.a", "key_added": "a"}],
+)
+def test_two_forms_of_one_argument_are_refused(options):
+    with pytest.raises(TypeError, match=f"`{next(iter(options))}`"):
+        pca(cells(), **options)
 
 
 def test_standardize_is_scale_then_pca(scanpy, device):
@@ -130,6 +249,8 @@ def test_a_dask_matrix_gives_lazy_scores():
     lazy.X = da.from_array(lazy.X, chunks=(70, -1), asarray=False)
     for each in (adata, lazy):
         pca(each, 4)
+    model = PCA(2).fit(adata[:, ::-1])
+    assert_allclose(model.transform(lazy).compute(), model.transform(adata), atol=1e-5)
     lazy.obsm["X_pca"] = lazy.obsm["X_pca"].compute()
     assert_same_results(lazy, adata)
 
@@ -142,6 +263,11 @@ def test_a_dask_matrix_gives_lazy_scores():
         ({"mask_var": np.ones(79, bool)}, "each of the 80 genes"),
         ({"mask_var": np.zeros(80, bool)}, "no genes"),
         ({"layer": "absent"}, r"layers are \['counts'\]"),
+        ({"use": "counts"}, "`use` takes 'X' or 'layers.NAME' or 'obsm.NAME'"),
+        ({"mask": "even"}, "`mask` takes 'var.NAME'"),
+        ({"out": "varm.mine"}, "`out` takes 'obsm.NAME'"),
+        ({"obsm": "absent"}, "no array 'absent'"),
+        ({"obsm": "absent", "mask": "var.even"}, "Leave the mask out"),
         ({"n_comps": 70}, "fewer components"),
         ({}, "NaN.*row 7, column 'gene5'"),
     ],

@@ -6,6 +6,7 @@ from typing import Any
 
 from pca_gpu.sources import as_source, named_paths
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.cells import cells_source, is_anndata
 
 MOST_NAMES = 5  # of each kind in a message, as in scikit-learn
 
@@ -30,12 +31,12 @@ class Schema:
         return self.feature_names or tuple(f"x{column}" for column in range(self.n_features))
 
     def matched(self, data: Any) -> Source:
-        """The source for `data`. Files are matched by column name; anything else must already agree."""
+        """The source for `data`. Files and AnnData objects are matched by name; anything else must already agree."""
         if self.na_values and not isinstance(data, Source) and named_paths(data):
             from pca_gpu.sources.reading import read
 
             data = read(data, na_values=self.na_values)
-        source = as_source(data)
+        source = cells_source(data, self.feature_names) if is_anndata(data) else as_source(data)
         if source.reopen and not set(self.na_values) <= set(source.na_values):
             source = source.reopen(na_values=dict.fromkeys([*source.na_values, *self.na_values]))
         source = (source.select(self.feature_names) if self.feature_names else None) or source

@@ -60,7 +60,9 @@ def _from_library(data: Any) -> Source:
 
         return dask_source(data)
     if ("anndata", "AnnData") in kinds:
-        return as_source(data.X)
+        from pca_gpu.sources.cells import cells_source
+
+        return cells_source(data)
     if "anndata" in libraries and hasattr(data, "group"):
         return backed_sparse(data)
     if "cupyx" in libraries:
