@@ -18,8 +18,8 @@ from threadpoolctl import threadpool_limits
 pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
 
-from pca_gpu.sources.delimited import contents, layout  # noqa: E402
-from pca_gpu.sources.delimited import text as text_files  # noqa: E402
+from pca_gpu.sources.delimited import contents, layout, parser  # noqa: E402
+from pca_gpu.sources.delimited.text import TextFile  # noqa: E402
 from pca_gpu.sources.formats import csv as csv_format  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
 
@@ -42,9 +42,9 @@ def rows_of(matrix, first=""):
     return "".join(first.format(index) + ",".join(map(str, row)) + "\n" for index, row in enumerate(matrix.tolist()))
 
 
-@pytest.fixture(params=[2**60, 0], ids=["by records", "compiled"])
+@pytest.fixture(params=[2000, 0], ids=["by columns", "by cells"])
 def table(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "WORTH_COMPILING_BYTES", request.param)
+    monkeypatch.setattr(parser, "MOST_TYPED_COLUMNS", request.param)
 
     def write_and_read(content, name="table.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -57,7 +57,6 @@ def table(request, tmp_path, monkeypatch):
 def small_chunks(monkeypatch):
     """Makes a few kilobytes as long a file, in heads and chunks, as a gigabyte really is."""
     monkeypatch.setattr(csv_format, "CHUNK_BYTES", 256)
-    monkeypatch.setattr(csv_format, "MOST_CHUNKS", 4)
     monkeypatch.setattr(layout, "HEAD_BYTES", 256)
     monkeypatch.setattr(contents, "HEAD_BYTES", 256)
 
@@ -285,7 +284,7 @@ def test_a_ragged_row(table, small_chunks, at, row):
         ("Report,\n,\n1.5,2\n2.5,1\n", "line 1 looks like a title.*--skip-rows"),
         ("1.5\n1.5,2\n2.5,1\n", "line 1 has 1 fields"),
         ("x\n1,5\n2,5\n3,5\n", "line 1 has 1 fields"),
-        ("a,b\nmm,kg\n1.5,2\n2.5,1\n", "line 2, column 'a': 'mm'.*holds units"),
+        ("a,b\nmm,1\n1.5,2\n2.5,1\n", "line 2, column 'a': 'mm'.*holds units"),
         ('a,b\n1.5,"x\n2.5,y\n3.5,z\n', "line 2 has a quote"),
         ('a,b\n1.5,"x\n2.5,y\n3.5,"z\n', "line 2 has a quote"),
     ],
@@ -346,23 +345,21 @@ def test_empty_rows_and_totals_after_many_chunks(table, small_chunks, pack):
 
 
 def test_a_limit_on_threads_holds_for_reading(table, small_chunks, monkeypatch):
-    threads, count = set(), text_files._Run.of
-    monkeypatch.setattr(text_files._Run, "of", lambda *given: threads.add(threading.get_ident()) or count(*given))
+    threads, parse = set(), parser._read_csv
+    monkeypatch.setattr(parser, "_read_csv", lambda *given: threads.add(threading.get_ident()) or parse(*given))
     source = table("a,b\n" + "0.5,2\n" * 2000)
     with threadpool_limits(1):
         assert len(values(source)) == 2000
-    assert len(threads) == 2  # this one, and the one that reads ahead
+    assert threads == {threading.get_ident()}
 
 
 def test_a_file_that_is_cut_short_while_it_is_read(table, tmp_path):
-    table("a,b\n" + "0.5,2\n" * 2000)
-
-    def cut_then_read(read_span, spans):
-        os.truncate(tmp_path / "table.csv", 1001)
-        return map(read_span, spans)
-
+    table("a,b\n" + "0.5,2\n" * 20_000)
+    chunks = TextFile(tmp_path / "table.csv").chunks(256)
+    next(chunks)
+    os.truncate(tmp_path / "table.csv", 100_001)
     with pytest.raises(ValueError, match="changed while it was read"):
-        list(text_files.TextFile(tmp_path / "table.csv").chunks(256, at_once=8, each=cut_then_read))
+        list(chunks)
 
 
 def test_a_wide_table(table):

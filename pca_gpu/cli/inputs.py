@@ -35,6 +35,7 @@ class Inputs:
     decimal: Annotated[str | None, Option(metavar="CHAR", help="The decimal mark. By default, worked out.")] = None
     encoding: Annotated[str | None, Option(metavar="NAME", help="Of a text file. By default, UTF-8.")] = None
     skip_rows: Annotated[int, Option(metavar="N", min=0, help="Lines to skip at the top.", show_default=False)] = 0
+    skip_footer: Annotated[int, Option(metavar="N", min=0, help="Lines to skip at the bottom.", show_default=False)] = 0
 
     @property
     def missing_words(self) -> list[str]:

@@ -8,12 +8,14 @@ import numpy as np
 import polars as pl
 
 from pca_gpu.core.arrays import Array
-from pca_gpu.sources.read_options import option
+from pca_gpu.sources.read_options import listing, option
 from pca_gpu.sources.table import Kind, increasing
 
 MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null")
 FLAGS = {word: word.lower() == "true" for word in ("true", "True", "TRUE", "false", "False", "FALSE")}
 STATUS_WORDS = 3  # a column with more distinct words than this, and few numbers, is text
+MOST_STATUSES = 20  # distinct words that a logger may write in place of numbers
+LONGEST_SHOWN = 40  # characters of a cell in a message
 
 _SIGN = "[-+\u2212(]?"
 _DIGITS = "(\\d+|\\d{1,3}([.,' \u00a0\u202f]\\d{3})+)([.,]\\d+)?([eEdD][-+]?\\d+)?"
@@ -54,17 +56,28 @@ def flags_as_digits(cells: pl.Series) -> pl.Series:
     return cells.str.strip_chars().replace({word: str(int(truth)) for word, truth in FLAGS.items()})
 
 
-def not_a_number(place: str, column: str, word: str, advice: str = "") -> ValueError:
-    word = word.strip()
-    if pl.Series([word]).str.contains(DRESSED).item():
+def is_dressed(word: str) -> bool:
+    return pl.Series([word.strip()]).str.contains(DRESSED).item()
+
+
+def not_a_number(place: str, column: str, word: str, advice: str = "", others: Sequence[str] = ()) -> ValueError:
+    """The error for a word among numbers. `others` are the further words that the table holds."""
+    also = f" Nor are these: {listing(map(_shortened, others), MOST_STATUSES - 1)}." if others else ""
+    if is_dressed(word):
         remedy = f"Write plain numbers, with no units or thousands marks, or set {option('decimal')}"
+    elif others:
+        remedy = f"If they mark missing values, add them to {option('na_values')}"
     else:
         remedy = f"If it marks a missing value, add it to {option('na_values')}"
-    shown = word if len(word) <= 40 else word[:37] + "..."
     return ValueError(
-        f"{place}, column {column!r}: {shown!r} is not a number. {remedy}; "
+        f"{place}, column {column!r}: {_shortened(word)!r} is not a number.{also} {remedy}; "
         f"if the column is not a feature, use {option('exclude')}.{advice}"
     )
+
+
+def _shortened(word: str) -> str:
+    word = word.strip()
+    return word if len(word) <= LONGEST_SHOWN else word[: LONGEST_SHOWN - 3] + "..."
 
 
 class Cells:
@@ -74,7 +87,8 @@ class Cells:
         self.text = pl.Series(cells, dtype=pl.String).str.strip_chars().fill_null("")
         self.width = width
         values, words = numerals.parse(self.text)
-        self.values, self.is_word = values.reshape(-1, width), words.reshape(-1, width)
+        self.values = values.reshape(-1, width)
+        self.is_word = words.reshape(-1, width)
         self.is_number = ~np.isnan(self.values)
 
     def match(self, pattern: str) -> Array:
@@ -112,7 +126,8 @@ class Cells:
     @cached_property
     def numeric(self) -> Array:
         """Columns meant as numbers. A stray word makes one an error to report, not text to leave out."""
-        numbers, words = self.is_number.sum(axis=0), self.is_word.sum(axis=0)
+        numbers = self.is_number.sum(axis=0)
+        words = self.is_word.sum(axis=0)
         if not words.any():
             return ~self.empty
         dressed = (self.match(DRESSED) & self.is_word).sum(axis=0)
@@ -124,7 +139,7 @@ class Cells:
     def kinds(self) -> list[Kind]:
         codes = self.integers & self.match(r"^0\d").any(axis=0)  # 007
         counters = self.integers & increasing(self.values)
-        return [
-            Kind.OTHER if not is_numeric else Kind.COUNTER if is_counter else Kind.NUMBER
-            for is_numeric, is_counter in zip(self.numeric & ~codes, counters, strict=True)
-        ]
+        kinds = np.full(self.width, Kind.NUMBER)
+        kinds[counters] = Kind.COUNTER
+        kinds[~self.numeric | codes] = Kind.OTHER
+        return kinds.tolist()

@@ -36,6 +36,7 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     skip_rows: int = 0
+    skip_footer: int = 0
 
     def __post_init__(self) -> None:
         if not (self.header is None or isinstance(self.header, bool)):
@@ -44,8 +45,9 @@ class ReadOptions:
             raise ValueError(f"`separator` must be one ASCII character, such as ';', not {self.separator!r}.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"`decimal` must be '.' or ',', not {self.decimal!r}.")
-        if not isinstance(self.skip_rows, int) or self.skip_rows < 0:
-            raise ValueError(f"{option('skip_rows')} must be a number of lines, not {self.skip_rows!r}.")
+        for name, count in (("skip_rows", self.skip_rows), ("skip_footer", self.skip_footer)):
+            if not isinstance(count, int) or count < 0:
+                raise ValueError(f"{option(name)} must be a number of lines, not {count!r}.")
         if len(set(self.columns)) < len(self.columns):
             raise ValueError("`columns` names a column twice.")
         try:

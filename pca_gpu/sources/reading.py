@@ -28,6 +28,7 @@ def read(
     decimal: str | None = None,
     encoding: str | None = None,
     skip_rows: int | None = 0,
+    skip_footer: int = 0,
 ) -> Source:
     """Open data for `PCA.fit` or `PCA.transform`, which stream it in bounded memory.
 
@@ -50,8 +51,8 @@ def read(
         The field separator and the decimal mark of a text file. By default they are worked out.
     encoding : str, default "utf-8"
         The encoding of a text file.
-    skip_rows : int, default 0
-        Lines to skip at the top of a text file.
+    skip_rows, skip_footer : int, default 0
+        Lines to skip at the top and at the bottom of a text file.
     """
     options = ReadOptions(
         columns=as_words(columns),
@@ -63,6 +64,7 @@ def read(
         decimal=decimal,
         encoding=encoding,
         skip_rows=skip_rows or 0,
+        skip_footer=skip_footer,
     )
     if columns is not None and not options.columns:
         raise ValueError("`columns` is empty. Name the features, or leave it out to use the numeric columns.")

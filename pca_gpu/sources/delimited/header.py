@@ -1,16 +1,26 @@
-"""Whether the first row of a table holds names or data."""
+"""Whether a row at the top of a table holds names, units or data."""
 
+import re
 from itertools import compress
 
 import numpy as np
 
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.columns import is_identifier
-from pca_gpu.sources.numerals import FLAGS, Cells
+from pca_gpu.sources.numerals import FLAGS, Cells, is_dressed
 
-FAR = 10  # times the spread of the data
-FEW_ROWS = 8
+FAR = 10  # times the spread of the data, beyond which a value is hardly one more measurement
+FEW_ROWS = 8  # fewer show too little of the data's range
+SHORT_RUN = 3  # fewer values are in order, or evenly spaced, by chance
+EVEN_RUN = 5  # evenly spaced values that make a header whatever their size
 LONG_RUN = 8  # values that are in order by chance once in 20,000 rows
+SMALLEST_AXIS_VALUE = 100  # years and wavelengths are larger, and most counts and ratings smaller
+RARE = 0.01  # the share of the rows below that may look as the header does
+UNIT = re.compile(r"[(\[].*[)\]]|%|°.?|deg ?[CF]?|pp[mb]|[kMGmcdµμunp]?(m|g|s|V|A|W|Pa|Hz|N|K|L|l|J|mol|bar)(/.+)?")
+STATUS = re.compile(
+    r"\b(off(line)?|err(or)?|bad|fault|fail(ed)?|missing|invalid|unknown|timeout|no data|none|n\.?[ad])\b|^#.",
+    re.IGNORECASE,
+)
 
 
 def has_names(first: Cells, body: Cells) -> bool:
@@ -22,10 +32,22 @@ def has_names(first: Cells, body: Cells) -> bool:
     telling = body.numeric | body.empty if body.numeric.any() else np.ones(first.width, bool)
     is_flag = first.text.is_in(list(FLAGS)).to_numpy() & body.flags
     is_number = first.is_number[0] & body.numeric | is_flag
-    words = {text[column] for column in np.flatnonzero(first.is_word[0] & telling & ~is_flag)}
+    words = set(compress(text, first.is_word[0] & telling & ~is_flag))
     if len(words) == is_number.sum() > 0:
         return bool(first.is_integer[0, is_number].all())  # x,2024 but not Offline,3.2
     return len(words) > is_number.sum()
+
+
+def continues_header(row: Cells, body: Cells, is_second: bool) -> bool:
+    """Whether a row without numbers, under the names, holds units or more names rather than status words."""
+    measured = body.numeric & ~body.flags
+    words = set(compress(row.text, row.is_word[0] & measured))
+    words_below = set(body.text.filter((body.is_word & measured).ravel()))
+    if not measured.any() or words & words_below or any(STATUS.search(word) or is_dressed(word) for word in words):
+        return False
+    if is_second:
+        return len(words) > 1 or any(map(UNIT.fullmatch, words))
+    return bool(words)
 
 
 def is_header(first: Cells, body: Cells) -> bool | None:
@@ -33,31 +55,50 @@ def is_header(first: Cells, body: Cells) -> bool | None:
     if has_names(first, body):
         return True
     columns = first.is_number[0] & body.numeric & np.isfinite(body.values).any(axis=0)
-    row, below = first.values[0, columns], body.values[:, columns]
+    row = first.values[0, columns]
+    below = body.values[:, columns]
     if not len(row) or len(np.unique(row)) < len(row):
         return False
     is_whole = bool(first.is_integer[0, columns].all())
     lacks_decimals = is_whole and not body.is_integer[:, columns].any()
     if is_whole and np.array_equal(row, np.arange(len(row))) and (len(row) > 1 or lacks_decimals):
         # As pandas names the columns of an array, unless such rows are common.
-        return None if (below == row).all(axis=1).mean() > 0.01 else True
+        return None if (below == row).all(axis=1).mean() > RARE else True
     if len(row) < 2:
         return False
+
     is_far = len(below) >= 2 and _beyond(row, below.reshape(-1, 1), FAR)
-    is_outside = len(below) >= FEW_ROWS and _beyond(row, below, 1)
-    is_even = len(row) >= 3 and bool(_evenly_spaced(row)) and _evenly_spaced(below).mean() < 0.01
     is_long = len(row) >= LONG_RUN and bool(_in_order(row)) and not _in_order(below).any()
-    signs = [lacks_decimals and len(row) >= 3, is_outside, is_long, _names_labels(first, body)]
-    is_axis = (is_even and (row.min() >= 100 or len(row) >= 5)) or (is_long and len(below) >= FEW_ROWS)
-    if _in_order(row) and (is_far or is_axis or sum(signs) >= 2):  # wavelengths, years
+    is_even = _is_evenly_spaced_alone(row, below) and (row.min() >= SMALLEST_AXIS_VALUE or len(row) >= EVEN_RUN)
+    is_certain = is_far or is_even or (is_long and len(below) >= FEW_ROWS)
+    hints = [
+        lacks_decimals and len(row) >= SHORT_RUN,
+        len(below) >= FEW_ROWS and _beyond(row, below, 1),
+        is_long,
+        _names_labels(first, body),
+    ]
+    if _in_order(row) and (is_certain or sum(hints) >= 2):  # wavelengths, years
         return True
-    return None if is_far or any(signs) else False
+    return None if is_far or any(hints) else False
+
+
+def is_axis(rows: Cells) -> bool:
+    """Whether the first of these rows looks like wavelengths or years, beside the others."""
+    if len(rows.values) <= FEW_ROWS:
+        return False
+    columns = rows.is_number[0] & rows.numeric & np.isfinite(rows.values[1:]).any(axis=0)
+    row = rows.values[0, columns]
+    below = rows.values[1:, columns]
+    if len(row) < SHORT_RUN or not _in_order(row):
+        return False
+    return _beyond(row, below.reshape(-1, 1), FAR) or (len(row) >= LONG_RUN and _is_evenly_spaced_alone(row, below))
 
 
 def _beyond(row: Array, below: Array, spreads: float) -> bool:
     """Whether every value lies outside the range of its column, by so many times that range."""
     finite = np.ma.masked_invalid(below)
-    low, high = finite.min(axis=0).data, finite.max(axis=0).data
+    low = finite.min(axis=0).data
+    high = finite.max(axis=0).data
     margin = spreads * (high - low)
     return bool(((row < low - margin) | (row > high + margin)).all())
 
@@ -70,6 +111,10 @@ def _names_labels(first: Cells, body: Cells) -> bool:
 
 def _in_order(rows: Array) -> Array:
     return (rows[..., 1:] > rows[..., :-1]).all(axis=-1) | (rows[..., 1:] < rows[..., :-1]).all(axis=-1)
+
+
+def _is_evenly_spaced_alone(row: Array, below: Array) -> bool:
+    return len(row) >= SHORT_RUN and bool(_evenly_spaced(row)) and bool(_evenly_spaced(below).mean() < RARE)
 
 
 def _evenly_spaced(rows: Array) -> Array:

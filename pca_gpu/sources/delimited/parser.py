@@ -1,118 +1,185 @@
-"""Chunks of a text table as blocks of numbers."""
+"""Chunks of a text table as numbers. pyarrow parses them, and this module says what is wrong where it cannot."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
-from typing import Any
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.csv
 
 from pca_gpu.core.arrays import Array
-from pca_gpu.sources.delimited.layout import Layout, ragged
-from pca_gpu.sources.delimited.text import Chunk, Compiler, Record, TextFile, records
-from pca_gpu.sources.numerals import flags_as_digits, not_a_number
+from pca_gpu.sources.delimited.layout import HEAD_BYTES, Layout, ragged
+from pca_gpu.sources.delimited.text import Chunk
+from pca_gpu.sources.numerals import FLAGS, MOST_STATUSES, flags_as_digits, is_dressed, not_a_number
 from pca_gpu.sources.read_options import option
+from pca_gpu.sources.stored import staggered
 
-BATCH_CELLS = 2**17
+MOST_TYPED_COLUMNS = 2000  # each costs pyarrow 9 microseconds and 7 kB a chunk, so more are read as one long column
+FOOTER_LINES = 10  # a word this near the end of a file may belong to a note
 
-Parsed = tuple[Array, pl.DataFrame]  # the features, and the columns asked for as text
+
+class Parsed(NamedTuple):
+    values: Array  # the features
+    texts: pl.DataFrame  # the columns that were asked for as text
 
 
-def _joined(parts: Sequence[Parsed]) -> Parsed:
-    values, texts = zip(*parts, strict=True)
-    return np.concatenate(values), pl.concat(texts)
+class _WordsAmongNumbers(Exception):
+    """The first word in a chunk's features, at this row and feature, and the distinct words in the order met."""
+
+    def __init__(self, chunk: Chunk, row: int, feature: int, words: list[str]) -> None:
+        self.chunk = chunk
+        self.row = row
+        self.feature = feature
+        self.words = words
 
 
 class Parser:
-    """The `csv` module defines what a file means, and says what is wrong with one. The scanner only saves time."""
+    """Reads `features` as numbers and `texts` as they are. The features in `flags` hold true and false."""
 
     def __init__(
         self,
-        file: TextFile,
         layout: Layout,
-        features: Sequence[str],
+        features: Sequence[str] = (),
         texts: Iterable[str] = (),
-        flags: Sequence[str] = (),
-        integers: bool = False,
-        only_digits_matter: bool = False,
+        *,
+        flags: Iterable[str] = (),
+        keep_integers: bool = False,
     ) -> None:
-        self.file, self.layout, self.features, self.integers = file, layout, features, integers
-        self.only_digits_matter = only_digits_matter  # whether texts without one may be left out
-        self.width = len(layout.names)
-        position = {name: index for index, name in enumerate(layout.names)}
-        self.feature_columns = np.array([position[name] for name in features], int)
-        self.flag_columns = np.array([position[name] for name in flags], int)
-        self.text_columns = {name: position[name] for name in sorted(texts, key=position.__getitem__)}
-        self._scanner: Any = None
+        self.layout = layout
+        self.features = list(features)
+        self.texts = list(texts)
+        self.keep_integers = keep_integers
+        flags = set(flags)
+        self._is_flag = np.array([name in flags for name in features], bool)
+        self._types = {name: pa.bool_() if name in flags else pa.float64() for name in features}
+        self._types |= dict.fromkeys(self.texts, pa.string())
+        self._position = {name: index for index, name in enumerate(layout.names)}
+        self._feature_columns = np.array([self._position[name] for name in features], int)
 
-    def parse(self, *chunks: Chunk, each: Callable[..., Iterator[Any]] = map) -> Parsed:
-        """The rows of some chunks, which `each` may scan side by side."""
-        may_scan = Compiler.is_worth_it(sum(len(chunk.data) for chunk in chunks)) and not self.integers
-        if may_scan and (scanned := self.scan(chunks, each)):
-            return scanned
-        return self.parse_records(*chunks) if len(chunks) == 1 else _joined([self.parse(chunk) for chunk in chunks])
-
-    def records(self, chunk: Chunk) -> Iterator[Record]:
-        return records(self.file.lines(chunk), chunk.line, self.layout.separator, self.layout.padded, self.file.path)
-
-    def scan(self, chunks: Sequence[Chunk], each: Callable[..., Iterator[Any]] = map) -> Parsed | None:
-        from pca_gpu.sources.delimited.scanner import COPIED, SKIPPED, Scanner
-
-        if self._scanner is None:
-            places = np.full(self.width, SKIPPED)
-            places[list(self.text_columns.values())] = COPIED
-            places[self.feature_columns] = range(len(self.features))
-            self._scanner = Scanner(self.layout, places, np.isin(np.arange(self.width), self.flag_columns))
-        ends = np.cumsum([chunk.n_lines for chunk in chunks])
-        values = np.empty((ends[-1], len(self.features)))
-        scanned = list(each(self._scanner.scan, [chunk.data for chunk in chunks], np.split(values, ends[:-1])))
-        if not all(scanned):
-            return None
-        parts, copies = zip(*scanned, strict=True)
-        if sum(map(len, parts)) < len(values):  # blank lines, or line breaks within cells
-            values = np.concatenate(parts)
-        if not self.text_columns:
-            return values, pl.DataFrame()
-        copied, schema = b"".join(copies), dict.fromkeys(self.text_columns, pl.String)
-        if self.only_digits_matter and not any(digit in copied for digit in b"0123456789"):
-            return values, pl.DataFrame(schema=schema)
+    def parse(self, chunks: Sequence[Chunk], each: Callable[..., Iterator[Parsed]] = map) -> Parsed:
+        """The rows of some chunks, which `each` may parse side by side."""
         try:
-            texts = pl.read_csv(
-                copied, has_header=False, separator=self.layout.separator, schema={"": pl.String} | schema
-            )
-        except pl.exceptions.PolarsError:
-            return None
-        return values, texts[:, 1:].select(pl.all().replace("", None))
+            parts = list(each(self._parse_chunk, chunks))
+        except _WordsAmongNumbers as found:
+            raise self._not_a_number(found) from None
+        texts = pl.concat([part.texts for part in parts]).select(pl.all().replace("", None))
+        return Parsed(_stacked([part.values for part in parts]), texts)
 
-    def parse_records(self, chunk: Chunk) -> Parsed:
-        rows, step = self.records(chunk), max(1, BATCH_CELLS // self.width)
-        batches = iter(lambda: list(islice(rows, step)), [])
-        return _joined([self._convert(batch) for batch in batches] or [self._convert([])])
+    def _parse_chunk(self, chunk: Chunk) -> Parsed:
+        data = self.layout.dialect.standard(chunk.data)
+        if len(self.layout.names) <= MOST_TYPED_COLUMNS and not self.keep_integers:
+            with suppress(pa.ArrowInvalid):  # some cell is more than a plain number, or some row is ragged
+                return self._parse_columns(data)
+        return self._parse_cells(data, chunk)
 
-    def _convert(self, rows: list[Record]) -> Parsed:
-        for row in rows:
-            if len(row.cells) != self.width:
-                raise ragged(self.file.path, row, self.width)
-        cells = pl.Series(list(chain.from_iterable(row.cells for row in rows)), dtype=pl.String)
-        starts = np.arange(len(rows)) * self.width
-        if len(flags := np.add.outer(starts, self.flag_columns).ravel()):
-            cells.scatter(flags, flags_as_digits(cells.gather(flags)))
-        numbers = cells.gather(np.add.outer(starts, self.feature_columns).ravel())
-        values, is_word = self.layout.numerals.parse(numbers)
+    def _parse_columns(self, data: bytes) -> Parsed:
+        """Have pyarrow read the features straight into columns of numbers."""
+        numerals = self.layout.numerals
+        missing = ["", *numerals.missing_words]
+        conversion = pyarrow.csv.ConvertOptions(
+            column_types=self._types,
+            include_columns=list(self._types),
+            null_values=[*missing, *(" " + word for word in missing)],
+            true_values=[word for word, truth in FLAGS.items() if truth],
+            false_values=[word for word, truth in FLAGS.items() if not truth],
+            decimal_point=numerals.decimal or ".",
+        )
+        parsing = pyarrow.csv.ParseOptions(delimiter=self.layout.dialect.separator)
+        table = _read_csv(data, self.layout.names, parsing, conversion)
+        texts = pl.DataFrame(table.select(self.texts)) if self.texts else pl.DataFrame()
+        if not self.features or not len(table):
+            return Parsed(np.empty((len(table), len(self.features))), texts)
+        numbers = table.select(range(len(self.features)))
+        if self._is_flag.any():
+            numbers = numbers.cast(pa.schema(dict.fromkeys(self.features, pa.float64())))
+        (batch,) = numbers.combine_chunks().to_batches()
+        return Parsed(np.asarray(batch.to_tensor(null_to_nan=True, row_major=False)), texts)
+
+    def _parse_cells(self, data: bytes, chunk: Chunk) -> Parsed:
+        """Have pyarrow read all cells as one long column of text, and `Numerals` say what each means."""
+        dialect = self.layout.dialect
+        counts, is_blank = dialect.count_cells(data)
+        if (counts[~is_blank] != len(self.layout.names)).any():
+            raise self._malformed(chunk)
+        parsing = pyarrow.csv.ParseOptions(delimiter=dialect.separator, ignore_empty_lines=False)
+        conversion = pyarrow.csv.ConvertOptions(column_types={"cell": pa.string()})
+        try:
+            cells = pl.Series(_read_csv(dialect.one_cell_a_line(data), ["cell"], parsing, conversion)["cell"])
+        except pa.ArrowInvalid:
+            raise self._malformed(chunk) from None
+        row_starts = (np.cumsum(counts) - counts)[~is_blank]
+        texts = pl.DataFrame({name: cells.gather(row_starts + self._position[name]) for name in self.texts})
+        values = self._numbers(cells.gather(np.add.outer(row_starts, self._feature_columns).ravel()), chunk)
+        return Parsed(values.reshape(len(row_starts), len(self.features)), texts)
+
+    def _numbers(self, cells: pl.Series, chunk: Chunk) -> Array:
+        """The values of the features' cells, which come row after row."""
+        if self._is_flag.any():
+            cells = flags_as_digits(cells).zip_with(pl.Series(np.resize(self._is_flag, len(cells))), cells)
+        values, is_word = self.layout.numerals.parse(cells)
         if is_word.any():
-            index, column = divmod(first := int(is_word.argmax()), len(self.features))
-            raise self._not_a_number(rows[index].line, self.features[column], numbers[first])
-        if self.integers and not (whole := numbers.str.strip_chars().cast(pl.Int64, strict=False)).has_nulls():
-            values = whole.to_numpy()
-        texts = {name: cells.gather(starts + column).replace("", None) for name, column in self.text_columns.items()}
-        return values.reshape(len(rows), len(self.features)), pl.DataFrame(texts)
+            row, feature = divmod(int(is_word.argmax()), len(self.features))
+            words = cells.filter(is_word).str.strip_chars().unique(maintain_order=True)
+            raise _WordsAmongNumbers(chunk, row, feature, words.head(MOST_STATUSES + 1).to_list())
+        if self.keep_integers:
+            integers = cells.str.strip_chars().cast(pl.Int64, strict=False)
+            return values if integers.has_nulls() else integers.to_numpy()
+        return values
 
-    def _not_a_number(self, line: int, column: str, word: str) -> ValueError:
+    def _malformed(self, chunk: Chunk) -> ValueError:
+        """Find the line of a ragged row. Reading the records reports a wrong encoding, or too many columns."""
+        path = self.layout.file.path
+        width = len(self.layout.names)
+        for record in self.layout.records(chunk):
+            if len(record.cells) != width:
+                return ragged(path, record, width)
+        return ValueError(f"{path} cannot be read, at or after line {chunk.line}.")
+
+    def _not_a_number(self, found: _WordsAmongNumbers) -> ValueError:
+        layout = self.layout
+        chunk = found.chunk
+        line = next(islice(layout.records(chunk), found.row, None)).line
         advice = ""
-        if line == self.layout.skip_lines + 1:
+        if line == layout.skip_lines + 1 and layout.has_header:
             advice = (
-                f" If this line holds units, do without names: header=False, skip_rows={line}."
-                if self.layout.has_header
-                else f" If this line holds names, use {option('header')}."
+                " If this line holds units, do without names: "
+                f"header=False, skip_rows={line} (--no-header --skip-rows {line})."
             )
-        return not_a_number(f"{self.file.path}, line {line}", column, word, advice)
+        elif line == layout.skip_lines + 1:
+            advice = f" If this line holds names, use {option('header')}."
+        elif chunk.is_last and chunk.line + chunk.n_lines - line <= FOOTER_LINES:
+            advice = f" If the table ends above this line, use {option('skip_footer')}."
+        word = found.words[0]
+        others = [] if is_dressed(word) else self._words_from(chunk.line)[1:]
+        return not_a_number(f"{layout.file.path}, line {line}", self.features[found.feature], word, advice, others)
+
+    def _words_from(self, line: int) -> list[str]:
+        """The words among the features from this line on, so that the user can declare them all at once."""
+        words: dict[str, None] = {}
+        with suppress(ValueError):  # another fault, further on, ends the search
+            for chunk in self.layout.chunks(HEAD_BYTES, from_line=line):
+                try:
+                    self._parse_chunk(chunk)
+                except _WordsAmongNumbers as found:
+                    words |= dict.fromkeys(found.words)
+                if len(words) > MOST_STATUSES:
+                    break
+        return list(words)
+
+
+def _stacked(parts: list[Array]) -> Array:
+    """The rows of all parts. Columns stay as pyarrow laid them, but apart, so as not to compete for the cache."""
+    if parts[0].flags.c_contiguous:
+        return np.ascontiguousarray(np.concatenate(parts))
+    n_rows = sum(map(len, parts))
+    spaced = np.empty((staggered(n_rows), parts[0].shape[1]), np.result_type(*parts), order="F")
+    return np.concatenate(parts, out=spaced[:n_rows])
+
+
+def _read_csv(data: bytes, names: Sequence[str], parsing: Any, conversion: Any) -> pa.Table:
+    # Our own threads take a chunk each, which keeps to the user's limit on threads.
+    reading = pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1)
+    return pyarrow.csv.read_csv(pa.py_buffer(data), reading, parsing, conversion)

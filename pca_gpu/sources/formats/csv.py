@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import compress, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -16,31 +17,26 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources.delimited.contents import Contents
 from pca_gpu.sources.delimited.layout import HEAD_BYTES, Layout, glance, read_head, sniff
 from pca_gpu.sources.delimited.parser import Parser
-from pca_gpu.sources.delimited.text import Chunk, TextFile
+from pca_gpu.sources.delimited.text import Chunk, TextFile, start_of_line
 from pca_gpu.sources.formats import COMPRESSIONS
 from pca_gpu.sources.numerals import Cells
 from pca_gpu.sources.prefetch import Workers, prefetched
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.table import HEAD_ROWS, Kind, Table
 
-OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows")
-SMALLEST_CHUNK_BYTES, CHUNK_BYTES = 2**18, 2**21  # what one thread scans, while it is still in the cache
-# A block has two chunks for each thread, or up to MOST_CHUNKS where that makes too few rows or cells.
-FEWEST_ROWS = 2048
-FEWEST_CELLS = 600_000  # the back end takes less for a small input, and computes without its kernels
-MOST_CHUNKS = 16
+OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows", "skip_footer")
+CHUNK_BYTES = 2**21  # what one thread parses at a time, while it is still in the cache
+BLOCK_CHUNKS = 4  # enough cells for the back end to use its kernels; more where there are more threads
+SAMPLE_BYTES = 2**25
+PLAIN_BYTES_PER_SECOND = 5e8
+PACKED_BYTES_PER_SECOND = 1e8
 TOTAL_LABELS = ("total", "totals", "grand total", "sum")
+TOTAL_TOLERANCE = 1e-3  # a spreadsheet adds its cells before they are rounded for display
 SURELY_DISTINCT = 20  # rows of distinct integers in a first column that has no name
 
 
 def open_file(path: Path, options: ReadOptions) -> "CsvFile":
     return CsvFile(path, options)
-
-
-def _starts_with_keys(cells: Cells) -> bool:
-    """Whether the first column is of distinct integers, beside measurements that are not."""
-    keys = cells.values[:, 0]
-    return cells.integers[0] and not cells.integers.all() and len(np.unique(keys)) == len(keys) >= SURELY_DISTINCT
 
 
 class _Ordinary(NamedTuple):
@@ -53,34 +49,25 @@ class _Ordinary(NamedTuple):
 
 class CsvFile(Table):
     def __init__(self, path: Path, options: ReadOptions, like: _Ordinary | None = None) -> None:
-        self.paths, self.label = (path,), str(path)
-        self.file = TextFile(path, options.encoding)
-        head = read_head(self.file, options.skip_rows)
-        self._ordinary = like if like and head.data.startswith(like.header) else self._glance(head, options)
+        self.paths = (path,)
+        self.label = str(path)
+        file = TextFile(path, options.encoding, options.skip_footer)
+        head = read_head(file, options.skip_rows)
+        self._ordinary = like if like and head.data.startswith(like.header) else _glance(file, head, options)
         if self._ordinary:
-            self.contents = Contents(self.file, self._ordinary.layout, self._ordinary.measured)
+            self.contents = Contents(replace(self._ordinary.layout, file=file), self._ordinary.measured)
         else:
-            self.contents = self._sniff(head, options)
+            self.contents = _sniff(file, head, options)
         self.layout = self.contents.layout
-        self.names, self.has_names, self.notes = self.layout.names, self.layout.has_header, self.layout.notes
+        self.names = self.layout.names
+        self.has_names = self.layout.has_header
+        self.notes = self.layout.notes
         self.index_names = tuple(takewhile(lambda name: name.startswith("Unnamed: "), self.names))
-        self.bytes_per_second = 1e8 if path.suffix.lower() in COMPRESSIONS else 1e9
-        self._expected_rows = round((head.n_lines + head.line - 1 - self.layout.skip_lines) / head.share)
+        is_packed = path.suffix.lower() in COMPRESSIONS
+        self.bytes_per_second = PACKED_BYTES_PER_SECOND if is_packed else PLAIN_BYTES_PER_SECOND
         self._line_bytes = len(head.data) / head.n_lines
-
-    def _glance(self, head: Chunk, options: ReadOptions) -> _Ordinary | None:
-        if (seen := glance(self.file, head, options)) is None:
-            return None
-        layout, cells = seen
-        return _Ordinary(head.data[: head.data.index(b"\n") + 1], layout, list(compress(layout.names, cells.fractions)))
-
-    def _sniff(self, head: Chunk, options: ReadOptions) -> Contents:
-        layout, cells = sniff(self.file, head, options)
-        contents, first = Contents(self.file, layout), layout.names[0]
-        contents.learn(layout.names, cells)
-        if not layout.has_header and contents.kinds[first] == Kind.NUMBER and _starts_with_keys(cells):
-            contents.kinds[first] = Kind.COUNTER
-        return contents
+        head_rows = head.line + head.n_lines - 1 - self.layout.skip_lines
+        self._expected_rows = round(head_rows / head.progress)
 
     def sibling(self, path: Path, options: ReadOptions) -> "CsvFile":
         return CsvFile(path, options, self._ordinary)
@@ -91,69 +78,70 @@ class CsvFile(Table):
 
     def kinds(self, names: Sequence[str]) -> list[Kind]:
         self.contents.study(names)
-        self.contents.follow(names, self._chunks())
+        self.contents.follow(names, CHUNK_BYTES)
         return [self.contents.kinds[name] for name in names]
 
     def measure(self) -> None:
         self.contents.study(self.features)
-        self.dtype, wide = np.dtype(np.float64), self.contents.wide_integers
-        self.integer_columns = [at for at, name in enumerate(self.features) if name in wide]
+        self.dtype = np.dtype(np.float64)
+        self.integer_columns = [at for at, name in enumerate(self.features) if name in self.contents.wide_integers]
 
     def empty(self, names: Sequence[str]) -> pl.DataFrame:
         return pl.DataFrame(schema=dict.fromkeys(names, pl.String))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        watched = {name: set[str | None]() for name in self.contents.statuses.intersection(self.passed_over)}
-        parser, start, total = self._parser({*watched, *self.carried}), 0, 0.0
-        with Workers() as workers, closing(self._batches(max_rows, workers)) as batches:
+        watched = {name: set[str | None]() for name in self.passed_over if name in self.contents.statuses}
+        parser = self._parser(dict.fromkeys([*self.carried, *watched]))
+        start = 0
+        total = 0.0  # of the first feature
+        with Workers() as workers, closing(self._batches(max_rows, workers.count)) as batches:
             for chunks in batches:
-                values, texts = parser.parse(*chunks, each=workers.each)
+                values, texts = parser.parse(chunks, workers.each)
                 for name, words in watched.items():
                     self._check_still_text(texts[name], words)
                 total += np.nansum(values[:, 0], dtype=float)
-                if chunks[-1].share == 1 and len(values) and self._ends_in_totals(chunks[-1], values, total):
-                    values, texts = values[:-1], texts[:-1]
+                if chunks[-1].is_last and len(values) and self._is_totals_row(chunks[-1], values[-1, 0], total):
+                    warnings.warn(f"The last row of {self.label} holds totals, and is left out.", stacklevel=1)
+                    values = values[:-1]
+                    texts = texts[:-1]
                 carried = texts[list(self.carried)] if self.carried else None
                 yield from Block(values, start, carried=carried).pieces(max_rows)
                 start += len(values)
 
-    def _batches(self, max_rows: int, workers: Workers) -> Generator[list[Chunk], None, None]:
-        """The chunks of each block. Those of a long file are read, or decompressed, a block ahead."""
-        file_bytes = self.expected_rows * self._line_bytes
-        size = min(max(int(1.1 * file_bytes / workers.count), SMALLEST_CHUNK_BYTES), CHUNK_BYTES)
-        chunk_rows = size / self._line_bytes
-        wanted = min(max(FEWEST_ROWS, FEWEST_CELLS / self.n_features) / chunk_rows, MOST_CHUNKS)
-        count = max(1, min(workers.count * max(2, math.ceil(wanted / workers.count)), int(max_rows / chunk_rows)))
-
-        def batches() -> Generator[list[Chunk], None, None]:
-            with closing(self.file.chunks(size, self.layout.skip_lines, count, workers.each)) as chunks:
-                yield from iter(lambda: list(islice(chunks, count)), [])
-
-        return prefetched(batches()) if file_bytes > count * size else batches()
-
     def sample(self, n_rows: int) -> Array:
-        size = min(MOST_CHUNKS * CHUNK_BYTES, max(HEAD_BYTES, round(n_rows * self._line_bytes)))
-        for chunk in self.file.chunks(size, self.layout.skip_lines):
-            return self._parser().parse(chunk)[0][:n_rows]
+        size = min(SAMPLE_BYTES, max(HEAD_BYTES, round(n_rows * self._line_bytes)))
+        for chunk in self.layout.chunks(size):
+            return self._parser().parse([chunk]).values[:n_rows]
         return np.empty((0, self.n_features))
 
     def place(self, row: int) -> str:
-        parser, passed = Parser(self.file, self.layout, []), 0
-        for chunk in self._chunks():
-            n_rows = len(parser.parse(chunk)[0])
+        parser = Parser(self.layout, texts=self.names[:1])
+        passed = 0
+        for chunk in self.layout.chunks(CHUNK_BYTES):
+            n_rows = len(parser.parse([chunk]).texts)
             if row < passed + n_rows:
-                return f"{self.label}, line {next(islice(parser.records(chunk), row - passed, None)).line}"
+                record = next(islice(self.layout.records(chunk), row - passed, None))
+                return f"{self.label}, line {record.line}"
             passed += n_rows
         return f"{self.label}, row {row}"
 
-    def _chunks(self) -> Generator[Chunk, None, None]:
-        return self.file.chunks(CHUNK_BYTES, self.layout.skip_lines)
+    def _batches(self, max_rows: int, n_threads: int) -> Generator[list[Chunk], None, None]:
+        """The chunks of each block. Those of a long file are read, or unpacked, a block ahead."""
+        wanted = n_threads * math.ceil(BLOCK_CHUNKS / n_threads)
+        count = min(wanted, math.ceil(max_rows * self._line_bytes / CHUNK_BYTES))
+
+        def batches() -> Generator[list[Chunk], None, None]:
+            with closing(self.layout.chunks(CHUNK_BYTES)) as chunks:
+                while batch := list(islice(chunks, count)):
+                    yield batch
+
+        is_long = self.expected_rows * self._line_bytes > count * CHUNK_BYTES
+        return prefetched(batches()) if is_long else batches()
 
     def _parser(self, texts: Iterable[str] = ()) -> Parser:
-        known, features = self.contents, self.features
-        flags = [name for name in features if name in known.flags]
-        integers = known.integers.issuperset(features) and bool(self.integer_columns)
-        return Parser(self.file, self.layout, features, texts, flags, integers, not self.carried)
+        flags = self.contents.flags.intersection(self.features)
+        keep_integers = bool(self.integer_columns) and self.contents.integers.issuperset(self.features)
+        return Parser(self.layout, self.features, texts, flags=flags, keep_integers=keep_integers)
 
     def _check_still_text(self, column: pl.Series, seen: set[str | None]) -> None:
         """A sensor that starts the file offline looks like text at first, and must not be dropped for it."""
@@ -164,14 +152,38 @@ class CsvFile(Table):
         seen.update(words.head(HEAD_ROWS))
         cells = Cells(words, 1, self.layout.numerals)
         if cells.is_number.any() and cells.numeric.item():
-            parser = Parser(self.file, self.layout, [column.name])
-            for chunk in self._chunks():
-                parser.parse(chunk)  # raises at the first word
+            parser = Parser(self.layout, [column.name])
+            for chunk in self.layout.chunks(CHUNK_BYTES):
+                parser.parse([chunk])  # raises at the first word
 
-    def _ends_in_totals(self, chunk: Chunk, values: Array, total: float) -> bool:
-        last_line = chunk.data[chunk.data.rfind(b"\n", 0, -1) + 1 :].decode(errors="replace")
-        labels = {cell.strip(' ":\r\n').lower() for cell in last_line.split(self.layout.separator)}
-        if labels.isdisjoint(TOTAL_LABELS) or not math.isclose(2 * values[-1, 0], total, rel_tol=1e-3, abs_tol=1e-9):
-            return False
-        warnings.warn(f"The last row of {self.label} holds totals, and is left out.", stacklevel=1)
-        return True
+    def _is_totals_row(self, chunk: Chunk, value: float, total: float) -> bool:
+        """Whether the last row is labelled as a total, and its `value` is half of the `total` that includes it."""
+        last_line = chunk.data[start_of_line(chunk.data, len(chunk.data) - 1) :].decode(errors="replace")
+        labels = {cell.strip(' \t":\r\n').lower() for cell in last_line.split(self.layout.dialect.separator)}
+        is_sum = math.isclose(value, total / 2, rel_tol=TOTAL_TOLERANCE, abs_tol=1e-9)
+        return is_sum and not labels.isdisjoint(TOTAL_LABELS)
+
+
+def _glance(file: TextFile, head: Chunk, options: ReadOptions) -> _Ordinary | None:
+    seen = glance(file, head, options)
+    if seen is None:
+        return None
+    layout, cells = seen
+    header = head.data[: head.data.index(b"\n") + 1]
+    return _Ordinary(header, layout, list(compress(layout.names, cells.fractions)))
+
+
+def _sniff(file: TextFile, head: Chunk, options: ReadOptions) -> Contents:
+    layout, cells = sniff(file, head, options)
+    contents = Contents(layout)
+    contents.learn(layout.names, cells)
+    first = layout.names[0]
+    if not layout.has_header and contents.kinds[first] == Kind.NUMBER and _starts_with_keys(cells):
+        contents.kinds[first] = Kind.COUNTER
+    return contents
+
+
+def _starts_with_keys(cells: Cells) -> bool:
+    """Whether the first column is of distinct integers, beside measurements that are not."""
+    keys = cells.values[:, 0]
+    return cells.integers[0] and not cells.integers.all() and len(np.unique(keys)) == len(keys) >= SURELY_DISTINCT
