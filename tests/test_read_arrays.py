@@ -5,10 +5,12 @@ import threading
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from pca_gpu.sources import stored
-from pca_gpu.sources.array import MemmapSource
+from pca_gpu.sources.formats import npy
 from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.reading import read
 
@@ -16,7 +18,7 @@ X = np.random.default_rng(0).normal(size=(100, 4))
 
 
 def values(source):
-    return np.concatenate([block.values for block in source.blocks(7)])
+    return np.concatenate([block.values.copy() for block in source.blocks(7)])
 
 
 def save_hdf5(path, **arrays):
@@ -41,8 +43,8 @@ def test_shards_in_natural_order(tmp_path, monkeypatch, suffix, dtype):
     matrix = (100 * X).astype(dtype)
     for name, part in zip(["1", "2", "10"], np.split(matrix, [30, 31]), strict=True):
         SAVERS[suffix](tmp_path / f"part-{name}.{suffix}", x=part)
-    for given in (tmp_path, str(tmp_path / f"*.{suffix}")):
-        source = pickle.loads(pickle.dumps(read(given)))
+    for place in (tmp_path, str(tmp_path / f"*.{suffix}")):
+        source = pickle.loads(pickle.dumps(read(place)))
         assert (source.n_rows, source.n_features, source.dtype, len(source.paths)) == (100, 4, dtype, 3)
         assert_array_equal(values(source), matrix)
         for block in source.blocks(7):
@@ -82,12 +84,28 @@ def test_a_bare_zarr_array(tmp_path):
     assert_array_equal(values(read(tmp_path / "store")), X)
 
 
-def test_one_npy_file_is_mapped_and_pickles_as_its_path(tmp_path):
-    np.save(tmp_path / "x[1].npy", np.asfortranarray(X.astype(">f8")))
+def test_one_npy_file_pickles_as_its_path(tmp_path):
+    np.save(tmp_path / "x[1].npy", np.asfortranarray(np.tile(X, (50, 1)).astype(">f8")))
     source = read(tmp_path / "x[1].npy")
-    assert isinstance(source, MemmapSource)
-    assert len(pickle.dumps(source)) < X.nbytes / 4
-    assert_array_equal(values(pickle.loads(pickle.dumps(source))), X)
+    assert len(pickle.dumps(source)) < X.nbytes
+    assert_array_equal(values(pickle.loads(pickle.dumps(source))), np.tile(X, (50, 1)))
+
+
+@given(
+    st.integers(1, 40),
+    st.integers(1, 9),
+    st.sampled_from("CF"),
+    st.sampled_from(["f2", ">f8", "?"]),
+    st.integers(1, 50),
+)
+def test_rows_and_columns_of_an_npy_file(tmp_path, monkeypatch, n_rows, n_columns, order, dtype, step):
+    monkeypatch.setattr(npy, "THREAD_BYTES", 24)
+    monkeypatch.setattr(npy, "SMALL_BYTES", 100)
+    matrix = np.random.default_rng(0).integers(0, 9, (n_rows, n_columns)).astype(dtype, order=order)
+    np.save(tmp_path / "x.npy", matrix)
+    source = read(tmp_path / "x.npy")
+    for blocks, expected in (source.blocks(step), matrix), (source.column_blocks(step), matrix.T):
+        assert_array_equal(np.concatenate([block.values.copy() for block in blocks]), expected)
 
 
 def test_bad_npy_files(tmp_path):
@@ -128,8 +146,8 @@ def test_a_list_keeps_its_order(tmp_path):
 
 def test_a_folder_is_its_data_files(tmp_path):
     (tmp_path / "year=2024").mkdir()
-    (tmp_path / "scores").mkdir()
-    for name in ["year=2024/0.npy", "scores/0.npy", "0.npy", "._0.npy"]:
+    (tmp_path / "_temporary").mkdir()
+    for name in ["year=2024/0.npy", "_temporary/0.npy", "0.npy", "._0.npy"]:
         np.save(tmp_path / name, X)
     for name in ["_SUCCESS", "README.txt", "notes.md"]:
         (tmp_path / name).touch()

@@ -31,7 +31,9 @@ def test_scores_and_reconstructions_match_scikit_learn(tmp_path, device):
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, len(X)), max_size=5), st.sampled_from([None, "float16", np.float32, float]))
 def test_a_stream_of_any_blocks_gives_one_array(tmp_path, pca, cuts, dtype):
-    pca.set_params(memory_limit=20_000).transform_to(iter(np.split(X, sorted(cuts))), tmp_path / "s.npy", dtype=dtype)
+    pca.set_params(memory_limit=20_000).transform_to(
+        iter(np.split(X, sorted(cuts))), tmp_path / "s.npy", dtype=dtype, overwrite=True
+    )
     found = np.load(tmp_path / "s.npy")
     assert found.dtype == np.dtype(dtype)
     np.testing.assert_allclose(found, (X - X.mean(0)) @ pca.components_.T, np.finfo(found.dtype).eps, 1e-7)

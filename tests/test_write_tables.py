@@ -179,7 +179,7 @@ def test_ctrl_c_leaves_the_earlier_output_and_no_thread(tmp_path, name):
 
     (tmp_path / name).write_text("earlier")
     with pytest.raises(KeyboardInterrupt):
-        PCA(2).fit(X).set_params(memory_limit=10_000).transform_to(interrupted(), name)
+        PCA(2).fit(X).set_params(memory_limit=10_000).transform_to(interrupted(), name, overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("pca_gpu-write")]
 

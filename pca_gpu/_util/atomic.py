@@ -8,11 +8,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
+from pca_gpu._util.urls import url_scheme
+
 StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def check_local(path: StrPath) -> None:
+    if scheme := url_scheme(path):
+        raise ValueError(f"The output is a URL ({scheme}), but only local files are written. Upload one afterwards.")
 
 
 def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> Path:
     """The file that writing to `path` would make, with links followed, or an error that says why it cannot be made."""
+    check_local(path)
     target = Path(os.path.realpath(Path(path).expanduser()))
     if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"The output {path} is a folder. Give the name of a file.")

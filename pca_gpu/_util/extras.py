@@ -4,11 +4,12 @@ from importlib import import_module
 from types import ModuleType
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(module: str, extra: str, user: str = "This") -> ModuleType:
     """Import `module`, or say which extra brings it."""
     try:
         return import_module(module)
     except ImportError as error:
         raise ImportError(
-            f'This needs {module}, which could not be imported. In the pca_gpu checkout, run: pip install ".[{extra}]"'
+            f"{user} needs {module}, which could not be imported. "
+            f'In the pca_gpu checkout, run: pip install ".[{extra}]"'
         ) from error

@@ -1,6 +1,6 @@
 """pca-gpu transform"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
@@ -29,5 +29,5 @@ def transform(
     if alpha is not None and not (diagnostics and 0 < alpha < 1):
         raise BadParameter("it is a rate between 0 and 1, and goes with --diagnostics.", param_hint="--alpha")
     pca, source = shared.prepared(model, inputs, device, memory_limit, missing, table=output)
-    options = {} if alpha is None else {"alpha": alpha}
+    options: dict[str, Any] = {} if alpha is None else {"alpha": alpha}
     show_written(pca.transform_to(source, output, dtype=dtype, diagnostics=diagnostics, **options))

@@ -21,7 +21,14 @@ class FileMethods(FittedState):
     progress: bool
 
     def transform_to(
-        self, X: Any, out: StrPath, *, dtype: Any = None, diagnostics: bool = False, alpha: float = 0.01
+        self,
+        X: Any,
+        out: StrPath,
+        *,
+        dtype: Any = None,
+        diagnostics: bool = False,
+        alpha: float = 0.01,
+        overwrite: bool = False,
     ) -> list[Path]:
         """Stream the scores of `X` to a file, beside the columns of `X` that are not features.
 
@@ -37,6 +44,9 @@ class FileMethods(FittedState):
             Add the columns t2, spe, t2_alarm and spe_alarm, as in `diagnose`.
         alpha : float
             The false-alarm rate of each alarm.
+        overwrite : bool
+            Replace an existing file even though `X` is lazy (a polars query, a Dask collection, an iterator), so that
+            the file may be one that `X` reads. A file that is known to be an input is never replaced.
 
         Returns
         -------
@@ -55,16 +65,16 @@ class FileMethods(FittedState):
                 replace(layout, trailing=COLUMNS),
                 partial(diagnosed_blocks, quiet, alpha=alpha),
             )
-        return Output(layout, results, options.progress).write(source, out, named_paths(X))
+        return Output(layout, results, options.progress, overwrite).write(source, out, named_paths(X))
 
-    def inverse_transform_to(self, X: Any, out: StrPath, *, dtype: Any = None) -> list[Path]:
+    def inverse_transform_to(self, X: Any, out: StrPath, *, dtype: Any = None, overwrite: bool = False) -> list[Path]:
         """Stream the rows that the scores `X` stand for to a file, under the features' names. See `transform_to`."""
         source, options, schema = self._stored_scores(X), self._options(), self._schema
         vector_column = None if schema.feature_names else schema.vector_column or source.vector_column
         layout = Layout(schema.labels, _dtype(dtype, source), vector_column)
         row_map = Reconstruction(self._model, self.whiten)
         results = partial(stream, row_map=row_map, options=replace(options, progress=False))
-        return Output(layout, results, options.progress).write(source, out, named_paths(X))
+        return Output(layout, results, options.progress, overwrite).write(source, out, named_paths(X))
 
     def save(self, path: StrPath, *, moments: bool = True) -> None:
         """Write the model to an .npz file of plain arrays, which `pca_gpu.load` and NumPy alone can read.

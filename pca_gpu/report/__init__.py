@@ -8,6 +8,7 @@ from pca_gpu.estimator.core import Core
 from pca_gpu.plots.survey import Survey
 from pca_gpu.report import sections
 from pca_gpu.report.page import document
+from pca_gpu.sinks.targets import check_overwrite
 from pca_gpu.sources import named_paths
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.columns import is_identifier
@@ -16,7 +17,9 @@ MOST_IDS = 2
 _CLASSES = re.compile(r"label|target|class", re.IGNORECASE)
 
 
-def write_report(pca: Core, X: Any, out: StrPath, *, color: str | None = None, title: str | None = None) -> None:
+def write_report(
+    pca: Core, X: Any, out: StrPath, *, color: str | None = None, title: str | None = None, overwrite: bool = False
+) -> None:
     """Write an HTML page with the variance table, plots, the most outlying rows, and remarks on whether PCA suits.
 
     It reads `X` once, in bounded memory. The page works offline, and has no scripts.
@@ -30,8 +33,11 @@ def write_report(pca: Core, X: Any, out: StrPath, *, color: str | None = None, t
     color : str, optional
         The column of a table that colours the scores.
     title : str, optional
+    overwrite : bool
+        Replace an existing file even though `X` is lazy, so that the file may be one that `X` reads.
     """
     source = pca._rows(X)
+    check_overwrite(source, [out], overwrite)
     with replacing(out, [*source.paths, *named_paths(X)]) as temporary:
         survey = Survey(pca, source, color=color, ids=_id_columns(source, color))
         parts = [

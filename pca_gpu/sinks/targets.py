@@ -1,16 +1,18 @@
 """Which files an output means, and whether they may be written."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from pca_gpu._util.atomic import StrPath, check_output
+from pca_gpu._util.atomic import StrPath, check_local, check_output
 from pca_gpu.sinks import format_for, known_suffix
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.changes import hides_its_files
+from pca_gpu.sources.folder_keys import common_folder
 from pca_gpu.sources.formats import COMPRESSIONS
-from pca_gpu.sources.paths import format_of
+from pca_gpu.sources.paths import OUTPUT_LIST, format_of
 
 NAME = "{name}"
 
@@ -25,16 +27,17 @@ def _is_folder(out: StrPath) -> bool:
 
 def check_name(out: StrPath, inputs: Iterable[StrPath] = ()) -> None:
     """What can be checked of an output before its input is opened."""
+    check_local(out)
     if not _is_folder(out):
         format_for(Path(out))
     if not is_per_shard(out):
         check_output(out, inputs)
 
 
-def checked_targets(source: Source, out: StrPath, given: Iterable[StrPath] = ()) -> dict[Path, Source]:
+def checked_targets(source: Source, out: StrPath, given: Sequence[StrPath] = ()) -> dict[Path, Source]:
     """Each file to write, with its rows. `source` was opened from the paths, folders and globs `given`."""
     check_name(out, source.paths)
-    targets = _per_shard(source.shards(), out) if is_per_shard(out) else {Path(out).expanduser(): source}
+    targets = _per_shard(source.shards(), out, given) if is_per_shard(out) else {Path(out).expanduser(): source}
     # Comparing each of many outputs with each of many inputs would be slow.
     files = {_identity(path): path for path in source.paths if path.is_file()}
     folders = [path for path in source.paths if path.is_dir()]
@@ -48,17 +51,31 @@ def checked_targets(source: Source, out: StrPath, given: Iterable[StrPath] = ())
     return targets
 
 
+def check_overwrite(source: Source, targets: Iterable[StrPath], overwrite: bool) -> None:
+    """Refuse to replace a file that may be behind a lazy input, unless the user has said that it is not."""
+    if overwrite or not hides_its_files(source):
+        return
+    for target in targets:
+        if Path(target).expanduser().is_file():
+            raise FileExistsError(
+                f"The output {target} exists, and may be one of the files that this lazy input reads. "
+                "Choose another name or, if it is not, pass overwrite=True."
+            )
+
+
 def _identity(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_dev, status.st_ino
 
 
-def _per_shard(shards: list[Source], out: StrPath) -> dict[Path, Source]:
+def _per_shard(shards: list[Source], out: StrPath, given: Sequence[StrPath]) -> dict[Path, Source]:
     path = Path(out).expanduser()
-    if not all(shard.paths for shard in shards):
+    if not all(len(shard.paths) == 1 for shard in shards):
         raise ValueError(f"{out} means one output for each input file, but the input is no file. Give one file name.")
     # Partitions such as year=2024/part-0 differ only in their folders, so those are kept.
-    root = os.path.commonpath([os.path.abspath(shard.paths[0].parent) for shard in shards])
+    root = Path(os.path.commonpath([os.path.abspath(shard.paths[0].parent) for shard in shards]))
+    while given and "=" in root.name and common_folder(given) in root.parents:
+        root = root.parent
     targets: dict[Path, Source] = {}
     for shard in shards:
         file = Path(os.path.relpath(shard.paths[0], root))
@@ -86,6 +103,17 @@ def folders_for(targets: Iterable[Path]) -> Iterator[None]:
         for folder in reversed(missing):
             with suppress(OSError):
                 folder.rmdir()
+
+
+def record_outputs(targets: Iterable[Path], given: Iterable[StrPath]) -> None:
+    """List the outputs that lie in subfolders of an input folder, so that it is not thought to have more data there."""
+    folders = [path.resolve() for item in given if (path := Path(item).expanduser()).is_dir()]
+    inside = [target for target in targets if any(map(target.parent.resolve().is_relative_to, folders))]
+    for folder in {target.parent for target in inside}:
+        record = folder / OUTPUT_LIST
+        names = set(record.read_bytes().splitlines()) if record.is_file() else set()
+        names.update(os.fsencode(target.name) for target in inside if target.parent == folder)
+        record.write_bytes(b"\n".join(sorted(names)))
 
 
 def check_apart(targets: Iterable[Path], inputs: Iterable[StrPath]) -> None:

@@ -16,7 +16,7 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sinks import format_for
 from pca_gpu.sinks.background import write_behind
 from pca_gpu.sinks.layout import Layout, converted
-from pca_gpu.sinks.targets import checked_targets, folders_for
+from pca_gpu.sinks.targets import check_overwrite, checked_targets, folders_for, record_outputs
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.wrapped import Wrapped
 
@@ -28,12 +28,14 @@ class Output:
     layout: Layout
     results: Callable[[Source], Iterable[Block]]
     progress: bool = False
+    overwrite: bool = False  # whether to replace a file that may be behind a lazy input
 
     def write(self, source: Source, out: StrPath, given: Sequence[StrPath] = ()) -> list[Path]:
         """Write the results for `source`, which was opened from the paths `given`, and return the files written."""
         if not self.layout.names:
             raise ValueError("There is nothing to write, as this PCA keeps no components.")
         targets = checked_targets(source, out, given)
+        check_overwrite(source, targets, self.overwrite)
         formats = [format_for(target) for target in targets]
         if self.layout.trailing and not all(kind.is_table for kind in formats):
             raise ValueError("A .npy file has no room for diagnostics. Write .csv or .parquet.")
@@ -51,6 +53,7 @@ class Output:
             for kind, temporary in zip(formats, temporaries, strict=True):
                 own = takewhile(lambda block: block is not END_OF_FILE, blocks)
                 write_behind(partial(kind.write, temporary, layout=self.layout), own)
+        record_outputs(targets, given)
         return list(targets)
 
     def _blocks(self, shards: list[Source], renamings: dict[str, str]) -> Generator[Block, None, None]:
@@ -68,9 +71,9 @@ class Output:
         """A block that has only the columns, so that an empty shard's output matches the others."""
         import polars as pl
 
-        from pca_gpu.sources.table import common_carried
-
-        carried = common_carried(getattr(shard, "parts", [shard])) if shard.is_table else pl.DataFrame()
+        carried = getattr(shard, "carried_columns", None)
+        if carried is None:
+            carried = pl.DataFrame()
         trailing = {name: pl.Boolean if name.endswith("_alarm") else pl.Float64 for name in self.layout.trailing}
         carried = carried.rename(renamings, strict=False).hstack(pl.DataFrame(schema=trailing))
         return Block(np.empty((0, len(self.layout.names)), self.layout.dtype), carried=carried)

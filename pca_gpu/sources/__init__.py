@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from pca_gpu.core.arrays import on_device
-from pca_gpu.sources.array import ArraySource, MemmapSource
+from pca_gpu.sources.array import ArraySource, MemmapSource, memmap_behind
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.foreign import cupy_sparse_source, foreign_source, is_bfloat16
 from pca_gpu.sources.sliced import OpenArray, backed_sparse
@@ -25,10 +25,8 @@ def as_source(data: Any) -> Source:
         return foreign_source(data)
     if isinstance(data, np.ma.MaskedArray):
         return MaskedSource(data, as_source(data.data)) if np.ma.is_masked(data) else as_source(data.data)
-    if isinstance(data, np.memmap):
-        return MemmapSource(data)
     if isinstance(data, np.ndarray):
-        return ArraySource(_as_numbers(np.asarray(data)))
+        return ArraySource(_as_numbers(np.asarray(data))) if memmap_behind(data) is None else MemmapSource(data)
     if on_device(data):
         return ArraySource(data)
     if issparse(data):
@@ -42,7 +40,10 @@ def as_source(data: Any) -> Source:
         return read(data)
     if isinstance(data, list | tuple):
         is_block = len(getattr(first, "shape", ())) >= 2
-        return StreamSource(data, as_source) if is_block else as_source(np.asarray(data))
+        if is_block:
+            return StreamSource(data, as_source)
+        has_masks = any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, data)))
+        return as_source(np.ma.array(data) if has_masks else np.asarray(data))
     return _from_library(data)
 
 
@@ -69,11 +70,23 @@ def _from_library(data: Any) -> Source:
         return cupy_sparse_source(data)
     if ("sparse", "SparseArray") in kinds:
         return SparseSource(data.asformat("coo").to_scipy_sparse())
+    if is_arrow_batches(data):
+        from pca_gpu.sources.frame_table import batches_source
+
+        return batches_source(data)
     if libraries & {"pandas", "polars", "pyarrow"} and hasattr(type(data), "columns"):
         from pca_gpu.sources.frame import frame_source
 
         return frame_source(data)
     return _from_protocol(data)
+
+
+def is_arrow_batches(data: Any) -> bool:
+    """Whether it is an Arrow dataset, scanner or reader, or another library's stream of record batches."""
+    kind = type(data)
+    if kind.__module__.startswith("pyarrow.") and hasattr(kind, "to_batches") and hasattr(kind, "count_rows"):
+        return True
+    return hasattr(kind, "__arrow_c_stream__") and not hasattr(kind, "__array__")
 
 
 def _from_protocol(data: Any) -> Source:

@@ -3,12 +3,14 @@
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pca_gpu.core.arrays import Array, Matrix, on_device, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.changes import changed
 
 
 def check_matrix(shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -60,36 +62,47 @@ class BlockSource(ArraySource):
         return self._whole.locate(row, column)
 
 
-class MemmapSource(ArraySource):
-    """A mapped file. Pages are handed back after each block, so the process does not grow to the file's size."""
+def memmap_behind(array: object) -> np.memmap | None:
+    """The mapped file that an array is, or is a view of."""
+    found = None
+    while isinstance(array, np.ndarray):
+        found = array if isinstance(array, np.memmap) else found
+        array = array.base
+    return found if isinstance(array, mmap.mmap) else None
 
-    def __init__(self, mapped: np.memmap) -> None:
-        super().__init__(np.asarray(mapped))
+
+class MemmapSource(ArraySource):
+    """A view of a mapped file. Pages are handed back after each block, so the process does not grow to its size."""
+
+    def __init__(self, view: np.ndarray) -> None:
+        super().__init__(np.asarray(view))
+        mapped = memmap_behind(view)
+        assert mapped is not None
         self.paths = (Path(mapped.filename),) if mapped.filename else ()
-        owner: object = mapped
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        # A copy-on-write map holds the caller's changes nowhere but in its pages.
-        self._pages = owner if isinstance(owner, mmap.mmap) and mapped.mode != "c" else None
+        self._pages: Any = mapped.base
+        self._end = mapped.offset + mapped.nbytes
+        self._is_private = mapped.mode == "c"  # the caller's changes are nowhere but in its pages
+        self._check_length()
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        for block in super().blocks(max_rows):
-            yield block
-            self.release()
+        return self._one_at_a_time(super().blocks(max_rows))
 
     def column_blocks(self, max_columns: int) -> Iterator[Block]:
-        for block in super().column_blocks(max_columns):
+        return self._one_at_a_time(super().column_blocks(max_columns))
+
+    def _one_at_a_time(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        for block in blocks:
+            self._check_length()
             yield block
-            self.release()
+            if not self._is_private and hasattr(mmap, "MADV_DONTNEED"):
+                self._pages.madvise(mmap.MADV_DONTNEED)
+
+    def _check_length(self) -> None:
+        """Touching a page past the end of the file would kill the process."""
+        if self._pages.size() < self._end:
+            raise changed(self.paths[0] if self.paths else "The mapped file")
 
     def sample(self, n_rows: int) -> Array:
         # Touching one row maps many pages around it, so read a few runs and let each go.
-        runs = []
-        for block in Block(self.matrix).pieces(max(1, -(-len(self.matrix) // 16))):
-            runs.append(block.values[: -(-n_rows // 16)].copy())
-            self.release()
-        return np.concatenate(runs)
-
-    def release(self) -> None:
-        if self._pages is not None and hasattr(mmap, "MADV_DONTNEED"):
-            self._pages.madvise(mmap.MADV_DONTNEED)
+        parts = self.blocks(max(1, -(-len(self.matrix) // 16)))
+        return np.concatenate([block.values[: -(-n_rows // 16)].copy() for block in parts])

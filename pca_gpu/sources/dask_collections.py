@@ -16,6 +16,7 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources import as_source
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Result, Source
+from pca_gpu.sources.changes import SameEachPass
 from pca_gpu.sources.partitions import Partition, Partitioned, Partitions
 from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.read_options import listing
@@ -60,12 +61,14 @@ class DaskSource(Partitioned):
     """`header` has the columns and no rows. `chunk` is an empty array of the kind that the chunks are."""
 
     bytes_per_second = 1e9
+    is_lazy = True
 
     def __init__(self, header: Any, parts: list[Any], lengths: list[int | None], chunk: Any = None) -> None:
         columns = as_source(header)
         self.n_features, self.dtype, self.feature_names = columns.n_features, columns.dtype, columns.feature_names
         self.partitions = Partitions(parts, partial(_open_chunk, self.n_features, self.feature_names), lengths)
         self.n_rows, self._chunk = self.partitions.n_rows, chunk
+        self._passes = SameEachPass()
         self._longest = max(length or 0 for length in lengths)
         longest_bytes = self._longest * self.n_features * self.dtype.itemsize
         self.sample_seconds = ROUND_TRIP_SECONDS + longest_bytes / self.bytes_per_second
@@ -74,12 +77,20 @@ class DaskSource(Partitioned):
     def density(self) -> float | None:  # type: ignore[override]
         return self._ask_one(attrgetter("density")) or 0.0 if hasattr(self._chunk, "nnz") else None
 
+    def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
+        counted = Partitioned.reduce(self._for_reducing(), partial(_with_length, task), partial(_merged, merge))
+        self._passes.compare(counted[1])
+        return counted[0]
+
+    def _for_reducing(self) -> "DaskSource":
+        return self
+
     def sample(self, n_rows: int) -> Array:
         return self._ask_one(methodcaller("sample", n_rows))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         """The rows on this machine."""
-        values = self._fetched(self.partitions.parts, self.n_features)
+        values = self._fetched(self.partitions.parts, self.n_features, min(FETCHED_BYTES, max_rows * self.row_bytes))
         sources = (self.partitions.open_part(value, number, None) for number, value in enumerate(values))
         return _in_one_run(source.blocks(max_rows) for source in sources)
 
@@ -92,11 +103,11 @@ class DaskSource(Partitioned):
         heights = tuple(math.nan if length is None else length for length in self.partitions.lengths)
         return da.Array(first.dask, first.key[0], (heights, (n_columns,)), meta=meta)
 
-    def _fetched(self, results: Sequence[Any], n_columns: int) -> Iterator[Any]:
+    def _fetched(self, results: Sequence[Any], n_columns: int, most_bytes: float = FETCHED_BYTES) -> Iterator[Any]:
         """Each partition's result, computed as many at a time as take the room of one partition or of a block."""
         count = max(1, self.n_features // n_columns)
         if self.n_rows is not None:
-            count = max(count, FETCHED_BYTES // max(1, self._longest * n_columns * 8))
+            count = max(count, int(most_bytes // max(1, self._longest * n_columns * 8)))
         groups = (self.partitions.compute(results[first : first + count]) for first in range(0, len(results), count))
         return (result for group in prefetched(groups) for result in group)
 
@@ -116,12 +127,21 @@ class DaskArray(DaskSource):
         super().__init__(header, parts, lengths, da.utils.meta_from_array(array))
         self._array = array
 
-    def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
+    def _for_reducing(self) -> DaskSource:
         """Short chunks are joined first: each task has a fixed cost, and sends d x d moments."""
         height = JOINED_BYTES // (self.n_features * self.dtype.itemsize)
         joins = self.n_rows and type(self._chunk) is np.ndarray and self._longest < min(height // 4, self.n_rows)
-        source = DaskArray(self._array.rechunk({0: height}, method="tasks")) if joins else self
-        return DaskSource.reduce(source, task, merge)
+        return DaskArray(self._array.rechunk({0: height}, method="tasks")) if joins else self
+
+
+def _with_length(task: Callable[[Source], Result], partition: Source) -> tuple[Result, int]:
+    return task(partition), partition.n_rows or 0
+
+
+def _merged(
+    merge: Callable[[Result, Result], Result], first: tuple[Result, int], second: tuple[Result, int]
+) -> tuple[Result, int]:
+    return merge(first[0], second[0]), first[1] + second[1]
 
 
 def _in_one_run(partitions: Iterable[Iterable[Block]]) -> Iterator[Block]:

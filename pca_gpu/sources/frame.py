@@ -12,7 +12,9 @@ import numpy as np
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import ArraySource, check_matrix
+from pca_gpu.sources.arrow_metadata import index_columns, schema_metadata
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.changes import SameEachPass
 from pca_gpu.sources.prefetch import Workers
 from pca_gpu.sources.stored import sampled_runs, staggered
 from pca_gpu.sources.wide_integers import is_wide, unrounded
@@ -31,12 +33,23 @@ def frame_source(frame: Any) -> Source:
     elif _is_few_polars_floats(frame):
         names, source = frame.columns, ArraySource(frame.to_numpy())
     else:
+        if (arrow := as_arrow_table(frame)) is not None:
+            index = index_columns(schema_metadata(arrow.schema))
+            frame = arrow.drop_columns([name for name in index if name in arrow.column_names])
         frame = nw.from_native(frame)
         source = LazySource(frame) if isinstance(frame, nw.LazyFrame) else NarwhalsSource(frame)
         names = source.names
     if set(map(type, names)) <= {str, np.str_}:
         source.feature_names = tuple(names)
     return source
+
+
+def as_arrow_table(frame: Any) -> Any:
+    """An Arrow table or record batch as a table, or None for anything else."""
+    pyarrow = sys.modules.get("pyarrow")
+    if pyarrow is None or not isinstance(frame, pyarrow.Table | pyarrow.RecordBatch):
+        return None
+    return frame if isinstance(frame, pyarrow.Table) else pyarrow.Table.from_batches([frame])
 
 
 def _pandas_matrix(frame: Any) -> Array | None:
@@ -57,10 +70,23 @@ def _is_few_polars_floats(frame: Any) -> bool:
     return set(map(type, frame.dtypes)) <= {polars.Float32, polars.Float64}
 
 
-def _not_numeric(name: object, found: object) -> ValueError:
+def not_numeric(name: object, found: object) -> ValueError:
     return ValueError(
         f"Column {name!r} is not numeric ({found}). Pass only numeric columns, or pass pca_gpu.read(frame) "
         "to leave out text, dates and identifiers."
+    )
+
+
+def vector_column(name: object) -> ValueError:
+    return ValueError(
+        f"Column {name!r} holds vectors. To use them as the features, pass pca_gpu.read(frame, columns={name!r})."
+    )
+
+
+def complex_column(name: object) -> ValueError:
+    return ValueError(
+        f"Complex data not supported, and column {name!r} holds complex numbers. "
+        "Replace it with its real and imaginary parts or its magnitude, or leave it out."
     )
 
 
@@ -111,17 +137,19 @@ class ConvertedSource(Source):
 class PandasSource(ConvertedSource):
     def __init__(self, frame: Any) -> None:
         dtypes = [self._numpy_dtype(name, dtype) for name, dtype in frame.dtypes.items()]
-        super().__init__(frame, dtypes)
+        super().__init__(frame.copy(deep=False), dtypes)  # whose rows stay, whatever is done to the caller's
         self.n_rows = len(frame)
         self.is_plain = all(isinstance(dtype, np.dtype) and dtype.kind != "O" for dtype in frame.dtypes)
 
     @staticmethod
     def _numpy_dtype(name: object, dtype: Any) -> np.dtype:
         if dtype.kind in "mM":
-            raise _not_numeric(name, dtype)
+            raise not_numeric(name, dtype)
+        if dtype.kind == "c":
+            raise complex_column(name)
         plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
         # Objects and categories may be numbers, which converting them will show.
-        return plain if isinstance(plain, np.dtype) and plain.kind in "biufc" else np.dtype(np.float64)
+        return plain if isinstance(plain, np.dtype) and plain.kind in "biuf" else np.dtype(np.float64)
 
     def cut(self, rows: slice) -> Any:
         return self.frame.iloc[rows]
@@ -135,7 +163,12 @@ class PandasSource(ConvertedSource):
             try:
                 values[:, index] = column.to_numpy(values.dtype, **missing)
             except (TypeError, ValueError) as error:
-                raise _not_numeric(name, error) from None
+                cells = column.dropna()
+                if any(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
+                    raise vector_column(name) from None
+                if any(isinstance(cell, complex) for cell in cells):
+                    raise complex_column(name) from None
+                raise not_numeric(name, error) from None
         return values
 
 
@@ -156,8 +189,10 @@ class NarwhalsSource(ConvertedSource):
     def _numpy_dtype(name: str, dtype: Any) -> np.dtype:
         if dtype == nw.Boolean:
             return np.dtype(np.uint8)
+        if isinstance(dtype, nw.List | nw.Array) and dtype.inner.is_numeric():
+            raise vector_column(name)
         if not dtype.is_numeric():
-            raise _not_numeric(name, dtype)
+            raise not_numeric(name, dtype)
         return np.dtype(np.float64 if dtype in (nw.Decimal, nw.Int128, nw.UInt128) else str(dtype).lower())
 
     def convert(self, rows: Any) -> Array:
@@ -169,15 +204,20 @@ class LazySource(NarwhalsSource):
     """A polars query, run again for each pass."""
 
     bytes_per_second = 5e8
+    is_lazy = True
 
     def __init__(self, frame: Any) -> None:
         if not frame.implementation.is_polars():
             raise ValueError(f"Lazy {frame.implementation} frames cannot be streamed. Pass Arrow or Parquet data.")
         super().__init__(frame)
+        self._passes = SameEachPass()
 
     def _converted(self, max_rows: int) -> Iterator[Block]:
+        return self._passes.checked(self._run_query(max_rows))
+
+    def _run_query(self, max_rows: int) -> Iterator[Block]:
         start = 0
-        for batch in self.frame.to_native().collect_batches(chunk_size=self.step):
+        for batch in self.frame.to_native().collect_batches(chunk_size=min(self.step, max_rows)):
             yield from Block(self.convert(nw.from_native(batch)), start).pieces(max_rows)
             start += len(batch)
 

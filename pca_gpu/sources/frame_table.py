@@ -7,9 +7,14 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
+from pca_gpu.sources import is_arrow_batches
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.files import Files, Opening
+from pca_gpu.sources.frame import as_arrow_table, complex_column, not_numeric, vector_column
 from pca_gpu.sources.read_options import ReadOptions
-from pca_gpu.sources.table import HEAD_ROWS
+from pca_gpu.sources.table import HEAD_ROWS, Kind
 from pca_gpu.sources.typed_table import OPTIONS, TypedTable
+from pca_gpu.sources.vectors import element_type, is_number
 
 
 def open_frame(given: Any, options: ReadOptions) -> TypedTable:
@@ -17,6 +22,12 @@ def open_frame(given: Any, options: ReadOptions) -> TypedTable:
         table: TypedTable = QueryTable(given, options)
     elif nw.dependencies.is_pandas_dataframe(given):
         table = PandasTable(given, options)
+    elif (arrow := as_arrow_table(given)) is not None:
+        table = ArrowTable(arrow, options)
+    elif is_arrow_batches(given):
+        from pca_gpu.sources.arrow_batches import open_batches
+
+        table = open_batches(given, options)
     elif isinstance(frame := nw.from_native(given, eager_only=True, pass_through=True), nw.DataFrame):
         table = FrameTable(frame, options)
     else:
@@ -25,8 +36,19 @@ def open_frame(given: Any, options: ReadOptions) -> TypedTable:
     return table
 
 
+def batches_source(given: Any) -> Source:
+    """An Arrow dataset or reader that is passed bare. As in a frame, all columns but the index are features."""
+    table = open_frame(given, ReadOptions())
+    features = [name for name in table.names if name not in table.index_names]
+    for name in features:
+        if not is_number(dtype := table.schema[name]):
+            raise not_numeric(name, dtype) if element_type(dtype) is None else vector_column(name)
+    return Files([table.using(features)], Opening())
+
+
 class QueryTable(TypedTable):
     label = "The data frame"
+    is_lazy = True
 
     def __init__(self, query: pl.LazyFrame, options: ReadOptions) -> None:
         self.query = query
@@ -59,6 +81,18 @@ class FrameTable(TypedTable):
         return (self.rows(names, slice(start, start + step)) for start in range(0, self.n_rows, step))
 
 
+class ArrowTable(FrameTable):
+    def __init__(self, table: Any, options: ReadOptions) -> None:
+        super().__init__(table, options)
+        self.believe_schema(table.schema)
+
+    def whole_schema(self) -> pl.Schema:
+        return pl.DataFrame(self.frame.slice(0, 0)).schema
+
+    def rows(self, names: Sequence[str], rows: slice) -> pl.DataFrame:
+        return pl.DataFrame(self.frame.select(list(names))[rows])
+
+
 class PandasTable(FrameTable):
     """Converted here, as polars converts no column of mixed words and numbers."""
 
@@ -75,6 +109,20 @@ class PandasTable(FrameTable):
             }
             self.columns, self.index_names = index | self.columns, tuple(index)
         super().__init__(frame, options)
+        self.labels = {name for name, column in self.columns.items() if column.dtype == "category"}
+
+    def kinds(self, names: Sequence[str]) -> list[Kind]:
+        self._refuse_complex(names)
+        return super().kinds(names)
+
+    def measure(self) -> None:
+        self._refuse_complex(self.features)
+        super().measure()
+
+    def _refuse_complex(self, names: Sequence[str]) -> None:
+        for name in names:
+            if self.columns[name].dtype.kind == "c":
+                raise complex_column(name)
 
     def whole_schema(self) -> pl.Schema:
         def dtype(column: Any) -> pl.DataType:
@@ -92,8 +140,15 @@ def _is_plain(column: Any) -> bool:
 
 
 def _to_polars(column: Any, dtype: pl.DataType | None = None) -> pl.Series:
+    pandas = nw.dependencies.get_pandas()
+    if isinstance(column.dtype, pandas.SparseDtype):
+        column = column.sparse.to_dense()
+    kind = getattr(column.dtype, "categories", column).dtype
+    if kind.kind == "c" or isinstance(kind, pandas.PeriodDtype | pandas.IntervalDtype):  # polars has no such types
+        return _to_polars(column.astype(object), pl.String())
     if _is_plain(column):
-        return pl.Series(column.to_numpy())
+        is_in_seconds = column.dtype.kind in "mM" and np.datetime_data(column.dtype)[0] == "s"
+        return pl.Series((column.dt.as_unit("ms") if is_in_seconds else column).to_numpy())
     if column.dtype != object:
         return pl.Series(column)
     cells = column.to_numpy(object, na_value=None).tolist()

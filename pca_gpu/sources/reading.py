@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 
 from pca_gpu.sources import named_paths
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.files import Files
+from pca_gpu.sources.changes import Stamp, Stamps
+from pca_gpu.sources.files import Files, Opening
+from pca_gpu.sources.folder_keys import common_folder, folder_keys
 from pca_gpu.sources.formats import MODULES
-from pca_gpu.sources.formats.npy import NpyFile
+from pca_gpu.sources.formats.npy import LoneNpy, NpyFile
 from pca_gpu.sources.paths import find_files, format_of
 from pca_gpu.sources.read_options import ReadOptions, as_words
 
@@ -68,36 +71,47 @@ def read(
     )
     if columns is not None and not options.columns:
         raise ValueError("`columns` is empty. Name the features, or leave it out to use the numeric columns.")
-    source = _combined(_open_all(path_or_frame, options), options)
+    source = _open(path_or_frame, options)
     source.given, source.na_values = named_paths(path_or_frame), options.na_values
     arguments: dict[str, Any] = vars(options) | {"columns": options.columns or None}
     source.reopen = partial(read, path_or_frame, **arguments)
     return source
 
 
-def _combined(parts: list[Source], options: ReadOptions) -> Source:
-    if any(part.is_table for part in parts):
-        from pca_gpu.sources.columns import choose_features
-
-        tables, doubt = choose_features(parts, options)
-        return Files(tables, options.na_numbers, doubt)
-    if len(parts) == 1 and isinstance(parts[0], NpyFile) and not options.na_values:
-        return parts[0].mapped()
-    return Files(parts, options.na_numbers)
-
-
-def _open_all(given: Any, options: ReadOptions) -> list[Source]:
+def _open(given: Any, options: ReadOptions) -> Source:
     if isinstance(given, str | os.PathLike):
         given = [given]
     if not isinstance(given, list | tuple):
         from pca_gpu.sources.frame_table import open_frame
 
-        return [open_frame(given, options)]
+        return _combined([open_frame(given, options)], options, Opening(options.na_numbers))
     if not given or not all(isinstance(item, str | os.PathLike) and item != "" for item in given):
         raise ValueError("`read` takes a path, a glob, a folder, a list of these, or a data frame.")
     paths = [path for item in given for path in find_files(item)]
-    first = _open_file(paths[0], options)
-    return [first, *(_open_file(path, options, first) for path in paths[1:])]
+    root = common_folder(given)
+    keys = {path.absolute(): found for path in paths if (found := folder_keys(path, root))}
+    stamps = Stamps.of(path.absolute() for path in paths if path.is_file())
+    with stamps.unchanged():
+        first = _open_file(paths[0], options)
+        parts = [first, *(_open_file(path, options, first) for path in paths[1:])]
+        for part in parts:
+            if part.paths[0] not in stamps:  # a store, whose other arrays may be many and may change
+                stamps[part.paths[0]] = Stamp.of(getattr(part, "array_folder", part.paths[0]))
+        return _combined(parts, options, Opening(options.na_numbers, stamps, keys))
+
+
+def _combined(parts: list[Source], options: ReadOptions, opening: Opening) -> Source:
+    if any(part.is_table for part in parts):
+        from pca_gpu.sources.columns import choose_features
+
+        # A folder's key is never a feature, so there is nothing to exclude unless the files have it too.
+        only_keys = set().union(*opening.keys.values()).difference(*(getattr(part, "names", ()) for part in parts))
+        options = replace(options, exclude=tuple(name for name in options.exclude if name not in only_keys))
+        tables, doubt = choose_features(parts, options)
+        return Files(tables, opening, doubt)
+    if len(parts) == 1 and isinstance(parts[0], NpyFile) and not options.na_values and not opening.keys:
+        return LoneNpy(parts[0], opening.stamps)
+    return Files(parts, opening)
 
 
 def _open_file(path: Path, options: ReadOptions, first: Any = None) -> Source:

@@ -21,6 +21,8 @@ class ScannedTable(TypedTable):
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.paths, self.label = (path,), str(path)
+        # polars maps a file that it is given by path, which kills the process if the file is then cut short.
+        self.uri = path.resolve().as_uri()
         with self.naming(0):
             query = self.scan()
             super().__init__(query.collect_schema(), options)

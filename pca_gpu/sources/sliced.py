@@ -1,10 +1,10 @@
 """Arrays that are read or converted a slice at a time: open HDF5 and Zarr arrays, and backed AnnData matrices."""
 
+import os
 import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,9 +15,15 @@ from pca_gpu.core.arrays import Array, Matrix, row_range, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.changes import Stamps, changed
+from pca_gpu.sources.conventions import decoded
+from pca_gpu.sources.hdf5_filters import load_filters
 from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.sparse import canonical
-from pca_gpu.sources.stored import BLOCK_BYTES, LARGEST_BLOCK_BYTES, sampled_runs
+from pca_gpu.sources.stored import BLOCK_BYTES, LARGEST_BLOCK_BYTES, sampled_runs, whole_chunks
+
+UNDECODED = ("h5py", "h5netcdf", "zarr")  # the libraries that give values as stored, whatever the attributes say
+LEAST_SORTED_BYTES = 8 * 2**20
 
 
 class SlicedSource(Source):
@@ -32,12 +38,12 @@ class SlicedSource(Source):
         self.n_rows, self.n_features = array.shape
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        step = self._step(self.row_bytes, axis=0)
+        step = self._step(self.row_bytes, max_rows, axis=0)
         for start in range(0, self.n_rows, step):
             yield from Block(self.convert(self.array[start : start + step, :]), start).pieces(max_rows)
 
     def column_blocks(self, max_columns: int) -> Iterator[Block]:
-        step = self._step(self.n_rows * self.dtype.itemsize, axis=1)
+        step = self._step(self.n_rows * self.dtype.itemsize, max_columns, axis=1)
         for start in range(0, self.n_features, step):
             yield from Block(self.convert(self.array[:, start : start + step]).T, start).pieces(max_columns)
 
@@ -45,13 +51,13 @@ class SlicedSource(Source):
         runs = sampled_runs(self.n_rows, n_rows)
         return np.concatenate([to_dense(to_host(self.convert(self.array[run, :]))) for run in runs])
 
-    def _step(self, line_bytes: float, axis: int) -> int:
+    def _step(self, line_bytes: float, most: int, axis: int) -> int:
         """How many rows or columns to take at once: whole chunks, where the array has them and they are not huge."""
         chunk = (getattr(self.array, "chunks", None) or (1, 1))[axis]
         chunk = chunk if isinstance(chunk, int) else 1
         wanted = BLOCK_BYTES if self.device == "cpu" else LARGEST_BLOCK_BYTES
         line_bytes = max(line_bytes, 8)
-        return int(max(1, min(max(1, wanted // line_bytes // chunk) * chunk, LARGEST_BLOCK_BYTES // line_bytes)))
+        return whole_chunks(max(1, min(int(wanted // line_bytes), most)), chunk, line_bytes)
 
 
 class OpenArray(SlicedSource):
@@ -60,35 +66,68 @@ class OpenArray(SlicedSource):
     bytes_per_second = 1e9
 
     def __init__(self, array: Any) -> None:
-        super().__init__(array, array.dtype, np.asarray)
-        self.paths = _paths(array)
+        self._watch(array)
+        library = _library(array)
+        if library == "netCDF4":  # it unpacks and masks, so its slices are not of the dtype that it states
+            empty = array[:0]
+            dtype = empty.dtype if empty.dtype.kind == "f" else np.dtype(np.float64)
+            super().__init__(array, dtype, lambda part: np.ma.filled(part.astype(dtype, copy=False), np.nan))
+        else:
+            array = decoded(array) if library in UNDECODED else array
+            super().__init__(array, array.dtype, np.asarray)
+
+    def _watch(self, node: Any) -> None:
+        if _library(node) == "h5py":
+            load_filters(node)
+        self.paths = _paths(node)
+        self.is_lazy = not self.paths
+        self._stamps = _stamps(node, self.paths)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        return prefetched(self._read(max_rows))
+        return prefetched(self._checked(self._read(max_rows)))
 
-    def _read(self, max_rows: int) -> Generator[Block, None, None]:
-        yield from super().blocks(max_rows)
+    def column_blocks(self, max_columns: int) -> Iterator[Block]:
+        return self._checked(super().column_blocks(max_columns))
+
+    def _read(self, max_rows: int) -> Iterator[Block]:
+        return super().blocks(max_rows)
+
+    def _checked(self, blocks: Iterator[Block]) -> Generator[Block, None, None]:
+        with self._stamps.unchanged():
+            for block in blocks:
+                self._check_shape()
+                yield block
+            self._check_shape()
+
+    def _check_shape(self) -> None:
+        if tuple(self.array.shape) != (self.n_rows, self.n_features):
+            raise changed(f"The shape of the array in {self.paths[0]}" if self.paths else "The array's shape")
 
 
 class BackedRows(OpenArray):
     """AnnData's CSR matrix in a file."""
 
     def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset)
-        self.matrix, self.convert, self.paths = None, _checked, _paths(dataset.group)
+        self._watch(dataset.group)
+        SlicedSource.__init__(self, dataset, dataset.dtype, _checked)
+        self.matrix = None
         self.density = dataset.group["data"].shape[0] / max(1, self.n_rows * self.n_features)
 
 
 class BackedColumns(BackedRows):
     """AnnData's CSC matrix in a file. Any run of rows touches all of it, so it is first sorted into runs on disk."""
 
-    @cached_property
-    def _tiles(self) -> tuple[IO[bytes], list[list[int]]]:
-        """A temporary file that has no name, and where in it the tiles of each run of rows start."""
+    _tiles: tuple[IO[bytes], list[list[int]]] | None = None  # a file with no name, and where each run's tiles start
+
+    def _sorted(self, max_rows: int) -> tuple[IO[bytes], list[list[int]]]:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, file.close)
-        height = self._step(self.row_bytes, axis=0)
-        width = self._step(self.row_bytes * self.n_rows / self.n_features, axis=1)
+        # The number of tiles grows as the square of how small they are, so there is a least size.
+        most_bytes = max(max_rows * self.row_bytes, LEAST_SORTED_BYTES)
+        row_bytes = max(self.row_bytes, 8)
+        column_bytes = max(self.row_bytes * self.n_rows / self.n_features, 8)
+        height = self._step(row_bytes, int(most_bytes // row_bytes), axis=0)
+        width = self._step(column_bytes, int(most_bytes // column_bytes), axis=1)
         places: list[list[int]] = [[] for _ in range(0, self.n_rows, height)]
         for left in range(0, self.n_features, width):
             slab = _checked(self.array[:, left : left + width])
@@ -97,13 +136,13 @@ class BackedColumns(BackedRows):
                 pickle.dump(row_range(slab, index * height, (index + 1) * height), file)
         return file, places
 
-    def sorted(self) -> "BackedColumns":
-        """Sort now, after which the caller's file may be closed."""
-        _ = self._tiles
-        return self
+    def _check_shape(self) -> None:
+        """The rows come from the sorted copy, and the caller's file may since have been closed."""
 
-    def _read(self, max_rows: int) -> Generator[Block, None, None]:
-        (file, places), start = self._tiles, 0
+    def _read(self, max_rows: int) -> Iterator[Block]:
+        self._tiles = self._tiles or self._sorted(max_rows)
+        file, places = self._tiles
+        start = 0
         for run in places:
             tiles = []
             for place in run:
@@ -113,7 +152,12 @@ class BackedColumns(BackedRows):
             yield from Block(rows, start).pieces(max_rows)
             start += rows.shape[0]
 
+    @property
+    def is_sorted(self) -> bool:
+        return self._tiles is not None
+
     def sample(self, n_rows: int) -> Array:
+        self._tiles = self._tiles or self._sorted(self.n_rows)
         return Source.sample(self, n_rows)
 
 
@@ -126,7 +170,23 @@ def _checked(part: Any) -> Matrix:
     return canonical(part)
 
 
+def _library(node: Any) -> str:
+    return type(node).__module__.partition(".")[0]
+
+
 def _paths(node: Any) -> tuple[Path, ...]:
-    """The HDF5 file or local Zarr store that holds an array or group."""
-    name = getattr(getattr(node, "file", None), "filename", None) or getattr(getattr(node, "store", None), "root", None)
-    return (Path(name),) if name else ()
+    """The HDF5 or netCDF file, or local Zarr store, that holds an array or group."""
+    if _library(node) == "netCDF4":
+        name = node.group().filepath()
+    elif _library(node) == "h5py":
+        name = node.file.filename
+    else:
+        name = getattr(getattr(node, "store", None), "root", None)
+    return (Path(name).absolute(),) if name and os.path.exists(name) else ()
+
+
+def _stamps(node: Any, paths: tuple[Path, ...]) -> Stamps:
+    """HDF5 writes to a file that is open for writing whenever it likes, so only a read-only one can be watched."""
+    if _library(node) == "zarr":
+        return Stamps.of(folder for path in paths if (folder := path / node.path).is_dir())
+    return Stamps.of(paths if _library(node) == "h5py" and node.file.mode == "r" else ())

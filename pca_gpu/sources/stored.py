@@ -1,7 +1,7 @@
 """What the array formats share: a matrix in a file, read a run of rows at a time."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.read_options import listing
 
 BLOCK_BYTES = 32 * 2**20
 LARGEST_BLOCK_BYTES = 128 * 2**20
@@ -28,27 +27,20 @@ def sampled_runs(total: int, wanted: int, n_runs: int = SAMPLED_RUNS) -> list[sl
 
 
 def rows_at_once(usual: float, max_rows: int) -> int:
-    """The `usual` number for two threads, and as many more as other threads need and the caller takes."""
-    return max(1, int(usual), min(int(usual * thread_count() / 2), max_rows))
+    """The `usual` number for two threads and more for more threads, but no more than the caller takes."""
+    return max(1, min(int(usual * max(1, thread_count() / 2)), max_rows))
+
+
+def whole_chunks(wanted: int, chunk: int, line_bytes: float) -> int:
+    """About `wanted` rows or columns in whole chunks, so that each is unpacked once, unless one is too tall to hold."""
+    if chunk > wanted:
+        return max(wanted, min(chunk, int(LARGEST_BLOCK_BYTES // line_bytes)))
+    return wanted - wanted % chunk
 
 
 def staggered(n_rows: int) -> int:
     """A length for columns that lie end to end. At a round one they would all compete for the same cache lines."""
     return n_rows + 16 * (n_rows % 256 == 0 < n_rows)
-
-
-def choose_dataset(arrays: Mapping[str, Any], dataset: str | None, path: Path) -> str:
-    """The name of the array to read from a file that can hold many."""
-    matrices = [name for name, array in arrays.items() if array.ndim == 2 and array.dtype.kind in "biuf"]
-    if dataset is not None:
-        if dataset.strip("/") in arrays:
-            return dataset.strip("/")
-        raise ValueError(f"{path} has no dataset {dataset!r}. It has {listing(matrices or arrays) or 'none'}.")
-    if len(matrices) == 1:
-        return matrices[0]
-    if matrices:
-        raise ValueError(f"{path} has several matrices: {listing(matrices)}. Choose one with `dataset` (--dataset).")
-    raise ValueError(f"{path} has no 2-D array of numbers. Its arrays: {listing(arrays) or 'none'}.")
 
 
 @contextmanager
@@ -91,9 +83,7 @@ class StoredArray(Source):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         row_bytes = self.n_features * self.dtype.itemsize
-        # Whole chunks, so that each is decompressed once, unless they are too tall to hold.
-        step = max(1, rows_at_once(BLOCK_BYTES / row_bytes, max_rows) // self._chunk_rows) * self._chunk_rows
-        step = min(step, rows_at_once(LARGEST_BLOCK_BYTES / row_bytes, max_rows))
+        step = whole_chunks(rows_at_once(BLOCK_BYTES / row_bytes, max_rows), self._chunk_rows, row_bytes)
         for start in range(0, self.n_rows, step):
             yield from Block(self._checked_rows(start, start + step), start).pieces(max_rows)
 

@@ -12,6 +12,7 @@ from scipy.sparse import issparse
 from pca_gpu.core.arrays import Array, float_dtype, on_device
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.changes import changed, hides_its_files
 from pca_gpu.sources.foreign import Borrowed
 from pca_gpu.sources.sparse import DeviceSparseSource
 from pca_gpu.sources.wide_integers import is_wide, unrounded
@@ -28,6 +29,7 @@ class StreamSource(Source):
     def __init__(self, items: Iterable[object], as_source: Callable[[object], Source]) -> None:
         self._items, self._as_source = items, as_source
         self.rereadable = isinstance(items, list | tuple)
+        self.is_lazy = not self.rereadable
         self._parts: Iterator[Source] | None = self._sources()
         first = next(self._parts, None)
         if first is None:
@@ -38,8 +40,14 @@ class StreamSource(Source):
         self._first = first
         if self.rereadable:
             parts = list(self._parts)
-            self.dtype, counts = np.result_type(*(part.dtype for part in parts)), [part.n_rows for part in parts]
-            self.n_rows = None if None in counts else sum(filter(None, counts))
+            self.is_lazy = any(map(hides_its_files, parts))
+            # A copy of the list, so that its length stays. Parts that watch for changes are kept open.
+            pairs = zip(items, parts, strict=True)
+            self._items = [part if part.paths or hides_its_files(part) else item for item, part in pairs]
+            self._lengths = [part.n_rows for part in parts]
+            self.paths = tuple(dict.fromkeys(path for part in parts for path in part.paths))
+            self.dtype = np.result_type(*(part.dtype for part in parts))
+            self.n_rows = None if None in self._lengths else sum(filter(None, self._lengths))
 
     def active(self) -> AbstractContextManager[object]:
         return self._first.active()
@@ -64,8 +72,14 @@ class StreamSource(Source):
                 )
             yield self._as_source(item)
 
+    def _reopened(self) -> Iterator[Source]:
+        for number, part in enumerate(self._sources()):
+            if part.n_rows != self._lengths[number]:
+                raise changed(f"Block {number} of the list")
+            yield part
+
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        parts, self._parts = self._sources() if self.rereadable else self._parts, None
+        parts, self._parts = self._reopened() if self.rereadable else self._parts, None
         if parts is None:
             raise ValueError("This iterator was read before. Make it anew.")
         start = 0
@@ -107,6 +121,7 @@ class MaskedSource(Source):
     """A masked array, whose masked cells are missing values."""
 
     def __init__(self, masked: np.ma.MaskedArray, data: Source) -> None:
+        self.paths = data.paths
         self._masked, self._integers = masked, range(data.n_features * is_wide(data.dtype))
         self.n_rows, self.n_features, self.dtype = data.n_rows, data.n_features, float_dtype(data.dtype)
 

@@ -4,37 +4,37 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate, compress, pairwise
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
+from pca_gpu.sources import vectors
+from pca_gpu.sources.arrow_metadata import index_columns, label_columns, schema_metadata
 from pca_gpu.sources.numerals import STATUS_WORDS, Cells, Numerals, not_a_number
 from pca_gpu.sources.read_options import ReadOptions, option
 from pca_gpu.sources.stored import BLOCK_BYTES, naming, rows_at_once
 from pca_gpu.sources.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
+from pca_gpu.sources.vectors import element_type, is_number
 
 OPTIONS = ("columns", "exclude", "na_values")
 VECTORS_MEASURED = 16
+LEAST_ROOM_BYTES = 2**20  # below this, shorter runs of rows would save nothing that matters
 NOT_IN_NUMPY = {pl.Int128, pl.UInt128}
 WIDE_INTEGERS = {pl.Int64, pl.UInt64, *NOT_IN_NUMPY}
 
 
-def _is_number(dtype: pl.DataType) -> bool:
-    return dtype.is_numeric() or dtype == pl.Boolean
-
-
-def _element_type(dtype: pl.DataType) -> pl.DataType | None:
-    """The type of the numbers in a vector column, or None for any other column."""
-    if isinstance(dtype, pl.List | pl.Array) and _is_number(inner := pl.Series(dtype=dtype.inner).dtype):
-        return inner
-    return None
+def _kind(dtype: pl.DataType) -> Kind:
+    if is_number(dtype):
+        return Kind.NUMBER
+    return Kind.OTHER if element_type(dtype) is None else Kind.VECTOR
 
 
 def _float_dtype(dtypes: set[pl.DataType]) -> np.dtype:
     """The narrowest floats that hold all of these."""
-    if dtypes & NOT_IN_NUMPY or not all(map(_is_number, dtypes)):
+    if dtypes & NOT_IN_NUMPY or not all(map(is_number, dtypes)):
         return np.dtype(np.float64)
     common = np.result_type(*(pl.Series(dtype=dtype).to_numpy().dtype for dtype in dtypes))
     return common if common.kind == "f" else np.dtype(np.float64)
@@ -48,6 +48,19 @@ class TypedTable(Table):
     def __init__(self, schema: Mapping[str, pl.DataType], options: ReadOptions) -> None:
         self.schema, self.names = dict(schema), tuple(schema)
         self.numerals = Numerals(".", options.na_values)
+        self.labels: set[str] = set()  # the columns whose numbers stand for categories
+
+    def believe(self, metadata: Mapping[str, str]) -> None:
+        """Take note of the columns that the writer has marked as an index or as labels."""
+        self.index_names = tuple(name for name in index_columns(metadata) if name in self.schema)
+        self.labels |= label_columns(metadata)
+
+    def believe_schema(self, schema: Any) -> None:
+        """The same from an Arrow schema, in which a category has a type of its own."""
+        from pyarrow.types import is_dictionary
+
+        self.believe(schema_metadata(schema))
+        self.labels |= {field.name for field in schema if is_dictionary(field.type)}
 
     @abstractmethod
     def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
@@ -67,11 +80,8 @@ class TypedTable(Table):
         return f"{self.label}, row {row}"
 
     def kinds(self, names: Sequence[str]) -> list[Kind]:
-        types = {name: self.schema[name] for name in names}
-        kinds = {
-            name: Kind.NUMBER if _is_number(dtype) else Kind.OTHER if _element_type(dtype) is None else Kind.VECTOR
-            for name, dtype in types.items()
-        }
+        types = {name: self.schema[name] for name in names if name not in self.labels}
+        kinds = dict.fromkeys(names, Kind.OTHER) | {name: _kind(dtype) for name, dtype in types.items()}
         if Kind.VECTOR in kinds.values():
             return list(kinds.values())
         integers = [name for name, dtype in types.items() if dtype.is_integer()]
@@ -94,10 +104,10 @@ class TypedTable(Table):
 
     def measure(self) -> None:
         types = {self.schema[name] for name in self.features}
-        if len(self.features) == 1 and (element := _element_type(*types)) is not None:
+        if len(self.features) == 1 and (element := element_type(*types)) is not None:
             self.vector_column, self.n_features, types = self.features[0], self._vector_length(), {element}
         for dtype in types:
-            if not (_is_number(dtype) or dtype in (pl.String, pl.Null)):
+            if not (is_number(dtype) or dtype in (pl.String, pl.Null)):
                 name = next(name for name in self.features if self.schema[name] == dtype)
                 raise ValueError(
                     f"{self.label}, column {name!r} holds {dtype}. "
@@ -110,16 +120,18 @@ class TypedTable(Table):
             self.integer_columns = [at for at, name in enumerate(self.features) if self.schema[name] in WIDE_INTEGERS]
 
     def _vector_length(self) -> int:
-        if isinstance(dtype := self.schema[self.features[0]], pl.Array):
-            return dtype.size
-        lengths = self.head(self.features, VECTORS_MEASURED).to_series().list.len().fill_null(0).to_list()
+        if (length := vectors.fixed_length(self.schema[self.features[0]])) is not None:
+            return length
+        lengths = vectors.lengths(self.head(self.features, VECTORS_MEASURED).to_series()).fill_null(0).to_list()
         if lengths and not any(lengths):
             raise self._bad_vector(0, "no vector")
         return max(filter(None, lengths), key=lengths.count, default=0)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         row_bytes = max(self.n_features * self.dtype.itemsize, self.bytes_per_row if self.carried else 0)
-        frames = self.frames([*self.features, *self.carried], rows_at_once(BLOCK_BYTES / row_bytes, max_rows))
+        room = max(max_rows * self.row_bytes, LEAST_ROOM_BYTES)  # which the carried columns must share
+        most_rows = min(max_rows, max(1, int(room / row_bytes)))
+        frames = self.frames([*self.features, *self.carried], rows_at_once(BLOCK_BYTES / row_bytes, most_rows))
         start = 0
         while True:
             with self.naming(start):
@@ -160,14 +172,14 @@ class TypedTable(Table):
     def _vectors(self, column: pl.Series, start: int) -> Array:
         if not len(column):
             return np.empty((0, self.n_features), self.dtype)
-        lengths = column.arr.len() if isinstance(column.dtype, pl.Array) else column.list.len()
+        lengths = vectors.lengths(column)
         if (is_wrong := lengths.ne_missing(self.n_features)).any():
             row = is_wrong.arg_true()[0]
             found = (
                 "no vector" if lengths[row] is None else f"a vector of {lengths[row]} numbers, not {self.n_features}"
             )
             raise self._bad_vector(start + row, found)
-        elements = column.explode(empty_as_null=False).to_frame()
+        elements = vectors.elements(column, self.n_features).to_frame()
         return to_matrix(elements, self.dtype).reshape(-1, self.n_features)
 
     def _bad_vector(self, row: int, found: str) -> ValueError:

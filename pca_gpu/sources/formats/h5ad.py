@@ -1,5 +1,6 @@
-"""A matrix of cells by genes in an AnnData file, as a table whose columns are the genes."""
+"""A matrix of cells by genes in an AnnData file or Zarr store, as a table whose columns are the genes."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,41 +14,61 @@ from pca_gpu._util.extras import require
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.conventions import text_of
+from pca_gpu.sources.hdf5_filters import load_filters
 from pca_gpu.sources.read_options import ReadOptions, listing, option
 from pca_gpu.sources.sliced import BackedColumns, OpenArray, backed_sparse
 from pca_gpu.sources.stored import naming
 from pca_gpu.sources.table import Kind, Table
 from pca_gpu.sources.wrapped import Selected
 
-OPTIONS = ("dataset", "columns", "exclude")
+OPTIONS = ("dataset", "columns", "exclude", "na_values")
 CELL_NAMES = "obs_names"  # the column that carries them to an output
 
 
 def open_file(path: Path, options: ReadOptions) -> "H5adFile":
     require("anndata", "anndata")
-    with naming(path, OSError), require("h5py", "anndata").File(path, "r") as file:
+    with naming(path, OSError), _opened(path) as file:
         if "obs" not in file or "var" not in file:
             raise ValueError(f"{path} is not an AnnData file. If it is plain HDF5, name it .h5.")
-        matrices = [name for name in ("X", "raw/X") if name in file]
+        matrices = [name for name in ("X", "raw/X") if _stored_name(file, name) in file]
         matrices += [f"layers/{name}" for name in file.get("layers", ())]
     dataset = (options.dataset or "X").strip("/")
     if dataset not in matrices:
         has = listing(matrices) or "none"
         raise ValueError(f"{path} has no matrix {dataset!r}. It has {has}: choose with {option('dataset')}.")
-    return H5adFile(path, dataset)
+    table = H5adFile(path, dataset)
+    if table.density is not None:
+        options.allow(("dataset", "columns", "exclude"), f"{path}, whose matrix is sparse")
+    return table
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    if path.is_dir():
+        yield require("zarr", "zarr").open_group(path, mode="r")
+    else:
+        with require("h5py", "anndata").File(path, "r") as file:
+            yield file
+
+
+def _stored_name(file: Any, name: str) -> str:
+    """Before anndata 0.7, raw/X and raw/var were raw.X and raw.var."""
+    return name if "raw" in file else name.replace("raw/", "raw.")
 
 
 class H5adFile(Table):
     bytes_per_second = 1e9
     index_names = (CELL_NAMES,)
-    _sorted: Source | None = None  # a CSC matrix, kept so that it is sorted into rows only once
+    _sorted: BackedColumns | None = None  # a CSC matrix, kept so that it is sorted into rows only once
 
     def __init__(self, path: Path, dataset: str) -> None:
         from anndata.utils import make_index_unique
 
         self.paths, self.label, self.dataset, self.notes = (path,), str(path), dataset, (f"matrix {dataset!r}",)
         with self._file() as file:
-            matrix, genes = self._matrix(file), _index(file["raw/var" if dataset == "raw/X" else "var"])
+            matrix = self._matrix(file)
+            genes = _index(file[_stored_name(file, "raw/var" if dataset == "raw/X" else "var")])
         self.n_rows, self.dtype, self.density = matrix.n_rows, matrix.dtype, matrix.density
         self.names = (CELL_NAMES, *make_index_unique(genes))
 
@@ -82,27 +103,33 @@ class H5adFile(Table):
 
     @contextmanager
     def _file(self) -> Iterator[Any]:
-        import h5py
-
-        with naming(self.label, OSError, KeyError, ValueError), h5py.File(self.paths[0], "r") as file:
+        with naming(self.label, OSError, KeyError, ValueError), _opened(self.paths[0]) as file:
             yield file
 
     def _matrix(self, file: Any) -> Source:
         from anndata.io import sparse_dataset
 
-        node = file[self.dataset]
+        node = file[_stored_name(file, self.dataset)]
         return OpenArray(node) if hasattr(node, "dtype") else backed_sparse(sparse_dataset(node))
 
     def _features(self, file: Any) -> Source:
-        matrix = self._sorted or self._matrix(file)
+        matrix = self._sorted if self._sorted and self._sorted.is_sorted else self._matrix(file)
         if isinstance(matrix, BackedColumns):
-            self._sorted = matrix.sorted()
+            self._sorted = matrix
         return matrix if self._columns is None else Selected(matrix, self._columns)
 
 
 def _index(frame: Any) -> Any:
     """The names of the cells or genes, without the annotations beside them."""
     import pandas as pd
+    from anndata import OldFormatWarning
     from anndata.io import read_elem
 
-    return pd.Index(read_elem(frame[frame.attrs["_index"]]), dtype=object)
+    if hasattr(frame, "file"):
+        load_filters(frame)
+    if hasattr(frame, "dtype"):  # before anndata 0.7, one array of records whose first field is the index
+        names = frame[frame.dtype.names[0]]
+    else:
+        with warnings.catch_warnings(action="ignore", category=OldFormatWarning):
+            names = read_elem(frame[text_of(frame.attrs["_index"])])
+    return pd.Index([text_of(name) for name in names], dtype=object)

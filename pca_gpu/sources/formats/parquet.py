@@ -1,6 +1,5 @@
 """Parquet files."""
 
-import json
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -16,6 +15,7 @@ from pca_gpu.sources.typed_table import TypedTable
 
 OPTIONS = typed_table.OPTIONS
 LARGEST_ROW_GROUP_BYTES = 96 * 2**20
+MOST_STEPS_IN_GROUP = 4  # a row group that is more times the rows wanted at once is read by pages
 PAGE_BYTES = 2**20  # of each column, which is decoded whole however few of its rows are wanted
 SMALL_FILE_BYTES = 2**23  # not worth importing pyarrow for
 
@@ -33,11 +33,10 @@ class ParquetFile(ScannedTable):
         super().__init__(path, options)
         groups = []
         with self.naming(0):
-            index = json.loads(pl.read_parquet_metadata(path).get("pandas", "{}")).get("index_columns", [])
+            self.believe(pl.read_parquet_metadata(path))
             if path.stat().st_size > SMALL_FILE_BYTES:
                 with self._pages() as reader:
                     groups = [reader.metadata.row_group(group) for group in range(reader.num_row_groups)]
-        self.index_names = tuple(name for name in index if isinstance(name, str))
         self.group_rows = [group.num_rows for group in groups]
         # pandas writes a million vectors to each group.
         largest = max((group.total_byte_size for group in groups), default=0)
@@ -45,11 +44,11 @@ class ParquetFile(ScannedTable):
         self.sample_seconds = min(largest, PAGE_BYTES * len(self.names)) / self.bytes_per_second
 
     def scan(self) -> pl.LazyFrame:
-        return pl.scan_parquet(self.paths[0], glob=False, hive_partitioning=False)
+        return pl.scan_parquet(self.uri, glob=False, hive_partitioning=False)
 
     def starts(self, step: int) -> Sequence[int]:
-        """Between row groups where possible, as a group that two slices share is decoded twice."""
-        if not self.group_rows or max(self.group_rows) > 2 * step:
+        """Between row groups, as a group that two slices share is decoded twice."""
+        if not self.group_rows:
             return super().starts(step)
         starts = [0]
         for start, stop in pairwise(accumulate(self.group_rows, initial=0)):
@@ -58,7 +57,11 @@ class ParquetFile(ScannedTable):
         return starts
 
     def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
-        return self._paged_frames(names, step) if self.by_pages else super().frames(names, step)
+        # A file that is small on disk may not be so in memory, and its groups are unknown.
+        largest = max(self.group_rows, default=self.n_rows)
+        if self.by_pages or largest > MOST_STEPS_IN_GROUP * step:
+            return self._paged_frames(names, step)
+        return super().frames(names, step)
 
     def _paged_frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
         with self._pages() as reader:

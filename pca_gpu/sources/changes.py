@@ -1,0 +1,134 @@
+"""Noticing that an input has changed since it was opened, or from one pass to the next."""
+
+import os
+import platform
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.base import Source
+
+HEAD_BYTES = 4096  # catches a new header even within one tick of a file system's clock
+SUM_TOLERANCE = 1e-6  # a query may add up float32 numbers in another order each time it runs
+
+
+class Stamp(NamedTuple):
+    """What a file, or a store that is a folder, looked like at one moment."""
+
+    path: Path
+    size: int
+    checksum: int  # of a file's first bytes, or of the names and sizes of a folder's files
+    modified: int
+    machine: str
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        if not path.is_dir():
+            with path.open("rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                checksum = zlib.crc32(file.read(HEAD_BYTES))
+            return cls(path, status.st_size, checksum, status.st_mtime_ns, platform.node())
+        size = checksum = modified = 0
+        for folder, _, names in os.walk(path):
+            for name in names:
+                status = os.stat(os.path.join(folder, name))
+                size += status.st_size
+                checksum += zlib.crc32(os.fsencode(f"{folder}/{name}:{status.st_size}"))
+                modified += status.st_mtime_ns
+        return cls(path, size, checksum, modified, platform.node())
+
+    def matches(self, other: "Stamp") -> bool:
+        # A worker of a cluster may have its own copy of the file, made at another time.
+        is_same_age = self.modified == other.modified or self.machine != other.machine
+        return is_same_age and self.size == other.size and self.checksum == other.checksum
+
+
+class Stamps(dict[Path, Stamp]):
+    """Files as they were when they were opened. That of a Zarr store may cover only the array that is read."""
+
+    @classmethod
+    def of(cls, paths: Iterable[Path]) -> "Stamps":
+        return cls({path: Stamp.of(path) for path in paths})
+
+    def only(self, paths: Iterable[Path]) -> "Stamps":
+        return Stamps({path: self[path] for path in paths if path in self})
+
+    def check(self) -> None:
+        for path, stamp in self.items():
+            try:
+                is_same = stamp.matches(Stamp.of(stamp.path))
+            except FileNotFoundError:
+                raise FileNotFoundError(f"{path} has been moved or deleted since it was opened.") from None
+            if not is_same:
+                raise changed(path)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Check before and after reading. A change also takes the place of whatever error it led to."""
+        self.check()
+        try:
+            yield
+        except Exception:
+            self.check()
+            raise
+        self.check()
+
+
+class SameEachPass:
+    """For a query, whose files are unknown: every pass must give the rows that the first gave, in any order."""
+
+    def __init__(self) -> None:
+        self._first: tuple[int, np.ndarray | float] | None = None
+
+    def checked(self, blocks: Iterable[Block]) -> Generator[Block, None, None]:
+        n_rows = 0
+        sums = np.zeros(1)
+        try:
+            for block in blocks:
+                n_rows += len(block)
+                sums = sums + _absolute_sums(block.values)
+                yield block
+        except Exception as error:
+            if self._first is None or isinstance(error, MemoryError):
+                raise
+            # polars remembers the layout of a Parquet file, and takes one that was written anew to be damaged.
+            raise _unrepeatable(f"reading it now raises {type(error).__name__}") from error
+        self.compare(n_rows, sums)
+
+    def compare(self, n_rows: int, sums: np.ndarray | float = 0.0) -> None:
+        self._first = self._first or (n_rows, sums)
+        first_rows, first_sums = self._first
+        if n_rows != first_rows:
+            raise _unrepeatable(f"it now gives {n_rows} rows, not {first_rows}")
+        if not np.allclose(sums, first_sums, rtol=SUM_TOLERANCE, atol=0):
+            raise _unrepeatable("it now gives other values")
+
+
+def _unrepeatable(symptom: str) -> ValueError:
+    return ValueError(
+        f"The lazy input has changed since it was first read: {symptom}. Wait until nothing writes to its files and "
+        "make it anew, with a seed for any random step. Or save its rows to a file, and pass that."
+    )
+
+
+def _absolute_sums(values: Array) -> Array:
+    sizes = np.abs(values)
+    with np.errstate(over="ignore"):
+        sums = sizes.sum(axis=0, dtype=np.float64)
+        return np.nansum(sizes, axis=0, dtype=np.float64) if np.isnan(sums).any() else sums
+
+
+def hides_its_files(source: Source) -> bool:
+    """Whether it may read files that its `paths` do not list, as a query or a generator may."""
+    within = [source.inner] if hasattr(source, "inner") else getattr(source, "parts", ())
+    return getattr(source, "is_lazy", False) or any(map(hides_its_files, within))
+
+
+def changed(what: object) -> ValueError:
+    return ValueError(f"{what} has changed since it was opened. Wait until nothing writes to it, and open it again.")

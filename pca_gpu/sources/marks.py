@@ -1,0 +1,39 @@
+"""Numbers that mark a missing value, such as -999."""
+
+from collections.abc import Iterable
+from decimal import Decimal
+
+import numpy as np
+
+# Numbers this large are the ends of a type's range, or netCDF's 9.96921e36, which every program prints rounded.
+ROUNDED_FROM = 1e36
+FEWEST_DIGITS = 2
+
+
+def is_marked(values: np.ndarray, marks: Iterable[float]) -> np.ndarray:
+    """Which values are one of the marks, however they were rounded for storage."""
+    found = np.zeros_like(values, bool)
+    for mark in marks:
+        if ROUNDED_FROM <= abs(mark) < np.inf:
+            margin = _half_of_last_digit(mark)
+            found |= (values >= np.float64(mark - margin)) & (values <= np.float64(mark + margin)) & np.isfinite(values)
+        for stored in _as_stored(mark, values.dtype):
+            found |= values == stored
+    return found
+
+
+def _half_of_last_digit(mark: float) -> float:
+    typed = Decimal(repr(mark))
+    n_digits = max(len(typed.as_tuple().digits), FEWEST_DIGITS)
+    return 0.5 * 10.0 ** (typed.adjusted() - n_digits + 1)
+
+
+def _as_stored(mark: float, dtype: np.dtype) -> set[np.floating]:
+    """The mark in `dtype`, and as it is after a spell in float32, if that keeps the digits that were typed."""
+    with np.errstate(over="ignore"):
+        own = (dtype if dtype.kind == "f" else np.dtype(np.float64)).type(mark)
+        single = np.float32(mark)
+    forms = {own} if np.isinf(own) == np.isinf(mark) else set()
+    if dtype.kind == "f" and float(str(single)) == mark:
+        forms.add(single)
+    return forms
