@@ -89,7 +89,7 @@ def accessors():
     [
         (lambda: {"use": "X", "rng": np.random.default_rng(1), "return_info": True}, {}),
         (lambda: {"use": "layers.counts", "mask": "var.even"}, {"layer": "counts", "mask_var": "even"}),
-        (lambda: {"mask": None, "out": "obsm.my.key"}, {"mask_var": None, "key_added": "my.key"}),
+        (lambda: {"mask": None, "out": "obsm.mine"}, {"mask_var": None, "key_added": "mine"}),
         (lambda: {"mask": np.arange(80) % 2 == 0}, {"mask_var": "even"}),
         (lambda: {"out": {"embedding": "obsm.X_pca", "loadings": "varm.PCs"}}, {}),
         (lambda: {"use": accessors().X, "mask": accessors().var["even"]}, {"mask_var": "even"}),
