@@ -14,7 +14,7 @@ import typer
 from pca_gpu import __version__
 from pca_gpu.cli.terminal import complain
 
-COMMANDS = ("fit", "transform", "inverse", "info", "report", "demo", "doctor")
+COMMANDS = ("fit", "transform", "inverse", "info", "report", "demo", "bench", "doctor")
 # What the library raises for bad input, a missing extra, too little memory or no GPU.
 EXPECTED = (ValueError, OSError, ImportError, MemoryError, RuntimeError)
 

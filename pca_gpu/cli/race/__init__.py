@@ -1,0 +1,1 @@
+"""What `pca-gpu bench` runs: the matrix, the libraries that fit it, and their times and errors."""
