@@ -5,8 +5,8 @@ import csv
 import gzip
 import io
 import lzma
-import os
 import threading
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -19,7 +19,6 @@ pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
 
 from pca_gpu.sources.delimited import contents, layout, parser  # noqa: E402
-from pca_gpu.sources.delimited.text import TextFile  # noqa: E402
 from pca_gpu.sources.formats import csv as csv_format  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
 
@@ -92,6 +91,18 @@ SPELLINGS = {
     "trailing separator in header": HEADER + ",\n" + BODY,
     "stray quote": CLEAN.replace("x,", '5" nail,'),
     "line break in a cell": CLEAN.replace("x,", '"x\n1,2,3,4",'),
+    "units": HEADER + "\n,m,s,kg\n" + BODY,
+    "one unit": HEADER + "\n,mV,mV,mV\n" + BODY,
+    "units in brackets": HEADER + "\n[-],[bar],,\n" + BODY,
+    "data logger": '"TOA5","Station 7"\n' + HEADER + "\nTS,Deg C,%,Volts\n,Avg,Smp,Avg\n" + BODY,
+    "notes": CLEAN + "\nSource: plant records, March\n* provisional\n",
+    "Excel notes": CLEAN + ",,,\nNotes:,,,\n1. Site x was closed,,,\n,,,\n",
+    "notes with an open quote": CLEAN + '\n"Provisional figures\n',
+    "closing comment": CLEAN + "# end of export\n",
+    "spaces then a tab": "a b c\tname\n" + "".join(f'{a}   {b} {c}\t"car {a}"\n' for a, b, c in VALUES),
+    "a tab among spaces": "a b\tc\n" + "".join(f"{a} {b}\t{c}\n" for a, b, c in VALUES),
+    "tabs in some lines": CLEAN.replace(",", "\t", 6).replace(",", " "),
+    "tabs and labels with spaces": "site " + CLEAN.replace(",", "\t").replace("\n", "\nsite ", 4),
     "R write.csv": '"","a","b","c"\n"1",1.5,-2,30.25\n"2",0.25,4,1000\n"3",7,-6,0.5\n"4",2.5,1,8\n',
     "R write.csv2": '"";"a";"b";"c"\n"1";1,5;-2;30,25\n"2";0,25;4;1000\n"3";7;-6;0,5\n"4";2,5;1;8\n',
     "R write.table": '"a" "b" "c"\n"1" 1.5 -2 30.25\n"2" 0.25 4 1000\n"3" 7 -6 0.5\n"4" 2.5 1 8\n',
@@ -353,13 +364,15 @@ def test_a_limit_on_threads_holds_for_reading(table, small_chunks, monkeypatch):
     assert threads == {threading.get_ident()}
 
 
-def test_a_file_that_is_cut_short_while_it_is_read(table, tmp_path):
-    table("a,b\n" + "0.5,2\n" * 20_000)
-    chunks = TextFile(tmp_path / "table.csv").chunks(256)
-    next(chunks)
-    os.truncate(tmp_path / "table.csv", 100_001)
-    with pytest.raises(ValueError, match="changed while it was read"):
-        list(chunks)
+@pytest.mark.parametrize("change", ["cut", "grown", "reordered"])
+def test_a_file_that_changes_while_it_is_read(table, small_chunks, tmp_path, change):
+    text = "a,b\n" + "0.5,2\n" * 2000
+    blocks = table(text).blocks(100)
+    next(blocks)
+    later = {"cut": text[:1001], "grown": text + "1.5,3\n", "reordered": "b,a\n" + "2,0.5\n" * 2000}
+    (tmp_path / "table.csv").write_text(later[change])
+    with pytest.raises(ValueError, match=r"table\.csv.*changed"):
+        list(blocks)
 
 
 def test_a_wide_table(table):
@@ -399,3 +412,122 @@ def test_what_the_csv_module_writes_comes_back(table, small_chunks, rows, separa
         np.concatenate([block.values for block in blocks]), np.array([(b, a) for a, _, b in rows], float)
     )
     assert [cell or "" for block in blocks for cell in block.carried["t"]] == [cell for _, cell, _ in rows]
+
+
+@pytest.mark.parametrize("style", ["{!r}", "{:.6f}", "{:.17g}", "{:+.25E}", "{:.30f}"])
+def test_numbers_are_rounded_as_float_rounds_them(table, style):
+    rng = np.random.default_rng(0)
+    exponents = rng.integers(-9, 9, 2000) if "f" in style else rng.integers(-300, 300, 2000)
+    numbers = [0.0, -0.0, *(rng.normal(size=2000) * 10.0**exponents).tolist()]
+    ties = [f"{(Decimal(number) + Decimal(np.nextafter(number, np.inf))) / 2:.25e}" for number in numbers]
+    cells = [*map(style.format, numbers), *ties]
+    assert values(table("\n".join(["a", *cells]))).tobytes() == np.array([float(cell) for cell in cells]).tobytes()
+
+
+def test_a_long_document_is_read_without_raising_the_csv_modules_limit(table, small_chunks):
+    document = 'He said "so, then".\n' * 20_000
+    source = table('a,text\n0.5,"' + document.replace('"', '""') + '"\n1.5,short\n')
+    assert carried(source) == {"text": [document, "short"]}
+    assert csv.field_size_limit() == 131_072
+
+
+@pytest.mark.parametrize("index_name", [None, "sample"])
+def test_several_rows_of_names_as_pandas_saves_them(table, index_name):
+    matrix = np.random.default_rng(0).normal(size=(30, 4))
+    frame = pd.DataFrame(matrix, columns=pd.MultiIndex.from_product([["in", "out"], ["flow", "heat"]]))
+    source = table(frame.rename_axis(index_name).to_csv())
+    assert source.feature_names == ("in flow", "in heat", "out flow", "out heat")
+    assert_array_equal(values(source), matrix)
+
+
+def test_merged_cells_over_the_names(table):
+    source = table(",in,,out,\nsite,flow,heat,flow,heat\nx,1.5,2,3,4\ny,0.5,1,7,2\n")
+    assert source.feature_names == ("in flow", "in heat", "out flow", "out heat")
+    assert carried(source) == {"site": ["x", "y"]}
+
+
+@pytest.mark.parametrize(
+    "row", ["Offline,Offline", "Offline,Bad Input", "Warming,Warming", "?,?", "$5,$6", "#REF!,#NUM!"]
+)
+def test_a_first_row_of_status_words_is_not_taken_for_units(table, row):
+    with pytest.raises(ValueError, match=r"line 2, column 'a'.*is not a number"):
+        values(table(f"a,b\n{row}\n1.5,2\n2.5,1\n"))
+
+
+@pytest.mark.parametrize("top", ["channel,1,2,3,4", "name,a,b,c,d"])
+def test_a_second_row_of_wavelengths_is_asked_about(table, top):
+    matrix = np.random.default_rng(0).random((20, 4))
+    text = f"{top}\nnm,400,410,425,430\n" + rows_of(matrix, "s{},")
+    with pytest.raises(ValueError, match=r"line 2 could be a second row.*--skip-rows 1"):
+        table(text)
+    assert_array_equal(values(table(text, skip_rows=1)), matrix)
+    assert len(values(table(text, header=True))) == 21
+
+
+@pytest.mark.parametrize("separator", " \t,")
+@pytest.mark.parametrize("counts", [False, True])
+def test_word_vectors(table, small_chunks, separator, counts):
+    matrix = np.random.default_rng(0).normal(size=(120, 5)).round(4)
+    words = [f"w{row}" for row in range(120)]
+    words[3:8] = ['"', "'s", '"the', '5"', "#"]
+    words[90] = words[119] = '"'
+    text = "".join(separator.join([word, *map(str, row)]) + "\n" for word, row in zip(words, matrix, strict=True))
+    source = table(f"120{separator}5\n" * counts + text)
+    assert_array_equal(values(source), matrix)
+    assert carried(source) == {"column_1": words}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("n_lines", [1, 3, 200])
+def test_skip_footer(table, small_chunks, pack, n_lines):
+    content = pack(("a,b\n" + "0.5,2\n" * 300 + "Count,300,\n" * n_lines).encode())
+    name = "t.csv" if pack is bytes else "t.csv.gz"
+    with pytest.raises(ValueError, match=r"line 302 has 3 fields.*--skip-footer"):
+        values(table(content, name))
+    assert_array_equal(values(table(content, name, skip_footer=n_lines)), [[0.5, 2]] * 300)
+
+
+@pytest.mark.parametrize("last", ["\nsite 9,NA,NA", "\nsite 9,1.5,", "site 9,,", '"site\n\nnote: shut",,'])
+def test_a_last_row_is_not_taken_for_a_note(table, last):
+    assert len(values(table("name,a,b\nx,1.5,2\ny,0.5,3\n" + last))) == 3
+
+
+def test_one_error_lists_all_status_words(table, small_chunks):
+    rows = ["0.5,2"] * 500
+    rows[40], rows[41], rows[300], rows[499] = "0.5,Offline", "Bad,Offline", "I/O Timeout,2", "0.5,Bad"
+    text = "\n".join(["a,b", *rows])
+    with pytest.raises(ValueError, match=r"line 42, column 'b': 'Offline'.* these: 'Bad', 'I/O Timeout'\. "):
+        values(table(text))
+    assert np.isnan(values(table(text, na_values=["Offline", "Bad", "I/O Timeout"]))).sum() == 5
+
+
+@pytest.mark.parametrize("first", ["FID", "#FID"])
+def test_plink_identifiers_are_not_features(table, first):
+    assert table(f"{first}\tIID\tfid\n7\t301\t0.5\n3\t102\t1.5\n").feature_names == ("fid",)
+
+
+@pytest.mark.parametrize("separator", ",; ")
+@pytest.mark.parametrize("top", ["", "a,b\n" + "0.5,2\n" * 100_000], ids=["first", "late"])
+def test_one_enormous_line_is_refused(table, separator, top):
+    text = (top + "1," * 1_500_000).replace(",", separator)
+    with pytest.raises(ValueError, match=r"has too many columns.*1,000,000"):
+        values(table(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "message"),
+    [
+        ("t.xlsx", b"PK\x03\x04", "an Excel workbook.*read_excel"),
+        ("t.csv", b"PK\x03\x04", "a zip archive.*read_excel"),
+        ("t.dta", b"r\x02\x01", "a Stata file.*read_stata"),
+        ("t.dat", b"<stata_dta>", "a Stata file.*read_stata"),
+        ("t.SAV", b"$FL2@(#)", "an SPSS file.*read_spss"),
+    ],
+)
+def test_files_of_other_programs_are_named(table, name, start, message):
+    with pytest.raises(ValueError, match=message):
+        table(start + bytes(100), name)
+
+
+def test_text_that_is_only_called_a_workbook(table):
+    assert_array_equal(values(table(CLEAN, "t.xls", separator=",")), VALUES)

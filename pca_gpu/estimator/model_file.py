@@ -84,6 +84,7 @@ def save(pca: Any, path: StrPath, moments: bool = True) -> None:
         "unused_columns": np.array(schema.unused_columns, str),
         "vector_column": schema.vector_column,
         "na_values": schema.na_values or None,
+        "numbered_columns": schema.numbered_columns,
         "n_dropped": counted.n_dropped,
         "n_filled": counted.n_filled,
         **(_stored(model, MODEL) | {"scale": model.scale} if model else {}),
@@ -207,6 +208,7 @@ def _estimator(kind: type[Estimator], entries: _Entries) -> Estimator:
         entries.take("unused_columns", "U", "unused"),
         entries.optional("vector_column", "U"),
         entries.optional("na_values", "U", "words") or (),
+        entries.optional("numbered_columns", "U", "d"),
     )
     stored_plan = json.loads(entries.take("plan", "U"))
     plan = Plan(**{name: stored_plan[name] for name in PLAN})

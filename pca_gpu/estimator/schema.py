@@ -18,17 +18,23 @@ class Schema:
     unused_columns: tuple[str, ...]
     vector_column: str | None  # the list column that held the features, if one did
     na_values: tuple[str, ...]  # what marked a missing value in the files, and so does in later ones
+    numbered_columns: tuple[str, ...] | None = None  # what `read` calls the features of a table without a header
 
     @classmethod
     def of(cls, source: Source) -> "Schema":
         return cls(
-            source.n_features, source.feature_names, source.unused_columns, source.vector_column, source.na_values
+            source.n_features,
+            source.feature_names,
+            source.unused_columns,
+            source.vector_column,
+            source.na_values,
+            source.numbered_columns,
         )
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The feature names, or x0, x1, ... as in scikit-learn."""
-        return self.feature_names or tuple(f"x{column}" for column in range(self.n_features))
+        """The features' columns, or for an array x0, x1, ... as in scikit-learn."""
+        return self.feature_names or self.numbered_columns or tuple(f"x{column}" for column in range(self.n_features))
 
     def matched(self, data: Any) -> Source:
         """The source for `data`. Files and AnnData objects are matched by name; anything else must already agree."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pca_gpu._util.forks import check_not_forked
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.read_options import listing, option
 
@@ -38,6 +39,7 @@ class Layout:
         """A polars frame of the carried columns, the results and the trailing columns."""
         import polars as pl
 
+        check_not_forked()
         if self.vector_column is None:
             results = pl.from_numpy(_column_major(block.values), list(self.names), orient="row")
         else:

@@ -22,6 +22,7 @@ class Source(ABC):
     dtype: np.dtype  # as stored: it sets the accuracy aimed at and the dtype of scores
     n_rows: int | None = None  # None until read
     feature_names: tuple[str, ...] | None = None
+    numbered_columns: tuple[str, ...] | None = None  # the features of a table without a header: column_2, column_3
     unused_columns: tuple[str, ...] = ()
     vector_column: str | None = None  # the list column that holds the features, if one does
     is_table: bool = False  # whether it has named columns, as a CSV or Parquet file does

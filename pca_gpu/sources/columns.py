@@ -9,6 +9,7 @@ from pca_gpu.sources.table import Kind, Table
 
 _IDENTIFIER = re.compile(
     r"id|index|label|target|class|timestamp|.*_id"
+    r"|(?-i:#?FID|#?IID)"  # PLINK's family and individual
     r"|unnamed: 0(\.\d+)*|__index_level_\d+__|__null_dask_index__|",  # an index, as pandas and Dask save it
     re.IGNORECASE,
 )

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pca_gpu._util.forks import check_not_forked
 from pca_gpu.core.arrays import Array, Matrix
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
@@ -56,6 +57,7 @@ class Files(Source):
         self._key_names = tuple(dict.fromkeys(name for part in parts for name in self._keys(part)))
         unused = [name for part in parts for name in part.unused_columns]
         self.unused_columns = tuple(dict.fromkeys([*unused, *self._key_names]))
+        self.numbered_columns = first.numbered_columns
         self.notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
         self.paths = tuple(path for part in parts for path in part.paths)
         self.bytes_per_second = min(part.bytes_per_second for part in parts)
@@ -70,6 +72,8 @@ class Files(Source):
         return _total([part.expected_rows for part in self.parts])
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
+        if self.is_table:
+            check_not_forked()
         self._warn()
         integers = set() if self._is_matched else set().union(*map(_integer_columns, self.parts))
         blocks = unrounded(self._read(max_rows), self, sorted(integers))
@@ -79,6 +83,8 @@ class Files(Source):
         return blocks if is_small else prefetched(blocks)
 
     def sample(self, n_rows: int) -> Array:
+        if self.is_table:
+            check_not_forked()
         self._warn()
         filled = [part for part in self.parts if part.expected_rows] or self.parts
         chosen = filled[:: -(-len(filled) // SAMPLED_FILES)]

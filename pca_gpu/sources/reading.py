@@ -15,6 +15,7 @@ from pca_gpu.sources.files import Files, Opening
 from pca_gpu.sources.folder_keys import common_folder, folder_keys
 from pca_gpu.sources.formats import MODULES
 from pca_gpu.sources.formats.npy import LoneNpy, NpyFile
+from pca_gpu.sources.other_programs import refuse_by_suffix
 from pca_gpu.sources.paths import find_files, format_of
 from pca_gpu.sources.read_options import ReadOptions, as_words
 
@@ -117,6 +118,7 @@ def _combined(parts: list[Source], options: ReadOptions, opening: Opening) -> So
 def _open_file(path: Path, options: ReadOptions, first: Any = None) -> Source:
     name = format_of(path) or ("csv" if options.separator else None)
     if name is None:
+        refuse_by_suffix(path)
         raise ValueError(
             f"{path} is not of a known format ({', '.join(MODULES)}). "
             "Save it as one of these or, if it is a text table, give its `separator` (--separator)."

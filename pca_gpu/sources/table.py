@@ -3,18 +3,21 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
+from pca_gpu._util.forks import check_not_forked
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.read_options import listing
+from pca_gpu.sources.read_options import listing, option
 from pca_gpu.sources.stored import staggered
 
 HEAD_ROWS = 1000  # how many rows show what a column holds
+SEARCHED_ROWS = 2**16  # at a time, in the search for a column's first value
 INT64_HOLDS = {pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32}
 
 
@@ -45,6 +48,10 @@ class Table(Source):
     carried: tuple[str, ...] = ()
     passed_over: tuple[str, ...] = ()  # left out on the evidence of the first rows, not by request or by name
 
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        check_not_forked()  # here, so that it covers every format, and tables that are copied or unpickled
+        return super().__new__(cls)
+
     @abstractmethod
     def kinds(self, names: Sequence[str]) -> list[Kind]: ...
 
@@ -61,16 +68,21 @@ class Table(Source):
         """Where a row is, in the user's terms."""
 
     def using(self, features: Sequence[str], passed_over: Sequence[str] = ()) -> Self:
-        present, used = set(self.names), set(features)
+        present = set(self.names)
+        used = set(features)
         if absent := [name for name in features if name not in present]:
             has = listing(self.names) if self.has_names else "no header"
             raise ValueError(f"{self.label} has no column {listing(absent)}. It has {has}.")
         table = copy.copy(self)
-        table.features, table.passed_over, table.carried = tuple(features), tuple(passed_over), ()
+        table.features = tuple(features)
+        table.passed_over = tuple(passed_over)
+        table.carried = ()
         table.unused_columns = tuple(name for name in self.names if name not in used)
-        table.n_features, table.vector_column = len(features), None
+        table.n_features = len(features)
+        table.vector_column = None
         table.measure()
         table.feature_names = table.features if self.has_names and table.vector_column is None else None
+        table.numbered_columns = None if self.has_names else table.features
         return table
 
     def select(self, names: Sequence[str]) -> Source | None:
@@ -84,7 +96,17 @@ class Table(Source):
     def locate(self, row: int, column: int) -> str:
         if self.vector_column is not None:
             return f"{self.place(row)}, column {self.vector_column!r}, element {column}"
-        return f"{self.place(row)}, column {self.features[column]!r}"
+        name = self.features[column]
+        place = f"{self.place(row)}, column {name!r}"
+        return f"{place} (the whole column is empty: use {option('exclude')})" if self._is_empty(name) else place
+
+    def _is_empty(self, name: str) -> bool:
+        """Whether a feature has no value in any row. Reading stops at its first value."""
+        if not self.rereadable:
+            return False
+        with suppress(ValueError):  # a fault further on must not hide the one that is being located
+            return all(np.isnan(block.values).all() for block in self.using([name]).blocks(SEARCHED_ROWS))
+        return False
 
 
 def to_matrix(frame: pl.DataFrame, dtype: np.dtype) -> Array:

@@ -31,7 +31,8 @@ def unrounded(blocks: Iterable[Block], source: Source, columns: Sequence[int]) -
     for column in watched.tolist() if is_rounded and n_rows > 1 else ():
         size, spread = max(-low[column], high[column]), high[column] - low[column]
         if size >= 2**53 and spread * min(n_rows, MOST_AVERAGED) ** 0.5 < FEWEST_STEPS * np.spacing(size):
-            name = repr(source.feature_names[column]) if source.feature_names else column
+            names = source.feature_names or source.numbered_columns
+            name = repr(names[column]) if names else column
             raise ValueError(
                 f"Column {name} holds integers near {size:.3g} that differ by too little to be stored as floats, as "
                 "decimals or gaps beside them require. Subtract its smallest value from it, or leave it out."

@@ -93,8 +93,6 @@ class TextFile:
                 while data := stream.read(size) + self._rest_of_line(stream):
                     progress = min(stored.tell() / file_bytes, 0.99) if stream.peek(1) else 1
                     if not data.endswith(b"\n"):
-                        if self.path.stat().st_size != file_bytes:
-                            raise OSError("it changed while it was read")
                         data += b"\n"
                     chunk = Chunk(data, line, progress)
                     line += chunk.n_lines

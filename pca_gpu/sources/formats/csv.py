@@ -20,6 +20,7 @@ from pca_gpu.sources.delimited.parser import Parser
 from pca_gpu.sources.delimited.text import Chunk, TextFile, start_of_line
 from pca_gpu.sources.formats import COMPRESSIONS
 from pca_gpu.sources.numerals import Cells
+from pca_gpu.sources.other_programs import refuse_by_content
 from pca_gpu.sources.prefetch import Workers, prefetched
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.table import HEAD_ROWS, Kind, Table
@@ -51,6 +52,7 @@ class CsvFile(Table):
     def __init__(self, path: Path, options: ReadOptions, like: _Ordinary | None = None) -> None:
         self.paths = (path,)
         self.label = str(path)
+        refuse_by_content(path)
         file = TextFile(path, options.encoding, options.skip_footer)
         head = read_head(file, options.skip_rows)
         self._ordinary = like if like and head.data.startswith(like.header) else _glance(file, head, options)
