@@ -90,6 +90,7 @@ SPELLINGS = {
     "trailing separators in rows": HEADER + "\n" + BODY.replace("\n", ",\n"),
     "trailing separator in header": HEADER + ",\n" + BODY,
     "stray quote": CLEAN.replace("x,", '5" nail,'),
+    "carriage return in a cell": CLEAN.replace("x,", '"x \ry",'),
     "line break in a cell": CLEAN.replace("x,", '"x\n1,2,3,4",'),
     "units": HEADER + "\n,m,s,kg\n" + BODY,
     "one unit": HEADER + "\n,mV,mV,mV\n" + BODY,
@@ -452,6 +453,11 @@ def test_merged_cells_over_the_names(table):
 def test_a_first_row_of_status_words_is_not_taken_for_units(table, row):
     with pytest.raises(ValueError, match=r"line 2, column 'a'.*is not a number"):
         values(table(f"a,b\n{row}\n1.5,2\n2.5,1\n"))
+
+
+def test_a_row_with_a_date_is_not_taken_for_units(table):
+    with pytest.raises(ValueError, match=r"line 2, column 'a': 'Starting'.*'Warming'"):
+        values(table("day,a,b\n2024-01-01,Starting,Warming\n2024-01-02,1.5,2\n2024-01-03,2.5,1\n"))
 
 
 @pytest.mark.parametrize("top", ["channel,1,2,3,4", "name,a,b,c,d"])

@@ -55,6 +55,7 @@ def test_formulas_are_guarded_and_numbers_are_not(name):
 
 FORKING = """
 import multiprocessing
+import polars as pl
 from pca_gpu import PCA, read
 
 def in_child(job):
@@ -72,6 +73,8 @@ in_child(lambda: read("t.csv"))
 in_child(lambda: read("t.parquet"))
 in_child(lambda: pca.fit(table))
 in_child(lambda: pca.transform_to(rows, "out.csv"))
+frame = pl.DataFrame(rows)
+in_child(lambda: pca.fit(frame))
 in_child(lambda: pca.fit(rows))
 """
 
@@ -81,5 +84,5 @@ def test_a_forked_child_works_or_raises():
     TABLE.write_csv("t.csv")
     TABLE.write_parquet("t.parquet")
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["0", "1", "1", "1", "1", "0"]
-    assert done.stderr.count("get_context('spawn')") == 4
+    assert done.stdout.split() == ["0", "1", "1", "1", "1", "1", "0"]
+    assert done.stderr.count("get_context('spawn')") == 5

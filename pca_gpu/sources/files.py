@@ -72,8 +72,7 @@ class Files(Source):
         return _total([part.expected_rows for part in self.parts])
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        if self.is_table:
-            check_not_forked()
+        self._check_process()
         self._warn()
         integers = set() if self._is_matched else set().union(*map(_integer_columns, self.parts))
         blocks = unrounded(self._read(max_rows), self, sorted(integers))
@@ -83,8 +82,7 @@ class Files(Source):
         return blocks if is_small else prefetched(blocks)
 
     def sample(self, n_rows: int) -> Array:
-        if self.is_table:
-            check_not_forked()
+        self._check_process()
         self._warn()
         filled = [part for part in self.parts if part.expected_rows] or self.parts
         chosen = filled[:: -(-len(filled) // SAMPLED_FILES)]
@@ -145,6 +143,11 @@ class Files(Source):
         """What the folders of a file say, where it has no such column itself."""
         keys = self._opening.keys.get(part.paths[0], {}) if part.paths else {}
         return {name: value for name, value in keys.items() if name not in getattr(part, "names", ())}
+
+    def _check_process(self) -> None:
+        """A table that was opened before a fork cannot be read in the child."""
+        if any(getattr(part, "runs_polars", False) for part in self.parts):
+            check_not_forked()
 
     def _warn(self) -> None:
         # Not when opening: the doubt is about columns that `select` may yet replace with a model's.

@@ -9,6 +9,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
+from pca_gpu._util.forks import check_not_forked
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import ArraySource, check_matrix
@@ -26,6 +27,8 @@ def frame_source(frame: Any) -> Source:
     """A pandas or polars frame, lazy or not, or an Arrow table."""
     pandas = sys.modules.get("pandas")
     source: Source
+    if nw.dependencies.is_polars_dataframe(frame) or nw.dependencies.is_polars_lazyframe(frame):
+        check_not_forked()
     if pandas is not None and isinstance(frame, pandas.DataFrame):
         names = frame.columns.tolist()
         matrix = _pandas_matrix(frame)

@@ -39,6 +39,7 @@ class Table(Source):
     """As opened, it has no features: `using` gives it some."""
 
     is_table = True
+    runs_polars = True  # whether reading it needs polars' threads
     label: str  # what messages call it
     names: tuple[str, ...]
     has_names: bool = True  # False where `names` were made up, and so match nothing in a model
@@ -49,7 +50,8 @@ class Table(Source):
     passed_over: tuple[str, ...] = ()  # left out on the evidence of the first rows, not by request or by name
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
-        check_not_forked()  # here, so that it covers every format, and tables that are copied or unpickled
+        if cls.runs_polars:
+            check_not_forked()  # here, so that it covers every format, and tables that are copied or unpickled
         return super().__new__(cls)
 
     @abstractmethod

@@ -49,11 +49,8 @@ class Dialect:
 
     def records(self, file: TextFile, chunk: Chunk) -> Iterator[Record]:
         """The rows that are not blank. This is slow: it serves the first rows, and finds the line of an error."""
+        self._check_widths(file, chunk)
         lines = io.StringIO(file.decode(replace(chunk, data=self.standard(chunk.data))), newline="\n").readlines()
-        for index, line in enumerate(lines):
-            if len(line) > MOST_COLUMNS and line.count(self.separator) >= MOST_COLUMNS:
-                place = f"{file.path}, line {chunk.line + index}"
-                raise ValueError(f"{place} has too many columns. {LIMITS}: save wider data as .npy.")
         reader = _csv.reader(lines, delimiter=self.separator)
         start = 0
         try:
@@ -91,6 +88,17 @@ class Dialect:
         sound = re.compile(b'(?:[^"]++|%b|%b|%b)*+' % (self._word_with_quote, self._quoted_cell, within_cell))
         stop = sound.match(data, 0, end).end()  # type: ignore[union-attr]
         return stop if stop < end else None
+
+    def _check_widths(self, file: TextFile, chunk: Chunk) -> None:
+        for number, line in enumerate(io.BytesIO(chunk.data), chunk.line):
+            if len(line) <= MOST_COLUMNS:
+                continue
+            if self.separator == " ":
+                width = len(line.split(maxsplit=MOST_COLUMNS))
+            else:
+                width = line.count(self.separator.encode()) + 1
+            if width > MOST_COLUMNS:
+                raise ValueError(f"{file.path}, line {number} has too many columns. {LIMITS}: save wider data as .npy.")
 
     def _outside_quotes(self, change: Callable[[bytes], bytes], data: bytes) -> bytes:
         parts = re.split(b"(%b)" % self._quoted_cell, data) if b'"' in data else [data]
@@ -145,7 +153,7 @@ def find_dialect(file: TextFile, head: Chunk, separator: str | None) -> Dialect:
     filled = (line for line in io.BytesIO(head.data) if line.strip() and not line.startswith((b"# ", b"##")))
     lines = list(islice(filled, TOP_ROWS))
     if separator is None:
-        top = replace(head, data=b"".join(lines))
+        top = replace(head, data=b"".join(lines).replace(b"\r", b""))
         seen = [mark for mark in SEPARATORS if mark == "," or mark.encode() in top.data]
         separator = max(seen, key=lambda mark: _fitness(file, top, mark)) if len(seen) > 1 else ","
     return Dialect(separator, padded=any(_pads_quotes(line, separator) for line in lines))

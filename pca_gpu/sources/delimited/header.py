@@ -45,6 +45,8 @@ def continues_header(row: Cells, body: Cells, is_second: bool) -> bool:
     words_below = set(body.text.filter((body.is_word & measured).ravel()))
     if not measured.any() or words & words_below or any(STATUS.search(word) or is_dressed(word) for word in words):
         return False
+    if (row.match(r"^\d\d")[0] & ~measured).any():  # a date or a time, as in any row of data
+        return False
     if is_second:
         return len(words) > 1 or any(map(UNIT.fullmatch, words))
     return bool(words)

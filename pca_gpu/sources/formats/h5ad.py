@@ -62,6 +62,8 @@ class H5adFile(Table):
     index_names = (CELL_NAMES,)
     _sorted: BackedColumns | None = None  # a CSC matrix, kept so that it is sorted into rows only once
 
+    runs_polars = False
+
     def __init__(self, path: Path, dataset: str) -> None:
         from anndata.utils import make_index_unique
 
