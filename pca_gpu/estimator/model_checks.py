@@ -4,6 +4,7 @@ Every file that a release wrote must open, so each bound leaves room for the wor
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.model import Model
@@ -15,7 +16,7 @@ MOST_EXPLAINED = 1.1  # of the total variance, which the kept eigenvalues exceed
 MOST_CANCELLED = 1e-5  # of a column's uncentred squares, by which float32 sums may leave its centred ones under zero
 
 
-def require(holds: object, name: str, rule: str) -> None:
+def require(holds: ArrayLike, name: str, rule: str) -> None:
     if not np.all(holds):
         raise ValueError(f"{name!r} must {rule}")
 
