@@ -2,102 +2,135 @@
 
 import numpy as np
 
-from .deviations import store_deviations
-from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel, whole
+from .deviations import Cells, store_deviations
+from .launch import aligned_empty, aligned_zeros, ceil_div, lanes, padded, round_up, rows_kernel
+from .operands import Factor, Product, Rows, Upcoming, at, at_byte
 from .simd import TILE_ROWS, VECTOR_BYTES
-from .tiles import DOT_ROWS, DOTS, add_dots, add_tile, is_gapless
+from .tiles import DOT_COLUMNS, DOT_ROWS, add_dots, add_tile, is_gapless, is_row_major
 
-NORMAL_ROWS, CROSS_ROWS = 63, 252  # in a panel, and multiples of DOT_ROWS; many scores repay a taller one
-PANEL_BYTES = 1 << 22
-SWEEP_ROWS, SWEEP_STRIPS = 6, 32
+# The most rows in a panel, in multiples of DOT_ROWS. Given scores tend to be many, which repays a taller one.
+NORMAL_PANEL_ROWS = 63
+CROSS_PANEL_ROWS = 252
+PANEL_BYTES = 1 << 22  # which keeps a panel of very wide rows in the last cache
+# So much is read, and then multiplied into the scores while it is in the first cache.
+ROWS_READ_TOGETHER = 6
+STRIPS_READ_TOGETHER = 32
 
 
 def new_total(count: int, n_features: int) -> np.ndarray:
     """A float64 matrix for `count` scores to add to, with room for whole tiles. Its last column gets their sums."""
-    pitch = whole(n_features, 2 * lanes(np.float32)) + lanes(np.float64)
-    return aligned_zeros((whole(count, TILE_ROWS), pitch), np.float64)
+    pitch = round_up(n_features, 2 * lanes(np.float32)) + lanes(np.float64)
+    return aligned_zeros((round_up(count, TILE_ROWS), pitch), np.float64)
 
 
 def add_cross(values: np.ndarray, shift: np.ndarray, scores: np.ndarray, total: np.ndarray) -> None:
     """Add ``scores.T @ (values - shift)`` to `total`."""
-    wide = np.zeros((len(scores), len(total)), scores.dtype)
-    wide[:, : scores.shape[1]] = scores
-    vectors, bias = np.empty((0, 0, 0), scores.dtype), np.empty(0)
+    in_whole_tiles = np.zeros((len(scores), len(total)), scores.dtype)
+    in_whole_tiles[:, : scores.shape[1]] = scores
     _add_cross(
-        values, padded(shift), vectors, bias, np.empty(0), wide, _panel(CROSS_ROWS, len(shift), scores.dtype), total
+        values,
+        shift=padded(shift),
+        vectors=np.empty((0, 0, 0), scores.dtype),
+        bias=np.empty(0),
+        weights=np.empty(0),
+        scores=in_whole_tiles,
+        panel=_new_panel(CROSS_PANEL_ROWS, len(shift), scores.dtype),
+        total=total,
     )
 
 
 class Normal:
-    """`add_cross` for the scores ``((values - shift) @ vectors + bias) * weights[:, None]``."""
+    """`add_cross` for the scores ``((values - shift) @ vectors + bias) * weights[:, None]``.
+
+    That is the product with the matrix of the normal equations, which a Krylov step needs.
+    """
 
     def __init__(self, shift: np.ndarray, vectors: np.ndarray, bias: np.ndarray) -> None:
-        width, (n_features, count) = lanes(vectors.dtype), vectors.shape
-        columns = np.zeros((whole(n_features, width), whole(count, TILE_ROWS)), vectors.dtype)
-        columns[:n_features, :count] = vectors
+        width = lanes(vectors.dtype)
+        n_features, n_scores = vectors.shape
+        columns = np.zeros((round_up(n_features, width), round_up(n_scores, TILE_ROWS)), vectors.dtype)
+        columns[:n_features, :n_scores] = vectors
         self.strips = aligned_empty((len(columns) // width, columns.shape[1], width), vectors.dtype)
         self.strips[...] = columns.reshape(len(self.strips), width, -1).swapaxes(1, 2)
-        self.shift, self.bias = padded(shift), padded(bias)
+        self.shift = padded(shift)
+        self.bias = padded(bias)
 
     def add(self, values: np.ndarray, weights: np.ndarray | None, total: np.ndarray) -> None:
-        scores = np.empty((len(values) + DOT_ROWS, len(total)), self.strips.dtype)  # the last tile runs over
-        weights = np.array([] if weights is None else weights)
-        panel = _panel(NORMAL_ROWS, values.shape[1], scores.dtype)
-        _add_cross(values, self.shift, self.strips, self.bias, weights, scores, panel, total)
+        dtype = self.strips.dtype
+        _add_cross(
+            values,
+            shift=self.shift,
+            vectors=self.strips,
+            bias=self.bias,
+            weights=np.array([] if weights is None else weights),
+            scores=np.empty((len(values) + DOT_ROWS, len(total)), dtype),  # the last tile runs over
+            panel=_new_panel(NORMAL_PANEL_ROWS, values.shape[1], dtype),
+            total=total,
+        )
 
 
-def _panel(most_rows: int, n_features: int, dtype: np.dtype) -> np.ndarray:
-    rows = min(most_rows, whole(1 + PANEL_BYTES // (n_features * dtype.itemsize), DOT_ROWS))
-    return aligned_empty((-(-n_features // lanes(dtype)), rows, lanes(dtype)), dtype)
+def _new_panel(most_rows: int, n_features: int, dtype: np.dtype) -> np.ndarray:
+    n_rows = min(most_rows, round_up(1 + PANEL_BYTES // (n_features * dtype.itemsize), DOT_ROWS))
+    return aligned_empty((ceil_div(n_features, lanes(dtype)), n_rows, lanes(dtype)), dtype)
 
 
 @rows_kernel
 def _add_cross(
     x: np.ndarray,
     shift: np.ndarray,
-    vectors: np.ndarray,
+    vectors: np.ndarray,  # empty, like `bias`, if the scores are given
     bias: np.ndarray,
-    weights: np.ndarray,
+    weights: np.ndarray,  # empty if there are none
     scores: np.ndarray,
     panel: np.ndarray,
     total: np.ndarray,
 ) -> None:
-    # Empty `vectors` and `bias` mean that the scores are given, and empty `weights` that there are none.
     n_rows, n_features = x.shape
-    (n_strips, panel_rows, _), (count, pitch), width = panel.shape, total.shape, VECTOR_BYTES // panel.itemsize
-    strip = panel_rows * width
-    sweep = SWEEP_ROWS if abs(x.strides[1]) <= abs(x.strides[0]) else panel_rows
-    stride = -(-x.strides[0] * TILE_ROWS // (n_strips * count)) if is_gapless(x) else 0
+    n_strips, panel_rows, _ = panel.shape
+    n_scores, total_pitch = total.shape
+    width = VECTOR_BYTES // panel.itemsize  # in this form, a constant to the compiler
+    strip_size = panel_rows * width
+    together = ROWS_READ_TOGETHER if is_row_major(x) else panel_rows
+    bytes_per_term = ceil_div(x.strides[0] * TILE_ROWS, n_strips * n_scores) if is_gapless(x) else 0
     for first in range(0, n_rows, panel_rows):
         rows = min(panel_rows, n_rows - first)
-        for i in range(first, first + rows if len(bias) else 0):
-            for j in range(count):
-                scores[i, j] = bias[j]
-        for left in range(0, n_strips, SWEEP_STRIPS):
-            right = min(left + SWEEP_STRIPS, n_strips)
-            for top in range(0, rows, sweep):
-                height = min(sweep, rows - top)
+        if len(bias):
+            for i in range(first, first + rows):
+                for j in range(n_scores):
+                    scores[i, j] = bias[j]
+
+        # Fill the panel, and add each part's products with the vectors to the scores.
+        for left in range(0, n_strips, STRIPS_READ_TOGETHER):
+            right = min(left + STRIPS_READ_TOGETHER, n_strips)
+            for top in range(0, rows, together):
+                height = min(together, rows - top)
                 for s in range(left, right):
-                    store_deviations(x, first + top, height, s * width, shift, panel, s * strip + top * width, width)
+                    strip_rows = Rows(at(panel, s * strip_size + top * width), width)
+                    store_deviations(x, Cells(first + top, height, s * width), shift, strip_rows)
                 for lane in range(n_features - (right - 1) * width, width):  # junk that may not be finite
                     for i in range(top, top + height):
                         panel[right - 1, i, lane] = 0
-                for j in range(0, vectors.shape[1], DOTS):
+                for j in range(0, vectors.shape[1], DOT_COLUMNS):
+                    columns = Factor(at(vectors, (left * n_scores + j) * width), pitch=width, step=n_scores * width)
                     for i in range(top, top + height, DOT_ROWS):
-                        a, b, c = left * strip + i * width, (left * count + j) * width, (first + i) * count + j
-                        add_dots(
-                            panel, a, width, strip, vectors, b, width, count * width, right - left, scores, c, count
-                        )
-        for j in range(count):
+                        deviations = Factor(at(panel, left * strip_size + i * width), pitch=width, step=strip_size)
+                        tile = Rows(at(scores, (first + i) * n_scores + j), n_scores)
+                        add_dots(deviations, columns, right - left, tile)
+
+        for j in range(n_scores):
             score_sum = 0.0
             for i in range(first, first + rows):
                 if len(weights):
                     scores[i, j] *= weights[i]
                 score_sum += scores[i, j]
             total[j, -1] += score_sum
-        ahead = (first + rows) * x.strides[0]
+
+        # Add the scores' transpose times the panel to the total, while the rows of the next panel are fetched.
+        next_byte = (first + rows) * x.strides[0]
         for s in range(n_strips):
-            for j in range(0, count, TILE_ROWS):
-                a, c = first * count + j, j * pitch + s * width
-                add_tile(scores, a, 1, count, panel, s * strip, rows, total, c, pitch, 1, x, ahead, stride)
-                ahead += rows * stride
+            for j in range(0, n_scores, TILE_ROWS):
+                transposed = Factor(at(scores, first * n_scores + j), pitch=1, step=n_scores)
+                product = Product(transposed, at(panel, s * strip_size), rows)
+                upcoming = Upcoming(at_byte(x, next_byte), bytes_per_term)
+                add_tile(product, Rows(at(total, j * total_pitch + s * width), total_pitch), upcoming)
+                next_byte += rows * bytes_per_term

@@ -1,103 +1,131 @@
 """Reading rows of any dtype and layout into a panel, less a shift."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .simd import INT32, Vectors, emit_prefetch, intrinsic
+from .operands import Array, Pointer, Rows, operation
+from .simd import INT32, Vectors, emit_prefetch, shuffle
+
+GROUP = 4  # rows of column-major data that are transposed together, since shuffles within four lanes are the cheapest
+
+
+class Cells(NamedTuple):
+    """``x[row : row + n_rows, column:]``, one vector wide."""
+
+    row: Any
+    n_rows: Any
+    column: Any
+
+
+@operation()
+def store_deviations(builder: Any, x: Array, cells: Cells, shift: Array, out: Rows) -> None:
+    """Write `cells` of ``x - shift`` to `out`.
+
+    `x` has any strides and any real dtype, with float16 as a record. Lanes past its last column get junk.
+    A 2-D `shift` is a column, with an entry for each row.
+    """
+    reader = _Reader(x, cells, shift, out)
+    with builder.if_else(reader.rows_are_vectors()) as (whole_vectors, otherwise):
+        with whole_vectors:
+            reader.copy_vectors()
+        with otherwise:
+            n_copied = reader.copy_column_major()
+            reader.copy_cell_by_cell(n_copied)
+
+
+class _Reader:
+    """Emits the three ways of reading. Rows are counted from the first of `cells`."""
+
+    def __init__(self, x: Array, cells: Cells, shift: Array, out: Rows) -> None:
+        self.x = x
+        self.cells = cells
+        self.out = out
+        self.builder = builder = x.start.builder
+        self.simd = Vectors(out.start)
+        self.element = ir.HalfType() if isinstance(x.start.dtype, types.Record) else x.start.element
+        self.stored = ir.VectorType(self.element, self.simd.lanes)
+        self.row_bytes, self.column_bytes = x.strides
+        self.columns_left = builder.sub(x.shape[1], cells.column)
+        corner = x.start.as_bytes().moved(cells.row, self.row_bytes).moved(cells.column, self.column_bytes)
+        self.rows = Rows(corner, self.row_bytes)
+        self.row_shifts = shift.start.moved(cells.row) if len(shift.shape) == 2 else None
+        self.column_shifts = None if self.row_shifts else shift.start.moved(cells.column).load(self.simd.float64)
+
+    def rows_are_vectors(self) -> Any:
+        """Whether each row can be loaded at once. A vector may run on into later rows that follow without a gap."""
+        builder = self.builder
+        n_rows, n_columns = self.x.shape
+        adjacent = builder.icmp_signed("==", self.column_bytes, self.x.itemsize)
+        gapless = builder.icmp_signed("==", self.row_bytes, builder.mul(n_columns, self.column_bytes))
+        rows_below = builder.sub(n_rows, builder.add(self.cells.row, self.cells.n_rows))
+        cells_below = builder.select(gapless, builder.mul(rows_below, n_columns), _index(0))
+        readable = builder.add(self.columns_left, cells_below)
+        return builder.and_(adjacent, builder.icmp_signed(">=", readable, _index(self.simd.lanes)))
+
+    def copy_vectors(self) -> None:
+        with cgutils.for_range(self.builder, self.cells.n_rows) as loop:
+            self._store(loop.index, self.rows.row(loop.index).load(self.stored))
+
+    def copy_column_major(self) -> Any:
+        """Copy whole groups of rows if the data is column-major, and return how many rows that was."""
+        builder = self.builder
+        is_column_major = builder.icmp_signed("==", self.row_bytes, self.x.itemsize)
+        in_whole_groups = builder.and_(self.cells.n_rows, _index(-GROUP))
+        n_rows = builder.select(is_column_major, in_whole_groups, _index(0))
+        with cgutils.for_range_slice(builder, _index(0), n_rows, _index(GROUP)) as (row, _):
+            tops = self._cells_of(row)
+            for top in tops:
+                emit_prefetch(top.moved(self.cells.n_rows, self.row_bytes))
+            columns = [top.load(ir.VectorType(self.element, GROUP)) for top in tops]
+            for below, vector in enumerate(_transposed(builder, columns)):
+                self._store(builder.add(row, _index(below)), vector)
+        return n_rows
+
+    def copy_cell_by_cell(self, first: Any) -> None:
+        with cgutils.for_range_slice(self.builder, first, self.cells.n_rows, _index(1)) as (row, _):
+            vector = self.stored(ir.Undefined)
+            for lane, cell in enumerate(self._cells_of(row)):
+                vector = self.builder.insert_element(vector, cell.load(self.element), INT32(lane))
+            self._store(row, vector)
+
+    def _cells_of(self, row: Any) -> list[Pointer]:
+        """A cell for each lane. Lanes past the last column repeat the first, which is safe to read."""
+        start = self.rows.row(row)
+        pointers = []
+        for lane in map(_index, range(self.simd.lanes)):
+            column = self.builder.select(self.builder.icmp_signed("<", lane, self.columns_left), lane, _index(0))
+            pointers.append(start.moved(column, self.column_bytes))
+        return pointers
+
+    def _store(self, row: Any, vector: Any) -> None:
+        shift = self.simd.load_broadcast(self.row_shifts.moved(row)) if self.row_shifts else self.column_shifts
+        self.out.row(row).store(self.simd.difference(vector, self.x.start.dtype, shift))
+
+
+def _index(number: int) -> Any:
+    return cgutils.intp_t(number)
 
 
 def _transposed(builder: Any, columns: list[Any]) -> list[Any]:
-    """Four rows from columns of four, by shuffles that stay within groups of four lanes."""
-
-    def shuffle(first: Any, second: Any, picks: list[int]) -> Any:
-        return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(picks)), picks))
+    """Four rows from `n` columns of four: the usual 4 x 4 transpose, done in every group of four lanes at once."""
+    n = len(columns)
 
     def joined(parts: list[Any]) -> Any:
         if len(parts) == 1:
             return parts[0]
         half = len(parts) // 2
-        return shuffle(joined(parts[:half]), joined(parts[half:]), list(range(4 * len(parts))))
+        return shuffle(builder, joined(parts[:half]), joined(parts[half:]), range(GROUP * len(parts)))
 
-    def in_groups(first: Any, second: Any, picks: tuple[int, ...]) -> Any:
-        return shuffle(first, second, [group + pick for group in range(0, n, 4) for pick in picks])
+    def in_each_group(first: Any, second: Any, lanes: tuple[int, ...]) -> Any:
+        return shuffle(builder, first, second, (group + lane for group in range(0, n, GROUP) for lane in lanes))
 
-    n = len(columns)
-    a, b, c, d = (joined(columns[lane::4]) for lane in range(4))
-    halves = [(in_groups(a, b, picks), in_groups(c, d, picks)) for picks in ((0, n, 1, n + 1), (2, n + 2, 3, n + 3))]
-    return [in_groups(*half, picks) for half in halves for picks in ((0, 1, n, n + 1), (2, 3, n + 2, n + 3))]
-
-
-@intrinsic
-def store_deviations(
-    typing: Any, x: Any, row: Any, count: Any, column: Any, shift: Any, out: Any, at: Any, out_row: Any
-) -> Any:
-    """For r < count, write a vector of ``x[row + r, column:] - shift[column:]`` to ``out[at + r * out_row:]``.
-
-    `x` has any strides and any real dtype, with float16 as a record. Lanes past its last column hold junk.
-    A 2-D `shift` is a column, with an entry for each row.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        simd = Vectors(context, builder, out.dtype)
-        array = context.make_array(x)(context, builder, args[0])
-        (n_rows, n_columns), (row_bytes, column_bytes) = (
-            cgutils.unpack_tuple(builder, part) for part in (array.shape, array.strides)
-        )
-        element = ir.HalfType() if isinstance(x.dtype, types.Record) else context.get_data_type(x.dtype)
-        stored, index = ir.VectorType(element, simd.lanes), n_rows.type
-        corner = simd.step(
-            simd.step(builder.bitcast(array.data, cgutils.voidptr_t), args[1], row_bytes), args[3], column_bytes
-        )
-        shifts = simd.pointer(shift, args[4], args[1 if shift.ndim == 2 else 3])
-        across = None if shift.ndim == 2 else simd.load(shifts, simd.wide)
-        result = simd.pointer(out, args[5], args[6])
-
-        def store_row(row: Any, vector: Any) -> None:
-            origin = across or simd.broadcast(builder.gep(shifts, [row]))
-            simd.store(simd.difference(vector, x.dtype, origin), simd.step(result, row, args[7]))
-
-        def cells(pointer: Any) -> list[Any]:
-            inside = (builder.icmp_signed("<", index(lane), columns_left) for lane in range(simd.lanes))
-            places = (builder.select(real, index(lane), index(0)) for lane, real in enumerate(inside))
-            return [simd.step(pointer, place, column_bytes) for place in places]
-
-        def by_vectors() -> None:
-            with cgutils.for_range(builder, args[2]) as loop:
-                store_row(loop.index, simd.load(simd.step(corner, loop.index, row_bytes), stored))
-
-        def by_columns() -> None:
-            """Column-major rows four at a time, and any others cell by cell."""
-            down = builder.icmp_signed("==", row_bytes, array.itemsize)
-            in_fours = builder.select(down, builder.and_(args[2], index(-4)), index(0))
-            with cgutils.for_range_slice(builder, index(0), in_fours, index(4)) as (row, _):
-                tops = cells(simd.step(corner, row, row_bytes))
-                for top in tops:
-                    emit_prefetch(builder, simd.step(top, args[2], row_bytes))
-                columns = [simd.load(top, ir.VectorType(element, 4)) for top in tops]
-                for below, vector in enumerate(_transposed(builder, columns)):
-                    store_row(builder.add(row, index(below)), vector)
-            with cgutils.for_range_slice(builder, in_fours, args[2], index(1)) as (row, _):
-                vector = ir.Constant(stored, ir.Undefined)
-                for lane, cell in enumerate(cells(simd.step(corner, row, row_bytes))):
-                    vector = builder.insert_element(vector, simd.load(cell, element), INT32(lane))
-                store_row(row, vector)
-
-        # A whole vector may run on into the next rows, provided that they follow without a gap.
-        columns_left = builder.sub(n_columns, args[3])
-        gapless = builder.icmp_signed("==", row_bytes, builder.mul(n_columns, column_bytes))
-        cells_below = builder.mul(builder.sub(n_rows, builder.add(args[1], args[2])), n_columns)
-        readable = builder.add(columns_left, builder.select(gapless, cells_below, index(0)))
-        adjacent = builder.icmp_signed("==", column_bytes, array.itemsize)
-        with builder.if_else(
-            builder.and_(adjacent, builder.icmp_signed(">=", readable, index(simd.lanes)))
-        ) as branches:
-            with branches[0]:
-                by_vectors()
-            with branches[1]:
-                by_columns()
-
-    n = types.intp
-    return types.void(x, n, n, n, shift, out, n, n), emit
+    a, b, c, d = (joined(columns[first::GROUP]) for first in range(GROUP))
+    rows = []
+    for interleaved in ((0, n, 1, n + 1), (2, n + 2, 3, n + 3)):
+        left = in_each_group(a, b, interleaved)
+        right = in_each_group(c, d, interleaved)
+        rows += [in_each_group(left, right, halves) for halves in ((0, 1, n, n + 1), (2, 3, n + 2, n + 3))]
+    return rows

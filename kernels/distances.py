@@ -3,24 +3,23 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from .launch import aligned_zeros, jit, lanes, padded, rows_kernel
-from .project import PANEL_ROWS, project_panel, strips_of
-from .simd import TILE_ROWS, Vectors, intrinsic
-from .sparse import _parts
-from .tiles import store_tile
+from .launch import jit, padded, rows_kernel
+from .operands import Factor, Product, Rows, at
+from .project import PANEL_ROWS, new_panel, new_scores, project_panel, strips_of
+from .simd import TILE_ROWS
+from .sparse import csr_arrays
+from .tiles import store_squares, store_tile
 
 PANEL_BYTES = 256 << 10  # the rows wait in the second cache between the two products
 
 
 class DenseDistances:
-    """For ``y = x - shift`` and ``t = y @ forward + bias``: the squared norms of ``t`` and of
-    ``(y + t @ backward) * gain + offset``, and the squares of the `constant` columns of ``y`` that exceed `tolerance`.
+    """For ``y = x - shift`` and ``t = y @ forward + bias``, three sums of squares.
 
-    The residual is formed outright, since a difference of two norms would cancel.
+    within   of ``t``
+    outside  of ``(y + t @ backward) * gain + offset``, formed outright since a difference of two norms would cancel
+    drift    of the `constant` columns of ``y`` that exceed `tolerance`
     """
 
     def __init__(
@@ -34,49 +33,35 @@ class DenseDistances:
         constant: np.ndarray,
         tolerance: np.ndarray,
     ) -> None:
-        real = self.real = shift.dtype
+        self.dtype = dtype = shift.dtype
         self.bias = bias
-        self.arguments = (
-            *(padded(shift), strips_of(forward.astype(real)), strips_of(backward.astype(real))),
-            *(padded(gain, real), padded(offset, real), padded(np.ones(len(bias)), real), padded(0 * bias, real)),
-            *(constant.astype(np.uintp), tolerance.astype(np.float64)),
-        )
+        self.arguments = {
+            "shift": padded(shift),
+            "forward": strips_of(forward.astype(dtype)),
+            "backward": strips_of(backward.astype(dtype)),
+            "gain": padded(gain, dtype),
+            "offset": padded(offset, dtype),
+            "ones": padded(np.ones(len(bias)), dtype),
+            "zeros": padded(np.zeros(len(bias)), dtype),
+            "constant": constant.astype(np.uintp),
+            "tolerance": tolerance.astype(np.float64),
+        }
 
     def write(self, values: np.ndarray, out: np.ndarray) -> bool:
         """Fill the rows of the float64 `out`, each contiguous, and say whether all is finite."""
-        width = lanes(self.real)
-        n_rows = min(PANEL_ROWS, max(1, PANEL_BYTES // (TILE_ROWS * values.shape[1] * self.real.itemsize)) * TILE_ROWS)
-        panel = aligned_zeros((n_rows, (-(-values.shape[1] // width) | 1) * width), self.real)
-        scores = aligned_zeros((n_rows + 1, (-(-len(self.bias) // width) | 1) * width), self.real)
-        scores[-1, : len(self.bias)] = self.bias
-        return bool(_dense(values, *self.arguments, panel, scores, out[0], out[1], out[-1]))
-
-
-@intrinsic
-def _store_squares(
-    typing: Any, a: Any, at: Any, a_row: Any, count: Any, gain: Any, offset: Any, out: Any, out_at: Any
-) -> Any:
-    """For r < TILE_ROWS, set ``out[out_at + r]`` to the sum of the squares of ``a[at + r * a_row:] * gain + offset``
-    over `count` vectors. A lane with no gain may hold junk.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        simd = Vectors(context, builder, a.dtype)
-        zero, totals = ir.Constant(simd.narrow, None), [simd.zeros(simd.narrow) for _ in range(TILE_ROWS)]
-        with cgutils.for_range(builder, args[3]) as loop:
-            column = builder.mul(loop.index, loop.index.type(simd.lanes))
-            gains, offsets = (simd.load(simd.pointer(gain, args[i], column), simd.narrow) for i in (4, 5))
-            corner = simd.pointer(a, args[0], builder.add(args[1], column))
-            for row, total in enumerate(totals):
-                cells = simd.load(simd.step(corner, row, args[2]), simd.narrow)
-                terms = builder.fadd(builder.fmul(cells, gains, flags=["contract"]), offsets, flags=["contract"])
-                terms = builder.select(builder.fcmp_ordered("!=", gains, zero), terms, zero)
-                simd.multiply_add(total, terms, terms)
-
-        simd.store(simd.lane_sums([builder.load(total) for total in totals]), simd.pointer(out, args[6], args[7]))
-
-    n = types.intp
-    return types.void(a, n, n, n, gain, offset, out, n), emit
+        n_features = values.shape[1]
+        n_tiles = max(1, PANEL_BYTES // (TILE_ROWS * n_features * self.dtype.itemsize))
+        panel_rows = min(PANEL_ROWS, n_tiles * TILE_ROWS)
+        finite = _dense(
+            values,
+            **self.arguments,
+            panel=new_panel(panel_rows, n_features, self.dtype),
+            scores=new_scores(panel_rows, self.bias, self.dtype),
+            within=out[0],
+            outside=out[1],
+            drift=out[-1],  # written only if there are constant columns, and then `out` has a row for it
+        )
+        return bool(finite)
 
 
 @rows_kernel
@@ -87,8 +72,8 @@ def _dense(
     backward: np.ndarray,
     gain: np.ndarray,
     offset: np.ndarray,
-    ones: np.ndarray,
-    zeros: np.ndarray,
+    ones: np.ndarray,  # the scores' gain
+    zeros: np.ndarray,  # and their offset
     constant: np.ndarray,
     tolerance: np.ndarray,
     panel: np.ndarray,
@@ -97,14 +82,16 @@ def _dense(
     outside: np.ndarray,
     drift: np.ndarray,
 ) -> bool:
-    n_rows = len(x)
-    (n_strips, _, width), (n_vectors, n_axes, _) = forward.shape, backward.shape
-    (panel_rows, pitch), scores_pitch = panel.shape, scores.shape[1]
-    near, far = np.empty(panel_rows, panel.dtype), np.empty(panel_rows, panel.dtype)
+    n_score_strips = len(forward)
+    n_strips, n_axes, width = backward.shape
+    panel_rows, pitch = panel.shape
+    scores_pitch = scores.shape[1]
+    panel_within = np.empty(panel_rows, panel.dtype)
+    panel_outside = np.empty(panel_rows, panel.dtype)
     finite = True
-    for first in range(0, n_rows, panel_rows):
-        rows = min(panel_rows, n_rows - first)
-        project_panel(x, first, rows, shift, forward, panel, scores)
+    for first in range(0, len(x), panel_rows):
+        rows = min(panel_rows, len(x) - first)
+        project_panel(x, first, shift, forward, panel=panel, scores=scores)
         if len(constant):
             for i in range(rows):
                 total = 0.0
@@ -113,37 +100,57 @@ def _dense(
                     if abs(move) > tolerance[j]:
                         total += move * move
                 drift[first + i] = total
-        for s in range(n_vectors if n_axes else 0):
-            for r in range(0, rows, TILE_ROWS):
-                at, strip = r * pitch + s * width, s * n_axes * width
-                store_tile(
-                    scores, r * scores_pitch, scores_pitch, 1, backward, strip, n_axes, panel, at, pitch, at, pitch
-                )
+
+        if n_axes:  # turn the panel into the residuals
+            for s in range(n_strips):
+                strip = at(backward, s * n_axes * width)
+                for r in range(0, rows, TILE_ROWS):
+                    row_scores = Factor(at(scores, r * scores_pitch), scores_pitch, step=1)
+                    tile = Rows(at(panel, r * pitch + s * width), pitch)
+                    store_tile(Product(row_scores, strip, n_axes), base=tile, out=tile)
+
         for r in range(0, rows, TILE_ROWS):
-            _store_squares(scores, r * scores_pitch, scores_pitch, n_strips, ones, zeros, near, r)
-            _store_squares(panel, r * pitch, pitch, n_vectors, gain, offset, far, r)
+            score_rows = Rows(at(scores, r * scores_pitch), scores_pitch)
+            residuals = Rows(at(panel, r * pitch), pitch)
+            store_squares(score_rows, n_score_strips, at(ones, 0), at(zeros, 0), at(panel_within, r))
+            store_squares(residuals, n_strips, at(gain, 0), at(offset, 0), at(panel_outside, r))
         for i in range(rows):
-            within[np.uintp(first + i)], outside[np.uintp(first + i)] = near[i], far[i]
-            finite &= near[i] + far[i] < np.inf
+            row = np.uintp(first + i)  # unsigned, to spare Numba's test for a negative index
+            within[row] = panel_within[i]
+            outside[row] = panel_outside[i]
+            finite &= panel_within[i] + panel_outside[i] < np.inf
     return finite
 
 
 def sparse_squares(rows: Any, gain: np.ndarray, offset: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
     """For CSR rows: the squared norms of ``x * gain + offset``, and the squares of the entries beyond `tolerance`."""
     out = np.empty((2, rows.shape[0]))
-    _sparse_squares(*_parts(rows), np.stack([gain * gain, 2 * gain * offset, tolerance], axis=1), offset @ offset, out)
+    # Side by side, so that an entry's three numbers come in one cache line.
+    by_column = np.stack([gain * gain, 2 * gain * offset, tolerance], axis=1)
+    _sparse_squares(*csr_arrays(rows), by_column=by_column, of_empty_row=offset @ offset, out=out)
     return out
 
 
 @jit
 def _sparse_squares(
-    data: np.ndarray, indices: np.ndarray, starts: np.ndarray, columns: np.ndarray, empty: float, out: np.ndarray
+    data: np.ndarray,
+    indices: np.ndarray,
+    starts: np.ndarray,
+    by_column: np.ndarray,
+    of_empty_row: float,
+    out: np.ndarray,
 ) -> None:
     for row in range(out.shape[1]):
-        total, drift = empty, 0.0
+        total = of_empty_row
+        drift = 0.0
         for entry in range(np.uintp(starts[row]), np.uintp(starts[row + 1])):
-            value, column = np.float64(data[entry]), indices[entry]
-            total += value * (value * columns[column, 0] + columns[column, 1])
-            if abs(value) > columns[column, 2]:
+            value = np.float64(data[entry])
+            column = indices[entry]
+            quadratic = by_column[column, 0]
+            linear = by_column[column, 1]
+            tolerance = by_column[column, 2]
+            total += value * (value * quadratic + linear)
+            if abs(value) > tolerance:
                 drift += value * value
-        out[0, row], out[1, row] = total, drift
+        out[0, row] = total
+        out[1, row] = drift

@@ -1,23 +1,30 @@
-"""Column sums and the Gram matrix of shifted rows, in one read."""
+"""Column sums and the Gram matrix of shifted rows, in one read.
+
+The panel holds a few hundred shifted rows as strips. Each pair of strips gives a square of the Gram matrix, which is
+summed over the panel in registers and then added to the float64 total.
+"""
 
 import numpy as np
 
-from .deviations import store_deviations
-from .launch import aligned_empty, aligned_zeros, lanes, padded, rows_kernel, whole
+from .deviations import Cells, store_deviations
+from .launch import aligned_empty, aligned_zeros, ceil_div, lanes, padded, round_up, rows_kernel
 from .narrow import add_narrow_gram
+from .operands import Factor, Product, Rows, Upcoming, at, at_byte
 from .simd import MULTIPLIES_PAIRS, VECTOR_BYTES
-from .tiles import DOT_ROWS, add_square, add_sums, is_gapless, pair_up, prefetch, weigh
+from .tiles import DOT_ROWS, add_square, add_sums, is_gapless, is_row_major, pair_up, prefetch, weigh
 
 PANEL_ROWS = 241  # two strips fit the first cache, and an odd count keeps them off each other's lines
-WIDE_PANEL_ROWS = 481  # from WIDE columns up, the float64 total is out of cache, so visit it less often
-WIDE = 512
-NARROW, NARROW_FILL = 24, 0.78  # up to this many columns, and this share of the lanes, the other kernel is quicker
-SWEEP_ROWS = 16
+WIDE_FROM = 512  # columns, from which the float64 total is out of cache
+WIDE_PANEL_ROWS = 481  # so that it is visited less often
+# The kernel in narrow.py is quicker up to this many columns, if they fill no more than this share of their vectors.
+NARROW_COLUMNS = 24
+NARROW_FILL = 0.78
+ROWS_READ_TOGETHER = 16  # of row-major data, where each is a stream for the prefetcher to follow
 
 
 def new_gram(n_features: int) -> np.ndarray:
     """A float64 matrix for `add_gram` to add to, with room for either kernel's last tiles."""
-    side = whole(n_features, lanes(np.float32))
+    side = round_up(n_features, lanes(np.float32))
     return aligned_zeros((side + DOT_ROWS, side + lanes(np.float64)), np.float64)
 
 
@@ -26,18 +33,28 @@ def add_gram(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Add to the lower triangle of `gram`, and return the weighted column sums and sums of squares."""
     n_features = values.shape[1]
-    narrow = n_features <= min(NARROW, NARROW_FILL * whole(n_features, lanes(precision)))
-    if narrow and weights is None:
+    is_narrow = n_features <= min(NARROW_COLUMNS, NARROW_FILL * round_up(n_features, lanes(precision)))
+    if is_narrow and weights is None:
         return add_narrow_gram(values, shift, precision, gram)
-    rows = PANEL_ROWS if n_features < WIDE else WIDE_PANEL_ROWS
     # Bytes less a whole shift multiply exactly as int16, two rows at a time.
     paired = MULTIPLIES_PAIRS and values.itemsize == 1 and weights is None and (shift == np.rint(shift)).all()
     precision = "float32" if paired else precision
-    panel = aligned_empty((-(-n_features // lanes(precision)), rows, lanes(precision)), precision)
-    sums, squares = padded(np.zeros(n_features)), padded(np.zeros(n_features))
-    roots = np.ones(rows) if weights is None else np.sqrt(weights)
-    factors = panel.view(np.int32 if paired else precision)
-    _add_gram(values, padded(shift), roots, weights is not None, panel, factors, sums, squares, gram)
+    panel_rows = PANEL_ROWS if n_features < WIDE_FROM else WIDE_PANEL_ROWS
+    width = lanes(precision)
+    panel = aligned_empty((ceil_div(n_features, width), panel_rows, width), precision)
+    sums = padded(np.zeros(n_features))
+    squares = padded(np.zeros(n_features))
+    _add_gram(
+        values,
+        shift=padded(shift),
+        roots=np.ones(panel_rows) if weights is None else np.sqrt(weights),
+        weighted=weights is not None,
+        panel=panel,
+        factors=panel.view(np.int32 if paired else precision),
+        sums=sums,
+        squares=squares,
+        gram=gram,
+    )
     return sums[:n_features], squares[:n_features]
 
 
@@ -45,57 +62,47 @@ def add_gram(
 def _add_gram(
     x: np.ndarray,
     shift: np.ndarray,
-    roots: np.ndarray,
+    roots: np.ndarray,  # of the weights, or if there are none, ones for one panel
     weighted: bool,
     panel: np.ndarray,
-    factors: np.ndarray,
+    factors: np.ndarray,  # the panel's memory, in the dtype that is multiplied
     sums: np.ndarray,
     squares: np.ndarray,
     gram: np.ndarray,
 ) -> None:
-    # The panel holds a few hundred shifted rows as strips, one vector wide. Each tile of products is summed over
-    # the panel in registers, then added to the float64 total.
     n_rows, n_features = x.shape
     n_strips, panel_rows, width = panel.shape
-    strip, pitch = panel_rows * width, gram.shape[1]
-    by_rows = abs(x.strides[1]) <= abs(x.strides[0])
-    sweep = SWEEP_ROWS if by_rows else panel_rows
-    # While a panel is multiplied, the next is fetched from memory.
-    fetches = is_gapless(x)
+    strip_size = panel_rows * width
+    pitch = gram.shape[1]
+    n_squares = n_strips * (n_strips + 1) // 2
+    together = ROWS_READ_TOGETHER if is_row_major(x) else panel_rows
+    prefetched_row_bytes = x.strides[0] if is_gapless(x) else 0
     for first in range(0, n_rows, panel_rows):
         rows = min(panel_rows, n_rows - first)
-        for i in range(0, rows, sweep):
+        for top in range(0, rows, together):
             for s in range(n_strips):
-                store_deviations(
-                    x, first + i, min(sweep, rows - i), s * width, shift, panel, s * strip + i * width, width
-                )
-        ahead = (first + rows) * x.strides[0]
+                cells = Cells(first + top, min(together, rows - top), s * width)
+                store_deviations(x, cells, shift, Rows(at(panel, s * strip_size + top * width), width))
+
+        # While this panel is multiplied, the rows of the next are fetched, a little with each term of each square.
+        next_byte = (first + rows) * x.strides[0]
+        own_roots = at(roots, first if weighted else 0)
         for s in range(n_strips):
+            strip = at(panel, s * strip_size)
             if weighted:
                 weigh(panel[s], rows, roots[first:])
-            add_sums(panel, s * strip, rows, roots, first if weighted else 0, sums, squares, s * width)
-            depth = pair_up(panel, s * strip, rows, factors)
-            stride = -(-2 * rows * x.strides[0] // (depth * n_strips * (n_strips + 1))) if fetches else 0
+            add_sums(strip, rows, own_roots, at(sums, s * width), at(squares, s * width))
+            depth = pair_up(strip, rows, at(factors, s * strip_size))
+            transposed = Factor(at(factors, s * strip_size), pitch=1, step=width)
+            bytes_per_term = ceil_div(rows * prefetched_row_bytes, depth * n_squares)
             for t in range(s + 1):
                 corner = s * width * pitch + t * width
-                for row in range(width if n_features >= WIDE else 0):
-                    prefetch(gram, 8 * (corner + row * pitch + width))
-                    prefetch(gram, 8 * (corner + row * pitch + width) + VECTOR_BYTES)
-                height = n_features - s * width
-                add_square(
-                    factors,
-                    s * strip,
-                    1,
-                    width,
-                    factors,
-                    t * strip,
-                    depth,
-                    gram,
-                    corner,
-                    pitch,
-                    height,
-                    x,
-                    ahead,
-                    stride,
-                )
-                ahead += depth * stride
+                if n_features >= WIDE_FROM:
+                    for row in range(width):
+                        next_square = gram.itemsize * (corner + row * pitch + width)
+                        prefetch(gram, next_square)
+                        prefetch(gram, next_square + VECTOR_BYTES)
+                product = Product(transposed, at(factors, t * strip_size), depth)
+                upcoming = Upcoming(at_byte(x, next_byte), bytes_per_term)
+                add_square(product, n_features - s * width, Rows(at(gram, corner), pitch), upcoming)
+                next_byte += depth * bytes_per_term

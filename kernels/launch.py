@@ -1,5 +1,6 @@
 """Compiling and calling the Numba kernels."""
 
+import inspect
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 
 from .cache import ForgivingCache
 from .simd import VECTOR_BYTES
@@ -26,17 +28,19 @@ def jit(function: Callable[..., Any]) -> Any:
 
 
 def rows_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `jit` for a kernel whose first argument is the data: one compilation serves all its layouts."""
+    """Like `jit` for a kernel that takes the data, and then keywords. One compilation serves all the data's layouts."""
     dispatcher = jit(function)
+    _, *names = inspect.signature(function).parameters
     compiled: dict[tuple[object, ...], Callable[..., Any]] = {}
 
-    def launch(values: np.ndarray, *args: Any) -> Any:
+    def launch(values: np.ndarray, **named: Any) -> Any:
         values = _readable(values)
-        key = (values.dtype, *(getattr(arg, "dtype", None) for arg in args))
-        if key not in compiled:
-            rows = numba.types.Array(numba.from_dtype(values.dtype), 2, "A", readonly=True)
-            compiled[key] = dispatcher.compile((rows, *map(numba.typeof, args)))
-        return compiled[key](values, *args)
+        arguments = [named[name] for name in names]
+        dtypes = (values.dtype, *(getattr(argument, "dtype", None) for argument in arguments))
+        if dtypes not in compiled:
+            any_layout = numba.types.Array(numba.from_dtype(values.dtype), 2, "A", readonly=True)
+            compiled[dtypes] = dispatcher.compile((any_layout, *map(numba.typeof, arguments)))
+        return compiled[dtypes](values, *arguments)
 
     return launch
 
@@ -55,9 +59,20 @@ def lanes(dtype: Any) -> int:
     return VECTOR_BYTES // np.dtype(dtype).itemsize
 
 
-def whole(count: int, multiple: int) -> int:
-    """`count`, rounded up."""
-    return -(-count // multiple) * multiple
+@register_jitable
+def ceil_div(count: int, size: int) -> int:
+    """How many parts of this size hold `count`."""
+    return -(-count // size)
+
+
+@register_jitable
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def odd_pitch(n_columns: int, dtype: Any) -> int:
+    """Room for a row, in an odd number of vectors. An even one would map the rows to few of the cache's sets."""
+    return (ceil_div(n_columns, lanes(dtype)) | 1) * lanes(dtype)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any, allocate: Callable[..., np.ndarray] = np.zeros) -> np.ndarray:

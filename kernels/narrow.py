@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from .deviations import store_deviations
-from .launch import aligned_zeros, lanes, padded, rows_kernel, whole
+from .deviations import GROUP, Cells, store_deviations
+from .launch import aligned_zeros, ceil_div, lanes, padded, round_up, rows_kernel
+from .operands import Factor, Rows, at
 from .simd import VECTOR_BYTES
-from .tiles import DOT_ROWS, DOTS, add_dots, add_sums
+from .tiles import DOT_COLUMNS, DOT_ROWS, add_dots, add_sums
 
 PANEL_VECTORS = 31  # of each column; an odd count keeps columns off each other's cache lines
 
@@ -13,41 +14,51 @@ PANEL_VECTORS = 31  # of each column; an odd count keeps columns off each other'
 def add_narrow_gram(
     values: np.ndarray, shift: np.ndarray, precision: str, gram: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    n_features, width = len(shift), lanes(precision)
-    panel = aligned_zeros((whole(n_features, DOT_ROWS * DOTS), PANEL_VECTORS * width), precision)
-    sums = np.zeros((2, n_features * width))
-    _add_narrow_gram(values.T, padded(shift)[:, None], np.ones(PANEL_VECTORS), panel, sums[0], sums[1], gram)
-    return tuple(sums.reshape(2, n_features, width).sum(axis=2))
+    n_features = len(shift)
+    width = lanes(precision)
+    sums, squares = by_lane = np.zeros((2, n_features, width))
+    _add_narrow_gram(
+        values.T,
+        shift=padded(shift)[:, None],
+        ones=np.ones(PANEL_VECTORS),
+        panel=aligned_zeros((round_up(n_features, DOT_ROWS * DOT_COLUMNS), PANEL_VECTORS * width), precision),
+        sums=sums,
+        squares=squares,
+        gram=gram,
+    )
+    return tuple(by_lane.sum(axis=2))
 
 
 @rows_kernel
 def _add_narrow_gram(
-    columns: np.ndarray,
+    columns: np.ndarray,  # the data, transposed
     shift: np.ndarray,
-    ones: np.ndarray,
-    panel: np.ndarray,
+    ones: np.ndarray,  # in place of weights
+    panel: np.ndarray,  # a row for each feature
     sums: np.ndarray,
     squares: np.ndarray,
     gram: np.ndarray,
 ) -> None:
     n_features, n_rows = columns.shape
-    width, pitch, gram_pitch = VECTOR_BYTES // panel.itemsize, panel.shape[1], gram.shape[1]
-    by_rows = columns.strides[0] == columns.itemsize and columns.strides[1] >= columns.itemsize
-    whole_features = -(-n_features // 4) * 4 if by_rows else n_features
+    width = VECTOR_BYTES // panel.itemsize
+    pitch = panel.shape[1]
+    gram_pitch = gram.shape[1]
+    # Row-major cells are read fastest in whole groups, so a read runs on into the next rows while there are some.
+    row_major = columns.strides[0] == columns.itemsize and columns.strides[1] >= columns.itemsize
+    in_whole_groups = round_up(n_features, GROUP) if row_major else n_features
     for first in range(0, n_rows, pitch):
         rows = min(pitch, n_rows - first)
-        count = -(-rows // width)
+        depth = ceil_div(rows, width)
         for row in range(0, rows, width):
-            # Row-major cells are read in fours, so run on into the next row while there is one.
-            height = whole_features if first + row + width + 3 <= n_rows else n_features
-            store_deviations(columns, 0, height, first + row, shift, panel, row, pitch)
+            can_run_on = first + row + width + GROUP - 1 <= n_rows
+            cells = Cells(0, in_whole_groups if can_run_on else n_features, first + row)
+            store_deviations(columns, cells, shift, Rows(at(panel, row), pitch))
         for i in range(n_features):
-            for row in range(rows, count * width):
+            for row in range(rows, depth * width):
                 panel[i, row] = 0
-            add_sums(panel, i * pitch, count, ones, 0, sums, squares, i * width)
+            add_sums(at(panel, i * pitch), depth, at(ones, 0), at(sums, i * width), at(squares, i * width))
         for i in range(0, n_features, DOT_ROWS):
-            for j in range(0, min(i + DOT_ROWS, n_features), DOTS):
-                corner = i * gram_pitch + j
-                add_dots(
-                    panel, i * pitch, pitch, width, panel, j * pitch, pitch, width, count, gram, corner, gram_pitch
-                )
+            left = Factor(at(panel, i * pitch), pitch, step=width)
+            for j in range(0, min(i + DOT_ROWS, n_features), DOT_COLUMNS):
+                right = Factor(at(panel, j * pitch), pitch, step=width)
+                add_dots(left, right, depth, Rows(at(gram, i * gram_pitch + j), gram_pitch))

@@ -1,78 +1,97 @@
 """Shifted rows times a matrix, plus a bias, in one read."""
 
+from typing import Any
+
 import numpy as np
 
-from .deviations import store_deviations
-from .launch import aligned_zeros, inlined, lanes, padded, rows_kernel
+from .deviations import Cells, store_deviations
+from .launch import aligned_zeros, ceil_div, inlined, lanes, odd_pitch, padded, rows_kernel
+from .operands import Factor, Product, Rows, at
 from .simd import TILE_ROWS, VECTOR_BYTES
 from .tiles import is_gapless, prefetch, store_tile, store_vectors
 
-PANEL_ROWS = 64
+PANEL_ROWS = 64  # enough to repay loading a strip of the matrix
 DEPTH = 384  # columns multiplied at a time, so that a strip of the matrix stays in the first cache
 
 
 def strips_of(matrix: np.ndarray) -> np.ndarray:
     """The matrix as strips one vector wide, for `project`."""
     width = lanes(matrix.dtype)
-    strips = aligned_zeros((-(-matrix.shape[1] // width), len(matrix), width), matrix.dtype)
+    strips = aligned_zeros((ceil_div(matrix.shape[1], width), len(matrix), width), matrix.dtype)
     for s, strip in enumerate(strips):
         columns = matrix[:, s * width : (s + 1) * width]
         strip[:, : columns.shape[1]] = columns
     return strips
 
 
+def new_panel(n_rows: int, n_columns: int, dtype: Any) -> np.ndarray:
+    return aligned_zeros((n_rows, odd_pitch(n_columns, dtype)), dtype)
+
+
+def new_scores(n_rows: int, bias: np.ndarray, dtype: Any) -> np.ndarray:
+    """Room for the scores of a panel, with the bias in a row after them."""
+    scores = new_panel(n_rows + 1, len(bias), dtype)
+    scores[-1, : len(bias)] = bias
+    return scores
+
+
 def project(values: np.ndarray, shift: np.ndarray, strips: np.ndarray, bias: np.ndarray, out: np.ndarray) -> bool:
     """Write ``(values - shift) @ matrix + bias`` to `out`, and say whether all of it is finite."""
-    n_strips, n_features, width = strips.shape
-    panel = aligned_zeros((PANEL_ROWS, (-(-min(n_features, DEPTH) // width) | 1) * width), strips.dtype)
-    scores = aligned_zeros((PANEL_ROWS + 1, (n_strips | 1) * width), strips.dtype)
-    scores[-1, : len(bias)] = bias
-    return bool(_project(values, padded(shift), strips, panel, scores, out))
+    panel = new_panel(PANEL_ROWS, min(values.shape[1], DEPTH), strips.dtype)
+    scores = new_scores(PANEL_ROWS, bias, strips.dtype)
+    return bool(_project(values, shift=padded(shift), strips=strips, panel=panel, scores=scores, out=out))
 
 
 @inlined
 def project_panel(
-    x: np.ndarray,
-    first: int,
-    rows: int,
-    shift: np.ndarray,
-    strips: np.ndarray,
-    panel: np.ndarray,
-    scores: np.ndarray,
+    x: np.ndarray, first: int, shift: np.ndarray, strips: np.ndarray, panel: np.ndarray, scores: np.ndarray
 ) -> None:
-    """Fill `scores` from these rows and the bias in its last row. A `panel` as wide as the rows keeps them, shifted."""
-    (n_strips, n_features, width), pitch, scores_pitch = strips.shape, panel.shape[1], scores.shape[1]
-    n_tiles = len(panel) // TILE_ROWS * n_strips * -(-n_features // DEPTH)
-    lines_per_tile = -(-len(panel) * x.strides[0] // (VECTOR_BYTES * n_tiles)) if is_gapless(x) else 0
-    ahead = (first + rows) * x.strides[0]
+    """Fill `scores` for a panel's worth of rows from `first` on. A panel as wide as the rows keeps them, shifted."""
+    n_strips, n_features, width = strips.shape
+    panel_rows, pitch = panel.shape
+    scores_pitch = scores.shape[1]
+    rows = min(panel_rows, len(x) - first)
+
+    # While this panel is multiplied, the rows of the next are fetched, a few cache lines with each tile.
+    n_tiles = panel_rows // TILE_ROWS * n_strips * ceil_div(n_features, DEPTH)
+    lines_per_tile = ceil_div(panel_rows * x.strides[0], VECTOR_BYTES * n_tiles) if is_gapless(x) else 0
+    next_byte = (first + rows) * x.strides[0]
+
     for left in range(0, n_features, DEPTH):
-        depth, corner = min(DEPTH, n_features - left), left if pitch >= n_features else 0
+        depth = min(DEPTH, n_features - left)
+        panel_column = left if pitch >= n_features else 0
         for column in range(0, depth, width):
-            store_deviations(x, first, rows, left + column, shift, panel, corner + column, pitch)
+            store_deviations(x, Cells(first, rows, left + column), shift, Rows(at(panel, panel_column + column), pitch))
         for s in range(n_strips):
+            strip = at(strips, (s * n_features + left) * width)
+            bias = Rows(at(scores, panel_rows * scores_pitch + s * width), np.intp(0))
             for r in range(0, rows, TILE_ROWS):
                 for _ in range(lines_per_tile):
-                    prefetch(x, ahead)
-                    ahead += VECTOR_BYTES
-                # The first run of columns starts from the bias; later runs add on.
-                at, strip, cells = r * scores_pitch + s * width, (s * n_features + left) * width, r * pitch + corner
-                base, base_row = (at, scores_pitch) if left else (len(panel) * scores_pitch + s * width, 0)
-                store_tile(panel, cells, pitch, 1, strips, strip, depth, scores, at, scores_pitch, base, base_row)
+                    prefetch(x, next_byte)
+                    next_byte += VECTOR_BYTES
+                deviations = Factor(at(panel, r * pitch + panel_column), pitch, step=1)
+                tile = Rows(at(scores, r * scores_pitch + s * width), scores_pitch)
+                # The first run of columns starts from the bias, and later runs add on.
+                store_tile(Product(deviations, strip, depth), base=tile if left else bias, out=tile)
 
 
 @rows_kernel
 def _project(
     x: np.ndarray, shift: np.ndarray, strips: np.ndarray, panel: np.ndarray, scores: np.ndarray, out: np.ndarray
 ) -> bool:
-    (n_strips, _, width), scores_pitch, n_out = strips.shape, scores.shape[1], out.shape[1]
+    n_strips, _, width = strips.shape
+    scores_pitch = scores.shape[1]
+    n_out = out.shape[1]
     finite = True
     for first in range(0, len(x), PANEL_ROWS):
         rows = min(PANEL_ROWS, len(x) - first)
-        project_panel(x, first, rows, shift, strips, panel, scores)
+        project_panel(x, first, shift, strips, panel=panel, scores=scores)
         # A row's last vector spills into the rows after it, so it is written before they are.
-        if (first + rows) * n_out + width <= out.size:
+        has_room_to_spill = (first + rows) * n_out + width <= out.size
+        if has_room_to_spill:
             for s in range(n_strips - 1, -1, -1):
-                finite &= store_vectors(scores, s * width, scores_pitch, rows, out, first * n_out + s * width, n_out)
+                results = Rows(at(out, first * n_out + s * width), n_out)
+                finite &= store_vectors(Rows(at(scores, s * width), scores_pitch), rows, results)
         else:
             for i in range(rows):
                 for j in range(n_out):
