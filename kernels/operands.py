@@ -109,8 +109,8 @@ def operation(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
 
 
 def _unpacked(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    if isinstance(kind, types.BaseNamedTuple):
-        fields = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+    if isinstance(kind, types.NamedTuple | types.NamedUniTuple):
+        fields = zip(kind.types, cgutils.unpack_tuple(builder, value), strict=True)
         return kind.instance_class(*(_unpacked(context, builder, *field) for field in fields))
     if isinstance(kind, types.CPointer):
         return Pointer(builder, value, kind.dtype, context.get_data_type(kind.dtype))
