@@ -27,20 +27,22 @@ class LogLikelihood:
 
     @np.errstate(all="ignore")
     def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
-        model, noise = self.model, self.model.noise_variance
-        variances = np.append(model.explained_variance[: rank(model)], np.full(len(model.mean) - rank(model), noise))
+        model = self.model
+        noise = model.noise_variance
+        n_axes = rank(model)
+        variances = np.append(model.explained_variance[:n_axes], np.full(len(model.mean) - n_axes, noise))
         # A model with no variance in some direction has no density.
         constant = float(np.log(2 * np.pi * variances).sum()) if variances.all() else np.inf
 
         distances = namespace(out).empty((2, len(out)))
         subspace = subspace_of(model, np.dtype(np.float64) if careful else float_dtype(values.dtype))
         finite = backend.distances(values, subspace, distances)
-        within, outside = distances
-        outside *= 1 / noise if noise else 0.0
-        outside += within
-        outside += constant
-        outside *= -0.5
-        out[:, 0] = outside
+        t2, result = distances  # the result starts as SPE, and is worked out in place
+        result *= 1 / noise if noise else 0.0
+        result += t2
+        result += constant
+        result *= -0.5
+        out[:, 0] = result
         return finite
 
 

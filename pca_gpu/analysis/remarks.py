@@ -10,11 +10,15 @@ from pca_gpu.core.arrays import to_host
 if TYPE_CHECKING:
     from pca_gpu.estimator.fitted import FittedState
 
-DOMINANT_SHARE = 0.5
+DOMINANT_SHARE = 0.5  # of the variance, in one column
 DOMINANT_RATIO = 25  # to the median column's variance: a standard deviation five times as large
-ROWS_PER_FEATURE = 5
-WEAK_CORRELATION = 0.3
+ROWS_PER_FEATURE = 5  # the usual rule of thumb
+WEAK_CORRELATION = 0.3  # likewise
+BEYOND_CHANCE = 6  # times a squared correlation's mean in independent columns
+MOST_NAMES = 5
+# A few rows are worth a remark if at most one row in 20 holds a quarter of the variation, each 20 times its part.
 OUTLYING_SHARE = 0.25
+OUTLYING_RATIO = 20
 
 
 def dominant_column(pca: "FittedState") -> str | None:
@@ -34,7 +38,8 @@ def dominant_column(pca: "FittedState") -> str | None:
 
 
 def few_rows(pca: "FittedState") -> str | None:
-    n_rows, n_features = pca._model.count, pca.n_features_in_
+    n_rows = pca._model.count
+    n_features = pca.n_features_in_
     if n_rows >= ROWS_PER_FEATURE * n_features:
         return None
     return (
@@ -49,11 +54,14 @@ def weak_correlations(pca: "FittedState") -> str | None:
     n_varying = np.count_nonzero(model.variance)
     if n_varying < 2 or not model.centered or (moments := pca.moments_) is None:
         return None
-    scatter, chance = to_host(moments.scatter), 1 / (model.count - 1)
+    scatter = to_host(moments.scatter)
+    chance = 1 / (model.count - 1)  # the mean squared correlation of independent columns
     weights = np.divide(1, scatter.diagonal(), out=np.zeros(len(scatter)), where=model.variance > 0)
-    shared = max(np.einsum("ij,j,ij->i", scatter, weights, scatter) @ weights / n_varying - 1, 0)
-    typical = np.sqrt(shared / (n_varying - 1))
-    if not typical < WEAK_CORRELATION or shared - (n_varying - 1) * chance > max(WEAK_CORRELATION**2, 6 * chance):
+    all_squares = np.einsum("ij,j,ij->i", scatter, weights, scatter) @ weights
+    with_others = max(all_squares / n_varying - 1, 0)  # a feature's squared correlations, less that with itself
+    typical = np.sqrt(with_others / (n_varying - 1))
+    beyond_chance = with_others - (n_varying - 1) * chance
+    if not typical < WEAK_CORRELATION or beyond_chance > max(WEAK_CORRELATION**2, BEYOND_CHANCE * chance):
         return None
     return (
         f"The features are nearly uncorrelated: the typical correlation is {typical:.2f}, and chance alone gives "
@@ -66,7 +74,9 @@ def constant_columns(pca: "FittedState") -> str | None:
     if not len(columns):
         return None
     labels = pca._schema.labels
-    names = ", ".join(repr(labels[column]) for column in columns[:5]) + (", ..." if len(columns) > 5 else "")
+    names = ", ".join(repr(labels[column]) for column in columns[:MOST_NAMES])
+    if len(columns) > MOST_NAMES:
+        names += ", ..."
     subject = "One column is" if len(columns) == 1 else f"{len(columns):,} columns are"
     return f"{subject} constant ({names}). A row in which such a column moves raises an SPE alarm."
 
@@ -79,13 +89,14 @@ def nothing_discarded(pca: "FittedState") -> str | None:
 
 def dominant_rows(largest: np.ndarray, total: float, n_rows: int) -> str | None:
     """When a few rows hold much of the variation, given the largest squared distances from the centre and their sum."""
-    few = np.sort(largest)[::-1][: n_rows // 20]
-    if not 0 < total < np.inf or not (enough := np.cumsum(few) > OUTLYING_SHARE * total).any():
+    few = np.sort(largest)[::-1][: n_rows // OUTLYING_RATIO]
+    enough = np.cumsum(few) > OUTLYING_SHARE * total
+    if not 0 < total < np.inf or not enough.any():
         return None
     count = int(np.argmax(enough)) + 1
-    if few[count - 1] < 20 * total / n_rows:
+    if few[count - 1] < OUTLYING_RATIO * total / n_rows:
         return None
-    count = int(np.count_nonzero(few >= few[count - 1] / 2))
+    count = int(np.count_nonzero(few >= few[count - 1] / 2))  # with the rows that are nearly as far out
     subject = "One row holds" if count == 1 else f"Just {count} rows hold"
     return (
         f"{subject} {few[:count].sum() / total:.0%} of the variation in these {n_rows:,}. Outliers like that turn "

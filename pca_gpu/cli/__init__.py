@@ -17,6 +17,8 @@ from pca_gpu.cli.terminal import complain
 COMMANDS = ("fit", "transform", "inverse", "info", "report", "demo", "bench", "doctor")
 # What the library raises for bad input, a missing extra, too little memory or no GPU.
 EXPECTED = (ValueError, OSError, ImportError, MemoryError, RuntimeError)
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
+SIGNAL_STATUS = 128  # plus the signal's number is the exit status that shells report
 
 app = typer.Typer(
     add_completion=False,
@@ -48,7 +50,7 @@ def _overview(
 def main(args: Sequence[str] | None = None) -> None:
     if args is None:
         # The process is ours. Its libraries make many objects to keep, which are not worth searching for garbage.
-        gc.set_threshold(200_000)
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
     settings = {"traceback": False}
     earlier_handler = signal.signal(signal.SIGTERM, _stop)
@@ -73,4 +75,4 @@ def _message(error: Exception) -> str:
 
 def _stop(number: int, _: object) -> NoReturn:
     """Unwind as for Ctrl-C, so that a half-written output is removed."""
-    sys.exit(128 + number)
+    sys.exit(SIGNAL_STATUS + number)

@@ -93,7 +93,7 @@ def fit(
         memory_limit=memory_limit,
         progress=shared.wants_progress(),
     )
-    pca._options()
+    pca._options()  # so that a bad option is refused before the input is opened
     shared.check_outputs(inputs.paths, model=output, table=scores, report=report)
     source = inputs.open(color)
     shared.check_outputs(inputs.paths, source, model=output, table=scores, report=report)
@@ -126,7 +126,8 @@ def fit(
 
     if as_json:
         files = [str(path) for paths in written for path in paths]
-        show_json(pca, seconds=seconds, notes=[*source.notes, *map(in_options, filter(None, [remark]))], written=files)
+        notes = [*source.notes, in_options(remark)] if remark else source.notes
+        show_json(pca, seconds=seconds, notes=notes, written=files)
         return
     say()
     for paths in written:

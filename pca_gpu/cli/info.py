@@ -9,4 +9,8 @@ def info(model: shared.ModelPath, as_json: shared.AsJson = False) -> None:
     from pca_gpu.estimator.core import Core
     from pca_gpu.estimator.model_file import load_as
 
-    (show_json if as_json else show_summary)(load_as(Core, model))
+    pca = load_as(Core, model)
+    if as_json:
+        show_json(pca)
+    else:
+        show_summary(pca)

@@ -16,5 +16,7 @@ def inverse(
     memory_limit: shared.MemoryLimit = None,
 ) -> None:
     """Turn files of scores back into rows, in the data's own units."""
-    pca, source = shared.prepared(model, inputs, device, memory_limit, missing, reads_scores=True, table=output)
+    pca, source = shared.prepared(
+        model, inputs, device=device, memory_limit=memory_limit, missing=missing, reads_scores=True, table=output
+    )
     show_written(pca.inverse_transform_to(source, output, dtype=dtype))

@@ -23,6 +23,8 @@ def report(
     """Write a one-page report of some files under a saved model."""
     from pca_gpu.report import write_report
 
-    pca, source = shared.prepared(model, inputs, device, memory_limit, missing, color, report=output)
+    pca, source = shared.prepared(
+        model, inputs, device=device, memory_limit=memory_limit, missing=missing, color=color, report=output
+    )
     write_report(pca, source, output, color=color, title=title)
     show_written([output])

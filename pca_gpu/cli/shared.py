@@ -50,6 +50,7 @@ def wants_progress() -> bool:
 def prepared(
     model: str,
     inputs: Inputs,
+    *,
     device: str,
     memory_limit: str | None,
     missing: Missing | None,
@@ -66,15 +67,18 @@ def prepared(
     check_outputs(given, table=table, report=report)
     pca = load_as(Core, model)
     # Where and how to run is this machine's choice, not that of the one that fitted the model.
-    pca.device, pca.memory_limit, pca.progress = device, memory_limit, wants_progress()
+    pca.device = device
+    pca.memory_limit = memory_limit
+    pca.progress = wants_progress()
     pca.missing = str(missing or pca.missing)
-    pca._options()
+    pca._options()  # so that a bad option is refused before the input is opened
     na_values = () if reads_scores else pca._schema.na_values
     source = inputs.open(color, na_values)
     check_outputs(given, source, table=table, report=report)
-    marks = [f"As in the fit, these mark a missing value: {', '.join(na_values)}"] if na_values else []
-    for note in (*source.notes, *marks):
+    for note in source.notes:
         say(note)
+    if na_values:
+        say(f"As in the fit, these mark a missing value: {', '.join(na_values)}")
     return pca, source
 
 

@@ -10,11 +10,14 @@ from pca_gpu.cli.terminal import say, show_facts, show_table
 if TYPE_CHECKING:
     from pca_gpu.estimator.core import Core
 
-MOST_COMPONENTS, MOST_NAMES = 30, 8
+MOST_COMPONENTS = 30  # lines of the table, so that the summary fits a screen
+MOST_NAMES = 8
+MOST_UNUSED_NAMES = 40  # more, because a feature that was left out by mistake should be noticed
 
 
 def show_json(pca: "Core", **more: Any) -> None:
-    plan, schema = pca.plan_, pca._schema
+    plan = pca.plan_
+    schema = pca._schema
     summary = {
         "n_samples": pca.n_samples_,
         "n_features": pca.n_features_in_,
@@ -53,7 +56,8 @@ def show_summary(pca: "Core", notes: Sequence[str] = (), seconds: float | None =
 
 
 def _data_facts(pca: "Core") -> Iterator[tuple[str, str]]:
-    schema, rows = pca._schema, f"{pca.n_samples_:,} used"
+    schema = pca._schema
+    rows = f"{pca.n_samples_:,} used"
     if pca.n_rows_dropped_:
         rows += f", {pca.n_rows_dropped_:,} left out for missing values"
     if pca.n_cells_filled_:
@@ -66,7 +70,7 @@ def _data_facts(pca: "Core") -> Iterator[tuple[str, str]]:
         features += f": {_some(schema.feature_names)}"
     yield "Features", features
     if schema.unused_columns:
-        yield "Not used", _some(schema.unused_columns, 5 * MOST_NAMES)
+        yield "Not used", _some(schema.unused_columns, MOST_UNUSED_NAMES)
     steps = {"centred": pca._model.centered, "standardised": pca.scale_ is not None, "whitened scores": pca.whiten}
     yield "Scaling", ", ".join(step for step, is_taken in steps.items() if is_taken) or "none"
 

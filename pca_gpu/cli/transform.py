@@ -28,6 +28,8 @@ def transform(
     """Write the scores of some files under a saved model."""
     if alpha is not None and not (diagnostics and 0 < alpha < 1):
         raise BadParameter("it is a rate between 0 and 1, and goes with --diagnostics.", param_hint="--alpha")
-    pca, source = shared.prepared(model, inputs, device, memory_limit, missing, table=output)
+    pca, source = shared.prepared(
+        model, inputs, device=device, memory_limit=memory_limit, missing=missing, table=output
+    )
     options: dict[str, Any] = {} if alpha is None else {"alpha": alpha}
     show_written(pca.transform_to(source, output, dtype=dtype, diagnostics=diagnostics, **options))

@@ -68,7 +68,9 @@ class AnalysisMethods(FittedState):
 
         `rows` holds row numbers of `X`, or a mask; by default all. A row's lines add up to its values in `diagnose`.
         """
-        source, missing = self._rows(X), self._options().missing
+        source = self._rows(X)
+        missing = self._options().missing
         numbers, values = chosen_rows(source, rows, allow_nan=missing != "raise")
-        parts = contributions(diagnostics.monitor_for(self, source.dtype, 0.01), values, missing)
-        return tables.by_row_and_feature(numbers, self._schema.labels, *parts)
+        monitor = diagnostics.monitor_for(self, source.dtype, alpha=0.01)  # which has no bearing on contributions
+        t2, spe = contributions(monitor, values, missing)
+        return tables.by_row_and_feature(numbers, self._schema.labels, t2, spe)

@@ -9,13 +9,18 @@ from matplotlib.axes import Axes
 
 # Paul Tol's colours, which stay apart under colour blindness.
 PALETTE = ("#4477AA", "#EE6677", "#228833", "#CCBB44", "#66CCEE", "#AA3377", "#EE7733", "#332288", "#44AA99", "#882255")
-BLUE, RED, GREY, INK = PALETTE[0], "#CC3311", "#BBBBBB", "#222222"
+BLUE = PALETTE[0]
+RED = "#CC3311"
+GREY = "#BBBBBB"
+INK = "#222222"
 DIVERGING = "RdBu_r"
 VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
-MOST_NAMES = 40
+MOST_NAMES = 40  # that fit along an axis
+FIGURE_SIZE = 6.4, 4.4  # inches
+_UNPRINTABLE = ("Cc", "Cs", "Cn", "Zl", "Zp")  # Unicode's controls, surrogates, unassigned codes and line breaks
 
 
-def axes_for(ax: Axes | None, size: tuple[float, float] = (6.4, 4.4)) -> Axes:
+def axes_for(ax: Axes | None, size: tuple[float, float] = FIGURE_SIZE) -> Axes:
     if ax is None:
         from matplotlib import pyplot
 
@@ -34,7 +39,7 @@ def plain(name: object, most: int = 24) -> str:
     text = str(name)
     if len(text) > most:
         text = f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
-    return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs", "Cn", "Zl", "Zp") else letter for letter in text)
+    return "".join(" " if unicodedata.category(letter) in _UNPRINTABLE else letter for letter in text)
 
 
 def spread_out(count: int, most: int) -> np.ndarray:
@@ -51,9 +56,15 @@ def strongest(loadings: np.ndarray, most: int) -> np.ndarray:
 def name_ticks(axis: Any, names: Sequence[str], **style: Any) -> None:
     """Label cells 0, 1, ... with all the names, or with some if they would overlap."""
     places = spread_out(len(names), len(names) if len(names) <= MOST_NAMES else MOST_NAMES // 2)
-    size = 9 if len(names) <= 8 else 8 if len(names) <= 20 else 7
+    size = _font_size(len(names))
     axis.set_ticks(places, [plain(names[place]) for place in places], fontsize=size, **VERBATIM, **style)
     axis.set_tick_params(length=0 if len(places) == len(names) else 2)
+
+
+def _font_size(n_names: int) -> int:
+    if n_names <= 8:
+        return 9
+    return 8 if n_names <= MOST_NAMES // 2 else 7
 
 
 def add_colorbar(ax: Axes, mappable: Any, label: str) -> Any:

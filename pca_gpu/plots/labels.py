@@ -14,15 +14,18 @@ from matplotlib.lines import Line2D
 from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.plots.canvas import GREY, PALETTE, VERBATIM, add_colorbar, plain
 
-MOST_LEVELS = 10_000
-OTHER, MISSING = -1, -2
+MOST_LEVELS = 10_000  # distinct labels that get a code, which bounds the memory
+OTHER = -1  # the code of any label after those
+MISSING = -2
+COLORED_QUANTILES = 0.005, 0.995  # the ends of a colour bar, so that a few extremes do not use it up
 
 
 def as_series(labels: Any) -> pl.Series:
     """One label for each row, from a list, an array or any library's series."""
     if isinstance(labels, pl.Series):
         return labels
-    name, values = str(getattr(labels, "name", None) or ""), np.asarray(to_host(labels))
+    name = str(getattr(labels, "name", None) or "")
+    values = np.asarray(to_host(labels))
     if values.ndim != 1:
         raise ValueError(f"color takes a column's name or one label for each row, not shape {values.shape}.")
     if values.dtype != object:
@@ -66,9 +69,12 @@ class Labels:
         """Each row's colour, with a legend or a colour bar on `ax`."""
         if self.numeric and len(self.levels) > len(PALETTE) and np.isfinite(numbers).any():
             return self._paint_amounts(ax, numbers)
-        names, counts = list(self.levels), np.bincount(codes[codes >= 0], minlength=len(self.levels))
+        names = list(self.levels)
+        counts = np.bincount(codes[codes >= 0], minlength=len(names))
         shown = [code for code in np.argsort(-counts, kind="stable")[: len(PALETTE)] if counts[code]]
-        shown.sort(key=lambda code: (np.nan_to_num(numbers[np.argmax(codes == code)]) * self.numeric, names[code]))
+        shown.sort(key=lambda code: names[code])
+        if self.numeric:
+            shown.sort(key=lambda code: np.nan_to_num(numbers[np.argmax(codes == code)]))
         table = np.tile(to_rgb(GREY), (len(names) + 2, 1))  # the last two serve OTHER and MISSING
         table[shown] = to_rgba_array(PALETTE)[: len(shown), :3]
         entries = [(names[code], table[code]) for code in shown]
@@ -80,7 +86,7 @@ class Labels:
 
     def _paint_amounts(self, ax: Axes, numbers: Floats) -> Floats:
         known = np.isfinite(numbers)
-        scale = ScalarMappable(Normalize(*np.quantile(numbers[known], [0.005, 0.995])), "viridis")
+        scale = ScalarMappable(Normalize(*np.quantile(numbers[known], COLORED_QUANTILES)), "viridis")
         bar = add_colorbar(ax, scale, self.name)
         if self.dates:
             bar.locator = AutoDateLocator()

@@ -13,6 +13,17 @@ from pca_gpu.plots.canvas import INK, RED, VERBATIM, add_note, axes_for, need_co
 from pca_gpu.plots.points import MOST_POINTS, draw_rows, view_of
 from pca_gpu.plots.survey import Survey
 
+# The biplot's layout, in shares of the view's width or height.
+LONGEST_ARROW = 0.42
+NAME_GAP = 0.05  # between the arrows and their names, and between names
+LETTER_WIDTH = 0.02
+# The outlier map.
+MOST_ALARMS_OVER_DENSITY = 50
+MOST_NUMBERED = 8
+NUMBER_SIZE = 0.1, 0.045  # the share of the view's width and height that a row's number takes
+N_TICKS = 7
+AXIS_TITLES = {"t2": "T², distance along the components", "spe": "SPE, distance from the components", "row": "Row"}
+
 
 def scores(pca: Core, X: Any, ax: Axes | None = None, *, color: Any = None, components: Sequence[int] = (1, 2)) -> Axes:
     """The rows of `X` on two components, counted from 1. Many rows become a density.
@@ -43,12 +54,21 @@ def outliers(pca: Core, X: Any, ax: Axes | None = None, *, alpha: float = 0.01) 
 
 
 def draw_scores(survey: Survey, ax: Axes | None, wash: float = 0) -> Axes:
-    ax, sample, shares = axes_for(ax), survey.sample, survey.pca.explained_variance_ratio_
+    """`wash`, from 0 to 1, makes the rows paler, for what is drawn over them."""
+    ax = axes_for(ax)
+    sample = survey.sample
+    shares = survey.pca.explained_variance_ratio_
+    columns = ["x", "y"]
     titles = [f"PC{number} ({shares[number - 1]:.1%})" for number in survey.components]
-    x, y = (sample["x"], sample["y"]) if len(titles) == 2 else (sample["row"], sample["x"])
-    (left, right), (bottom, top) = view_of(x), view_of(y)
-    ax.set(xlim=(left, right), ylim=(bottom, top), xlabel=["Row", *titles][-2], ylabel=titles[-1])
-    draw_rows(ax, x, y, survey.labels.paint(ax, sample["code"], sample["number"]) if survey.labels else None)
+    if len(titles) == 1:  # a single component is drawn against the row number
+        columns = ["row", "x"]
+        titles.insert(0, "Row")
+    x, y = (sample[column] for column in columns)
+    left, right = view_of(x)
+    bottom, top = view_of(y)
+    ax.set(xlim=(left, right), ylim=(bottom, top), xlabel=titles[0], ylabel=titles[1])
+    colors = survey.labels.paint(ax, sample["code"], sample["number"]) if survey.labels else None
+    draw_rows(ax, x, y, colors)
     if wash:
         ax.collections[-1].set_alpha(1 - wash)
     beyond = np.mean((x < left) | (x > right) | (y < bottom) | (y > top))
@@ -57,35 +77,44 @@ def draw_scores(survey: Survey, ax: Axes | None, wash: float = 0) -> Axes:
 
 
 def draw_biplot(survey: Survey, ax: Axes | None, max_features: int = 10) -> Axes:
-    pca, chosen = survey.pca, np.subtract(survey.components, 1)
+    pca = survey.pca
+    chosen = np.subtract(survey.components, 1)
     ax = draw_scores(survey, ax, wash=0.5 if len(survey.sample["row"]) <= MOST_POINTS else 0)
     tips = pca.components_[chosen].T * np.sqrt(pca.explained_variance_[chosen])
     shown = strongest(tips, max_features)
     shown = shown[tips[shown].any(axis=1)]
-    if not len(shown):
-        return ax
-
-    # One factor stretches all arrows to fill the view, which grows to hold the origin and their names.
-    view = np.array([ax.get_xlim(), ax.get_ylim()])
-    with np.errstate(divide="ignore"):
-        tips = tips[shown] * (0.42 * np.diff(view)[:, 0] / np.abs(tips[shown]).max(axis=0)).min()
-    reach = np.array([np.minimum(tips.min(axis=0), 0), np.maximum(tips.max(axis=0), 0)]).T
-    view = np.array([np.minimum(view[:, 0], 1.1 * reach[:, 0]), np.maximum(view[:, 1], 1.1 * reach[:, 1])]).T
-    (width, height), names = np.diff(view)[:, 0], [plain(pca._schema.labels[column]) for column in shown]
-    for side, sign in enumerate((-1, 1)):
-        members = np.flatnonzero((tips[:, 0] >= 0) == side)
-        members = members[np.argsort(tips[members, 1], kind="stable")]
-        column, room = reach[0, side] + sign * 0.05 * width, 0.0
-        for member, level in zip(members, _apart(tips[members, 1], 0.05 * height, *view[1]), strict=True):
-            tip, room = tuple(tips[member]), max(room, 0.02 * width * len(names[member]))
-            ax.annotate("", tip, (0, 0), arrowprops={"arrowstyle": "-|>", "color": INK, "shrinkA": 0, "shrinkB": 0})
-            ax.plot([tip[0], column], [tip[1], level], color=INK, linewidth=0.5, linestyle=":")
-            box = {"facecolor": "white", "alpha": 0.7, "edgecolor": "none", "pad": 0.8}
-            ha = "left" if side else "right"
-            ax.text(column, level, names[member], ha=ha, va="center", fontsize=8, bbox=box, **VERBATIM)
-        view[0, side] = sign * max(sign * view[0, side], sign * column + room)
-    ax.set(xlim=view[0], ylim=view[1])
+    if len(shown):
+        _draw_arrows(ax, tips[shown], [plain(pca._schema.labels[column]) for column in shown])
     return ax
+
+
+def _draw_arrows(ax: Axes, tips: Floats, names: list[str]) -> None:
+    """Arrows from the origin, with their names in a column on either side. The view grows to hold them all."""
+    view = np.array([ax.get_xlim(), ax.get_ylim()])  # a row for each axis, from its low end to its high end
+    with np.errstate(divide="ignore"):
+        stretch = (LONGEST_ARROW * np.diff(view)[:, 0] / np.abs(tips).max(axis=0)).min()
+    tips = tips * stretch
+    reach = np.array([np.minimum(tips.min(axis=0), 0), np.maximum(tips.max(axis=0), 0)]).T
+    view[:, 0] = np.minimum(view[:, 0], 1.1 * reach[:, 0])
+    view[:, 1] = np.maximum(view[:, 1], 1.1 * reach[:, 1])
+    width, height = np.diff(view)[:, 0]
+
+    for side, (outward, alignment) in enumerate([(-1, "right"), (1, "left")]):
+        members = np.flatnonzero((tips[:, 0] >= 0) == (outward > 0))
+        members = members[np.argsort(tips[members, 1], kind="stable")]
+        names_x = reach[0, side] + outward * NAME_GAP * width
+        for member, name_y in zip(members, _apart(tips[members, 1], NAME_GAP * height, *view[1]), strict=True):
+            _draw_arrow(ax, tips[member], names[member], (names_x, name_y), alignment)
+        names_width = LETTER_WIDTH * width * max((len(names[member]) for member in members), default=0)
+        view[0, side] = outward * max(outward * view[0, side], outward * names_x + names_width)
+    ax.set(xlim=view[0], ylim=view[1])
+
+
+def _draw_arrow(ax: Axes, tip: Floats, name: str, name_at: tuple[float, float], alignment: str) -> None:
+    ax.annotate("", tuple(tip), (0, 0), arrowprops={"arrowstyle": "-|>", "color": INK, "shrinkA": 0, "shrinkB": 0})
+    ax.plot([tip[0], name_at[0]], [tip[1], name_at[1]], color=INK, linewidth=0.5, linestyle=":")
+    box = {"facecolor": "white", "alpha": 0.7, "edgecolor": "none", "pad": 0.8}
+    ax.text(*name_at, name, ha=alignment, va="center", fontsize=8, bbox=box, **VERBATIM)
 
 
 def _apart(levels: Floats, gap: float, bottom: float, top: float) -> Floats:
@@ -99,26 +128,31 @@ def _apart(levels: Floats, gap: float, bottom: float, top: float) -> Floats:
 
 
 def draw_outliers(survey: Survey, ax: Axes | None) -> Axes:
-    ax, sample, extremes, limits = axes_for(ax), survey.sample, survey.extremes, survey.monitor.limits
+    ax = axes_for(ax)
+    sample = survey.sample
+    extremes = survey.extremes
     has_spe = bool(extremes["spe"].any()) and (survey.pca._model.residual_variance > 0 or survey.n_spe_alarms > 0)
     across, up = ("t2", "spe") if has_spe else ("row", "t2")
-    titles = {"t2": "T², distance along the components", "spe": "SPE, distance from the components", "row": "Row"}
     for letter, name, line in (("x", across, ax.axvline), ("y", up, ax.axhline)):
-        ax.set(**{f"{letter}label": titles[name]})
+        ax.set(**{f"{letter}label": AXIS_TITLES[name]})
         if name == "row":
             ax.set_xlim(-0.02 * survey.n_rows, 1.02 * survey.n_rows)
             continue
-        limit = getattr(limits, name)
+        limit = getattr(survey.monitor.limits, name)
         _set_distance_scale(ax, letter, np.append(sample[name], extremes[name]), limit)
         if 0 < limit < np.inf:
             line(limit, color=RED, linestyle="--", linewidth=1)
 
-    dense, alarms = len(sample["row"]) > MOST_POINTS, sample["t2_alarm"] | sample["spe_alarm"]
-    rest = dense | ~(alarms & np.isin(sample["row"], extremes["row"]))
-    draw_rows(ax, sample[across][rest], sample[up][rest])
-    loud = np.flatnonzero(extremes["t2_alarm"] | extremes["spe_alarm"])[: 50 if dense else None]
-    ax.scatter(extremes[across][loud], extremes[up][loud], 14, color=RED, linewidths=0, clip_on=False, zorder=3)
-    _number_rows(ax, np.column_stack([extremes[across], extremes[up]])[loud[:8]], extremes["row"][loud[:8]])
+    is_density = len(sample["row"]) > MOST_POINTS
+    is_marked = (sample["t2_alarm"] | sample["spe_alarm"]) & np.isin(sample["row"], extremes["row"])
+    ordinary = is_density | ~is_marked
+    draw_rows(ax, sample[across][ordinary], sample[up][ordinary])
+    marked = np.flatnonzero(extremes["t2_alarm"] | extremes["spe_alarm"])  # the worst first
+    if is_density:
+        marked = marked[:MOST_ALARMS_OVER_DENSITY]
+    ax.scatter(extremes[across][marked], extremes[up][marked], 14, color=RED, linewidths=0, clip_on=False, zorder=3)
+    numbered = marked[:MOST_NUMBERED]
+    _number_rows(ax, np.column_stack([extremes[across], extremes[up]])[numbered], extremes["row"][numbered])
     add_note(ax, "; ".join(filter(None, [_sample_note(survey), f"limits at alpha = {survey.monitor.alpha:g}"])))
     return ax
 
@@ -134,9 +168,11 @@ def _set_distance_scale(ax: Axes, letter: str, values: Floats, limit: float) -> 
     def inverse(place: Any) -> Any:
         return np.sign(place) * unit * np.sinh(place) ** 2
 
-    low, high = forward(values.min(initial=unit)), forward(values.max(initial=unit))
+    low = forward(values.min(initial=unit))
+    high = forward(values.max(initial=unit))
     margin = 0.08 * (high - low or high)
-    marks = inverse(np.linspace(low - margin if low > 0.3 * high else 0, high + margin, 7))
+    start = low - margin if low > 0.3 * high else 0  # from zero, unless that would leave much of the axis empty
+    marks = inverse(np.linspace(start, high + margin, N_TICKS))
     # As few digits as keep the ticks about evenly spaced.
     ticks = np.unique(
         [round(mark, -floor(log10(min(mark, gap) or 1))) for mark, gap in zip(marks, np.gradient(marks), strict=True)]
@@ -151,13 +187,14 @@ def _number_rows(ax: Axes, points: Floats, rows: np.ndarray) -> None:
     numbered: list[Floats] = []
     for point, row in zip(points, rows, strict=True):
         place = (ax.transScale + ax.transLimits).transform(point)
-        if np.isfinite(place).all() and all((np.abs(place - other) > (0.1, 0.045)).any() for other in numbered):
+        if np.isfinite(place).all() and all((np.abs(place - other) > NUMBER_SIZE).any() for other in numbered):
             numbered.append(place)
             ax.annotate(str(row), point, (3, 3), textcoords="offset points", fontsize=8, color=INK)
 
 
 def _sample_note(survey: Survey) -> str:
-    n_shown, n_rows = len(survey.sample["row"]), survey.n_rows - survey.n_incomplete
+    n_shown = len(survey.sample["row"])
+    n_rows = survey.n_complete
     if n_shown <= MOST_POINTS:
         return ""
     return f"density of {n_rows:,} rows" + (f", from a random {n_shown:,}" if n_shown < n_rows else "")

@@ -15,13 +15,16 @@ from pca_gpu.estimator.core import Core
 from pca_gpu.plots.labels import Labels, as_series
 from pca_gpu.sources.base import Source
 
-SAMPLE_ROWS = 500_000
-BLOCK_ROWS = 250_000
+SAMPLE_ROWS = 500_000  # enough for a smooth density
+SAMPLE_MARGIN = 1.05  # by which the rate starts high, so that chance does not leave the sample short
+THIN_AT = 1.5  # times the sample's size, or at this many parts, the rows held are cut back to it
+MOST_PARTS = 1000
+BLOCK_ROWS = 250_000  # which, with the bytes, bounds the memory for one block's scores and measures
 BLOCK_BYTES = 32 << 20
-N_EXTREMES = 2000
-N_FARTHEST = 20
-N_OUTLIERS = 20
-MOVED_EXCESS = 1000
+N_EXTREMES = 2000  # drawn in the outlier map even if they are not in the sample
+N_FARTHEST = 20  # for the remark on rows that dominate
+N_OUTLIERS = 20  # listed in the report
+MOVED_EXCESS = 1000  # the multiple of its limit at which a row ranks if a constant column moved in it
 
 Columns = dict[str, np.ndarray]
 
@@ -52,30 +55,38 @@ class Survey:
         ids: Sequence[str] = (),
     ) -> None:
         source = pca._rows(X)
-        self.pca, self.ids, self.components = pca, ids, _checked_components(components, pca.n_components_)
+        self.pca = pca
+        self.ids = ids
+        self.components = _checked_components(components, pca.n_components_)
         self.monitor = monitor_for(pca, source.dtype, alpha)
         self._color = _checked_color(color, source)
-        self.labels = None if color is None else Labels(color if isinstance(color, str) else self._color.name)
+        self.labels = None
+        if color is not None:
+            self.labels = Labels(color if isinstance(color, str) else self._color.name)
         self.n_rows = self.n_incomplete = self.n_t2_alarms = self.n_spe_alarms = 0
         self.variation = 0.0  # the sum of the rows' squared distances from the centre
         self.farthest: Floats = np.empty(0)  # the largest of those
         self.outliers: list[Outlier] = []
         self.extremes: Columns = {}
         self._parts: list[Columns] = []
-        self._rng, self._rate = np.random.default_rng(0), 1.0
-        if (
-            source.n_rows and pca.missing != "drop"
-        ):  # nearly the last rate, so that few rows are kept only to be dropped
-            self._rate = min(1.0, 1.05 * SAMPLE_ROWS / source.n_rows)
+        self._rng = np.random.default_rng(0)
+        self._rate = 1.0  # a row's chance of being in the sample, which falls as more are read
+        if source.n_rows and pca.missing != "drop":
+            # Start near the final rate, so that few rows are kept only to be dropped.
+            self._rate = min(1.0, SAMPLE_MARGIN * SAMPLE_ROWS / source.n_rows)
 
         source = source.carrying() if ids or isinstance(color, str) else source
         max_rows = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(8, source.row_bytes)))
         for block, scores, found in measured_blocks(self.monitor, pca.whiten, pca._options(), source, max_rows):
             self._add(block, scores, self.monitor.judge(found))
         self._check_label_count(isinstance(self._color, pl.Series) and len(self._color) != self.n_rows)
-        if self.n_rows == self.n_incomplete:
+        if not self.n_complete:
             raise ValueError("The input has no complete rows to show.")
         self.sample = self._thinned()
+
+    @property
+    def n_complete(self) -> int:
+        return self.n_rows - self.n_incomplete
 
     def _add(self, block: Block, scores: Array, measures: Columns) -> None:
         complete = ~np.isnan(measures["t2"])
@@ -105,16 +116,17 @@ class Survey:
         tickets = self._rng.random(len(block))
         rows = np.flatnonzero(complete & (tickets < self._rate))
         self._parts.append(taken(rows) | {"ticket": tickets[rows]} | self._labelled(block, rows))
-        if sum(len(part["row"]) for part in self._parts) > 1.5 * SAMPLE_ROWS or len(self._parts) > 1000:
+        if sum(len(part["row"]) for part in self._parts) > THIN_AT * SAMPLE_ROWS or len(self._parts) > MOST_PARTS:
             self._parts = [self._thinned()]
 
     def excess(self, measures: Columns) -> tuple[Floats, Floats]:
         """T² and SPE as multiples of their limits. A constant column that has moved outranks any ordinary row."""
-        limits, spe = self.monitor.limits, measures["spe"]
+        limits = self.monitor.limits
         t2_unit = limits.t2 if limits.t2 < np.inf else max(1, rank(self.monitor.model))
         with np.errstate(invalid="ignore"):
-            spe_excess = spe / (limits.spe or np.inf)
-        return measures["t2"] / t2_unit, np.where(measures["spe_alarm"] & ~(spe_excess > 1), MOVED_EXCESS, spe_excess)
+            spe_excess = measures["spe"] / (limits.spe or np.inf)
+        has_moved = measures["spe_alarm"] & ~(spe_excess > 1)
+        return measures["t2"] / t2_unit, np.where(has_moved, MOVED_EXCESS, spe_excess)
 
     def _add_outliers(self, block: Block, rows: np.ndarray, severity: Floats, measures: Columns) -> None:
         least = self.outliers[-1].severity if len(self.outliers) == N_OUTLIERS else -1

@@ -8,7 +8,9 @@ from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import BLUE, GREY, INK, RED, add_note, axes_for
 
-MOST_BARS = 60
+MOST_BARS = 60  # beyond which eigenvalues are drawn as steps, on a logarithmic axis
+LEAST_SHOWN = 30  # eigenvalues, kept or not
+NULL_SHARE = 1e-14  # of the total variance; a discarded eigenvalue under it is rounding
 MOST_TO_SOLVE = 2048  # columns, up to which the discarded eigenvalues take under a second or so to find
 
 
@@ -17,31 +19,40 @@ def scree(pca: Core, ax: Axes | None = None, *, threshold: float | None = None) 
 
     The threshold is by default `min_eigenvalue`, or else the mean eigenvalue, which is 1 when standardising.
     """
-    model, n_kept, values = pca._model, pca.n_components_, _leading_eigenvalues(pca)
-    ax, numbers, few = axes_for(ax), np.arange(1, len(values) + 1), len(values) <= MOST_BARS
+    model = pca._model
+    options = pca._state.options  # those of the fit, whatever has been set since
+    values = _leading_eigenvalues(pca)
+    numbers = np.arange(1, len(values) + 1)
+    few = len(values) <= MOST_BARS
+    ax = axes_for(ax)
+    n_kept = pca.n_components_
     for part, color, label in ((slice(n_kept), BLUE, "kept"), (slice(n_kept, None), GREY, "not kept")):
-        if len(values[part]) and few:
+        if not len(values[part]):
+            continue
+        if few:
             ax.bar(numbers[part], values[part], color=color, label=label)
-        elif len(values[part]):
-            ax.stairs(
-                values[part], np.append(numbers[part], numbers[part][-1] + 1) - 0.5, fill=True, color=color, label=label
-            )
+        else:
+            edges = np.append(numbers[part], numbers[part][-1] + 1) - 0.5
+            ax.stairs(values[part], edges, fill=True, color=color, label=label)
     if not few and values.any():
         ax.set_yscale("log")
 
-    threshold = pca.min_eigenvalue if threshold is None else threshold
-    level = model.total_variance / len(model.mean) if threshold is None else threshold
-    label = f"{'mean eigenvalue' if threshold is None else 'threshold'} {level:.3g}"
+    level = options.min_eigenvalue if threshold is None else threshold
+    name = "threshold"
+    if level is None:
+        level = model.total_variance / len(model.mean)
+        name = "mean eigenvalue"
     bars = ax.get_legend_handles_labels()[0]
-    line = ax.axhline(level, color=RED, linestyle="--", linewidth=1, label=label)
+    line = ax.axhline(level, color=RED, linestyle="--", linewidth=1, label=f"{name} {level:.3g}")
     ax.set(xlabel="Component", ylabel="Eigenvalue", xlim=(0.3, len(values) + 0.7))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
     right = ax.twinx()
     cumulative = np.cumsum(values) / (model.total_variance or 1)
-    right.plot(numbers, cumulative, color=INK, linewidth=1.2, marker="o" * few, markersize=3, label="cumulative")
-    if isinstance(pca.n_components, float):
-        right.axhline(pca.n_components, color=INK, linestyle=":", linewidth=1, label=f"target {pca.n_components:.4g}")
+    marker = "o" if few else ""
+    right.plot(numbers, cumulative, color=INK, linewidth=1.2, marker=marker, markersize=3, label="cumulative")
+    if isinstance(target := options.n_components, float):
+        right.axhline(target, color=INK, linestyle=":", linewidth=1, label=f"target {target:.4g}")
     right.set(ylim=(0, 1.03), ylabel="Cumulative share of the variance")
     right.yaxis.set_major_formatter(PercentFormatter(1))
     right.spines["top"].set_visible(False)
@@ -57,12 +68,13 @@ def scree(pca: Core, ax: Axes | None = None, *, threshold: float | None = None) 
 def _leading_eigenvalues(pca: Core) -> Floats:
     """Those kept and, if the moments can tell, enough of the next to show the elbow."""
     model = pca._model
-    kept, n_features = model.explained_variance, len(model.mean)
+    kept = model.explained_variance
+    n_features = len(model.mean)
     if len(kept) == n_features or n_features > MOST_TO_SOLVE or (moments := pca.moments_) is None:
         return kept
-    moments, gain = moments.moved(to_host), model.centring.gain
-    matrix = moments.covariance() * gain * gain[:, None]
+    gain = model.centring.gain
+    matrix = moments.moved(to_host).covariance() * gain * gain[:, None]
     if not model.centered:
         matrix += np.outer(model.mean * gain, model.mean * gain) * (model.count / (model.count - 1))
-    later = np.linalg.eigvalsh(matrix)[::-1][len(kept) : max(30, 2 * len(kept))]
-    return np.append(kept, np.where(later > 1e-14 * model.total_variance, later, 0))
+    later = np.linalg.eigvalsh(matrix)[::-1][len(kept) : max(LEAST_SHOWN, 2 * len(kept))]
+    return np.append(kept, np.where(later > NULL_SHARE * model.total_variance, later, 0))

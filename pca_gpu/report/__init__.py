@@ -55,5 +55,7 @@ def write_report(
 def _id_columns(source: Source, color: str | None) -> list[str]:
     """Those whose names say so, or else the table's first. Any other may be private, and reports are passed on."""
     others = [name for name in source.unused_columns if name != color and not _CLASSES.fullmatch(name.strip())]
-    first = getattr(getattr(source, "parts", [source])[0], "names", ())[:1]
-    return [name for name in others if is_identifier(name)][:MOST_IDS] or [name for name in first if name in others]
+    if identifiers := [name for name in others if is_identifier(name)]:
+        return identifiers[:MOST_IDS]
+    first_file = getattr(source, "parts", [source])[0]
+    return [name for name in getattr(first_file, "names", ())[:1] if name in others]

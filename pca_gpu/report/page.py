@@ -39,7 +39,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Se
 def figure(draw: Callable[[Axes], object], size: tuple[float, float], name: str, caption: str) -> Html:
     with style.context(["default", PICTURE_STYLE, FIXED_TITLES]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
-        canvas, drawing = Figure(size, layout="constrained"), io.BytesIO()
+        canvas = Figure(size, layout="constrained")
+        drawing = io.BytesIO()
         draw(canvas.add_subplot())
         canvas.savefig(drawing, format="svg", dpi=150, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     picture = tag("img", src="data:image/svg+xml;base64," + base64.b64encode(drawing.getvalue()).decode(), alt=name)

@@ -9,14 +9,16 @@ from pca_gpu import __version__, plots
 from pca_gpu.analysis import remarks
 from pca_gpu.analysis.diagnostics.contributions import contributions
 from pca_gpu.estimator.core import Core
-from pca_gpu.plots.canvas import MOST_NAMES, plain
+from pca_gpu.plots.canvas import FIGURE_SIZE, MOST_NAMES, plain
 from pca_gpu.plots.rows import draw_biplot, draw_outliers, draw_scores
 from pca_gpu.plots.survey import Outlier, Survey
 from pca_gpu.report.page import Html, figure, table, tag
 from pca_gpu.sources.base import Source
 
 MOST_TABLE_ROWS = 15
-WIDE = 6.4, 4.4
+MOST_CAUSES = 3  # features named for an outlier
+LEAST_CAUSE = 0.03  # of its measure, for a feature to be named
+INCHES_PER_NAME = 0.045  # by which a heat map grows taller
 
 
 def headline(pca: Core) -> Html:
@@ -26,14 +28,17 @@ def headline(pca: Core) -> Html:
 
 
 def what_was_read(survey: Survey, source: Source) -> Html:
-    pca, plan = survey.pca, survey.pca.plan_
+    pca = survey.pca
+    plan = pca.plan_
     steps = [
         "centred" if pca._model.centered else "not centred",
         "not scaled" if pca.scale_ is None else "standardised",
     ]
-    steps += [f"{_counted(pca.n_rows_dropped_, 'incomplete row')} left out"] * bool(pca.n_rows_dropped_)
-    steps += [f"{_counted(pca.n_cells_filled_, 'missing cell')} filled"] * bool(pca.n_cells_filled_)
-    incomplete = f", of which {survey.n_incomplete:,} are incomplete and not shown" * bool(survey.n_incomplete)
+    if pca.n_rows_dropped_:
+        steps.append(f"{_counted(pca.n_rows_dropped_, 'incomplete row')} left out")
+    if pca.n_cells_filled_:
+        steps.append(f"{_counted(pca.n_cells_filled_, 'missing cell')} filled")
+    incomplete = f", of which {survey.n_incomplete:,} are incomplete and not shown" if survey.n_incomplete else ""
     facts = {
         "Files": _listing([path.name for path in source.paths]),
         "Rows": f"{survey.n_rows:,}{incomplete}",
@@ -50,11 +55,14 @@ def what_was_read(survey: Survey, source: Source) -> Html:
 
 def suitability(survey: Survey) -> Html:
     found = remarks.about_model(survey.pca)
-    if few := remarks.dominant_rows(survey.farthest, survey.variation, survey.n_rows - survey.n_incomplete):
+    if few := remarks.dominant_rows(survey.farthest, survey.variation, survey.n_complete):
         found.append(few)
-    checked = "rows per feature, " + "correlations, " * (survey.pca.moments_ is not None) + "column scales and outliers"
-    said = tag("ul", *(tag("li", remark) for remark in found))
-    return _section("Does PCA suit this data?", said if found else tag("p", f"Checks of {checked} found no concern."))
+    if found:
+        verdict = tag("ul", *(tag("li", remark) for remark in found))
+    else:
+        correlations = "" if survey.pca.moments_ is None else "correlations, "
+        verdict = tag("p", f"Checks of rows per feature, {correlations}column scales and outliers found no concern.")
+    return _section("Does PCA suit this data?", verdict)
 
 
 def variance(pca: Core) -> Html:
@@ -68,21 +76,23 @@ def variance(pca: Core) -> Html:
         "Variance",
         _pair(
             table(["Component", "Eigenvalue", "Share", "Cumulative"], rows, [False, True, True, True]),
-            figure(partial(plots.scree, pca), WIDE, "Scree plot", caption),
+            figure(partial(plots.scree, pca), FIGURE_SIZE, "Scree plot", caption),
         ),
     )
 
 
 def rows_and_features(survey: Survey) -> Iterator[Html]:
-    pca, pictures = survey.pca, []
+    pca = survey.pca
     if pca.n_components_:
         caption = "Rows that are alike lie close together."
-        scores = [figure(partial(draw_scores, survey), WIDE, "Scores", caption)]
+        scores = [figure(partial(draw_scores, survey), FIGURE_SIZE, "Scores", caption)]
         if pca.n_components_ > 1:
             caption = "Each of the strongest features grows in the direction of its arrow."
-            scores.append(figure(partial(draw_biplot, survey), WIDE, "Biplot", caption))
+            scores.append(figure(partial(draw_biplot, survey), FIGURE_SIZE, "Biplot", caption))
         yield _section("Rows", _pair(*scores))
-    size = 6.4, 4.4 + 0.045 * min(pca.n_features_in_, MOST_NAMES)
+    width, height = FIGURE_SIZE
+    size = width, height + INCHES_PER_NAME * min(pca.n_features_in_, MOST_NAMES)
+    pictures = []
     if pca.n_components_:
         caption = "How closely each feature follows each component, from -1 to 1."
         pictures.append(figure(partial(plots.loadings, pca, kind="correlations"), size, "Loadings", caption))
@@ -94,9 +104,9 @@ def rows_and_features(survey: Survey) -> Iterator[Html]:
 
 
 def outliers(survey: Survey) -> Html:
-    n_rows, limits = survey.n_rows - survey.n_incomplete, survey.monitor.limits
+    limits = survey.monitor.limits
     counts = [
-        (name, f"{limit:.4g}" if 0 < limit < np.inf else "none", f"{count:,}", f"{count / n_rows:.2%}")
+        (name, f"{limit:.4g}" if 0 < limit < np.inf else "none", f"{count:,}", f"{count / survey.n_complete:.2%}")
         for name, limit, count in (("T²", limits.t2, survey.n_t2_alarms), ("SPE", limits.spe, survey.n_spe_alarms))
     ]
     explanation = tag(
@@ -114,7 +124,7 @@ def outliers(survey: Survey) -> Html:
     lines = [_outlier_line(survey, outlier) for outlier in survey.outliers]
     return _section(
         "Outliers",
-        _pair(figure(partial(draw_outliers, survey), WIDE, "Outlier map", caption), explanation),
+        _pair(figure(partial(draw_outliers, survey), FIGURE_SIZE, "Outlier map", caption), explanation),
         tag("p", f"The {_counted(len(lines), 'most outlying row')}, counted from 0. Red marks an alarm."),
         table(headings, lines, [True, *[False] * len(survey.ids), True, True, False]),
     )
@@ -132,22 +142,30 @@ def _outlier_line(survey: Survey, outlier: Outlier) -> list[object]:
 @np.errstate(all="ignore")
 def _causes(survey: Survey, outlier: Outlier) -> list[str]:
     """Constant columns that moved, or else the features with the largest part in the measure that is further out."""
-    labels, subspace = survey.pca._schema.labels, survey.monitor.subspace()
+    labels = survey.pca._schema.labels
+    subspace = survey.monitor.subspace()
     moved = subspace.constant[np.abs(outlier.values[0] - subspace.mean)[subspace.constant] > subspace.tolerance]
     if len(moved):
-        return [f"{_listing([labels[column] for column in moved], 3)}, constant in the fit"]
+        return [f"{_listing([labels[column] for column in moved], MOST_CAUSES)}, constant in the fit"]
     worse = int(np.argmax(survey.excess(outlier.measures)))
     parts = contributions(survey.monitor, outlier.values, survey.pca.missing)[worse][0]
     shares = parts / parts.sum()
-    leading = np.argsort(-shares, kind="stable")[:3]
-    return [f"{plain(labels[column], 40)} ({shares[column]:.0%})" for column in leading if shares[column] >= 0.03]
+    leading = np.argsort(-shares, kind="stable")[:MOST_CAUSES]
+    leading = leading[shares[leading] >= LEAST_CAUSE]
+    return [f"{plain(labels[column], 40)} ({shares[column]:.0%})" for column in leading]
 
 
 def footer(survey: Survey) -> Html:
-    shown = ["file and column names", "statistics of the columns", "the plotted rows' positions"]
-    shown += ["the outliers' measures"]
-    shown += [f"colours and a key for {plain(survey.labels.name, 40)!r}"] if survey.labels else []
-    shown += [f"{_listing(survey.ids)} for the rows listed"] if survey.ids else []
+    shown = [
+        "file and column names",
+        "statistics of the columns",
+        "the plotted rows' positions",
+        "the outliers' measures",
+    ]
+    if survey.labels:
+        shown.append(f"colours and a key for {plain(survey.labels.name, 40)!r}")
+    if survey.ids:
+        shown.append(f"{_listing(survey.ids)} for the rows listed")
     return tag("footer", f"Made by pca_gpu {__version__}. Of the data, this page holds only: {'; '.join(shown)}.")
 
 
@@ -160,7 +178,7 @@ def _pair(*parts: Html) -> Html:
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _listing(names: Sequence[str], most: int = 8) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pca_gpu.analysis.diagnostics.monitor import COLUMNS, Monitor
+from pca_gpu.analysis.diagnostics.monitor import ALARMS, COLUMNS, Monitor
 from pca_gpu.analysis.empty_rows import unless_empty
 from pca_gpu.core.arrays import Floats, float_dtype
 from pca_gpu.core.blocks import Block
@@ -42,7 +42,7 @@ def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
 
 
 def _measure(monitor: Monitor, options: Options, source: Source) -> list[Floats]:
-    backend = backend_to_map(source, Scores(monitor.model, False), options)
+    backend = backend_to_map(source, Scores(monitor.model, whiten=False), options)
     row_map = unless_empty(monitor, options)
     parts = [monitor.empty(source.n_rows or 0)]
     with source.active(), backend.active():
@@ -60,12 +60,14 @@ def measured_blocks(
     monitor: Monitor, whiten: bool, options: Options, source: Source, max_rows: float = np.inf
 ) -> Iterator[tuple[Block, Floats, Floats]]:
     """In one read: each block of input, its scores as `transform` gives them, and what `monitor` measures."""
-    scoring, dtype = Scores(monitor.model, whiten), float_dtype(source.dtype)
+    scoring = Scores(monitor.model, whiten)
+    dtype = float_dtype(source.dtype)
     backend = backend_to_map(source, scoring, options)
-    result_bytes = dtype.itemsize * scoring.n_columns + 8 * monitor.n_columns
-    max_rows = min(max_rows, block_rows(source, backend), max(1, backend.block_bytes // 2 // result_bytes))
+    result_row_bytes = dtype.itemsize * scoring.n_columns + np.float64().itemsize * monitor.n_columns
+    max_rows = min(max_rows, block_rows(source, backend), max(1, backend.block_bytes // 2 // result_row_bytes))
     for block in input_blocks(source, options, int(max_rows)):
-        scores, found = np.empty((len(block), scoring.n_columns), dtype), monitor.empty(len(block))
+        scores = np.empty((len(block), scoring.n_columns), dtype)
+        found = monitor.empty(len(block))
         with source.active(), backend.active():
             write_block(backend, block, source, scoring, options, scores)
             write_block(backend, block, source, unless_empty(monitor, options), options, found)
@@ -94,5 +96,5 @@ def _to_frame(monitor: Monitor, options: Options, found: Floats) -> "pl.DataFram
 
     frame = pl.DataFrame([pl.Series(name, column) for name, column in monitor.judge(found).items()])
     if options.missing != "raise":  # a row that was not measured gets no verdict
-        frame = frame.with_columns(pl.when(pl.col("t2").is_not_nan()).then(pl.col(name)) for name in COLUMNS[2:])
+        frame = frame.with_columns(pl.when(pl.col("t2").is_not_nan()).then(pl.col(name)) for name in ALARMS)
     return frame

@@ -13,16 +13,18 @@ from pca_gpu.passes.data import CLEANED_BLOCK_BYTES
 from pca_gpu.passes.missing import filled, incomplete_rows
 from pca_gpu.sources.base import Source
 
-MOST_CELLS = 10_000_000
+MOST_CELLS = 10_000_000  # each is a line of a frame, which at this size takes about half a gigabyte
 
 
 def contributions(monitor: Monitor, rows: Array, missing: str) -> tuple[Floats, Floats]:
     """For dense host rows, two matrices of their shape, whose rows add up to T² and to SPE."""
-    model, subspace = monitor.model, monitor.subspace(careful=True)
+    model = monitor.model
+    subspace = monitor.subspace(careful=True)
     if missing == "mean" and rows.dtype.kind == "f":
         is_empty = np.isnan(rows).all(axis=1, keepdims=True)
         rows = np.where(is_empty, np.nan, filled(rows, model.mean))
-    centred, n_axes = centre(rows, model.centring, "float64"), rank(model)
+    centred = centre(rows, model.centring, "float64")
+    n_axes = rank(model)
     with np.errstate(all="ignore"):
         scores = centred @ subspace.whitening
         residuals = centred - scores[:, : len(subspace.axes)] @ subspace.axes
@@ -36,28 +38,40 @@ def contributions(monitor: Monitor, rows: Array, missing: str) -> tuple[Floats, 
 
 def chosen_rows(source: Source, rows: int | Sequence[int] | None, allow_nan: bool) -> tuple[np.ndarray, Array]:
     """The numbers of the rows, or of all, and their values as a dense host array. It reads no further than the last."""
-    numbers = None if rows is None else _checked_numbers(rows, source)
-    _check_size(source.n_rows or 0 if numbers is None else len(numbers), source)
-    wanted = None if numbers is None else np.unique(numbers)
-    parts, end = [np.empty((0, source.n_features), np.bool_)], 0
+    if rows is None:
+        _check_size(source.n_rows or 0, source)
+        values = _read_rows(source, None, allow_nan)
+        return np.arange(len(values)), values
+    numbers = _checked_numbers(rows, source)
+    _check_size(len(numbers), source)
+    wanted = np.unique(numbers)
+    return numbers, _read_rows(source, wanted, allow_nan)[np.searchsorted(wanted, numbers)]
+
+
+def _read_rows(source: Source, wanted: np.ndarray | None, allow_nan: bool) -> Array:
+    """The rows with these rising numbers, or all of them."""
+    parts = [np.empty((0, source.n_features), np.bool_)]  # which joins any dtype without widening it
+    n_read = 0
+    block_rows = max(1, int(CLEANED_BLOCK_BYTES // max(np.float64().itemsize, source.row_bytes)))
     with source.active():
-        for block in source.blocks(max(1, int(CLEANED_BLOCK_BYTES // max(8, source.row_bytes)))):
-            end = block.rows.stop
+        for block in source.blocks(block_rows):
+            n_read = block.rows.stop
             if wanted is None:
-                _check_size(end, source)
-            here = np.arange(block.start, end) if wanted is None else wanted[(wanted >= block.start) & (wanted < end)]
-            if len(here):
-                parts.append(to_dense(to_host(block.values[here - block.start])))
-                for place in np.flatnonzero(~np.isfinite(parts[-1]).all(axis=1)):
-                    incomplete_rows(Block(parts[-1][place : place + 1], int(here[place])), source, allow_nan)
-            if wanted is not None and end > wanted.max(initial=0):
+                _check_size(n_read, source)
+                numbers = np.arange(block.start, n_read)
+            else:
+                numbers = wanted[(wanted >= block.start) & (wanted < n_read)]
+            if len(numbers):
+                values = to_dense(to_host(block.values[numbers - block.start]))
+                for place in np.flatnonzero(~np.isfinite(values).all(axis=1)):
+                    # This raises the usual error for a cell that is not allowed.
+                    incomplete_rows(Block(values[place : place + 1], int(numbers[place])), source, allow_nan)
+                parts.append(values)
+            if wanted is not None and n_read > wanted.max(initial=0):
                 break
-    values = np.concatenate(parts)
-    if wanted is None or numbers is None:
-        return np.arange(end), values
-    if len(values) < len(wanted):
-        raise ValueError(f"There is no row {wanted[-1]}: the input has {end} rows, counted from 0.")
-    return numbers, values[np.searchsorted(wanted, numbers)]
+    if wanted is not None and (wanted >= n_read).any():
+        raise ValueError(f"There is no row {wanted[-1]}: the input has {n_read} rows, counted from 0.")
+    return np.concatenate(parts)
 
 
 def _checked_numbers(rows: int | Sequence[int], source: Source) -> np.ndarray:

@@ -7,11 +7,15 @@ import numpy as np
 import scipy
 from scipy.special import betaincinv, chdtri, fdtrc, fdtri, ndtr
 
-from pca_gpu.analysis.diagnostics.residual import MANY, Residual, new_residual
+from pca_gpu.analysis.diagnostics.residual import MOST_DEGREES, Residual, new_residual
 from pca_gpu.analysis.diagnostics.subspace import is_complete, per_model, rank
 from pca_gpu.core.model import Model
 
 ARITHMETIC_STEPS = 64  # how many roundings a residual may be off by
+MOST_FROM_MEAN = 1 - 1e-9  # of a unit of variance, so that some of it is always left to vary
+LOOSEST_ROUNDING_ALPHA = 0.01  # rounding should not raise alarms, however many the user allows
+NORMAL_GRID = np.linspace(-8, 8, 65)  # standard normal values, on which a smooth function is averaged
+LOG_LIMIT_RANGE = -5, 100  # where the SPE limit is sought, as the logarithm of its ratio to the mean
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,18 @@ def check_alpha(alpha: float) -> None:
 @per_model
 def t2_limit(model: Model, alpha: float) -> float:
     """Hotelling's limit, ``k (n² - 1) / (n (n - k))`` times a quantile of ``F(k, n - k)``."""
-    n, k = model.count, rank(model)
+    n = model.count
+    k = rank(model)
     freedom = n - model.centered - k + 1
     if not k or freedom < 1:
         return np.inf
     # Without centring, this much of one unit of variance is really the mean, which makes the tail lighter.
-    scores_of_mean = model.components[:k] @ (model.mean * model.centring.gain * (not model.centered))
-    fixed = min(float(scores_of_mean**2 @ (1 / model.explained_variance[:k])) * n / (n - 1), 1 - 1e-9)
-    start, size, degrees = _three_moments(k, k - fixed**2, k - 1 + (1 - fixed) ** 2 * (1 + 2 * fixed))
-    quantile = start + size * fdtri(min(degrees, MANY), min(freedom, MANY), 1 - alpha)
+    from_mean = 0.0
+    if not model.centered:
+        scores_of_mean = model.components[:k] @ (model.mean * model.centring.gain)
+        from_mean = min(float(scores_of_mean**2 @ (1 / model.explained_variance[:k])) * n / (n - 1), MOST_FROM_MEAN)
+    start, size, degrees = _three_moments(k, k - from_mean**2, k - 1 + (1 - from_mean) ** 2 * (1 + 2 * from_mean))
+    quantile = start + size * fdtri(min(degrees, MOST_DEGREES), min(freedom, MOST_DEGREES), 1 - alpha)
     return float(quantile * (n - 1) / freedom * (1 + model.centered / n))
 
 
@@ -61,13 +68,20 @@ def rounding_limit(model: Model, alpha: float, null_ratio: float, storage_step: 
     """
     if is_complete(model):
         return 0.0
-    gain, components = model.centring.gain, model.components[: rank(model)]
-    variances, outside = model.variance * gain**2, np.maximum(1 - np.einsum("ij,ij->j", components, components), 0)
-    typical = components[0] ** 2 @ variances if len(components) and model.centered else 0
-    hidden = null_ratio * max(1, model.explained_variance[0] / typical if typical else 1) * variances
-    stored = ((storage_step * model.mean * gain) ** 2 + storage_step**2 * variances) / 12 * (variances > 0)
+    gain = model.centring.gain
+    components = model.components[: rank(model)]
+    variances = model.variance * gain**2
+    outside = np.maximum(1 - np.einsum("ij,ij->j", components, components), 0)
+
+    # The variance that a fit takes for none grows with how far its first component stands above that one's columns.
+    of_first_columns = components[0] ** 2 @ variances if len(components) and model.centered else 0
+    prominence = max(1, model.explained_variance[0] / of_first_columns) if of_first_columns else 1
+    taken_for_none = null_ratio * prominence * variances
+    # Rounding to a step leaves a uniform error, whose variance is a twelfth of the step's square.
+    storage = ((storage_step * model.mean * gain) ** 2 + storage_step**2 * variances) / 12 * (variances > 0)
     arithmetic = (ARITHMETIC_STEPS * float(np.finfo(precision).eps)) ** 2 * model.total_variance
-    return float((outside @ (hidden + stored) + arithmetic) * chdtri(1, min(alpha, 0.01)))
+    mean_spe = outside @ (taken_for_none + storage) + arithmetic
+    return float(mean_spe * chdtri(1, min(alpha, LOOSEST_ROUNDING_ALPHA)))
 
 
 def _three_moments(first: float, second: float, third: float) -> tuple[float, float, float]:
@@ -80,16 +94,17 @@ def _three_moments(first: float, second: float, third: float) -> tuple[float, fl
 
 
 def _residual_quantile(residual: Residual, alpha: float) -> float:
+    """The SPE whose chance of being exceeded, averaged over the leverage that a new row may have, is `alpha`."""
     start, size, degrees = _three_moments(1, residual.second, residual.third)
-    normal = np.linspace(-8, 8, 65)
-    weights = np.exp(-(normal**2) / 2)
+    weights = np.exp(-(NORMAL_GRID**2) / 2)
     weights /= weights.sum()
-    # One over one plus the leverage, at each of those quantiles.
-    k, freedom = residual.n_regressors, residual.freedom
-    shrinkage = betaincinv((freedom + 1) / 2, k / 2, ndtr(normal)) if k else np.ones(len(normal))
+    # One over one plus the leverage has a beta distribution. These are its quantiles at the grid's probabilities.
+    shrinkage = np.ones(len(NORMAL_GRID))
+    if residual.n_regressors:
+        shrinkage = betaincinv((residual.freedom + 1) / 2, residual.n_regressors / 2, ndtr(NORMAL_GRID))
 
     def excess(log_limit: float) -> float:
         ratios = np.maximum(np.exp(log_limit) * shrinkage - start, 0) / size
-        return float(weights @ fdtrc(degrees, min(degrees * freedom, MANY), ratios) - alpha)
+        return float(weights @ fdtrc(degrees, min(degrees * residual.freedom, MOST_DEGREES), ratios) - alpha)
 
-    return residual.mean * float(np.exp(scipy.optimize.brentq(excess, -5, 100, xtol=1e-9)))
+    return residual.mean * float(np.exp(scipy.optimize.brentq(excess, *LOG_LIMIT_RANGE, xtol=1e-9)))

@@ -13,7 +13,8 @@ from pca_gpu.core.arrays import Array, Floats, Matrix, float_dtype
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import DOUBLE, Accuracy, accuracy_for
 
-COLUMNS = ("t2", "spe", "t2_alarm", "spe_alarm")
+ALARMS = ("t2_alarm", "spe_alarm")
+COLUMNS = ("t2", "spe", *ALARMS)
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,10 @@ class Monitor:
         return self.subspace().n_distances
 
     def subspace(self, careful: bool = False) -> Subspace:
-        resolution = max(self._step, float(np.finfo(np.float64 if self.accuracy == DOUBLE else np.float32).eps))
-        return subspace_of(self.model, np.dtype(np.float64) if careful else float_dtype(self.dtype), resolution)
+        # A constant column has moved only if that shows both in these rows' dtype and in the fit's.
+        fitted_step = float(np.finfo(np.float64 if self.accuracy == DOUBLE else np.float32).eps)
+        dtype = np.dtype(np.float64) if careful else float_dtype(self.dtype)
+        return subspace_of(self.model, dtype, max(self._storage_step, fitted_step))
 
     def empty(self, n_rows: int) -> Floats:
         """What `write` fills: float64, since squares outgrow float32, and by columns, as a frame keeps them."""
@@ -50,22 +53,26 @@ class Monitor:
     @np.errstate(all="ignore")
     def judge(self, distances: Floats) -> dict[str, np.ndarray]:
         """The `COLUMNS` of these rows. A row that could not be measured is over both limits."""
-        t2, spe, *drift = distances.T
-        t2_alarm, spe_alarm = ~(t2 <= self.limits.t2), ~(spe <= self.limits.spe)
-        over = np.flatnonzero(spe_alarm & t2_alarm)
-        # A row far out along the components has rounding errors to match.
-        spe_alarm[over[spe[over] < t2[over] * (self._rounding / max(1, rank(self.model)))]] = False
+        t2, spe, *drift = distances.T  # drift is the squared moves of the constant columns, if there are any
+        t2_alarm = ~(t2 <= self.limits.t2)
+        spe_alarm = ~(spe <= self.limits.spe)
+        # A row far out along the components has rounding errors to match. An ordinary row's T² is about the rank.
+        over_both = np.flatnonzero(spe_alarm & t2_alarm)
+        rounding = t2[over_both] * (self._rounding / max(1, rank(self.model)))
+        spe_alarm[over_both[spe[over_both] < rounding]] = False
         if drift:
             spe_alarm |= drift[0] > 0
-            spe = spe + drift[0] if self.model.centered else spe
+            if self.model.centered:  # otherwise those columns are in the residual already
+                spe = spe + drift[0]
         return dict(zip(COLUMNS, (t2, spe, t2_alarm, spe_alarm), strict=True))
 
     @property
-    def _step(self) -> float:
+    def _storage_step(self) -> float:
+        """The relative spacing of the values that the rows can hold."""
         return float(np.finfo(self.dtype).eps) if self.dtype.kind == "f" else 0.0
 
     @cached_property
     def _rounding(self) -> float:
-        coarser = accuracy_for(self.dtype).null_ratio > self.accuracy.null_ratio
-        precision = self.subspace().precision
-        return rounding_limit(self.model, self.alpha, self.accuracy.null_ratio, self._step * coarser, precision)
+        coarser_than_fitted = accuracy_for(self.dtype).null_ratio > self.accuracy.null_ratio
+        step = self._storage_step if coarser_than_fitted else 0.0
+        return rounding_limit(self.model, self.alpha, self.accuracy.null_ratio, step, self.subspace().precision)

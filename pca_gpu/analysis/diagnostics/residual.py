@@ -15,8 +15,10 @@ from pca_gpu.analysis.diagnostics.subspace import live_columns, rank
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.model import Model
 
-MANY = 1e8  # degrees of freedom past which no limit changes
-OFF_POLE = 1e-13
+MOST_DEGREES = 1e8  # of freedom, past which no limit changes
+OFF_POLE = 1e-13  # how near, relatively, a root is sought to an eigenvalue, where the equation has a pole
+EQUAL_WITHIN = 1e-8  # eigenvalues whose variance is under this share of their squared mean count as equal
+LEAST_LEVEL = 1e-9  # of that mean, so that no level is zero
 
 
 @dataclass(frozen=True)
@@ -32,50 +34,59 @@ class Residual:
 
 def new_residual(model: Model) -> Residual:
     """Only for a model that discards some variance, and has at least one degree of freedom left."""
-    n, k, n_live = model.count, rank(model), int(live_columns(model).sum())
-    total = min(n - model.centered, MANY)
-    freedom, kept = total - k, model.explained_variance[:k] / model.residual_variance
+    n = model.count
+    k = rank(model)
+    n_live = int(live_columns(model).sum())
+    total_freedom = min(n - model.centered, MOST_DEGREES)
+    freedom = total_freedom - k
+    kept = model.explained_variance[:k] / model.residual_variance  # all eigenvalues are in units of the residual's
     n_regressors = float(((kept / (kept + 1 / freedom)) ** 2).sum())
 
-    levels, counts = _two_levels(min(total, n_live) - k, *model.residual_shape)
-    variances = _left_out_variances(kept, np.minimum(levels, kept.min(initial=np.inf)), counts, total)
+    levels, counts = _two_levels(min(total_freedom, n_live) - k, *model.residual_shape)
+    variances = _left_out_variances(kept, np.minimum(levels, kept.min(initial=np.inf)), counts, total_freedom)
     mean = model.residual_variance * variances.sum() / (1 + n_regressors / freedom)
     mean *= (n - 1) / (n - model.centered) * (1 + model.centered / n)
     if model.scale is not None:  # a fitted row's residual is part of the deviation that it is divided by
-        mean *= 1 + 2 * model.residual_variance / model.total_variance / max(total - 2, 1)
+        mean *= 1 + 2 * model.residual_variance / model.total_variance / max(total_freedom - 2, 1)
 
     second, third = _unbiased_shape(freedom, *model.residual_shape)
     if len(levels) == 2:  # the upper level takes in what the last components lose
-        share, count = variances[0] / variances.sum(), max(counts[0], 1)
-        second, third = max(second, share**2 / count), max(third, share**3 / count**2)
+        share = variances[0] / variances.sum()
+        count = max(counts[0], 1)
+        second = max(second, share**2 / count)
+        third = max(third, share**3 / count**2)
+    # Keep to the sums of powers that weights adding up to 1 can have.
     second = min(max(second, 1 / (n_live - k)), 1)
-    return Residual(float(mean), second, min(max(third, second**2), second**1.5), n_regressors, freedom)
+    third = min(max(third, second**2), second**1.5)
+    return Residual(float(mean), second, third, n_regressors, freedom)
 
 
 def _two_levels(count: float, second: float, third: float) -> tuple[Floats, Floats]:
     """Two values, falling, and how often each occurs, that have the count and the sums of powers of the discarded."""
     variance = second * count - 1  # in units of their mean
-    if variance < 1e-8:
+    if variance < EQUAL_WITHIN:
         return np.array([1 / count]), np.array([count])
     skew = (third * count**2 - 1) / variance - 3
     steps = skew / 2 + np.array([1, -1]) * np.sqrt(skew**2 / 4 + variance)
-    return np.maximum(1 + steps, 1e-9) / count, count * np.abs(steps[::-1]) / (steps[0] - steps[1])
+    return np.maximum(1 + steps, LEAST_LEVEL) / count, count * np.abs(steps[::-1]) / (steps[0] - steps[1])
 
 
-def _left_out_variances(kept: Floats, levels: Floats, counts: Floats, total: float) -> Floats:
+def _left_out_variances(kept: Floats, levels: Floats, counts: Floats, freedom: float) -> Floats:
     """The variance of a row that is left out, along the axes of each level."""
-    values, counts = np.append(kept, levels), np.append(np.ones(len(kept)), counts)
-    slack = max(total - counts.sum(), 0)
+    values = np.append(kept, levels)
+    counts = np.append(np.ones(len(kept)), counts)
+    slack = max(freedom - counts.sum(), 0)
 
     def excess(root: float) -> float:
         return float(counts @ (root / (values - root)) - slack)
 
     variances = np.zeros(len(levels))
-    for place, ends in enumerate(zip([*levels[1:], 0], levels, strict=True)):
-        low, high = ends[0] * (1 + OFF_POLE), ends[1] * (1 - OFF_POLE)
+    for place, (level, next_level) in enumerate(zip(levels, [*levels[1:], 0], strict=True)):
+        low = next_level * (1 + OFF_POLE)
+        high = level * (1 - OFF_POLE)
         if low < high and excess(low) <= 0 < excess(high):  # otherwise the level is tied with the next, or is nothing
             root = scipy.optimize.brentq(excess, low, high, xtol=1e-300, maxiter=500)
-            variances[place] = total**2 / (counts @ (values / (values - root) / (values - root)))
+            variances[place] = freedom**2 / (counts @ (values / (values - root) / (values - root)))
     return variances
 
 

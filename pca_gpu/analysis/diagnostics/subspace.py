@@ -11,7 +11,7 @@ from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.model import Model
 
 THIN_SHARE = 1e-6  # of the variance; a residual under it would lose its digits in float32
-FLOAT32_SQUARES = 1e-25, 1e25
+FLOAT32_SQUARES = 1e-25, 1e25  # total variances at which float32 squares neither underflow nor overflow
 Result = TypeVar("Result")
 
 
@@ -50,24 +50,32 @@ def subspace_of(model: Model, dtype: np.dtype, resolution: float | None = None) 
 
     With a relative `resolution`, a constant column's moves beyond it are measured apart, as drift.
     """
-    n_axes, n_features, complete = rank(model), len(model.mean), is_complete(model)
-    components, deviations = model.components[:n_axes], np.sqrt(model.explained_variance[:n_axes, None])
+    n_axes = rank(model)
+    complete = is_complete(model)
+    components = model.components[:n_axes]
+    deviations = np.sqrt(model.explained_variance[:n_axes, None])
     constant = np.flatnonzero((model.variance == 0) & (resolution is not None))
-    counted = 1.0 - live_columns(model) * complete
-    counted[constant] *= not model.centered
+
+    counted = np.ones(len(model.mean))  # 1 for each column that has a part in the residual
+    if complete:
+        counted[live_columns(model)] = 0
+    if model.centered:
+        counted[constant] = 0
 
     thin = not complete and model.residual_variance < THIN_SHARE * model.total_variance
     in_range = FLOAT32_SQUARES[0] < model.total_variance < FLOAT32_SQUARES[1]
-    single = dtype == np.float32 and in_range and not thin and model.projection(True, dtype).matrix.dtype == dtype
+    float32_will_do = (
+        dtype == np.float32 and in_range and not thin and model.projection(True, dtype).matrix.dtype == np.float32
+    )
     return Subspace(
         model.mean,
         model.variance,
         model.centring,
-        whitening=(components / deviations).T if n_axes else np.zeros((n_features, 1)),
+        whitening=(components / deviations).T if n_axes else np.zeros((len(model.mean), 1)),
         axes=(components * deviations)[: 0 if complete else n_axes],
         counted=counted,
         constant=constant,
         tolerance=np.abs(model.mean[constant]) * (resolution or 0),
-        precision="float32" if single else "float64",
+        precision="float32" if float32_will_do else "float64",
         thin=thin,
     )
