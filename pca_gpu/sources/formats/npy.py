@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from numpy.lib import format as npy_format
 from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
+from pca_gpu.sources.base import Source
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.prefetch import Workers, prefetched
 from pca_gpu.sources.read_options import ReadOptions
@@ -90,7 +91,7 @@ class NpyArray:
 
 
 class NpyFile(StoredArray):
-    """A shard among others."""
+    """A shard among others. Each block has memory of its own."""
 
     bytes_per_second = 3e9
 
@@ -101,9 +102,12 @@ class NpyFile(StoredArray):
     def opened(self) -> AbstractContextManager[Any]:
         return nullcontext(self.array)
 
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return _blocks(self.array, _rows_at_once(self, max_rows), reuses_memory=False)
+
 
 class LoneNpy(Wrapped):
-    """A file on its own, from which the solvers can take columns too. Its blocks take turns in two buffers."""
+    """A file on its own, from which the solvers can take columns too."""
 
     def __init__(self, file: NpyFile, stamps: Stamps) -> None:
         super().__init__(file)
@@ -113,8 +117,7 @@ class LoneNpy(Wrapped):
         self._stamps = stamps
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        usual = thread_count() * max(FEWEST_ROWS, int(THREAD_BYTES // self.row_bytes))
-        return self._ahead(self.array, min(max_rows, usual))
+        return self._ahead(self.array, _rows_at_once(self, max_rows))
 
     def column_blocks(self, max_columns: int) -> Iterator[Block]:
         return self._ahead(self.array.transposed(), max_columns)
@@ -126,12 +129,24 @@ class LoneNpy(Wrapped):
             return np.concatenate([self.array[run] for run in runs])
 
     def _ahead(self, array: NpyArray, step: int) -> Iterator[Block]:
-        blocks = self._read(array, step)
+        blocks = self._watched(array, step)
         return blocks if math.prod(array.shape) * array.dtype.itemsize < SMALL_BYTES else prefetched(blocks)
 
-    def _read(self, array: NpyArray, step: int) -> Generator[Block, None, None]:
-        n_rows, n_columns = array.shape
-        buffers = cycle(np.empty(min(step, n_rows) * n_columns, array.dtype) for _ in range(2))
-        with self._stamps.unchanged(), naming(array.path, *NpyFile.damage), Workers() as workers:
-            for start in range(0, n_rows, step):
-                yield Block(array.read(start, min(start + step, n_rows), next(buffers), workers.each), start)
+    def _watched(self, array: NpyArray, step: int) -> Generator[Block, None, None]:
+        with self._stamps.unchanged():
+            yield from _blocks(array, step, reuses_memory=True)
+
+
+def _rows_at_once(source: Source, max_rows: int) -> int:
+    return min(max_rows, thread_count() * max(FEWEST_ROWS, int(THREAD_BYTES // source.row_bytes)))
+
+
+def _blocks(array: NpyArray, step: int, reuses_memory: bool) -> Iterator[Block]:
+    """If it reuses memory, two buffers take turns: one is in use while the other is filled."""
+    n_rows, n_columns = array.shape
+    starts = range(0, n_rows, step)
+    fresh = (np.empty(min(step, n_rows - start) * n_columns, array.dtype) for start in starts)
+    buffers = cycle(islice(fresh, 2)) if reuses_memory else fresh
+    with naming(array.path, *NpyFile.damage), Workers() as workers:
+        for start in starts:
+            yield Block(array.read(start, min(start + step, n_rows), next(buffers), workers.each), start)
