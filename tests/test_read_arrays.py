@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from pca_gpu.sources import stored
+from pca_gpu.sources import as_source, stored
 from pca_gpu.sources.formats import npy
 from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.reading import read
@@ -230,3 +231,24 @@ def test_an_error_on_the_thread_reaches_the_caller_in_order():
     assert [next(ahead), next(ahead)] == [6, 3]
     with pytest.raises(ZeroDivisionError):
         next(ahead)
+
+
+@pytest.mark.parametrize("form", ["npy", "shards", "h5", "open h5", "zarr"])
+def test_memory_limit_bounds_a_reader(tmp_path, form):
+    matrix = np.random.default_rng(0).normal(size=(100_000, 20))
+    if form == "h5" or form == "open h5":
+        with pytest.importorskip("h5py").File(given := tmp_path / "x.h5", "w") as file:
+            file.create_dataset("x", data=matrix, chunks=(1000, 20))
+    elif form == "zarr":
+        pytest.importorskip("zarr").create_array(given := tmp_path / "x.zarr", data=matrix, chunks=(1000, 20))
+    else:
+        np.save(given := tmp_path / "x.npy", matrix)
+    if form == "open h5":
+        given = pytest.importorskip("h5py").File(given)["x"]
+    source = as_source([given, given] if form == "shards" else given)
+    tracemalloc.start()
+    n_rows = sum(map(len, source.blocks(2000)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert n_rows == source.n_rows
+    assert peak < matrix.nbytes / 8

@@ -16,6 +16,7 @@ import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+import scipy.io
 import scipy.sparse
 import xarray as xr
 import zarr
@@ -57,7 +58,7 @@ def test_packing_and_fill_values_as_xarray_reads_them(tmp_path, encoding, form):
     )
     field["t"].encoding = dict(encoding)
     if form == "netcdf":
-        field.to_netcdf(path := tmp_path / "t.h5", engine="netcdf4")
+        field.to_netcdf(path := tmp_path / "t.nc", engine="netcdf4")
         expected = xr.load_dataset(path, engine="netcdf4")["t"].values
         with netCDF4.Dataset(path) as file:
             assert_allclose(values(file["t"]), expected, rtol=1e-12)
@@ -97,7 +98,7 @@ def test_a_plain_arrays_fill_value_is_data(tmp_path):
 
 
 def test_matlab_axes_and_text(tmp_path):
-    with h5py.File(path := tmp_path / "m.h5", "w", userblock_size=512) as file:
+    with h5py.File(path := tmp_path / "m.mat", "w", userblock_size=512) as file:
         file.create_dataset("X", data=X.T, chunks=(2, 9)).attrs["MATLAB_class"] = np.bytes_("double")
         file.create_dataset("note", data=np.ones((5, 1), "u2")).attrs["MATLAB_class"] = np.bytes_("char")
         file["#refs#/a"] = X
@@ -300,6 +301,18 @@ def test_bare_arrow_objects(tmp_path, form):
     assert_allclose(model.transform(save_arrow(table, form, tmp_path)), model.transform(FRAME))
     with pytest.raises(ValueError, match="'name' is not numeric"):
         model.fit(save_arrow(pa.table({"a": [1.0], "name": ["x"]}), form, tmp_path))
+
+
+def test_a_reader_loses_no_row_to_the_models_marks():
+    model = PCA(2).fit(read(FRAME, na_values=-999))
+    table = pa.Table.from_pandas(pd.concat([FRAME] * 50, ignore_index=True))
+    assert_allclose(model.transform(read(table.to_reader(100))), np.tile(model.transform(FRAME), (50, 1)))
+
+
+def test_an_older_matlab_file_says_what_to_do(tmp_path):
+    scipy.io.savemat(tmp_path / "old.mat", {"X": X})
+    with pytest.raises(ValueError, match="loadmat"):
+        read(tmp_path / "old.mat")
 
 
 def test_a_reader_is_read_once():

@@ -274,3 +274,14 @@ def test_integers_that_no_numpy_type_holds(tmp_path, types):
     frame.write_ipc(tmp_path / "table.arrow")
     for given in frame, tmp_path / "table.arrow":
         assert_array_equal(values(read(given)), frame.rows())
+
+
+@pytest.mark.parametrize("form", TYPED)
+def test_no_more_rows_are_decoded_at_once_than_are_wanted(save, monkeypatch):
+    source, lengths = read(save({"v": np.tile(VECTORS, (10, 1))})), []
+    convert = typed_table.to_matrix
+    monkeypatch.setattr(
+        typed_table, "to_matrix", lambda frame, dtype: lengths.append(len(frame)) or convert(frame, dtype)
+    )
+    assert_array_equal(values(source), np.tile(VECTORS, (10, 1)))
+    assert max(lengths) == 7 * VECTORS.shape[1]

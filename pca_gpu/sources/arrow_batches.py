@@ -58,13 +58,17 @@ class ArrowDataset(ArrowBatches):
             self.labels.update(partitioning.schema.names)  # as the key=value folders of a path are
 
     def batches(self, names: list[str], step: int) -> Iterable[Any]:
-        # With threads, Arrow reads far ahead of a slower consumer.
+        from pyarrow.dataset import ParquetFileFormat, ParquetFragmentScanOptions
+
+        is_parquet = isinstance(getattr(self.dataset, "format", None), ParquetFileFormat)
+        # With threads or buffering, Arrow reads far ahead of a slower consumer.
         return self.dataset.to_batches(
             columns=names,
             batch_size=min(step, DATASET_BATCH_ROWS),
             batch_readahead=1,
             fragment_readahead=1,
             use_threads=False,
+            fragment_scan_options=ParquetFragmentScanOptions(pre_buffer=False) if is_parquet else None,
         )
 
 
@@ -84,6 +88,12 @@ class ArrowReader(ArrowBatches):
         if not self._first:
             raise ValueError("The Arrow reader gave no rows. One that was read before must be made anew.")
         self._unread = [reader]  # a list, so that the copies that `using` makes all see it go
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """All its rows, the held ones too, so that it can be opened again with other options."""
+        schema = self._first[0].schema
+        reader = pa.RecordBatchReader.from_batches(schema, self.batches(schema.names, HEAD_ROWS))
+        return reader.__arrow_c_stream__(requested_schema)
 
     def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
         return _to_polars(self._first, self._first[0].schema)[list(names)].head(n_rows)

@@ -15,7 +15,8 @@ def is_anndata(root: Any, dataset: str | None) -> bool:
     """Whether a group is an AnnData object, and `dataset` asks for no array but its cells by genes."""
     name = (dataset or "X").strip("/")
     is_by_genes = name in ("X", "raw/X") or name.startswith("layers/")
-    return is_by_genes and root.attrs.get("encoding-type") == "anndata"
+    is_from_before_marks = "obs" in root and "var" in root and "_index" in root["var"].attrs  # anndata 0.7
+    return is_by_genes and (root.attrs.get("encoding-type") == "anndata" or is_from_before_marks)
 
 
 def choose_dataset(root: Any, arrays: Mapping[str, Any], dataset: str | None, path: Path) -> str:

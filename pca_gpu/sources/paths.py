@@ -14,6 +14,8 @@ from pca_gpu.sources.manifests import listed_files
 from pca_gpu.sources.read_options import listing
 
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+MATLAB_HEADER_BYTES = 512
 LISTED_FORMATS = ("parquet", "arrow")  # those of Delta tables and Hugging Face datasets
 OUTPUT_LIST = ".pca-gpu-outputs"  # names the results that were written to a subfolder of their own input
 
@@ -35,6 +37,17 @@ def format_of(path: Path) -> str | None:
         inner = MODULES.get(path.with_suffix("").suffix.lower())
         return inner if inner in ("csv", "parquet") else None  # Parquet is compressed inside, whatever its name
     return MODULES.get(path.suffix.lower())
+
+
+def check_hdf5(path: Path) -> None:
+    """Refuse a netCDF or MATLAB file from before those formats were built on HDF5."""
+    with path.open("rb") as file:
+        head = file.read(MATLAB_HEADER_BYTES + len(HDF5_SIGNATURE))
+    if not head.startswith(HDF5_SIGNATURE) and not head.startswith(HDF5_SIGNATURE, MATLAB_HEADER_BYTES):
+        raise ValueError(
+            f"{path} is neither netCDF-4 nor MATLAB 7.3. Open an older file with netCDF4.Dataset or "
+            "scipy.io.loadmat, and pass the variable."
+        )
 
 
 def find_files(given: str | os.PathLike[str]) -> list[Path]:

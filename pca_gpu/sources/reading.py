@@ -16,7 +16,7 @@ from pca_gpu.sources.folder_keys import common_folder, folder_keys
 from pca_gpu.sources.formats import MODULES
 from pca_gpu.sources.formats.npy import LoneNpy, NpyFile
 from pca_gpu.sources.other_programs import refuse_by_suffix
-from pca_gpu.sources.paths import find_files, format_of
+from pca_gpu.sources.paths import check_hdf5, find_files, format_of
 from pca_gpu.sources.read_options import ReadOptions, as_words
 
 
@@ -75,7 +75,9 @@ def read(
     source = _open(path_or_frame, options)
     source.given, source.na_values = named_paths(path_or_frame), options.na_values
     arguments: dict[str, Any] = vars(options) | {"columns": options.columns or None}
-    source.reopen = partial(read, path_or_frame, **arguments)
+    # Opening a reader takes its first rows, which from then on only its table has.
+    again = source.parts[0] if isinstance(source, Files) and not source.rereadable else path_or_frame
+    source.reopen = partial(read, again, **arguments)
     return source
 
 
@@ -117,6 +119,9 @@ def _combined(parts: list[Source], options: ReadOptions, opening: Opening) -> So
 
 def _open_file(path: Path, options: ReadOptions, first: Any = None) -> Source:
     name = format_of(path) or ("csv" if options.separator else None)
+    if name is None and path.suffix.lower() in (".nc", ".nc4", ".mat"):
+        check_hdf5(path)
+        name = "hdf5"
     if name is None:
         refuse_by_suffix(path)
         raise ValueError(

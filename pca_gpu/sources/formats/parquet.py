@@ -44,7 +44,10 @@ class ParquetFile(ScannedTable):
         self.sample_seconds = min(largest, PAGE_BYTES * len(self.names)) / self.bytes_per_second
 
     def scan(self) -> pl.LazyFrame:
-        return pl.scan_parquet(self.uri, glob=False, hive_partitioning=False)
+        if not hasattr(self, "schema"):
+            return pl.scan_parquet(self.uri, glob=False, hive_partitioning=False)
+        # A path is quicker, and polars maps a Parquet file only to find its schema.
+        return pl.scan_parquet(self.paths[0], schema=self.schema, glob=False, hive_partitioning=False)
 
     def starts(self, step: int) -> Sequence[int]:
         """Between row groups, as a group that two slices share is decoded twice."""
