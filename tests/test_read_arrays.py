@@ -164,7 +164,7 @@ def test_a_folder_is_its_data_files(tmp_path):
         ("absent.npy", {}, FileNotFoundError, "No such file"),
         ("*.csv", {}, FileNotFoundError, "No file matches"),
         ("empty", {}, FileNotFoundError, "no data files"),
-        ("book.xlsx", {}, ValueError, "not of a known format"),
+        ("book.pdf", {}, ValueError, "not of a known format"),
         ("x.npy", {"exclude": "a"}, ValueError, r"\(--exclude\) does not apply"),
         ("x.npy", {"skip_rows": -1}, ValueError, "--skip-rows"),
         ("x.npy", {"separator": "::"}, ValueError, "one ASCII character"),
@@ -175,7 +175,7 @@ def test_a_folder_is_its_data_files(tmp_path):
 )
 def test_mistakes(tmp_path, name, options, error, message):
     np.save(tmp_path / "x.npy", X)
-    (tmp_path / "book.xlsx").touch()
+    (tmp_path / "book.pdf").touch()
     (tmp_path / "empty").mkdir()
     with pytest.raises(error, match=message):
         read(tmp_path / name, **options)

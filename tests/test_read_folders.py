@@ -96,6 +96,8 @@ SHARDS = ["run=1/in/year=007/site=a%20b/0.parquet", "run=1/in/year=8/site=__HIVE
 def test_folder_keys_are_carried(given):
     save(*SHARDS)
     pca = PCA(2).fit(read(given, exclude="year"))
+    with pytest.raises(ValueError, match="'year' comes from the folders"):
+        read(given, columns=["a", "year"])
     assert pca.unused_columns_ == ["year", "site"]
     pca.transform_to(given, "out.parquet")
     written = pl.read_parquet("out.parquet")

@@ -182,6 +182,40 @@ print(sum(block.values.sum() for block in read("x.h5").blocks(999)))
     assert float(total) == pytest.approx(9 * X.sum())
 
 
+def test_links_count_as_arrays_and_a_missing_source_is_no_zeros(tmp_path):
+    with h5py.File(tmp_path / "source.h5", "w") as file:
+        file.update(x=X, alias=h5py.SoftLink("/x"))
+    assert_array_equal(values(tmp_path / "source.h5"), X)
+    with h5py.File(path := tmp_path / "linked.h5", "w") as file:
+        layout = h5py.VirtualLayout(X.shape, float)
+        layout[:] = h5py.VirtualSource("source.h5", "x", X.shape)
+        file.create_virtual_dataset("virtual", layout)
+        file["linked"] = h5py.ExternalLink("source.h5", "x")
+    with pytest.raises(ValueError, match="several matrices: 'virtual', 'linked'"):
+        read(path)
+    assert_array_equal(values(read(path, dataset="virtual")), X)
+    (tmp_path / "source.h5").unlink()
+    with h5py.File(path) as file:
+        for data in path, file["virtual"]:
+            with pytest.raises(FileNotFoundError, match=r"'source\.h5' is missing"):
+                as_source(data)
+
+
+def test_a_fill_value_does_not_round_wide_integers_in_silence(tmp_path):
+    with h5py.File(path := tmp_path / "x.h5", "w") as file:
+        file["x"] = np.int64(100 * X) + 2**60
+        file["x"].attrs["_FillValue"] = -1
+    with h5py.File(path) as file:
+        for data in path, file["x"]:
+            with pytest.raises(ValueError, match="differ by too little"):
+                PCA(2).fit(data)
+
+
+def test_pandas_columns_that_polars_has_no_type_for():
+    for frame in FRAME.astype(np.longdouble), FRAME.astype("Sparse[float]"), FRAME.assign(v=list(X.reshape(40, 2, 2))):
+        assert_array_equal(values(read(frame)), X)
+
+
 @pytest.mark.parametrize("dtype", [float, int])
 def test_masks_in_lists(dtype):
     masked = np.ma.masked_array(X.astype(dtype), np.isnan(GAPPY))
@@ -352,7 +386,14 @@ def test_any_kind_of_date_or_range_is_carried(column):
 
 def test_a_frame_of_vectors_or_complex_numbers_says_so():
     vectors = pd.DataFrame({"v": list(X)})
-    for frame in vectors, pl.DataFrame({"v": X}), pa.table({"v": X.tolist()}), pa.table({"v": X.tolist()}).to_reader():
+    tensors = pa.table({"v": pa.FixedShapeTensorArray.from_numpy_ndarray(X)})
+    for frame in (
+        vectors,
+        tensors,
+        pl.DataFrame({"v": X}),
+        pa.table({"v": X.tolist()}),
+        pa.table({"v": X.tolist()}).to_reader(),
+    ):
         with pytest.raises(ValueError, match=r"'v' holds vectors.*read\(frame, columns='v'\)"):
             PCA(1).fit(frame)
     for use in as_source, read, lambda frame: read(frame, columns=["a", "z"]):

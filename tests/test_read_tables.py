@@ -272,8 +272,10 @@ def test_row_groups_are_read_whole_or_if_too_large_by_pages(tmp_path, monkeypatc
 def test_integers_that_no_numpy_type_holds(tmp_path, types):
     frame = pl.DataFrame({"a": [5, 1, 7, 2], "b": [1, 2, 0, 4]}).cast(dict(zip("ab", types, strict=True)))
     frame.write_ipc(tmp_path / "table.arrow")
+    pl.concat([frame] * 20).write_parquet(tmp_path / "table.parquet")
     for given in frame, tmp_path / "table.arrow":
         assert_array_equal(values(read(given)), frame.rows())
+    assert_array_equal(values(read(tmp_path / "table.parquet")), frame.rows() * 20)
 
 
 @pytest.mark.parametrize("form", TYPED)

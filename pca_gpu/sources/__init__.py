@@ -70,6 +70,8 @@ def _from_library(data: Any) -> Source:
         return cupy_sparse_source(data)
     if ("sparse", "SparseArray") in kinds:
         return SparseSource(data.asformat("coo").to_scipy_sparse())
+    if ("pyarrow", "ParquetFile") in kinds or ("pyarrow", "ParquetDataset") in kinds:
+        raise TypeError(f"Cannot read rows from a {type(data).__name__}. Pass its path, or a pyarrow.dataset.Dataset.")
     if is_arrow_batches(data):
         from pca_gpu.sources.frame_table import batches_source
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.marks import is_marked
+from pca_gpu.sources.wide_integers import is_wide
 
 MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")  # how the names of its numeric classes start
 
@@ -21,6 +22,11 @@ def decoded(array: Any) -> Any:
         return Transposed(array)
     unpacked = Unpacked(array)
     return array if unpacked.is_plain else unpacked
+
+
+def integer_columns(array: Any) -> range:
+    """Those of a decoded array that hold 64-bit integers, which must become floats to make room for NaN."""
+    return range(array.n_columns if isinstance(array, Unpacked) and array.may_round else 0)
 
 
 def holds_numbers(array: Any) -> bool:
@@ -61,6 +67,7 @@ class Unpacked:
     def __init__(self, array: Any) -> None:
         self.array = array
         self.chunks = getattr(array, "chunks", None)
+        self.n_columns = array.shape[-1] if array.shape else 0
         attributes = array.attrs
         self._declared = np.dtype(array.dtype)
         self._stored = _meant_integers(self._declared, text_of(attributes.get("_Unsigned", "")))
@@ -80,6 +87,7 @@ class Unpacked:
 
         changes_values = is_packed or self._fills or lowest or highest
         self.is_plain = not changes_values and self._stored == self._declared
+        self.may_round = is_wide(self._stored) and not is_packed
         needs_float64 = is_packed or (changes_values and self._stored.kind != "f")
         self.dtype = np.dtype(np.float64) if needs_float64 else self._stored
 

@@ -38,6 +38,9 @@ def frame_source(frame: Any) -> Source:
     else:
         if (arrow := as_arrow_table(frame)) is not None:
             index = index_columns(schema_metadata(arrow.schema))
+            for field in arrow.schema:
+                if getattr(field.type, "extension_name", None) == "arrow.fixed_shape_tensor":
+                    raise vector_column(field.name)
             frame = arrow.drop_columns([name for name in index if name in arrow.column_names])
         frame = nw.from_native(frame)
         source = LazySource(frame) if isinstance(frame, nw.LazyFrame) else NarwhalsSource(frame)

@@ -146,6 +146,8 @@ def _to_polars(column: Any, dtype: pl.DataType | None = None) -> pl.Series:
     kind = getattr(column.dtype, "categories", column).dtype
     if kind.kind == "c" or isinstance(kind, pandas.PeriodDtype | pandas.IntervalDtype):  # polars has no such types
         return _to_polars(column.astype(object), pl.String())
+    if column.dtype == np.longdouble:
+        column = column.astype(np.float64)
     if _is_plain(column):
         is_in_seconds = column.dtype.kind in "mM" and np.datetime_data(column.dtype)[0] == "s"
         return pl.Series((column.dt.as_unit("ms") if is_in_seconds else column).to_numpy())
@@ -155,6 +157,8 @@ def _to_polars(column: Any, dtype: pl.DataType | None = None) -> pl.Series:
     types = set(map(type, cells)) - {type(None)}
     if dtype == pl.String or str in types:
         return pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)
+    if np.ndarray in types:  # a tensor, such as an image, is one vector
+        cells = [cell.ravel() if isinstance(cell, np.ndarray) else cell for cell in cells]
     if np.ndarray in types and type(None) in set(map(type, cells)):  # polars takes arrays only if none is missing
         cells = [cell if cell is None else pl.Series(cell) for cell in cells]
     series = pl.Series(cells, strict=False)

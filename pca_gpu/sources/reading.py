@@ -17,7 +17,7 @@ from pca_gpu.sources.formats import MODULES
 from pca_gpu.sources.formats.npy import LoneNpy, NpyFile
 from pca_gpu.sources.other_programs import refuse_by_suffix
 from pca_gpu.sources.paths import check_hdf5, find_files, format_of
-from pca_gpu.sources.read_options import ReadOptions, as_words
+from pca_gpu.sources.read_options import ReadOptions, as_words, listing
 
 
 def read(
@@ -109,6 +109,8 @@ def _combined(parts: list[Source], options: ReadOptions, opening: Opening) -> So
 
         # A folder's key is never a feature, so there is nothing to exclude unless the files have it too.
         only_keys = set().union(*opening.keys.values()).difference(*(getattr(part, "names", ()) for part in parts))
+        if asked := only_keys.intersection(options.columns):
+            raise ValueError(f"{listing(sorted(asked))} comes from the folders' names, and cannot be a feature.")
         options = replace(options, exclude=tuple(name for name in options.exclude if name not in only_keys))
         tables, doubt = choose_features(parts, options)
         return Files(tables, opening, doubt)

@@ -16,11 +16,12 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.changes import Stamps, changed
-from pca_gpu.sources.conventions import decoded
-from pca_gpu.sources.hdf5_filters import load_filters
+from pca_gpu.sources.conventions import decoded, integer_columns
+from pca_gpu.sources.hdf5_checks import check_virtual_sources, load_filters
 from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.sparse import canonical
 from pca_gpu.sources.stored import BLOCK_BYTES, LARGEST_BLOCK_BYTES, sampled_runs, whole_chunks
+from pca_gpu.sources.wide_integers import unrounded
 
 UNDECODED = ("h5py", "h5netcdf", "zarr")  # the libraries that give values as stored, whatever the attributes say
 LEAST_SORTED_BYTES = 8 * 2**20
@@ -79,12 +80,13 @@ class OpenArray(SlicedSource):
     def _watch(self, node: Any) -> None:
         if _library(node) == "h5py":
             load_filters(node)
+            check_virtual_sources(node)
         self.paths = _paths(node)
         self.is_lazy = not self.paths
         self._stamps = _stamps(node, self.paths)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        return prefetched(self._checked(self._read(max_rows)))
+        return prefetched(unrounded(self._checked(self._read(max_rows)), self, integer_columns(self.array)))
 
     def column_blocks(self, max_columns: int) -> Iterator[Block]:
         return self._checked(super().column_blocks(max_columns))

@@ -13,6 +13,7 @@ from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import check_matrix
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.conventions import integer_columns
 
 BLOCK_BYTES = 32 * 2**20
 LARGEST_BLOCK_BYTES = 128 * 2**20
@@ -72,6 +73,8 @@ class StoredArray(Source):
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         self.n_rows, self.n_features = shape
+        if rounded := integer_columns(array):
+            self.integer_columns = rounded
 
     @abstractmethod
     def opened(self) -> AbstractContextManager[Any]:

@@ -15,7 +15,7 @@ from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.conventions import text_of
-from pca_gpu.sources.hdf5_filters import load_filters
+from pca_gpu.sources.hdf5_checks import load_filters
 from pca_gpu.sources.read_options import ReadOptions, listing, option
 from pca_gpu.sources.sliced import BackedColumns, OpenArray, backed_sparse
 from pca_gpu.sources.stored import naming

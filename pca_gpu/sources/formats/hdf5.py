@@ -8,7 +8,7 @@ from typing import Any
 from pca_gpu._util.extras import require
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.conventions import decoded
-from pca_gpu.sources.hdf5_filters import load_filters
+from pca_gpu.sources.hdf5_checks import check_virtual_sources, load_filters
 from pca_gpu.sources.hierarchy import choose_dataset, is_anndata
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.stored import StoredArray, naming
@@ -25,16 +25,27 @@ def open_file(path: Path, options: ReadOptions) -> Source:
 
             return h5ad.open_file(path, options)
         options.allow(ARRAY_OPTIONS, str(path))
-        names: list[str] = []
-        file.visit(names.append)
-        if options.dataset:
-            names.append(options.dataset.strip("/"))  # visiting passes over links
-        arrays = {name: file[name] for name in names if isinstance(file.get(name), h5py.Dataset)}
+        arrays = _arrays(file, options.dataset)
         if options.dataset is None and any("pandas_type" in array.parent.attrs for array in arrays.values()):
             # pandas splits a frame by dtype, so its one matrix may be only some of the columns.
             raise ValueError(f"{path} holds a pandas frame. Pass pandas.read_hdf(path), or save it as Parquet.")
         dataset = choose_dataset(file, arrays, options.dataset, path)
+        check_virtual_sources(arrays[dataset])
     return Hdf5File(path, dataset)
+
+
+def _arrays(file: Any, wanted: str | None) -> dict[str, Any]:
+    """Each dataset under one name, those that are only linked to included. The `wanted` name is preferred."""
+    import h5py
+
+    names = [wanted.strip("/")] if wanted else []
+    file.visit(names.append)
+    file.visit_links(names.append)
+    first_names: dict[Any, str] = {}
+    for name in dict.fromkeys(names):
+        if isinstance(node := file.get(name), h5py.Dataset):
+            first_names.setdefault(node, name)
+    return {name: node for node, name in first_names.items()}
 
 
 class Hdf5File(StoredArray):

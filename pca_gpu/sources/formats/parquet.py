@@ -34,7 +34,7 @@ class ParquetFile(ScannedTable):
         groups = []
         with self.naming(0):
             self.believe(pl.read_parquet_metadata(path))
-            if path.stat().st_size > SMALL_FILE_BYTES:
+            if path.stat().st_size > SMALL_FILE_BYTES and self._suits_pyarrow:
                 with self._pages() as reader:
                     groups = [reader.metadata.row_group(group) for group in range(reader.num_row_groups)]
         self.group_rows = [group.num_rows for group in groups]
@@ -42,6 +42,10 @@ class ParquetFile(ScannedTable):
         largest = max((group.total_byte_size for group in groups), default=0)
         self.by_pages = largest > LARGEST_ROW_GROUP_BYTES
         self.sample_seconds = min(largest, PAGE_BYTES * len(self.names)) / self.bytes_per_second
+
+    @property
+    def _suits_pyarrow(self) -> bool:
+        return typed_table.NOT_IN_NUMPY.isdisjoint(self.schema.values())  # 128-bit integers are polars' own
 
     def scan(self) -> pl.LazyFrame:
         if not hasattr(self, "schema"):
@@ -62,7 +66,7 @@ class ParquetFile(ScannedTable):
     def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
         # A file that is small on disk may not be so in memory, and its groups are unknown.
         largest = max(self.group_rows, default=self.n_rows)
-        if self.by_pages or largest > MOST_STEPS_IN_GROUP * step:
+        if self.by_pages or (largest > MOST_STEPS_IN_GROUP * step and self._suits_pyarrow):
             return self._paged_frames(names, step)
         return super().frames(names, step)
 
