@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from pca_gpu.estimator.scikit import PCA
 
 Estimator = TypeVar("Estimator", bound=Core)
-FORMAT, VERSION = "pca_gpu", 1
+FORMAT = "pca_gpu"
+VERSION = 1
 
 # For each entry, its kind of dtype and its shape: k components, d features, and m columns of moments.
 MODEL = {
@@ -203,12 +204,12 @@ def _estimator(kind: type[Estimator], entries: _Entries) -> Estimator:
     pca = kind(**json.loads(entries.take("parameters", "U")))
     n_features = entries.sizes["d"] = entries.take("n_features", "i")
     schema = Schema(
-        n_features,
-        entries.optional("feature_names", "U", "d"),
-        entries.take("unused_columns", "U", "unused"),
-        entries.optional("vector_column", "U"),
-        entries.optional("na_values", "U", "words") or (),
-        entries.optional("numbered_columns", "U", "d"),
+        n_features=n_features,
+        feature_names=entries.optional("feature_names", "U", "d"),
+        unused_columns=entries.take("unused_columns", "U", "unused"),
+        vector_column=entries.optional("vector_column", "U"),
+        na_values=entries.optional("na_values", "U", "words") or (),
+        numbered_columns=entries.optional("numbered_columns", "U", "d"),
     )
     stored_plan = json.loads(entries.take("plan", "U"))
     plan = Plan(**{name: stored_plan[name] for name in PLAN})

@@ -23,12 +23,12 @@ class Schema:
     @classmethod
     def of(cls, source: Source) -> "Schema":
         return cls(
-            source.n_features,
-            source.feature_names,
-            source.unused_columns,
-            source.vector_column,
-            source.na_values,
-            source.numbered_columns,
+            n_features=source.n_features,
+            feature_names=source.feature_names,
+            unused_columns=source.unused_columns,
+            vector_column=source.vector_column,
+            na_values=source.na_values,
+            numbered_columns=source.numbered_columns,
         )
 
     @property

@@ -10,7 +10,8 @@ from pca_gpu.estimator.core import Core
 class PCA(Core, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     __doc__ = Core.__doc__
     # `set_output` wraps only the methods that a class names itself.
-    transform, fit_transform = Core.transform, Core.fit_transform
+    transform = Core.transform
+    fit_transform = Core.fit_transform
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -11,7 +11,9 @@ import numpy as np
 
 from pca_gpu.backends.base import Backend
 
-OURS, SCIKIT_LEARN, CUML = "pca_gpu", "scikit-learn", "cuML"
+OURS = "pca_gpu"
+SCIKIT_LEARN = "scikit-learn"
+CUML = "cuML"
 
 
 @dataclass(frozen=True)
