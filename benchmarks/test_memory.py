@@ -83,8 +83,8 @@ def fill(array, piece):
 
 FORMATS = {
     "npy": (write_npy, 400_000, []),
-    "csv": (write_csv, 100_000, ["polars"]),
-    "csv.gz": (write_gzip, 100_000, ["polars"]),
+    "csv": (write_csv, 100_000, ["polars", "pyarrow.csv"]),
+    "csv.gz": (write_gzip, 100_000, ["polars", "pyarrow.csv"]),
     "parquet": (write_parquet, 400_000, ["polars", "pyarrow.parquet"]),
     "one-row-group.parquet": (write_one_row_group, 400_000, ["polars", "pyarrow.parquet"]),
     "arrow": (write_arrow, 400_000, ["polars"]),

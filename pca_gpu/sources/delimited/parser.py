@@ -87,7 +87,8 @@ class Parser:
             false_values=[word for word, truth in FLAGS.items() if not truth],
             decimal_point=numerals.decimal or ".",
         )
-        parsing = pyarrow.csv.ParseOptions(delimiter=self.layout.dialect.separator)
+        quote = '"' if b'"' in data else False  # pyarrow is quicker when it need not look for any
+        parsing = pyarrow.csv.ParseOptions(delimiter=self.layout.dialect.separator, quote_char=quote)
         table = _read_csv(data, self.layout.names, parsing, conversion)
         texts = pl.DataFrame(table.select(self.texts)) if self.texts else pl.DataFrame()
         if not self.features or not len(table):
