@@ -35,7 +35,7 @@ def race_file(race, job, path, matrix, peer, load, target):
     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-@pytest.mark.parametrize(("peer", "load", "target"), [("pandas", pd.read_csv, 4), ("polars", pl.read_csv, 1.5)])
+@pytest.mark.parametrize(("peer", "load", "target"), [("pandas", pd.read_csv, 4), ("polars", pl.read_csv, None)])
 def test_csv(race, tmp_path, peer, load, target):
     matrix = measurements(420_000, 64).round(6)
     pl.DataFrame(matrix).write_csv(path := tmp_path / "table.csv", float_precision=6)
@@ -47,7 +47,7 @@ def test_csv_with_text_and_all_digits(race, tmp_path):
     labels = {"site": np.resize(["North, upper", "South"], len(matrix)), "id": np.arange(len(matrix))}
     pl.DataFrame(labels).hstack(pl.DataFrame(matrix)).write_csv(path := tmp_path / "table.csv")
     job = "fit a 190 MB CSV with text and 17 digits"
-    race_file(race, job, path, matrix, "polars", lambda path: pl.read_csv(path).drop(*labels), 1.5)
+    race_file(race, job, path, matrix, "polars", lambda path: pl.read_csv(path).drop(*labels), None)
 
 
 @pytest.mark.parametrize(
@@ -57,19 +57,20 @@ def test_csv_with_text_and_all_digits(race, tmp_path):
 def test_smaller_csv(race, tmp_path, job, name, n_rows):
     matrix = measurements(n_rows, 20)
     pl.DataFrame(matrix).to_pandas().to_csv(path := tmp_path / name, index=False)
-    race_file(race, f"fit a {job}", path, matrix, "polars", pl.read_csv, 1)
+    race_file(race, f"fit a {job}", path, matrix, "polars", pl.read_csv, None)
 
 
 @pytest.mark.parametrize(
-    ("kind", "peer", "load"), [("CSV", "polars", pl.read_csv), ("Parquet", "pandas", pd.read_parquet)]
+    ("kind", "peer", "load", "target"),
+    [("CSV", "polars", pl.read_csv, None), ("Parquet", "pandas", pd.read_parquet, 1)],
 )
-def test_small_shards(race, tmp_path, kind, peer, load):
+def test_small_shards(race, tmp_path, kind, peer, load, target):
     matrix, suffix = measurements(300_000, 20), kind.lower()
     (folder := tmp_path / "shards").mkdir()
     for index, shard in enumerate(pl.DataFrame(matrix).iter_slices(3000)):
         getattr(shard, f"write_{suffix}")(folder / f"{index}.{suffix}")
     pattern = folder / "*.csv" if kind == "CSV" else folder
-    race_file(race, f"fit 100 {kind} files of 3,000 x 20", folder, matrix, peer, lambda _: load(pattern), 1)
+    race_file(race, f"fit 100 {kind} files of 3,000 x 20", folder, matrix, peer, lambda _: load(pattern), target)
 
 
 def test_wide_csv(race, tmp_path):

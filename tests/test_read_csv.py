@@ -257,6 +257,10 @@ def test_integers_or_nothing_at_first_and_decimals_later(table, small_chunks, se
     assert source.unused_columns == ("note", "never")
 
 
+def test_a_line_of_spaces_in_a_single_column(table):
+    assert_array_equal(values(table("a\n1.5\n \n2.5\nNA\n")), [[1.5], [2.5], [np.nan]])
+
+
 def test_missing_values(table):
     source = table("a,b,land\n,NA,NA\nnan,N/A,DE\n-999.0,-,FR\n1.5,2,-\n", na_values=[-999, "-"])
     assert_array_equal(values(source), [[np.nan, np.nan]] * 3 + [[1.5, 2]])

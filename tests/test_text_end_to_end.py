@@ -1,9 +1,11 @@
 """Tables from the file to the model and its output."""
 
 import csv
+import json
 import multiprocessing
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -86,3 +88,9 @@ def test_a_forked_child_works_or_raises():
     done = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["0", "1", "1", "1", "1", "1", "0"]
     assert done.stderr.count("get_context('spawn')") == 5
+
+
+def test_skip_footer_on_the_command_line():
+    Path("t.csv").write_text(TABLE.write_csv() + "40,rows,exported\n")
+    command = [sys.executable, "-m", "pca_gpu.cli", "fit", "t.csv", "--json", "--skip-footer", "1"]
+    assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["n_samples"] == 40

@@ -25,14 +25,16 @@ def choose_features(parts: Sequence[Source], options: ReadOptions) -> tuple[list
     tables = [part for part in parts if isinstance(part, Table)]
     if len(tables) < len(parts):
         raise ValueError("Tables and plain arrays cannot be read together: an array has no column names to match.")
-    known, excluded = {name for table in tables for name in table.names}, set(options.exclude)
+    known = {name for table in tables for name in table.names}
+    excluded = set(options.exclude)
     if unknown := sorted(excluded - known):
         first = tables[0]
         raise ValueError(f"{first.label} has no column {listing(unknown)} to exclude. It has {listing(first.names)}.")
     if not options.columns:
         chosen, doubt = _by_content(tables, excluded)
     elif features := [name for name in options.columns if name not in excluded]:
-        chosen, doubt = [table.using(features) for table in tables], None
+        chosen = [table.using(features) for table in tables]
+        doubt = None
     else:
         raise ValueError("`exclude` leaves none of `columns`.")
     # A file with no rows cannot tell how long its vectors are.
@@ -56,11 +58,11 @@ def _by_content(tables: list[Table], excluded: set[str]) -> tuple[list[Table], s
             f"{tables[0].label} has several vector columns: {listing(vectors)}. Choose one with {option('columns')}."
         )
     features = vectors or found(Kind.NUMBER, Kind.COUNTER)
+    if all(table.expected_rows == 0 for table in tables):
+        raise ValueError(f"{tables[0].label} has no rows.")
     if not features:
         raise ValueError(
-            f"{tables[0].label} has no rows."
-            if all(table.expected_rows == 0 for table in tables)
-            else f"{tables[0].label} has no numeric columns to use, among {listing(tables[0].names)}. "
+            f"{tables[0].label} has no numeric columns to use, among {listing(tables[0].names)}. "
             f"Name the features with {option('columns')}, or check the separator."
         )
     used = set(features)

@@ -20,7 +20,8 @@ class ScannedTable(TypedTable):
     n_rows: int
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.paths, self.label = (path,), str(path)
+        self.paths = (path,)
+        self.label = str(path)
         # polars maps a file that it is given by path, which kills the process if the file is then cut short.
         self.uri = path.resolve().as_uri()
         with self.naming(0):

@@ -85,7 +85,7 @@ class Dialect:
         if b'"' not in data:
             return None
         within_cell = b'(?!%b)"' % self._opening_quote  # as in 5" nail
-        sound = re.compile(b'(?:[^"]++|%b|%b|%b)*+' % (self._word_with_quote, self._quoted_cell, within_cell))
+        sound = re.compile(_any_run_of(b'[^"]++', self._word_with_quote, self._quoted_cell, within_cell))
         stop = sound.match(data, 0, end).end()  # type: ignore[union-attr]
         return stop if stop < end else None
 
@@ -127,15 +127,22 @@ class Dialect:
 
     @property
     def _quoted_cell(self) -> bytes:
-        return b'%b(?:[^"]++|"")*+"(?= *[%b\r\n])' % (self._opening_quote, self._separators)
+        closing_quote = b'"(?= *[%b\r\n])' % self._separators
+        return self._opening_quote + _any_run_of(b'[^"]++', b'""') + closing_quote
 
     @property
     def _word_with_quote(self) -> bytes:
         """In a file of word vectors, the word before the numbers may be a quote mark, or start with one."""
         at_line_start = b'"(?<![^\n]")'
-        not_closed = b'(?!(?:[^"\n]++|"")*+")'
-        numbers = b"(?:[%b]++%b){2,}+[ \r]*\n" % (self._separators, _NUMBER.encode())
+        not_closed = b'(?!%b")' % _any_run_of(b'[^"\n]++', b'""')
+        numbers = rb"[%b]++[-+.\deE]++[-+.,\deE %b]++\r*\n" % (self._separators, self._separators)
         return at_line_start + not_closed + b"[^%b\n]*+(?=%b)" % (self._separators, numbers)
+
+
+def _any_run_of(*patterns: bytes) -> bytes:
+    """A pattern for as many of these as follow one another. It never backtracks, so it takes no memory."""
+    # The last choice always fails. Without it, Python before 3.11.5 ends the match in the wrong place.
+    return b"(?:%b|(?!))*+" % b"|".join(patterns)
 
 
 def _with_line_feeds(text: bytes) -> bytes:

@@ -70,7 +70,8 @@ class Parser:
 
     def _parse_chunk(self, chunk: Chunk) -> Parsed:
         data = self.layout.dialect.standard(chunk.data)
-        if len(self.layout.names) <= MOST_TYPED_COLUMNS and not self.keep_integers:
+        # In a table of one column, pyarrow would take a line of spaces for a row.
+        if 1 < len(self.layout.names) <= MOST_TYPED_COLUMNS and not self.keep_integers:
             with suppress(pa.ArrowInvalid):  # some cell is more than a plain number, or some row is ragged
                 return self._parse_columns(data)
         return self._parse_cells(data, chunk)

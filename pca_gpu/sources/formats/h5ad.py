@@ -60,9 +60,8 @@ def _stored_name(file: Any, name: str) -> str:
 class H5adFile(Table):
     bytes_per_second = 1e9
     index_names = (CELL_NAMES,)
-    _sorted: BackedColumns | None = None  # a CSC matrix, kept so that it is sorted into rows only once
-
     runs_polars = False
+    _sorted: BackedColumns | None = None  # a CSC matrix, kept so that it is sorted into rows only once
 
     def __init__(self, path: Path, dataset: str) -> None:
         from anndata.utils import make_index_unique
