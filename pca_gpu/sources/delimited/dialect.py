@@ -63,7 +63,7 @@ class Dialect:
 
     def standard(self, data: bytes) -> bytes:
         """The same lines as a CSV library expects them: no padding, and no cell that only seems to be quoted."""
-        if b'"' in data and re.search(self._word_with_quote, data):
+        if not self._is_simply_quoted(data) and re.search(self._word_with_quote, data):
             data = re.sub(b"(%b)|%b" % (self._word_with_quote, self._quoted_cell), _with_word_quoted, data)
         if self.padded or self.separator == " ":
             data = self._outside_quotes(self._without_padding, b"\n" + data)[1:]
@@ -82,12 +82,30 @@ class Dialect:
 
     def open_quote(self, data: bytes, end: int) -> int | None:
         """Where the first quoted cell starts that is not properly closed before `end`, if there is one."""
-        if b'"' not in data:
+        if self._is_simply_quoted(data[:end]):
             return None
         within_cell = b'(?!%b)"' % self._opening_quote  # as in 5" nail
         sound = re.compile(_any_run_of(b'[^"]++', self._word_with_quote, self._quoted_cell, within_cell))
         stop = sound.match(data, 0, end).end()  # type: ignore[union-attr]
         return stop if stop < end else None
+
+    def _is_simply_quoted(self, data: bytes) -> bool:
+        """Whether any quotes pair up around cells, within lines. This spares most text the slower patterns below."""
+        if b'"' not in data:
+            return True
+        codes = np.frombuffer(data, np.uint8)
+        quotes = np.flatnonzero(codes == ord('"'))
+        if len(quotes) % 2:
+            return False
+        opening = quotes[0::2]
+        closing = quotes[1::2]
+        line_ends = np.flatnonzero(codes == ord("\n"))
+        boundaries = list(f"{self.separator}\n".encode())
+        return bool(
+            np.isin(codes[opening - 1], boundaries).all()  # at the very start, this looks at the last line break
+            and np.isin(codes[closing + 1], [*boundaries, ord("\r")]).all()
+            and np.array_equal(line_ends.searchsorted(opening), line_ends.searchsorted(closing))
+        )
 
     def _check_widths(self, file: TextFile, chunk: Chunk) -> None:
         for number, line in enumerate(io.BytesIO(chunk.data), chunk.line):
