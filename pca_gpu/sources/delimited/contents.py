@@ -53,7 +53,7 @@ class Contents:
         unknown = [name for name in names if name in self.empty]
         chunks = self.layout.chunks(chunk_bytes)
         while unknown and (chunk := next(chunks, None)):
-            for column in Parser(self.layout, texts=unknown).parse([chunk]).texts:
+            for column in Parser(self.layout, texts=unknown).parse(chunk).texts:
                 values, is_word = numerals.parse(column)
                 filled = column.filter(is_word | ~np.isnan(values))
                 if len(filled):

@@ -1,6 +1,6 @@
 """Chunks of a text table as numbers. pyarrow parses them, and this module says what is wrong where it cannot."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -59,16 +59,19 @@ class Parser:
         self._position = {name: index for index, name in enumerate(layout.names)}
         self._feature_columns = np.array([self._position[name] for name in features], int)
 
-    def parse(self, chunks: Sequence[Chunk], each: Callable[..., Iterator[Parsed]] = map) -> Parsed:
-        """The rows of some chunks, which `each` may parse side by side."""
+    def parse(self, chunk: Chunk) -> Parsed:
+        return self.join(map(self.parse_part, [chunk]))
+
+    def join(self, results: Iterator[Parsed]) -> Parsed:
+        """The results of `parse_part` as one. A word among the numbers is reported here, once for all threads."""
         try:
-            parts = list(each(self._parse_chunk, chunks))
+            parts = list(results)
         except _WordsAmongNumbers as found:
             raise self._not_a_number(found) from None
         texts = pl.concat([part.texts for part in parts]).select(pl.all().replace("", None))
         return Parsed(_stacked([part.values for part in parts]), texts)
 
-    def _parse_chunk(self, chunk: Chunk) -> Parsed:
+    def parse_part(self, chunk: Chunk) -> Parsed:
         data = self.layout.dialect.standard(chunk.data)
         # In a table of one column, pyarrow would take a line of spaces for a row.
         if 1 < len(self.layout.names) <= MOST_TYPED_COLUMNS and not self.keep_integers:
@@ -164,7 +167,7 @@ class Parser:
         with suppress(ValueError):  # another fault, further on, ends the search
             for chunk in self.layout.chunks(HEAD_BYTES, from_line=line):
                 try:
-                    self._parse_chunk(chunk)
+                    self.parse_part(chunk)
                 except _WordsAmongNumbers as found:
                     words |= dict.fromkeys(found.words)
                 if len(words) > MOST_STATUSES:

@@ -16,7 +16,7 @@ from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.delimited.contents import Contents
 from pca_gpu.sources.delimited.layout import HEAD_BYTES, Layout, glance, read_head, sniff
-from pca_gpu.sources.delimited.parser import Parser
+from pca_gpu.sources.delimited.parser import Parsed, Parser
 from pca_gpu.sources.delimited.text import Chunk, TextFile, start_of_line
 from pca_gpu.sources.formats import COMPRESSIONS
 from pca_gpu.sources.numerals import Cells
@@ -46,6 +46,13 @@ class _Ordinary(NamedTuple):
     header: bytes
     layout: Layout
     measured: list[str]
+
+
+class _Batch(NamedTuple):
+    """Some chunks that threads are parsing."""
+
+    last: Chunk
+    parts: Iterator[Parsed]
 
 
 class CsvFile(Table):
@@ -96,13 +103,13 @@ class CsvFile(Table):
         parser = self._parser(dict.fromkeys([*self.carried, *watched]))
         start = 0
         total = 0.0  # of the first feature
-        with Workers() as workers, closing(self._batches(max_rows, workers.count)) as batches:
-            for chunks in batches:
-                values, texts = parser.parse(chunks, workers.each)
+        with Workers() as workers, closing(self._batches(max_rows, parser, workers)) as batches:
+            for last, parts in batches:
+                values, texts = parser.join(parts)
                 for name, words in watched.items():
                     self._check_still_text(texts[name], words)
                 total += np.nansum(values[:, 0], dtype=float)
-                if chunks[-1].is_last and len(values) and self._is_totals_row(chunks[-1], values[-1, 0], total):
+                if last.is_last and len(values) and self._is_totals_row(last, values[-1, 0], total):
                     warnings.warn(f"The last row of {self.label} holds totals, and is left out.", stacklevel=1)
                     values = values[:-1]
                     texts = texts[:-1]
@@ -113,29 +120,29 @@ class CsvFile(Table):
     def sample(self, n_rows: int) -> Array:
         size = min(SAMPLE_BYTES, max(HEAD_BYTES, round(n_rows * self._line_bytes)))
         for chunk in self.layout.chunks(size):
-            return self._parser().parse([chunk]).values[:n_rows]
+            return self._parser().parse(chunk).values[:n_rows]
         return np.empty((0, self.n_features))
 
     def place(self, row: int) -> str:
         parser = Parser(self.layout, texts=self.names[:1])
         passed = 0
         for chunk in self.layout.chunks(CHUNK_BYTES):
-            n_rows = len(parser.parse([chunk]).texts)
+            n_rows = len(parser.parse(chunk).texts)
             if row < passed + n_rows:
                 record = next(islice(self.layout.records(chunk), row - passed, None))
                 return f"{self.label}, line {record.line}"
             passed += n_rows
         return f"{self.label}, row {row}"
 
-    def _batches(self, max_rows: int, n_threads: int) -> Generator[list[Chunk], None, None]:
-        """The chunks of each block. Those of a long file are read, or unpacked, a block ahead."""
-        wanted = n_threads * math.ceil(BLOCK_CHUNKS / n_threads)
+    def _batches(self, max_rows: int, parser: Parser, workers: Workers) -> Generator[_Batch, None, None]:
+        """The chunks of each block. Those of a long file are begun a block ahead, so that no thread waits."""
+        wanted = workers.count * math.ceil(BLOCK_CHUNKS / workers.count)
         count = min(wanted, math.ceil(max_rows * self._line_bytes / CHUNK_BYTES))
 
-        def batches() -> Generator[list[Chunk], None, None]:
+        def batches() -> Generator[_Batch, None, None]:
             with closing(self.layout.chunks(CHUNK_BYTES)) as chunks:
                 while batch := list(islice(chunks, count)):
-                    yield batch
+                    yield _Batch(batch[-1], workers.each(parser.parse_part, batch))
 
         is_long = self.expected_rows * self._line_bytes > count * CHUNK_BYTES
         return prefetched(batches()) if is_long else batches()
@@ -156,7 +163,7 @@ class CsvFile(Table):
         if cells.is_number.any() and cells.numeric.item():
             parser = Parser(self.layout, [column.name])
             for chunk in self.layout.chunks(CHUNK_BYTES):
-                parser.parse([chunk])  # raises at the first word
+                parser.parse(chunk)  # raises at the first word
 
     def _is_totals_row(self, chunk: Chunk, value: float, total: float) -> bool:
         """Whether the last row is labelled as a total, and its `value` is half of the `total` that includes it."""
