@@ -36,6 +36,11 @@ __device__ inline float subtract(float value, float origin) {
   return value;
 }
 
+__device__ inline float multiply(float value, float factor) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(factor));
+  return value;
+}
+
 __device__ inline float shorten(double value) {
   float single;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(single) : "d"(value));
@@ -43,12 +48,20 @@ __device__ inline float shorten(double value) {
 }
 #endif
 
+// The top half of a float32.
+struct bfloat16 {
+  uint16 bits;
+  __device__ operator float() const { return __uint_as_float(uint32(bits) << 16); }
+};
+
 __device__ inline Real to_real(double value) { return sizeof(Real) == sizeof(float) ? shorten(value) : value; }
 
 template <class Number>
 __device__ double widen(Number value) {
   return value;
 }
+
+__device__ inline double widen(bfloat16 value) { return widen(float(value)); }
 
 // value - origin, in the precision of origin.
 template <class Number>

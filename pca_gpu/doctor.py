@@ -87,7 +87,25 @@ def _gpus() -> Iterator[Finding]:
         if driver and builds:  # otherwise the cause has been given
             yield Finding("GPU", False, "none can be used", str(error))
     else:
-        yield from (_device(f"cuda:{index}") for index in range(count))
+        for index in range(count):
+            yield (answers := _device(f"cuda:{index}"))
+            if answers.ok:
+                yield _rates(index)
+
+
+def _rates(index: int) -> Finding:
+    """Measured anew, since the figures on disk may date from a time when the card was busy."""
+    from pca_gpu.backends import open_backend
+    from pca_gpu.backends.cuda import calibration
+    from pca_gpu.backends.cuda.card import find_card
+
+    subject, card = f"rates of cuda:{index}", find_card(index)
+    try:
+        with open_backend(f"cuda:{index}").active():
+            rates = calibration.calibrate(card)
+    except MemoryError as error:
+        return Finding(subject, False, "not measured", str(error))
+    return Finding(subject, True, f"{rates}; kept in {calibration.cache_file(card)}")
 
 
 def _device(device: str) -> Finding:
@@ -108,10 +126,14 @@ def _device(device: str) -> Finding:
 def _known_answers(device: str) -> dict[str, Callable[[], float]]:
     """Between them these use every kernel. The planted answers are the same for each device, the CPU included."""
     import numpy as np
-    from scipy.sparse import csr_array
+    from scipy.sparse import csr_array, diags_array
     from sklearn.datasets import load_breast_cancer
 
     from pca_gpu import PCA
+    from pca_gpu.backends import open_backend
+    from pca_gpu.core.arrays import to_host
+    from pca_gpu.core.blocks import Block
+    from pca_gpu.core.precision import Precision
 
     def breast_cancer() -> float:
         pca = PCA(3, standardize=True, device=device).fit(load_breast_cancer().data)
@@ -135,13 +157,35 @@ def _known_answers(device: str) -> dict[str, Callable[[], float]]:
         variance_error = np.abs(pca.explained_variance_ / deviations**2 - 1).max()
         return np.max([variance_error / TOLERANCE, *np.divide(score_errors, SCORE_TOLERANCE)])
 
+    def integer_products() -> float:
+        """A CPU, or a card without them, multiplies in floating point."""
+        X = np.random.default_rng(0).standard_t(5, (9_000, 40)).astype(np.float32)
+        precision = Precision.FLOAT32 if device == "cpu" else Precision.INT8X3
+        found = to_host(open_backend(device).moments([Block(X)], precision).covariance())
+        return np.abs(found - np.cov(X.T)).max() / TOLERANCE
+
+    def sparse_products() -> float:
+        sizes = 0.8 ** np.arange(500)
+        X = csr_array(diags_array(sizes))
+        found = PCA(3, center=False, svd_solver="arpack", device=device).fit_transform(X)
+        return np.abs(np.abs(found[:3]) - np.diag(sizes[:3])).max() / TOLERANCE
+
+    def batches() -> float:
+        backend, pca = open_backend(device), PCA(3, standardize=True, device=device)
+        for batch in np.array_split(load_breast_cancer().data, 4):
+            pca.partial_fit(backend.put(batch))
+        return np.abs(pca.explained_variance_ / KNOWN_EIGENVALUES - 1).max() / TOLERANCE
+
     return {
         "the breast cancer data": breast_cancer,
         "its likelihood": likelihood,
         "20 columns": lambda: planted(20_000, 20, 5),
         "200 columns": lambda: planted(5_000, 200, 70),
+        "integer products": integer_products,
         "wide data": lambda: planted(100, 3_000, 5),
         "sparse data": lambda: planted(1_000, 40, 5, csr_array),
+        "sparse products": sparse_products,
+        "batches": batches,
     }
 
 

@@ -36,15 +36,6 @@ def bench(capsys, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def device(device, monkeypatch):
-    """The stand-in keeps no freed memory, and so has nothing to hand back."""
-    if device == "cuda" and isinstance(pool := sys.modules["cupy"].get_default_memory_pool(), SimpleNamespace):
-        pool.free_all_blocks = lambda: None
-        monkeypatch.setattr("cupy.get_default_memory_pool", lambda: pool)
-    return device
-
-
-@pytest.fixture
 def cuml(monkeypatch):
     """A cuML whose last eigenvalue is 3% high. It records what it was given."""
     fake = SimpleNamespace(given=[], failure=None)

@@ -118,10 +118,10 @@ def test_any_chunks_give_one_model(cuts, width):
 
 
 def test_short_chunks_are_joined_for_a_fit_but_scores_keep_them(monkeypatch):
-    def moments(self, blocks, precision, real=CpuBackend.moments):
+    def moments(self, blocks, *settings, real=CpuBackend.moments):
         blocks = list(blocks)
         heights.extend(map(len, blocks))
-        return real(self, blocks, precision)
+        return real(self, blocks, *settings)
 
     monkeypatch.setattr(dask_collections, "JOINED_BYTES", X[:200].nbytes)
     monkeypatch.setattr(CpuBackend, "moments", moments)

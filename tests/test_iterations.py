@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from pca_gpu.backends import open_backend
 from pca_gpu.solvers import lanczos, tridiagonal
 from pca_gpu.solvers.budget import BLOCK, SMALL_BLOCK, Budget, NotConvergedError
 
+CPU = open_backend("cpu")
 SIZE = 400
 AXES = np.linalg.qr(np.random.default_rng(0).standard_normal((SIZE, SIZE)))[0]
 FALLING = 1 / np.arange(1, SIZE + 1)
@@ -21,8 +23,11 @@ def by_vector(values, k, seed=0):
 
 
 def by_block(values, k, block, budget=None, seed=0):
-    matrix, rng, budget = AXES * values @ AXES.T, np.random.default_rng(seed), budget or Budget(np.inf, 1e-3)
-    return lanczos.leading_eigenpairs(matrix.__rmatmul__, lambda _: k, lambda _: 1e-7, matrix[:0], rng, budget, block)
+    matrix = AXES * values @ AXES.T
+    operator = lanczos.Operator(matrix.__rmatmul__, matrix[:0], CPU)
+    goal = lanczos.Goal(lambda _: k, lambda _: 1e-7)
+    budget = budget or Budget(np.inf, 1e-3, CPU.costs)
+    return lanczos.leading_eigenpairs(operator, goal, np.random.default_rng(seed), budget, block)
 
 
 def assert_leading(pairs, values, k):
@@ -89,7 +94,7 @@ def test_extreme_magnitudes(scale):
 
 
 def test_a_flat_spectrum_is_given_up_early():
-    flat, falling = Budget(40, 1e-3), Budget(40, 1e-3)
+    flat, falling = Budget(40, 1e-3, CPU.costs), Budget(40, 1e-3, CPU.costs)
     assert_leading(by_block(FALLING, 50, SMALL_BLOCK, falling), FALLING, 50)
     with pytest.raises(NotConvergedError):
         by_block(np.linspace(1, 0.1, SIZE), 50, SMALL_BLOCK, flat)

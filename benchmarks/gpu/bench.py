@@ -1,19 +1,21 @@
 """Timing on a GPU, the card's limits, and data whose spectrum is known."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from itertools import count
 from time import perf_counter
 
 import cupy
 import cupyx
 import numpy as np
-from cupy.cuda import runtime
 
 from pca_gpu.backends import open_backend
+from pca_gpu.backends.cuda import calibration
 from pca_gpu.core.arrays import to_host
 
 OURS = "pca_gpu"
 SECONDS_EACH = 0.3
 TOLERANCE = 1e-5
+RUN_CELLS = 1 << 26  # converted to float64 at a time
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Result:
     job: str
     seconds: dict[str, float] = field(default_factory=dict)  # the first entrant is the one the others are set against
     errors: dict[str, float] = field(default_factory=dict)
+    modelled: dict[str, float] = field(default_factory=dict)  # seconds, by the cost model with this card's rates
     notes: list[str] = field(default_factory=list)
     limit: float | None = None  # the seconds that the card's measured limit allows
     accurate: bool = True
@@ -28,57 +31,80 @@ class Result:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Copies of one block of rows: quick to make at any size, and its variances follow from the block's."""
+    """Rows on the card. None is repeated, since that would make their rounding errors add up as real data's do not."""
 
-    block: cupy.ndarray
-    n_copies: int
+    rows: cupy.ndarray
 
     @property
     def shape(self):
-        return len(self.block) * self.n_copies, self.block.shape[1]
+        return self.rows.shape
 
     def __str__(self):
-        return f"{self.shape[0]:,} x {self.shape[1]:,} {self.block.dtype}"
+        return f"{self.shape[0]:,} x {self.shape[1]:,} {self.rows.dtype}"
 
     def on(self, place, order="C"):
+        """A copy."""
+        if place == "device":
+            return self.rows.astype(self.rows.dtype, order)
+        rows = np.asarray(self.rows.get(), order=order)
         if place == "host":
-            return np.asarray(np.tile(self.block.get(), (self.n_copies, 1)), order=order)
-        return cupy.asarray(cupy.concatenate([self.block] * self.n_copies), order=order)
+            return rows
+        pinned = cupyx.empty_pinned(rows.shape, rows.dtype)
+        pinned[...] = rows
+        return pinned
 
     def variance_error(self):
         """A function that gives the worst relative error of some leading variances."""
-        centred = self.block.astype(np.float64)
-        centred -= centred.mean(axis=0)
-        gram = centred.T @ centred if len(centred) >= centred.shape[1] else centred @ centred.T
-        exact = cupy.linalg.eigh(gram)[0].get()[::-1] * self.n_copies / (self.shape[0] - 1)
+        n_rows, n_columns = self.shape
+        is_tall = n_rows >= n_columns
+        lines = self.rows if is_tall else self.rows.T
+        mean = self.rows.mean(axis=0, dtype=np.float64)
+        gram = cupy.zeros((min(self.shape),) * 2)
+        step = max(1, RUN_CELLS // lines.shape[1])
+        for first in range(0, len(lines), step):
+            run = lines[first : first + step] - (mean if is_tall else mean[first : first + step, None])
+            gram += run.T @ run
+        exact = cupy.linalg.eigh(gram)[0].get()[::-1] / (n_rows - 1)
         return lambda variances: np.abs(to_host(variances) / exact[: len(variances)] - 1).max()
 
 
 class Bench:
     def __init__(self, tiny):
-        self.tiny, self.backend = tiny, open_backend("cuda")
-        self.gigabyte = 2**17 if tiny else min(2**30, self.backend.memory // 24)
-        self.limits = self._measure_limits()
+        self.tiny = tiny
+        self.backend = open_backend("cuda")
+        self.gigabyte = 2**17 if tiny else min(2**30, self.backend.memory // 20)
+        with self.backend.active():
+            self.limits = calibration.calibrate(self.backend.card)
+        if tiny:  # the stand-in's own speed is no card's, and would keep the plan off the routes to be rehearsed
+            calibration.cache_file(self.backend.card).unlink()
+            calibration._measured.clear()
+        self.costs = self.backend.costs
+        self._seeds = count()
 
     def size(self, full):
         """A number of rows or columns, cut down for a rehearsal."""
-        return min(full, 130 + full // 1000) if self.tiny else full
+        return min(full, 130 + full // 200) if self.tiny else full
 
     def dataset(self, n_columns, gigabytes=0, dtype="float32", n_rows=None):
         """Unit noise about a mean of 10, with 60 directions that stand out from it."""
         n_columns = self.size(n_columns)
         n_rows = self.size(n_rows) if n_rows else int(gigabytes * self.gigabyte / n_columns / np.dtype(dtype).itemsize)
         n_rows = max(n_rows, self.size(2 * n_columns)) if gigabytes else n_rows
-        n_copies = max(1, n_rows // max(10_007, 2 * n_columns))
-        block_rows, rng = n_rows // n_copies, np.random.default_rng(0)
-        noise, scores, directions = (
-            cupy.asarray(rng.standard_normal(shape, np.float32))
-            for shape in [(block_rows, n_columns), (block_rows, 60), (60, n_columns)]
-        )
-        strengths = cupy.asarray(
-            np.linspace(4, 2, 60) / np.sqrt(max(n_columns, 60)) * max(1, n_columns / n_rows) ** 0.5
-        )
-        return Dataset(((scores * strengths) @ directions + noise + 10).astype(dtype), n_copies)
+        strengths = np.linspace(4, 2, 60) / np.sqrt(max(n_columns, 60)) * max(1, n_columns / n_rows) ** 0.5
+        directions = self._normal(60, n_columns) * cupy.asarray(strengths[:, None], np.float32)
+        rows = self._normal(n_rows, n_columns)
+        step = max(1, RUN_CELLS // max(60, n_columns))
+        for first in range(0, n_rows, step):
+            run = rows[first : first + step]
+            run += self._normal(len(run), 60) @ directions + 10
+        return Dataset(rows.astype(dtype, copy=False))
+
+    def _normal(self, *shape):
+        """Drawn on the card, where a billion numbers take no time. The stand-in has no generator."""
+        seed = next(self._seeds)
+        if self.tiny:
+            return cupy.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+        return cupy.random.default_rng(seed).standard_normal(shape, np.float32)
 
     def time(self, call):
         """What a warm-up call returned, and the best time of the calls after it."""
@@ -91,9 +117,9 @@ class Bench:
             times.append(perf_counter() - started)
         return answer, min(times)
 
-    def compare(self, job, entrants, error=None, peers=None, limit=None):
+    def compare(self, job, entrants, error=None, peers=None, limit=None, modelled=None):
         """Time our own `entrants`, which must be accurate, and then `peers`, which may even fail."""
-        result = Result(job, limit=limit)
+        result = Result(job, limit=limit, modelled={name: work.seconds for name, work in (modelled or {}).items()})
         for name, call in (entrants | (peers or {})).items():
             try:
                 answer, result.seconds[name] = self.time(call)
@@ -108,40 +134,20 @@ class Bench:
         return result
 
     def describe(self):
-        measured, planned = (
-            ", ".join(f"{name} {rate:.3g}" for name, rate in rates.items() if rate)
-            for rates in (self.limits, asdict(self.backend.rates))
-        )
-        return f"# {self.backend.description}\n\nMeasured, per second: {measured}\n\nAssumed by the plan: {planned}"
-
-    def _measure_limits(self):
-        n_bytes, size = self.gigabyte, self.size(4096)
-        source, target = cupy.zeros(n_bytes // 8), cupy.empty(n_bytes // 8)
-        pinned, stream = cupyx.empty_pinned(n_bytes // 4, np.uint8), cupy.cuda.get_current_stream()
-
-        def copy_rate(to, start, kind):
-            return len(pinned) / self.time(lambda: runtime.memcpyAsync(to, start, len(pinned), kind, stream.ptr))[1]
-
-        matrix = np.random.default_rng(0).standard_normal((size, size))
-        single, double = cupy.asarray(matrix, np.float32), cupy.asarray(matrix + matrix.T)
-        return {
-            "device_bytes": 2 * n_bytes / self.time(lambda: target.__setitem__(slice(None), source))[1],
-            "upload_bytes": copy_rate(target.data.ptr, pinned.ctypes.data, runtime.memcpyHostToDevice),
-            "download_bytes": copy_rate(pinned.ctypes.data, source.data.ptr, runtime.memcpyDeviceToHost),
-            "float32": 2 * size**3 / self.time(lambda: single @ single)[1],
-            "float64": 2 * size**3 / self.time(lambda: double @ double)[1],
-            "eigh": size**3 / self.time(lambda: cupy.linalg.eigh(double))[1],
-        }
+        rates = {"Measured": self.limits, "Assumed": self.backend.card.assumed_rates, "Used by plans": self.costs.rates}
+        return "\n\n".join([f"# {self.backend.description}", *(f"{name}: {rate}" for name, rate in rates.items())])
 
 
 def table(results):
-    lines = ["| job | entrant | time | error | against the first | notes |", "|" + " --- |" * 6]
+    lines = ["| job | entrant | measured | modelled | error | against the first | notes |", "|" + " --- |" * 7]
     for result in results:
         first = next(iter(result.seconds.values()))
         notes = [f"{result.limit / first:.0%} of the limit"] if result.limit else []
         job, notes = result.job, "; ".join(notes + result.notes)
         for name, seconds in result.seconds.items():
             error = f"{result.errors[name]:.0e}" if name in result.errors else ""
-            lines.append(f"| {job} | {name} | {1e3 * seconds:,.2f} ms | {error} | {seconds / first:.2f}x | {notes} |")
+            modelled = f"{1e3 * result.modelled[name]:,.2f} ms" if name in result.modelled else ""
+            times = f"{1e3 * seconds:,.2f} ms | {modelled}"
+            lines.append(f"| {job} | {name} | {times} | {error} | {seconds / first:.2f}x | {notes} |")
             job = notes = ""
     return "\n".join(lines)

@@ -4,14 +4,15 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-from cupyx.scipy import sparse as cupyx_sparse
 
 from benchmarks.gpu.races import sparse_rows, variances
 from pca_gpu import PCA
-from pca_gpu.backends.cuda import backend, eigen, gram, launches, projection, transfers
+from pca_gpu.backends.costs import Work, Workload
+from pca_gpu.backends.cuda import digits, eigen, projection, sizes, transfers
+from pca_gpu.backends.cuda.costs import CudaCosts
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.precision import Precision
 from pca_gpu.solvers import symmetric
-from pca_gpu.sources import foreign
 
 TODAY = "as chosen"
 
@@ -54,19 +55,21 @@ def device_for_sparse(bench, n_rows, n_columns, density):
     return bench.compare(f"device: sparse fit {X.shape[0]:,} x {X.shape[1]:,}, {density:.2%} filled", entrants)
 
 
-def cupy_sparse(bench, n_rows, n_columns, density):
-    X = cupyx_sparse.csr_matrix(sparse_rows(bench, n_rows, n_columns, density))
-    choices = {"in place": 0, "through the host": 1}
-    entrants = with_settings(
-        lambda: variances(foreign.cupy_sparse_source(X), "auto", 10), foreign, "LEAST_DENSITY", choices
-    )
-    return bench.compare(f"CuPy sparse fit {X.shape[0]:,} x {X.shape[1]:,}, {density:.2%} filled", entrants)
+def sparse_or_dense(bench, n_rows, n_columns, density):
+    X = sparse_rows(bench, n_rows, n_columns, density)
+    choices = {"sparse products": lambda *_: True, "dense panels": lambda *_: False}
+    call = partial(variances, X, n_components=10, svd_solver="arpack")
+    job = f"Krylov on {X.shape[0]:,} x {X.shape[1]:,}, {density:.2%} filled"
+    return bench.compare(job, with_settings(call, CudaCosts, "stays_sparse", choices))
 
 
-def precision(bench, n_columns, gigabytes):
-    return _options(
-        bench, bench.dataset(n_columns, gigabytes), "device", "matmul_precision", ("auto", "float32", "float64")
-    )
+def precision(bench, n_columns):
+    data = bench.dataset(n_columns, 2)
+    X = data.on("device")
+    workload = Workload(*X.shape, X.dtype, 4, place="device")
+    modelled = {each: bench.costs.moments(workload, each) for each in bench.costs.precisions(workload)}
+    entrants = {each: partial(bench.backend.moments, [Block(X)], each) for each in modelled}
+    return bench.compare(f"moments of {data}", entrants, limit=X.nbytes / bench.limits.memory, modelled=modelled)
 
 
 def solver(bench, n_rows, n_columns):
@@ -81,40 +84,37 @@ def qr(bench, n_columns):
 def eigh_or_lanczos(bench, n_columns):
     data = bench.dataset(n_columns, n_rows=2 * n_columns)
     call = partial(variances, data.on("device"), n_components=10, svd_solver="covariance_eigh")
-    costs = {"eigh": (0, 1, 1), "Lanczos on the host": (99, 0, 1), "block Lanczos": (99, 1, 0.1)}
-    choices = {name: lambda *_, cost=cost: cost for name, cost in costs.items()}
-    entrants = with_settings(call, symmetric, "_seconds", choices)
+    costs = {"eigh": {"direct": 0}, "block Lanczos": {"direct": 99, "block": 0.1}}
+    choices = {
+        name: lambda *_, cost=cost: {method: Work.of("", seconds) for method, seconds in cost.items()}
+        for name, cost in costs.items()
+    }
+    entrants = with_settings(call, symmetric, "methods", choices)
     return bench.compare(f"eigensolver: fit {data}", entrants, data.variance_error())
 
 
 def lapack_or_cusolver(bench, size):
     size = bench.size(size)
-    call = partial(bench.backend.eigh, np.cov(np.random.default_rng(0).standard_normal((size, 2 * size))))
+    call = partial(bench.backend.leading_eigh, np.cov(np.random.default_rng(0).standard_normal((size, 2 * size))), None)
     choices = {"LAPACK": range(0), "cuSOLVER": range(2**31)}
-    return bench.compare(f"eigh of {size} x {size}", with_settings(call, eigen, "GPU_SIZES", choices))
+    return bench.compare(f"eigh of {size} x {size}", with_settings(call, eigen, "GPU_EIGH_SIZES", choices))
 
 
 def _moments(bench, n_columns, precision, module, name, choices):
     data = bench.dataset(n_columns, 2)
     X = data.on("device")
     entrants = with_settings(lambda: bench.backend.moments([Block(X)], precision), module, name, choices)
-    least = X.nbytes / bench.limits["device_bytes"]
+    least = X.nbytes / bench.limits.memory
     return bench.compare(f"moments of {data}, {precision} products", entrants, limit=least)
 
 
 def fused_gram(bench, n_columns, precision):
-    return _moments(bench, n_columns, precision, launches, "NARROW_TILES", {"cuBLAS": 0})
+    return _moments(bench, n_columns, precision, sizes, "NARROW_TILES", {"cuBLAS": 0})
 
 
-def wide_products(bench, n_columns):
-    """On a card that is as quick in float64, `matmul_precision` alone cannot reach the float32 side."""
-    choices = {name: lambda *_, name=name: np.dtype(name) for name in ("float32", "float64")}
-    return _moments(bench, n_columns, "float32", gram, "product_dtype", choices)
-
-
-def strips(bench, n_columns):
-    choices = {f"strips of {rows}": rows for rows in (64, 256)}
-    return _moments(bench, n_columns, "float64", gram, "STRIP_ROWS", choices)
+def digit_sizes(bench, n_columns, name, *values):
+    module = digits if name == "HEADROOM" else sizes
+    return _moments(bench, n_columns, Precision.INT8X2, module, name, {f"{name}={value}": value for value in values})
 
 
 def fused_projection(bench, n_columns, n_components):
@@ -127,29 +127,29 @@ def fused_projection(bench, n_columns, n_components):
 
 def staging(bench, name, *values):
     data = bench.dataset(64, 2)
-    X, module = data.on("host"), transfers if name == "COPY_THREADS" else backend
+    X, module = data.on("host"), transfers if name == "COPY_THREADS" else sizes
     entrants = with_settings(partial(variances, X), module, name, {f"{name}={value}": value for value in values})
-    least = X.nbytes / bench.limits["upload_bytes"]
+    least = X.nbytes / bench.limits.link
     return bench.compare(f"staging: fit {data}", entrants, data.variance_error(), limit=least)
 
 
 JOBS = [
-    *((fused_gram, n_columns, "float32") for n_columns in (16, 64, 128)),
-    *((fused_gram, n_columns, "float64") for n_columns in (16, 32, 64)),
-    *((precision, n_columns, 2) for n_columns in (16, 64, 128, 256)),
-    (precision, 16, 0.002),
+    *((precision, n_columns) for n_columns in (64, 128, 256, 1024)),
+    *((digit_sizes, n_columns, "MOST_STRIPS", 4, 8) for n_columns in (1024, 4096)),
+    (digit_sizes, 512, "SLAB_ROWS_PER_COLUMN", 16, 256),
+    (digit_sizes, 512, "HEADROOM", 1, 3),
+    *((eigh_or_lanczos, n_columns) for n_columns in (1_000, 2_000, 4_000)),
+    *((sparse_or_dense, 200_000, 4_000, density) for density in (0.01, 0.1)),
+    *((fused_gram, n_columns, Precision.FLOAT32) for n_columns in (16, 64, 128)),
+    *((fused_gram, n_columns, Precision.FLOAT64) for n_columns in (16, 64)),
     *((lapack_or_cusolver, size) for size in (64, 128, 256)),
     *((device, *shape) for shape in [(100_000, 64), (1_000_000, 64), (20_000_000, 8), (20_000, 512), (5_000, 2_000)]),
     *((device_to_transform, *shape) for shape in [(100_000, 256), (1_000_000, 256)]),
     *((device_for_sparse, 200_000, 2_000, density) for density in (0.002, 0.05)),
-    *((cupy_sparse, 200_000, 4_000, density) for density in (0.0005, 0.01)),
     (staging, "COPY_THREADS", 4, 16),
     (staging, "TRANSFER_BYTES", 8 << 20, 128 << 20),
     (staging, "BLOCK_BYTES", 32 << 20, 512 << 20),
     *((fused_projection, *shape) for shape in [(64, 10), (256, 64), (256, 96), (1024, 32), (2048, 32)]),
-    *((wide_products, n_columns) for n_columns in (256, 1024)),
-    *((strips, n_columns) for n_columns in (256, 1024)),
     *((solver, *shape) for shape in [(100_000, 256), (1_000, 2_000), (2_000, 1_000), (20_000, 6_000)]),
-    *((eigh_or_lanczos, n_columns) for n_columns in (1_000, 4_000)),
     (qr, 128),
 ]

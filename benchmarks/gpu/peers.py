@@ -7,6 +7,8 @@ import numpy as np
 from sklearn import decomposition
 
 BASELINE = "plain CuPy"
+TF32 = "torch, TF32 and eigh"
+ADDMM = "torch addmm_"
 
 
 def baseline_fit(X, n_components):
@@ -16,6 +18,15 @@ def baseline_fit(X, n_components):
     X -= mean
     values, _ = cupy.linalg.eigh((X.T @ X if len(X) >= X.shape[1] else X @ X.T) / (len(X) - 1))
     X += mean
+    return values[::-1][:n_components]
+
+
+def baseline_fit_transform(X, n_components):
+    """From host memory and back, with one upload."""
+    X = cupy.asarray(X)
+    X -= X.mean(axis=0)
+    values, vectors = cupy.linalg.eigh(X.T @ X / (len(X) - 1))
+    (X @ vectors[:, -n_components:]).get()
     return values[::-1][:n_components]
 
 
@@ -57,6 +68,35 @@ def torch_fit(X, n_components):
     return (singular_values**2 / (len(X) - 1)).cpu().numpy()
 
 
+def tf32_fit(X, n_components):
+    """Inexact, but what people write."""
+    import torch
+
+    X = torch.from_dlpack(X).cuda()
+    X = X - X.mean(0)
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        gram = X.T @ X if len(X) >= X.shape[1] else X @ X.T
+    finally:
+        torch.set_float32_matmul_precision(before)
+    return torch.linalg.eigh(gram / (len(X) - 1))[0].flip(0)[:n_components].cpu().numpy()
+
+
+def addmm_loop(batches, n_components):
+    import torch
+
+    size = batches[0].shape[1]
+    sums, products = (torch.zeros(shape, device=batches[0].device) for shape in [size, (size, size)])
+    for batch in batches:
+        batch = batch.float()
+        sums += batch.sum(0)
+        products.addmm_(batch.T, batch)
+    count = sum(map(len, batches))
+    covariance = (products - sums[:, None] * sums / count) / (count - 1)
+    return torch.linalg.eigh(covariance)[0].flip(0)[:n_components].cpu().numpy()
+
+
 def cuml_fit(X, n_components):
     import cuml
 
@@ -70,6 +110,8 @@ def fits(X, n_components, with_libraries):
         chosen["scikit-learn"] = scikit_learn_fit
     if with_libraries and find_spec("torch"):
         chosen["torch.pca_lowrank"] = torch_fit
+    if find_spec("torch") and not isinstance(X, np.ndarray):
+        chosen[TF32] = tf32_fit
     if find_spec("cuml"):
         chosen["cuML"] = cuml_fit
     return {name: lambda fit=fit: fit(X, n_components) for name, fit in (chosen | {BASELINE: baseline_fit}).items()}

@@ -1,14 +1,19 @@
 """pca_gpu against its peers, and against what the card's memory, bus and arithmetic allow."""
 
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 from scipy import sparse
 
-from benchmarks.gpu import peers
+from benchmarks.gpu import baselines, model, peers
 from benchmarks.gpu.bench import OURS
 from pca_gpu import PCA
+from pca_gpu.backends import open_backend
 from pca_gpu.core.arrays import to_host
+from pca_gpu.passes.devices import workload_of
+from pca_gpu.sources import as_source
 
 WITH_LIBRARIES = (16, 256, 1024)  # the widths at which the slower peers run too
 
@@ -30,22 +35,82 @@ def stepwise_variances(batches, n_components, device="cuda"):
 
 def least_seconds(bench, place, bytes_in, bytes_out, operations):
     limits = bench.limits
-    if place == "host":
-        moving = max(bytes_in / limits["upload_bytes"], bytes_out / limits["download_bytes"])
-    else:
-        moving = (bytes_in + bytes_out) / limits["device_bytes"]
-    return max(moving, operations / limits["float32"])
+    moving = (bytes_in + bytes_out) / limits.memory if place == "device" else max(bytes_in, bytes_out) / limits.link
+    return max(moving, operations / limits.float32)
 
 
-def fit(bench, place, n_columns, order="C", dtype="float32", memory_limit=None):
+def _workload(X, place):
+    return replace(workload_of(as_source(X)), place=place)
+
+
+def fit(bench, place, n_columns, k=50, order="C", dtype="float32"):
+    """With a `k` of None, all components are kept."""
     data = bench.dataset(n_columns, 4 if place == "device" else 2, dtype)
-    X, k = data.on(place, order), components_for(data.shape[1])
-    return bench.compare(
-        f"fit {data} on the {place}, order {order}" + f", memory_limit {memory_limit}" * bool(memory_limit),
-        {OURS: lambda: variances(X, memory_limit=memory_limit)},
+    X = data.on(place, order)
+    count = min(k or n_columns, X.shape[1])
+    pca, workload = PCA(k and count, device="cuda"), _workload(X, place)
+    modelled = {OURS: model.planned(bench.costs, workload, pca.n_components)[0]}
+    if place == "device":
+        modelled[peers.BASELINE] = baselines.cupy_fit(bench.costs, workload, count)
+    result = bench.compare(
+        f"fit {data} on the {place}, order {order}, k={count}",
+        {OURS: lambda: pca.fit(X).explained_variance_},
         data.variance_error(),
-        peers.fits(X, k, n_columns in WITH_LIBRARIES and (order, dtype, memory_limit) == ("C", "float32", None)),
-        least_seconds(bench, place, X.nbytes, 0, X.size * X.shape[1]),
+        peers.fits(X, count, n_columns in WITH_LIBRARIES and (order, dtype) == ("C", "float32")),
+        least_seconds(bench, place, X.nbytes, 0, 0),
+        modelled,
+    )
+    result.notes.append(str(pca.plan_))
+    return result
+
+
+def fit_transform(bench, place, fits_on_card=True):
+    data = bench.dataset(768, 2)
+    X = data.on(place)
+    limit = None if fits_on_card else max(X.nbytes, 2**23)
+    costs = bench.costs if fits_on_card else replace(bench.costs, memory=limit)
+    pca, workload = PCA(min(50, X.shape[1]), device="cuda", memory_limit=limit), _workload(X, place)
+    modelled = {OURS: model.planned(costs, workload, pca.n_components, scores=True)[0]}
+    if place == "host" and fits_on_card:
+        modelled[peers.BASELINE] = baselines.cupy_fit_transform(costs, workload, pca.n_components)
+
+    def ours():
+        pca.fit_transform(X)
+        return pca.explained_variance_
+
+    crossing = X.nbytes + (4 * len(X) * pca.n_components if fits_on_card else X.nbytes)
+    return bench.compare(
+        f"fit_transform {data} from {place} memory" + ", beyond memory_limit" * (not fits_on_card),
+        {OURS: ours},
+        data.variance_error(),
+        {peers.BASELINE: lambda: peers.baseline_fit_transform(X, pca.n_components)},
+        crossing / bench.limits.link,
+        modelled,
+    )
+
+
+def activations(bench, n_columns):
+    """Batches of bfloat16 tensors. A rehearsal has host tensors only."""
+    import torch
+
+    batch_rows = bench.size(model.BATCH_ROWS)
+    data = bench.dataset(
+        n_columns, n_rows=batch_rows * (8 if bench.tiny else 2 * bench.gigabyte // 4 // n_columns // batch_rows)
+    )
+    X = torch.from_numpy(data.on("host")) if bench.tiny else torch.from_dlpack(data.rows)
+    X = (X - 10).bfloat16()
+    batches, k = X.split(batch_rows), min(50, X.shape[1])
+    exact = torch.linalg.eigvalsh(X.double().T.cov()).flip(0)[:k].cpu().numpy()
+    batch = model.Workload(batch_rows, X.shape[1], model.FLOAT32, 2, place="device")
+    return bench.compare(
+        f"partial_fit of {len(batches)} bfloat16 batches, {batch_rows:,} x {X.shape[1]:,}",
+        {OURS: lambda: stepwise_variances(batches, k)},
+        lambda found: np.abs(found / exact - 1).max(),
+        {peers.ADDMM: lambda: peers.addmm_loop(batches, k)},
+        modelled={
+            OURS: model.partial_fit(bench.costs, batch, len(batches), k)[0],
+            peers.ADDMM: baselines.addmm_loop(bench.costs, batch, len(batches), k),
+        },
     )
 
 
@@ -83,47 +148,66 @@ def partial_fit(bench, place, batch_rows):
     )
 
 
-def wide(bench, place):
-    data = bench.dataset(50_000, n_rows=2_000)
+def wide(bench, place, n_rows, n_columns):
+    data = bench.dataset(n_columns, n_rows=min(n_rows, 130) if bench.tiny else n_rows * bench.gigabyte // 2**30)
     X = data.on(place)
-    rivals = peers.fits(X, components_for(X.shape[1]), with_libraries=True)
-    return bench.compare(f"wide fit {data} on the {place}", {OURS: lambda: variances(X)}, data.variance_error(), rivals)
+    workload = _workload(X, place)
+    return bench.compare(
+        f"wide fit {data} on the {place}, k=10",
+        {OURS: lambda: variances(X, n_components=10)},
+        data.variance_error(),
+        peers.fits(X, 10, with_libraries=place == "host"),
+        modelled={OURS: model.planned(bench.costs, workload, 10)[0]}
+        | ({peers.BASELINE: baselines.cupy_fit(bench.costs, workload, 10)} if place == "device" else {}),
+    )
 
 
 def sparse_rows(bench, n_rows, n_columns, density):
-    shape, rng = (bench.size(n_rows), bench.size(n_columns)), np.random.default_rng(0)
-    X = sparse.random_array(shape, density=0.1 if bench.tiny else density, format="csr", dtype=np.float32, rng=rng)
-    X.data *= (1 + X.indices).astype(np.float32) ** -0.3
-    return X
+    """Each row has one entry at a random place in each of some equal runs of columns, which is quick to draw."""
+    n_rows, n_columns = bench.size(n_rows), bench.size(n_columns)
+    run = round(1 / (max(density, 0.02) if bench.tiny else density))
+    rng = np.random.default_rng(0)
+    columns = rng.integers(0, run, (n_rows, n_columns // run), np.int32)
+    columns += np.arange(0, n_columns // run * run, run, np.int32)
+    entries = rng.random(columns.size, np.float32)
+    entries *= (np.arange(1, n_columns + 1, dtype=np.float32) ** -0.3)[columns.ravel()]
+    row_starts = np.arange(n_rows + 1, dtype=np.int32) * columns.shape[1]
+    return sparse.csr_array((entries, columns.ravel(), row_starts), (n_rows, n_columns))
 
 
 def sparse_fit(bench, n_rows, n_columns, density):
     X = sparse_rows(bench, n_rows, n_columns, density)
-    on_cpu = variances(X, "cpu")
+    on_cpu, workload = variances(X, "cpu"), _workload(X, "host")
+    costs = {OURS: bench.costs, f"{OURS} on the CPU": open_backend("cpu").costs}
     return bench.compare(
         f"sparse fit {X.shape[0]:,} x {X.shape[1]:,}, {density:.1%} filled; errors are against the CPU",
         {OURS: lambda: variances(X), f"{OURS} on the CPU": lambda: variances(X, "cpu")},
         lambda found: np.abs(found / on_cpu - 1).max(),
-        {"scikit-learn": lambda: peers.scikit_learn_fit(X, len(on_cpu))},
+        modelled={name: model.planned(each, workload, len(on_cpu))[0] for name, each in costs.items()},
     )
 
 
+# The speed targets, with one job of each kind first.
 MAIN = [
-    *((fit, "device", n_columns) for n_columns in (16, 32, 64, 128, 256, 1024, 4096)),
-    *((fit, "host", n_columns) for n_columns in (16, 256, 1024)),
-    (fit, "host", 256, "C", "float32", "256MB"),
+    *((fit, "device", *case) for case in [(768,), (16, 8), (256,), (4096,)]),
+    *((activations, n_columns) for n_columns in (768, 4096) if find_spec("torch")),
+    (fit_transform, "host"),
+    (wide, "device", 2_500, 400_000),
+    (sparse_fit, 1_000_000, 2_000, 0.05),
+    *((fit, "device", *case) for case in [(1024, None), (32, 8), (64,), (128,), (512,), (1024,), (2048,), (256, None)]),
+    (fit_transform, "pinned"),
+    (fit_transform, "host", False),
+    (sparse_fit, 1_000_000, 30_000, 0.01),
+]
+OTHERS = [
+    *((fit, "host", n_columns, components_for(n_columns)) for n_columns in (16, 256, 1024)),
     *((transform, place, n_columns) for place in ("device", "host") for n_columns in (16, 256)),
     (partial_fit, "host", 1_000),
     (partial_fit, "device", 50_000),
-    (wide, "host"),
-    (sparse_fit, 100_000, 2_000, 0.09),
-]
-OTHERS = [
-    *((fit, "device", n_columns) for n_columns in (3, 17, 100)),
-    *((fit, place, n_columns, "F") for place, n_columns in [("device", 32), ("device", 256)]),
-    (fit, "device", 16, "C", "float64"),
+    (wide, "host", 2_000, 50_000),
+    *((fit, "device", n_columns, components_for(n_columns)) for n_columns in (3, 17, 100)),
+    *((fit, "device", n_columns, 8, "F") for n_columns in (32, 256)),
+    *((fit, "device", n_columns, 4, "C", "float64") for n_columns in (16, 256)),
     (transform, "device", 1536),
     *((transform, place, 256, True) for place in ("device", "host")),
-    (wide, "device"),
-    (sparse_fit, 100_000, 20_000, 0.002),
 ]

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array, Matrix, namespace, to_dense, to_host
+from pca_gpu.core.arrays import Array, Matrix, namespace, to_dense, to_host, unpacked
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
@@ -40,6 +40,7 @@ class _UnlessEmpty:
         """Return False to leave the block to the pass, which fills its gaps or names its infinite cell."""
         if self.inner.write(backend, values, out, careful):
             return True
+        values = unpacked(values)
         empty = _empty_rows(values)
         if not len(empty):
             return False

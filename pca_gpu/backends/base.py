@@ -6,18 +6,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import iadd
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from pca_gpu.backends.costs import Costs, Workload
 from pca_gpu.backends.distances import Subspace
-from pca_gpu.backends.shifts import ShiftedSums
-from pca_gpu.core.arrays import Array, Floats, Matrix, to_host
+from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.moments import Moments
+from pca_gpu.core.precision import Precision
 
-Precision: TypeAlias = Literal["float32", "float64"]
 State = TypeVar("State")
+LARGEST_GATHERED = 1e100  # the squares of smaller values cannot overflow
 
 
 @dataclass(frozen=True)
@@ -53,16 +54,26 @@ class Affine:
         return np.vstack([self.matrix, self.bias])
 
 
-@dataclass(frozen=True)
-class Rates:
-    """Round figures, per second, by which the plan compares devices and solvers."""
+class RowBuffer:
+    """Room on the host for short batches of one kind. Rows are only ever added, so earlier ones can be relied on."""
 
-    float32: float  # operations in matrix products
-    float64: float
-    eigh: float  # n**3 of an n x n eigendecomposition
-    host_bytes: float  # read from host memory
-    sparse: float | None  # multiply-adds on stored entries; None where sparse blocks become dense panels
-    latency: float  # seconds that the smallest pass takes
+    def __init__(self, rows: Matrix) -> None:
+        self.rows = rows
+        self.n_used = 0
+
+    def takes(self, values: Matrix) -> bool:
+        same_kind = type(values) is type(self.rows) and values.dtype == self.rows.dtype
+        return same_kind and self.n_used + len(values) <= len(self.rows)
+
+    def append(self, values: Matrix) -> bool:
+        """Return False if a value is not finite, or is huge. The buffer is then of no further use."""
+        target = self.rows[self.n_used : self.n_used + len(values)]
+        self.n_used += len(values)
+        return self.copy(values, target)
+
+    def copy(self, values: Matrix, target: Matrix) -> bool:
+        target[...] = values
+        return float(np.abs(target).max()) < LARGEST_GATHERED
 
 
 class Backend(ABC):
@@ -75,9 +86,12 @@ class Backend(ABC):
     description: str  # for people: "cpu (16 threads)"
     xp: Any  # numpy or cupy
     memory: int  # bytes of working memory to stay within
-    rates: Rates
+    costs: Costs
     block_bytes: int  # how much input to hand over at a time
     panel_bytes: int  # a good size for what `panel` returns
+
+    def prepare(self, data: Workload) -> None:  # noqa: B027 (only a GPU has anything to do)
+        """Get ready to plan a job on this device. `costs` may be better afterwards."""
 
     def active(self) -> AbstractContextManager[object]:
         """The context in which to use this back end and its arrays. It may be entered again while it is open."""
@@ -91,6 +105,14 @@ class Backend(ABC):
     def put(self, values: Matrix) -> Matrix:
         """`values` where this back end reads them fastest: a dense array stays dense, and keeps its values."""
 
+    def keep(self, blocks: Iterable[Block], n_rows: int, dtype: np.dtype, dense: bool) -> list[Block]:
+        """Copies of the blocks on this device, joined if they are dense. Only where `Costs.upload` has a price."""
+        raise NotImplementedError
+
+    def new_buffer(self, like: Matrix, n_rows: int) -> RowBuffer:
+        """Room on this device for rows of the same kind."""
+        return RowBuffer(np.empty((n_rows, like.shape[1]), like.dtype))
+
     @abstractmethod
     def fold(
         self,
@@ -100,9 +122,9 @@ class Backend(ABC):
         max_rows: int,
         state_bytes: int = 0,
     ) -> list[State]:
-        """Pass every row through `step`, in pieces of at most `max_rows`, and return the state of each lane of work.
+        """Pass every row through `step`, in pieces of at most `max_rows`, and return each thread's state.
 
-        Lanes may run at the same time. `state_bytes` is the memory that one needs.
+        `state_bytes` is the memory that one thread needs.
         """
 
     def merged(self, merge: Callable[[State, State], State], states: list[State]) -> State:
@@ -110,36 +132,53 @@ class Backend(ABC):
         return reduce(merge, states)
 
     @abstractmethod
-    def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
-        """The scatter moments, on this device, of one or more blocks, none empty, with products in `precision`."""
+    def moments(self, blocks: Iterable[Block], precision: Precision, read_once: bool = False) -> Moments:
+        """The scatter moments of one or more blocks, none empty. The matrix is on this device, the vectors on the host.
+
+        Products are in `precision`, or in a finer one where the data calls for that. If the blocks are `read_once`,
+        integer products are checked piece by piece, and keep the promise whatever the spectrum.
+        """
 
     @abstractmethod
-    def column_sums(self, piece: Block) -> ShiftedSums:
-        """One piece's sums, on this device, with no cross products. Safe to call from a `fold` step."""
+    def column_moments(self, piece: Block) -> Moments:
+        """One piece's diagonal moments, on this device. Safe to call from a `fold` step."""
 
     @abstractmethod
-    def panel(self, piece: Block, centring: Centring, precision: Precision) -> Array:
+    def panel(self, piece: Block, centring: Centring, real: np.dtype) -> Array:
         """A new dense array on this device: the centred rows, each times the square root of its weight.
 
         `centring` is on this device already. Safe to call from a `fold` step.
         """
 
-    def normal_product(self, blocks: Iterable[Block], centring: Centring, vectors: Array) -> Floats:
-        """``Z.T @ (Z @ vectors)`` for the panel ``Z`` of all rows, in the precision of `vectors`. All on the host."""
+    def multiply(self, left: Array, right: Array) -> Array:
+        """``left @ right`` on this device, at the full precision of their one dtype."""
+        return left @ right
+
+    def add_row_gram(self, total: Array, panel: Array, precision: Precision) -> Precision:
+        """Add ``panel @ panel.T`` to `total`, or at least to its lower triangle. Return the precision that ran."""
+        total += panel @ panel.T
+        return precision
+
+    def symmetric(self, total: Array) -> Array:
+        """The whole of a sum from `add_row_gram`."""
+        return total
+
+    def normal_product(self, blocks: Iterable[Block], centring: Centring, vectors: Array) -> Array:
+        """``Z.T @ (Z @ vectors)`` on this device, for the panel ``Z`` of all rows, in the precision of `vectors`."""
         centring, resident = centring.moved(self.put), self.put(vectors)
 
         def add(total: Array, piece: Block) -> Array:
-            panel = self.panel(piece, centring, vectors.dtype.name)
-            total += panel.T @ (panel @ resident)
+            panel = self.panel(piece, centring, vectors.dtype)
+            total += self.multiply(panel.T, self.multiply(panel, resident))
             return total
 
         piece_rows = max(32, self.panel_bytes // (8 * len(vectors)))
-        lanes = self.fold(blocks, lambda: self.xp.zeros(vectors.shape), add, piece_rows, 32 * vectors.size)
-        return to_host(self.merged(iadd, lanes)) if lanes else np.zeros(vectors.shape)
+        totals = self.fold(blocks, lambda: self.xp.zeros(vectors.shape), add, piece_rows, 32 * vectors.size)
+        return self.merged(iadd, totals) if totals else self.xp.zeros(vectors.shape)
 
     def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
         """``Z.T @ matrix`` for the piece's panel ``Z``, in the precision of `matrix`. Called like `panel`."""
-        return self.panel(piece, centring, matrix.dtype.name).T @ matrix
+        return self.multiply(self.panel(piece, centring, matrix.dtype).T, matrix)
 
     def triangular_factor(self, panel: Array) -> Array:
         """The ``R`` of a QR decomposition of a float64 panel, which may be overwritten."""
@@ -160,10 +199,8 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
-        """The eigenvalues, ascending, and eigenvectors, in columns, of a finite symmetric matrix, on the host."""
+    def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Array]:
+        """All eigenvalues of a finite symmetric matrix, descending, and at least `n_wanted` eigenvectors, in rows.
 
-    def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
-        """All eigenvalues, descending, and eigenvectors in rows: at least as many as `n_wanted` says."""
-        values, vectors = self.eigh(matrix)
-        return values[::-1], vectors.T[::-1]
+        The values are on the host, and the vectors wherever they were found.
+        """

@@ -8,7 +8,7 @@ import numpy as np
 from pca_gpu.core.arrays import Array, Floats
 
 if TYPE_CHECKING:
-    from pca_gpu.backends.base import Centring, Precision
+    from pca_gpu.backends.base import Centring
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Subspace:
     counted: Floats  # 1 or 0
     constant: Array  # column numbers
     tolerance: Floats  # for each of those
-    precision: "Precision"
+    precision: str  # the name of the float to compute in
     thin: bool  # whether what lies outside is too little to find by Pythagoras
 
     @property

@@ -5,18 +5,21 @@ shift from each piece of data first, and `assemble` corrects for the shifts afte
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import Array, namespace, to_dense
+from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_dense
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.moments import FLOAT64_NOISE, Moments
+from pca_gpu.core.precision import Precision
+from pca_gpu.core.rounding import error_noise
 
 SAMPLE_ROWS = 64
 NOISE_PER_GAP = 4  # measured gaps on the diagonal, times this, have bounded the eigenvalue error
-LEAST_NOISE = {"float32": 4e-8, "float64": FLOAT64_NOISE}  # a few columns' gaps can be small by luck
+ROUNDED_GAP = 1e-4  # the squares that check integer products are summed in float32, so only a wider gap is a fault
 
 
 class NotFiniteError(ArithmeticError):
@@ -32,10 +35,26 @@ class ShiftedSums:
     shift: Array
     sums: Array
     squares: Array
+    # If the values were rounded to integers, the above are the rounded values' sums. These four rows are then the sums
+    # of the errors, of their products with the rounded values, of their squares, and of the squares of coarse ones.
+    errors: Floats | None = None
+
+    @np.errstate(all="ignore")
+    def moments(self) -> Moments:
+        """The diagonal moments."""
+        _check_finite(self.sums)
+        offset = self.sums / self.count
+        spread = self.squares - self.sums * offset
+        return Moments(self.n_rows, self.count, self.shift, offset, spread, FLOAT64_NOISE * self.squares, "diagonal")
 
 
-def choose_shift(piece: Block, precision: str = "float64") -> Array:
-    """A float64 vector near the piece's mean that `precision` holds exactly, on the device that holds the piece.
+def _check_finite(sums: Array) -> None:
+    if not bool(namespace(sums).isfinite(sums).all()):
+        raise NotFiniteError
+
+
+def choose_shift(piece: Block, real: DTypeLike = np.float64) -> Array:
+    """A float64 vector near the piece's mean that `real` holds exactly, on the device that holds the piece.
 
     A constant column gets its own value, so that its scatter is exactly zero. Any other gets a multiple of a power
     of two near its standard deviation, so that small integers stay small integers and multiply exactly.
@@ -56,33 +75,68 @@ def choose_shift(piece: Block, precision: str = "float64") -> Array:
         shift = xp.where(xp.isfinite(grid) & (grid > 0), xp.rint((sample[0] + offset) / grid) * grid, sample[0])
         if issparse(piece.values):  # a mostly empty column is near enough to zero, and stays sparse
             shift[np.abs(shift) <= 2 * deviation] = 0
-        return shift.astype(precision).astype(np.float64)
+        return shift.astype(real).astype(np.float64)
 
 
-def assemble(parts: Sequence[ShiftedSums], gram: Array | None, precision: str = "float64") -> Moments:
-    """The moments of all the pieces, given the symmetric float64 sum of their shifted Gram matrices.
+@np.errstate(all="ignore")
+def assemble(parts: Sequence[ShiftedSums], gram: Array, diagonal: Floats, precision: Precision) -> Moments:
+    """The moments of all the pieces, from the symmetric sum of their shifted Gram matrices, which is overwritten.
 
-    `gram` is overwritten. Without it the moments are diagonal.
+    `gram` may be on a GPU. The parts and a copy of its `diagonal` are on the host.
     """
-    xp = namespace(parts[0].sums)
-    sums = xp.stack([part.sums for part in parts])
-    counts = xp.asarray(np.array([part.count for part in parts]))[:, None]
+    sums = np.stack([part.sums for part in parts])
+    _check_finite(sums)
+    counts = np.array([part.count for part in parts])[:, None]
     count = sum(part.count for part in parts)
     origin = max(parts, key=lambda part: part.count).shift
-    with np.errstate(all="ignore"):
-        means = (xp.stack([part.shift for part in parts]) - origin) + sums / counts
-        offset = (means * counts).sum(axis=0) / count
-        within, between = sums / xp.sqrt(counts), (means - offset) * xp.sqrt(counts)
-        squares = xp.stack([part.squares for part in parts]).sum(axis=0)
-        n_rows = sum(part.n_rows for part in parts)
-        if gram is None:
-            spread = squares - (within * within).sum(axis=0) + (between * between).sum(axis=0)
-            moments = Moments(n_rows, count, origin, offset, spread, FLOAT64_NOISE * squares, "diagonal")
-        else:
-            gap = (xp.abs(gram.diagonal() - squares) / xp.maximum(squares, 1e-300)).max()
-            gram += xp.concatenate([between, within]).T @ xp.concatenate([between, -within])
-            noise = xp.maximum(NOISE_PER_GAP * gap, LEAST_NOISE[precision]) * squares
-            moments = Moments(n_rows, count, origin, offset, gram, xp.maximum(noise, FLOAT64_NOISE * gram.diagonal()))
-    if not bool(xp.isfinite(sums).all()):  # last, so that the steps above are queued while a GPU is still multiplying
-        raise NotFiniteError
-    return moments
+    shifts = np.stack([part.shift for part in parts]) - origin
+    means = shifts + sums / counts
+    offset = (means * counts).sum(axis=0) / count
+
+    # The sums of squares were taken apart from the products, so the gap between the two measures the products' error.
+    squares = np.sum([part.squares for part in parts], axis=0)
+    gap = (np.abs(diagonal - squares) / np.maximum(squares, 1e-300)).max()
+    errors = [part.errors for part in parts if part.errors is not None]
+    if errors:
+        noise = (gap if not gap <= ROUNDED_GAP else FLOAT64_NOISE) * squares
+    else:
+        noise = np.maximum(NOISE_PER_GAP * gap, precision.typical_error) * squares  # gaps can be small by luck
+
+    # Centre each piece on its own mean, and add the scatter between those means.
+    within = sums / np.sqrt(counts)
+    between = (means - offset) * np.sqrt(counts)
+    factors = np.stack([np.concatenate([between, within]), np.concatenate([between, -within])])
+    left, right = beside(gram, factors)
+    gram += left.T @ right
+    diagonal = diagonal + (factors[0] * factors[1]).sum(axis=0)
+
+    n_rows = sum(part.n_rows for part in parts)
+    moments = Moments(n_rows, count, origin, offset, gram, np.maximum(noise, FLOAT64_NOISE * diagonal))
+    moments = replace(moments, precision=precision)
+    return _unrounded(moments, diagonal, np.stack(errors), shifts - offset) if errors else moments
+
+
+def _unrounded(moments: Moments, diagonal: Floats, errors: Floats, shifts: Floats) -> Moments:
+    """The moments of rounded values, given the data's own mean and scaled to its own diagonal.
+
+    Scaling removes the part of the errors that is proportional to the values, which discrete data has much of.
+    `shifts` are the pieces' shifts, less the mean.
+    """
+    error_sum, cross, error_squares, coarse_squares = errors.sum(axis=0)
+    _check_finite(error_sum)
+    if not error_squares.any():
+        return moments
+    cross = cross + (shifts * errors[:, 0]).sum(axis=0)
+    exact = np.maximum(diagonal + 2 * cross + (error_squares - error_sum**2 / moments.count), 0)
+    gain = np.sqrt(np.divide(exact, diagonal, out=np.zeros(len(exact)), where=diagonal > 0))
+    gram = moments.spread
+    gain, exact = beside(gram, np.stack([gain, exact]))
+    gram *= gain
+    gram *= gain[:, None]
+    namespace(gram).fill_diagonal(gram, exact)
+    return replace(
+        moments,
+        offset=moments.offset + error_sum / moments.count,
+        noise=moments.noise + error_noise(error_squares, coarse_squares),
+        rounding=np.stack([error_sum, cross, error_squares]),
+    )

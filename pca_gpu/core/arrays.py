@@ -1,6 +1,7 @@
 """What NumPy, SciPy and CuPy arrays have in common, without importing CuPy."""
 
 import sys
+from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,12 +10,38 @@ from scipy.sparse import issparse
 
 Floats: TypeAlias = NDArray[np.float64]
 Array: TypeAlias = Any  # dense, NumPy or CuPy
-Matrix: TypeAlias = Any  # an Array of any real dtype and layout, or a SciPy CSR array in canonical form
+Matrix: TypeAlias = Any  # an Array of any real dtype and layout, a SciPy CSR array in canonical form, or `Packed`
+
+
+class Packed(ABC):
+    """Rows on a GPU in a form that only our kernels read: bfloat16, or compressed sparse rows."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype  # one that holds every value
+    itemsize: int  # of a stored value
+    device: Any
+    is_sparse = False
+
+    @abstractmethod
+    def __getitem__(self, rows: slice) -> "Packed":
+        """Some of the rows, sharing memory."""
+
+    @abstractmethod
+    def unpacked(self) -> Matrix:
+        """A copy that array operations take: a CuPy array, or a SciPy one if sparse."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
 
 def on_device(array: object) -> bool:
     cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(array, cupy.ndarray)
+    return cupy is not None and isinstance(array, cupy.ndarray | Packed)
+
+
+def is_sparse(matrix: Matrix) -> bool:
+    """On the host or on a GPU."""
+    return matrix.is_sparse if isinstance(matrix, Packed) else bool(issparse(matrix))
 
 
 def namespace(array: Matrix) -> Any:
@@ -22,11 +49,28 @@ def namespace(array: Matrix) -> Any:
     return sys.modules["cupy"] if on_device(array) else np
 
 
+def unpacked(matrix: Matrix) -> Matrix:
+    return matrix.unpacked() if isinstance(matrix, Packed) else matrix
+
+
 def to_host(array: Matrix) -> Matrix:
-    return array.get() if on_device(array) else array
+    if not on_device(array):
+        return array
+    with array.device:
+        array = unpacked(array)
+        if not on_device(array):
+            return array
+        # Left to make a contiguous copy itself, CuPy would forget a stream that the caller chose with `use`.
+        return (array if array.flags.c_contiguous else array.copy()).get()
+
+
+def beside(other: Array, array: Array) -> Array:
+    """`array` on the device that holds `other`."""
+    return sys.modules["cupy"].asarray(array) if on_device(other) else to_host(array)
 
 
 def to_dense(matrix: Matrix) -> Array:
+    matrix = unpacked(matrix)
     return matrix.toarray() if issparse(matrix) else matrix
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.moments import split_sum
-from pca_gpu.fitting.planner import Plan
+from pca_gpu.core.plan import Plan
 from pca_gpu.solvers.problem import Spectrum, TooFewRowsError
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.

@@ -1,13 +1,15 @@
 """The count, mean and scatter of some rows: all that PCA needs, and exact under merging."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import sqrt
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, namespace
+from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
+from pca_gpu.core.precision import Precision
 
 Form: TypeAlias = Literal["scatter", "factor", "diagonal"]
 
@@ -16,7 +18,7 @@ FLOAT64_NOISE = 1e-15  # what rounding leaves in a float64 scatter matrix, relat
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """The moments of some rows, in float64. The arrays are all on the host or all on one GPU.
+    """The moments of some rows, in float64. During a fit on a GPU, `spread` or all of the arrays are on it.
 
     Attributes
     ----------
@@ -30,6 +32,11 @@ class Moments:
         The scatter matrix ``S``, a factor ``R`` with ``R.T @ R == S``, or the diagonal of ``S``, as `form` says.
     noise : array of shape (n_features,)
         The estimated rounding error of ``S``, at the scale of its diagonal.
+    rounding : array of shape (3, n_features), or None
+        If the values were rounded to integers: each column's sums of its rounding errors, of their products with its
+        centred values, and of their squares.
+    precision : str
+        Of the least accurate products that went into ``S``.
     """
 
     n_rows: int
@@ -39,6 +46,8 @@ class Moments:
     spread: Array
     noise: Array
     form: Form = "scatter"
+    rounding: Floats | None = None
+    precision: Precision = Precision.FLOAT64
 
     @property
     def mean(self) -> Array:
@@ -51,12 +60,13 @@ class Moments:
             raise ValueError("These moments hold no cross products. Fit with svd_solver='covariance_eigh'.")
         return self.spread.T @ self.spread if self.form == "factor" else self.spread
 
-    @property
+    @cached_property
     def squares(self) -> Array:
         """Each column's sum of squares about its mean."""
         if self.form == "factor":
-            return (self.spread * self.spread).sum(axis=0)
-        return namespace(self.spread).maximum(self.spread.diagonal() if self.form == "scatter" else self.spread, 0.0)
+            return beside(self.origin, (self.spread * self.spread).sum(axis=0))
+        diagonal = beside(self.origin, self.spread.diagonal() if self.form == "scatter" else self.spread)
+        return namespace(diagonal).maximum(diagonal, 0.0)
 
     def variance(self, ddof: float = 1) -> Array:
         return self.squares / (self.count - ddof)
@@ -83,20 +93,38 @@ class Moments:
         if form == "diagonal":
             spread = heavy.spread + light.spread + between * between
         elif form == "factor":
-            xp = namespace(between)
-            spread = xp.linalg.qr(xp.concatenate([heavy.spread, light.spread, between[None]]), mode="r")
+            xp = namespace(heavy.spread)
+            rows = [heavy.spread, light.spread, beside(heavy.spread, between[None])]
+            spread = xp.linalg.qr(xp.concatenate(rows), mode="r")
         else:
+            noise = np.maximum(noise, FLOAT64_NOISE * (heavy.squares + light.squares + between * between))
+            between = beside(heavy.spread, between)
             spread = between[:, None] * between
             spread += heavy.scatter
             spread += light.scatter
-            noise = namespace(noise).maximum(noise, FLOAT64_NOISE * spread.diagonal())
         origin, offset = split_sum(heavy.origin, heavy.offset + step * (light.count / count))
-        return Moments(heavy.n_rows + light.n_rows, count, origin, offset, spread, noise, form)
+        roundings = [part.rounding for part in (heavy, light) if part.rounding is not None]
+        return Moments(
+            heavy.n_rows + light.n_rows,
+            count,
+            origin,
+            offset,
+            spread,
+            noise,
+            form,
+            rounding=np.sum(roundings, axis=0) if roundings else None,
+            precision=min(heavy.precision, light.precision),
+        )
 
     def moved(self, move: Callable[[Array], Array]) -> "Moments":
-        """The same moments, with each array passed through `move`, to or from a device."""
-        arrays = move(self.origin), move(self.offset), move(self.spread), move(self.noise)
-        return Moments(self.n_rows, self.count, *arrays, self.form)
+        """The same moments, with each array passed through `move`."""
+        names = ("origin", "offset", "spread", "noise", *(() if self.rounding is None else ("rounding",)))
+        return replace(self, **{name: move(getattr(self, name)) for name in names})
+
+    def with_spread(self, move: Callable[[Array], Array]) -> "Moments":
+        """The same moments with their vectors on the host, and their matrix where `move` puts it."""
+        vectors = {name: to_host(getattr(self, name)) for name in ("origin", "offset", "noise")}
+        return replace(self, spread=move(self.spread), **vectors)
 
 
 def split_sum(first: Array, second: Array) -> tuple[Array, Array]:

@@ -123,6 +123,7 @@ class Accuracy:
 
 
 SINGLE, DOUBLE = Accuracy(1e-5, 1e-12), Accuracy(1e-8, 1e-14)
+READ_ONCE_FLOOR = 1e-14  # of the largest eigenvalue: the error allowed in any other, for input that is read once
 
 
 def accuracy_for(dtype: np.dtype) -> Accuracy:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pca_gpu.core.arrays import Array, Floats, to_host
 from pca_gpu.core.moments import Moments, split_sum
+from pca_gpu.core.precision import Precision
 from pca_gpu.passes.missing import Observed
 
 
@@ -37,19 +38,21 @@ class Totals:
 
     @property
     def moments(self) -> Moments | None:
-        """The moments, on the host, with each gap filled by its column's mean."""
-        if self.joint is None:
-            return None
-        if self.fill is None:
-            return self.joint.moved(to_host)
+        """The moments with each gap filled by its column's mean. Only their matrix may be on a GPU."""
+        if self.joint is None or self.fill is None:
+            return self.joint
         joint = _refilled(self.joint, _observed(self.joint, self.fill).complete_mean() - self.fill)
         return _map_columns(joint, lambda array: array[..., : len(joint.origin) // 2].copy())
 
+    @property
+    def precision(self) -> Precision:
+        return self.joint.precision if self.joint else Precision.FLOAT64
+
     def moved(self, move: Callable[[Array], Array]) -> "Totals":
-        """The same totals on another device. Those with marker columns stay on the host."""
+        """The same totals with their matrix where `move` puts it. Those with marker columns stay on the host."""
         if self.joint is None or self.fill is not None:
             return self
-        return Totals(self.joint.moved(move), None, self.n_dropped, self.n_filled)
+        return replace(self, joint=self.joint.with_spread(move))
 
     def _marked(self) -> tuple[Moments, Floats]:
         assert self.joint is not None

@@ -7,12 +7,11 @@ import numpy as np
 
 from pca_gpu.analysis.likelihood import log_likelihoods, mean_log_likelihood
 from pca_gpu.core.arrays import Floats
+from pca_gpu.core.plan import Plan
 from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.files import FileMethods
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting import driver
-from pca_gpu.fitting.planner import Plan
-from pca_gpu.fitting.state import Fit
 from pca_gpu.passes.apply import Reconstruction, Scores, map_rows
 from pca_gpu.passes.data import checked_weights
 from pca_gpu.sources import as_source
@@ -136,15 +135,13 @@ class Core(AnalysisMethods, FileMethods):
         """Add rows. The result equals one `fit` of all rows so far, and is solved when it is first read."""
         options = self._options()
         with self._lock:
-            if hasattr(self, "_fit"):
-                source = self._schema.matched(X)
-                schema = self._schema
-                add = self._fit.with_batch
-            else:
-                source = as_source(X)
-                schema = Schema.of(source)
-                add = Fit.of_batch
-            return self._adopt(add(source, options, checked_weights(sample_weight, source.n_rows)), schema)
+            is_started = hasattr(self, "_batches")
+            source = self._schema.matched(X) if is_started else as_source(X)
+            weights = checked_weights(sample_weight, source.n_rows)
+            if not is_started:
+                return self._adopt(driver.fit_batch(source, options, weights), Schema.of(source))
+            self._batches = self._batches.with_batch(source, options, weights)
+            return self
 
     def merge(self, other: "Core") -> Self:
         """Add the rows that `other` has seen, which is left as it is."""
@@ -152,15 +149,15 @@ class Core(AnalysisMethods, FileMethods):
             raise TypeError(f"Can only merge another pca_gpu.PCA, not a {type(other).__name__}.")
         # One lock at a time, or two models that merge each other would wait for ever.
         with other._lock:
-            if not hasattr(other, "_fit"):
+            if not hasattr(other, "_batches"):
                 return self
-            theirs = other._fit.continued(self._options())
+            theirs = other._state.continued(self._options())
             their_schema = other._schema
         with self._lock:
-            if not hasattr(self, "_fit"):
+            if not hasattr(self, "_batches"):
                 return self._adopt(theirs, their_schema)
             self._schema.check(their_schema)
-            return self._adopt(self._fit.merge(theirs), self._schema)
+            return self._adopt(self._state.merge(theirs), self._schema)
 
     def fit_transform(self, X: Any, y: object = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`."""
@@ -169,9 +166,10 @@ class Core(AnalysisMethods, FileMethods):
                 "fit_transform reads its input twice, and an iterator can be read once. "
                 "Call fit and then transform, each with a new iterator, or pass a list of blocks."
             )
-        with self._lock:
-            model = self.fit(source, sample_weight=sample_weight)._model
-        return map_rows(source, Scores(model, self.whiten), self._options())
+        weights = checked_weights(sample_weight, source.n_rows)
+        fit, scores = driver.fit_and_score(source, self._options(), weights, self.whiten)
+        self._adopt(fit, Schema.of(source))
+        return scores
 
     def transform(self, X: Any) -> Any:
         """The scores of each row: float32 for float32 and narrower floats, otherwise float64."""

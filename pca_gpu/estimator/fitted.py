@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from pca_gpu.analysis.tables import component_names, shares
-from pca_gpu.core.arrays import Floats
+from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Options, checked_options
+from pca_gpu.core.plan import Plan
 from pca_gpu.estimator.schema import Schema
-from pca_gpu.fitting.planner import Plan
+from pca_gpu.fitting.batches import Batches
 from pca_gpu.fitting.state import Fit
 from pca_gpu.solvers.problem import TooFewRowsError
 from pca_gpu.sources import as_source
@@ -32,12 +33,12 @@ def _not_fitted(message: str) -> Exception:
 
 
 def _read_only(array: Floats) -> Floats:
-    return np.broadcast_to(array, array.shape)
+    return np.broadcast_to(to_host(array), array.shape)
 
 
 class FittedState:
     whiten: bool
-    _fit: Fit
+    _batches: Batches
     _schema: Schema
     n_features_in_: int
 
@@ -48,9 +49,9 @@ class FittedState:
 
     @property
     def _state(self) -> Fit:
-        if not hasattr(self, "_fit"):
+        if not hasattr(self, "_batches"):
             raise _not_fitted("This PCA instance is not fitted yet. Call 'fit' or 'partial_fit' first.")
-        return self._fit
+        return self._batches.fit
 
     @property
     def _model(self) -> Model:
@@ -158,7 +159,7 @@ class FittedState:
     def _adopt(self, fit: Fit, schema: Schema) -> Self:
         """Take on a new state, all at once and only after the work has succeeded."""
         with self._lock:
-            vars(self).update(_fit=fit, _schema=schema, n_features_in_=schema.n_features)
+            vars(self).update(_batches=Batches(fit), _schema=schema, n_features_in_=schema.n_features)
         return self
 
     def _rows(self, X: Any) -> Source:

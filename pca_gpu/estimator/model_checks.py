@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import Moments
-from pca_gpu.fitting.planner import Plan
+from pca_gpu.core.plan import Plan
 
 ORTHONORMAL_WITHIN = 1e-3  # float32 products leave about 1e-6
 MOST_EXPLAINED = 1.1  # of the total variance, which the kept eigenvalues exceed only by their error

@@ -19,11 +19,12 @@ from pca_gpu.core.arrays import to_host
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Accuracy, Options
+from pca_gpu.core.plan import Plan
+from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.model_checks import check_model, check_moments, check_plan, require
 from pca_gpu.estimator.schema import Schema
-from pca_gpu.fitting.planner import Plan
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources.paths import format_of
 
@@ -107,7 +108,11 @@ def _stored(holder: object, table: Mapping[str, tuple[Any, ...]], prefix: str = 
 def _stored_totals(totals: Totals) -> dict[str, Any]:
     if totals.joint is None:
         return {}
-    return _stored(totals.joint, MOMENTS, "moments_") | {"moments_spread": totals.joint.spread, "fill": totals.fill}
+    return _stored(totals.joint, MOMENTS, "moments_") | {
+        "moments_spread": totals.joint.spread,
+        "moments_rounding": totals.joint.rounding,
+        "fill": totals.fill,
+    }
 
 
 def _plain(value: Any) -> object:
@@ -212,6 +217,7 @@ def _estimator(kind: type[Estimator], entries: _Entries) -> Estimator:
         numbered_columns=entries.optional("numbered_columns", "U", "d"),
     )
     stored_plan = json.loads(entries.take("plan", "U"))
+    stored_plan["precision"] = Precision(stored_plan["precision"])
     plan = Plan(**{name: stored_plan[name] for name in PLAN})
     accuracy = Accuracy(entries.take("tolerance", "f"), entries.take("null_ratio", "f"))
     require(n_features > 0, "n_features", "be positive")
@@ -241,6 +247,7 @@ def _totals(entries: _Entries, counts: dict[str, int]) -> Totals:
     entries.sizes["m"] = entries.sizes["d"] * (1 if fill is None else 2)
     parts = entries.group(MOMENTS, "moments_")
     shape = {"scatter": ("m", "m"), "factor": ("rows", "m"), "diagonal": ("m",)}[parts["form"]]
-    moments = Moments(**parts, spread=entries.take("moments_spread", "f", *shape))
+    spread = entries.take("moments_spread", "f", *shape)
+    moments = Moments(**parts, spread=spread, rounding=entries.optional("moments_rounding", "f", 3, "m"))
     check_moments(moments)
     return Totals(moments, fill, **counts)

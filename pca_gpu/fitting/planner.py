@@ -1,208 +1,214 @@
-"""Choosing the device, the solver and the precision, by estimated cost, before any work."""
+"""Choosing the device, the solver and the precision by their modelled cost, and what to try next if they fall short."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
-
-import numpy as np
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from pca_gpu._util.memory import format_bytes
-from pca_gpu.backends import NoGpuError, open_backend
-from pca_gpu.backends.base import Backend, Precision
-from pca_gpu.backends.shifts import LEAST_NOISE
-from pca_gpu.core.arrays import Array, Floats
-from pca_gpu.core.blocks import Block
-from pca_gpu.core.options import ITERATIVE, SINGLE, Accuracy, Options, accuracy_for
-from pca_gpu.passes.accumulate import Rung
-from pca_gpu.passes.data import Data, covariance_bytes
-from pca_gpu.solvers import covariance
-from pca_gpu.solvers.budget import BLOCK, SMALL_BLOCK, basis_size, fewest_steps, most_steps, step_seconds
-from pca_gpu.solvers.gram import COPIES
-from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.symmetric import solve_seconds
+from pca_gpu.backends.base import Backend
+from pca_gpu.backends.costs import Costs
+from pca_gpu.core.options import ITERATIVE, SINGLE, Options, accuracy_for
+from pca_gpu.core.plan import Plan, Solver
+from pca_gpu.core.precision import Precision
+from pca_gpu.fitting.costs import Job, kept_bytes, memory_of, passes_of, work_of
+from pca_gpu.passes.devices import quicker_backend, workload_of
 from pca_gpu.sources.base import Source
 
-GPU_WORTH_SECONDS = 0.02  # less work than this on the CPU, and CuPy is not even imported
-LEAST_GPU_BYTES = 1 << 28  # with less free, another process has the GPU
 ALWAYS_COVARIANCE = 128  # features; up to here the d x d matrix is so cheap that a fit always keeps it
-TALL, HOPEFUL_FROM = 10, 1024  # rows per feature, and features
-PASS_SECONDS = 8e-4
-PROBE_ROWS = 2048
-QR_COST, QR_MEMORY = 10, 3  # relative to a float64 Gram matrix
+FEW_SHARE = 0.25  # of the features: so many leading components are seldom too small for the coarse precisions
+RISK_PER_PRECISION = 0.01  # of two plans that take about as long, this prefers the more accurate
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How a fit will run, or as `PCA.plan_`, how it ran.
+class Request:
+    """A job, and which solvers its input and its caller allow."""
 
-    Attributes
-    ----------
-    device : str
-        "cpu" or "cuda:N".
-    solver : str
-        "covariance" (the d x d scatter matrix), "qr" (a factor of it), "gram" (the n x n matrix of wide data) or
-        "krylov" (iteration on the data).
-    precision : str
-        Of the products: "float32" or "float64". Their sums are always float64.
-    passes : int
-        Over the data.
-    memory : int
-        Estimated bytes of working memory.
-    estimated_error : float or None
-        Relative, of the least accurate eigenvalue kept; None before the fit.
-    """
-
-    device: str
-    solver: str
-    precision: Precision
-    passes: int
-    memory: int
-    estimated_error: float | None = None
-    seconds: float = field(default=0.0, repr=False, compare=False)  # only good for comparing plans
-    block: int = field(default=BLOCK, repr=False, compare=False)  # vectors in a Krylov step
-
-    @property
-    def rung(self) -> Rung:
-        return "qr" if self.solver == "qr" else self.precision
-
-    def __str__(self) -> str:
-        error = "" if self.estimated_error is None else f", estimated error {self.estimated_error:.0e}"
-        passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
-        return (
-            f"{self.solver} on {self.device}, {self.precision} products, {passes}, {format_bytes(self.memory)}{error}"
-        )
+    job: Job
+    can_reread: bool = True
+    knows_rows: bool = True  # whether their number is known, and not just guessed or unknown
+    can_read_columns: bool = True  # at once, or after a copy to disk
+    keeps_moments: bool = False  # whether more rows will be added
 
 
-def backend_for(options: Options, operations_per_cell: float, source: Source) -> Backend:
-    """The device asked for, the one that holds the data, or the faster one for this much work on each cell."""
-    device, limit = options.device, options.memory_limit
-    if source.partitioned:
-        return open_backend("cpu", limit)  # it only merges and solves; each worker chooses its own
-    if source.device != "cpu" and device in ("auto", "cuda"):
-        device = source.device
-    if device != "auto":
-        return open_backend(device, limit)
+def request_for(source: Source, options: Options, weighted: bool, scores: bool = False, batch: bool = False) -> Request:
+    """With `batch`, for rows that `partial_fit` adds. They are in effect read once."""
+    data = workload_of(source, weighted=weighted, read_once=batch or not source.rereadable)
+    return Request(
+        Job(data, options, in_memory=source.matrix is not None, scores=scores),
+        can_reread=source.rereadable,
+        knows_rows=source.n_rows is not None,
+        can_read_columns=not source.partitioned and source.expected_rows is not None,
+        keeps_moments=batch or options.svd_solver == "covariance_eigh",
+    )
+
+
+def backend_for_fit(source: Source, request: Request) -> Backend:
+    """The device that was asked for, that holds the data, or whose best plan is the quicker."""
 
     def seconds(backend: Backend) -> float:
-        share = source.density if source.density is not None and backend.rates.sparse else 1
-        operations = _rows(source) * source.n_features * operations_per_cell * min(1, 8 * share)
-        return backend.rates.latency + max(_read_seconds(source, backend), operations / backend.rates.float32)
+        planner = _planner(request, backend.name, backend.costs, backend.costs.memory)
+        return planner.first.seconds if planner.plans else float("inf")
 
-    cpu = open_backend("cpu", limit)
-    if seconds(cpu) < GPU_WORTH_SECONDS:
-        return cpu
-    try:
-        best = min(cpu, open_backend("cuda", limit), key=seconds)
-        return best if best.memory >= min(cpu.memory, LEAST_GPU_BYTES) else cpu
-    except NoGpuError:
-        return cpu
+    backend = quicker_backend(source, request.job.options, seconds)
+    if source.expected_rows is not None:
+        backend.prepare(request.job.data)
+    return backend
 
 
-@contextmanager
-def opened(source: Source, options: Options, weights: Floats | None) -> Iterator[Data]:
-    """The data for a fit, with its back end ready."""
-    choose = partial(backend_for, options, min(source.n_features, _rows(source)))
-    backend = choose(source)
-    with source.active(), backend.active():
-        yield Data(source, options, backend, choose, weights)
+def planner_for(request: Request, backend: Backend) -> "Planner":
+    return _planner(request, backend.name, backend.costs, backend.memory)
 
 
-def plans_for(source: Source, options: Options, backend: Backend, streaming: bool = False) -> list[Plan]:
-    """The plans that fit in memory, best first. With `streaming`, only those whose totals can be added to."""
-    n, d, rates, asked = _rows(source), source.n_features, backend.rates, options.svd_solver
-    k = options.fixed_count
-    most = min(n, d) if options.keeps_all else k or 1  # a share or a threshold shows its count only later
-    single = accuracy_for(source.dtype) == SINGLE and source.rereadable and not streaming and asked != "full"
-    # Where cuBLAS is as quick in float64, our own narrow kernel still is not.
-    quicker = rates.float32 > rates.float64 or (d <= ALWAYS_COVARIANCE and source.density is None)
-    precision: Precision = "float32" if single and quicker and n * d > 1 << 19 else "float64"
-    if options.matmul_precision != "auto":
-        precision = "float32" if options.matmul_precision == "float32" else "float64"
-    flops, read = getattr(rates, precision), _read_seconds(source, backend)
-    stored = None if source.density is None or rates.sparse is None else source.density * n * d / rates.sparse
+class Planner:
+    """The plans for one request that fit in one device's memory, quickest first."""
 
-    fused = backend.name == "cpu" and source.density is None  # whether Krylov products can gain from float32
+    def __init__(self, request: Request, device: str, costs: Costs, memory: int) -> None:
+        self.request = request
+        self._all = _priced_plans(request, device, costs)
+        self._memory = memory
+        # Of a plan's two forms the later one keeps the rows on the GPU, and is taken if there is room.
+        forms = {(plan.solver, plan.precision, plan.block): plan for plan in self._all if self._is_offered(plan)}
+        self.plans = sorted(forms.values(), key=lambda plan: plan.seconds)
 
-    def plan(solver: str, passes: float, state: float, seconds: float) -> Plan:
-        blocks = min(4 * backend.block_bytes, 8 * n * d, backend.memory // 2)
-        exact: Precision = "float64" if solver == "qr" or (solver == "krylov" and not fused) else precision
-        return Plan(backend.name, solver, exact, round(passes), int(8 * state + blocks), None, seconds + passes * read)
+    def _is_offered(self, plan: Plan) -> bool:
+        job = self.request.job
+        if plan.solver == "qr" and job.options.svd_solver != "full":
+            return False  # it is only for what the covariance solver fails at
+        return plan.memory <= self._memory and (not plan.keeps_rows or kept_bytes(job.data) <= self._memory / 2)
 
-    products = min(n * d * d / flops, np.inf if stored is None else stored * (source.density or 0) * d / 2)
-    state = covariance_bytes(d, options) / 8
-    tall = plan("covariance", 1, state, products + solve_seconds(d, k, rates))
-    if asked == "full":
-        tall = plan("qr", 1, QR_MEMORY * state, QR_COST * n * d * d / rates.float64 + 4 * d**3 / rates.eigh)
-    plans, forced = [tall], asked in ITERATIVE and source.rereadable
-    if not (streaming or asked == "covariance_eigh"):
-        if n < d and d > ALWAYS_COVARIANCE and not source.partitioned and source.expected_rows is not None:
-            seconds = d * n * (n + 2 * most) / flops + 4 * d * most**2 / rates.float64 + solve_seconds(n, k, rates)
-            plans.append(plan("gram", 2, 6 * n * n + COPIES * most * d + 8 * d, seconds))
-        if not options.keeps_all and asked != "full" and (forced or d > ALWAYS_COVARIANCE):
-            guess = k or min(n, d) // 4
-            # It gives way early on a flat spectrum, so where little is lost by trying, count on a good one.
-            hopeful = k and source.matrix is not None and (n < TALL * d or d > HOPEFUL_FROM)
-            for block in (BLOCK, SMALL_BLOCK)[: 1 + fused]:
-                product = 3.5 * n * d / flops if fused else 6 * n * d / rates.float64 if stored is None else stored / 2
-                steps = min(1.3 * fewest_steps(guess, block) if hopeful else most_steps(guess, block), d / block + 1)
-                state = 2 * d * min(d, basis_size(most) + block) + 8 * d * block
-                seconds = steps * (block * product + PASS_SECONDS + step_seconds(d, guess, block))
-                plans.append(replace(plan("krylov", steps + 1, state, seconds), block=block))
-
-    fitting = [plan for plan in plans if plan.memory <= backend.memory]
-    fitting.sort(key=lambda plan: (forced and plan.solver != "krylov", plan.seconds))
-    if not source.rereadable and tall in fitting and source.expected_rows is None:
-        return [tall]  # anything else needs a copy of the stream on disk
-    if not fitting:
-        least = min(plans, key=lambda plan: plan.memory)
-        advice = "use fit, not partial_fit" if streaming else "pass svd_solver='auto' and a small integer n_components"
+    @cached_property
+    def first(self) -> Plan:
+        if self.plans:
+            return _best(self.plans, self.request)
+        data, least = self.request.job.data, min(self._all, key=lambda plan: plan.memory)
+        is_batch = data.read_once and self.request.can_reread
+        advice = "use fit, not partial_fit" if is_batch else "pass svd_solver='auto' and a small integer n_components"
         raise MemoryError(
-            f"PCA of {d:,} features needs about {format_bytes(least.memory)} of working memory on {backend.name}, "
-            f"but the limit is {format_bytes(backend.memory)}. Raise memory_limit, or {advice}."
+            f"PCA of {data.n_features:,} features needs about {format_bytes(least.memory)} of working memory on "
+            f"{least.device}, but the limit is {format_bytes(self._memory)}. Raise memory_limit, or {advice}."
         )
-    return fitting
 
+    @cached_property
+    def first_direct(self) -> Plan | None:
+        """The best plan that does not iterate on the data."""
+        direct = [plan for plan in self.plans if plan.solver != "krylov"]
+        return _best(direct, self.request) if direct else None
 
-def with_probed_rung(plan: Plan, source: Source, options: Options, backend: Backend) -> Plan:
-    """Move a covariance plan up to the rung that a sample of rows calls for, where a sample is cheap."""
-    if plan.solver != "covariance" or options.matmul_precision != "auto" or not source.rereadable:
+    def alike(self, plan: Plan) -> list[Plan]:
+        """The plans that differ from `plan` only in their precision, quickest first."""
+        return [other for other in self.plans if (other.solver, other.block) == (plan.solver, plan.block)]
+
+    def finer(self, plan: Plan, excess: float) -> Plan | None:
+        """What to try after `plan` missed the tolerance by a factor of `excess`; None if nothing is more accurate."""
+        finer = [other for other in self.alike(plan) if other.precision > plan.precision]
+        # With a margin of 2, since another miss would cost another pass.
+        allowed = plan.precision.typical_error / (2 * excess)
+        enough = [other for other in finer if other.precision.typical_error <= allowed]
+        if finer:
+            return enough[0] if enough else max(finer, key=lambda other: other.precision)
+        return self.qr() if plan.solver == "covariance" else None
+
+    def qr(self) -> Plan:
+        plan = next(plan for plan in self._all if plan.solver == "qr")
+        if plan.memory > self._memory:
+            raise MemoryError(
+                f"These columns are nearly collinear, and resolving them needs about {format_bytes(plan.memory)} of "
+                "working memory. Raise memory_limit, or ask for fewer components."
+            )
         return plan
-    d, cpu = source.n_features, open_backend("cpu", options.memory_limit) if backend.name != "cpu" else backend
-    rows = max(PROBE_ROWS, 4 * d)
-    few = not options.keeps_all and (options.fixed_count or 0) <= d / 4
-    cost = 6e-4 + rows * d * d / cpu.rates.float64 + d**3 / cpu.rates.eigh + 8 * rows * d / source.bytes_per_second
-    if cost + source.sample_seconds > (0.03 if few else 0.2) * plan.seconds:
-        return plan if few or plan.precision == "float64" else replace(plan, precision="float64")
-
-    sample = source.sample(rows)
-    with cpu.light_algebra():
-        return _rung_for(sample, plan, options, accuracy_for(source.dtype), cpu)
 
 
-def _rung_for(sample: Array, plan: Plan, options: Options, accuracy: Accuracy, cpu: Backend) -> Plan:
-    sample = sample[np.isfinite(sample).all(axis=1)]
-    if len(sample) <= 2 * sample.shape[1]:
-        return plan
-    moments = cpu.moments([Block(sample)], "float64")
-    if not np.isfinite(moments.squares).all():
-        return plan
-    variances = moments.variance()[moments.squares > 0]
-    for precision in ("float32", "float64")[plan.precision == "float64" :]:
-        if precision == "float32" and not ((variances > 1e-30) & (variances < 1e30)).all():
-            continue
-        noisy = replace(moments, noise=LEAST_NOISE[precision] * moments.squares)
-        if covariance.solve(Problem(noisy, options, accuracy), cpu).accurate:
-            return replace(plan, precision=precision)  # type: ignore[arg-type]
-    return replace(plan, solver="qr", precision="float64")
+_planner = lru_cache(maxsize=64)(Planner)  # planning takes longer than a small fit
 
 
-def _rows(source: Source) -> int:
-    """A stream of unknown length is taken to be long."""
-    return 100 * source.n_features + 10**6 if source.expected_rows is None else source.expected_rows
+def wants_few(job: Job) -> bool:
+    options = job.options
+    return not options.keeps_all and (options.fixed_count or 0) <= FEW_SHARE * job.data.n_features
 
 
-def _read_seconds(source: Source, backend: Backend) -> float:
-    if source.device == backend.name != "cpu":
-        return 0.0
-    return _rows(source) * source.row_bytes / min(backend.rates.host_bytes, source.bytes_per_second)
+def _best(plans: list[Plan], request: Request) -> Plan:
+    job = request.job
+    if job.options.svd_solver in ITERATIVE and request.can_reread:
+        plans = [plan for plan in plans if plan.solver == "krylov"] or plans
+    if not request.can_reread and not request.can_read_columns:  # any other solver needs a copy of the stream on disk
+        plans = [plan for plan in plans if plan.solver in ("covariance", "qr")] or plans
+
+    def expected_seconds(plan: Plan) -> float:
+        n_finer = sum(precision > plan.precision for precision in Precision)
+        seconds = plan.seconds * (1 + RISK_PER_PRECISION * n_finer)
+        if plan.solver != "covariance" or plan.precision > Precision.FLOAT32 or wants_few(job):
+            return seconds
+        # Small components fail a coarse precision about half of the time, and a finer one has to follow.
+        finer = [other for other in plans if other.solver == plan.solver and other.precision > Precision.FLOAT32]
+        return seconds + (finer[0].seconds / 2 if finer else 0)
+
+    return min(plans, key=expected_seconds)
+
+
+@lru_cache(maxsize=64)
+def _priced_plans(request: Request, device: str, costs: Costs) -> tuple[Plan, ...]:
+    job = request.job
+    plans = []
+    for solver in _solvers(request):
+        for precision in _precisions(solver, job, costs):
+            for block in costs.krylov_blocks(job.data) if solver == "krylov" else [0]:
+                plan = Plan(device, solver, precision, passes=0, memory=0, block=block)
+                plans.append(plan)
+                if _gains_from_keeping(solver, request, costs):
+                    plans.append(replace(plan, keeps_rows=True))
+    return tuple(
+        replace(
+            plan,
+            passes=passes_of(plan, job),
+            memory=memory_of(plan, job, costs),
+            seconds=work_of(plan, job, costs).seconds,
+        )
+        for plan in plans
+    )
+
+
+def _solvers(request: Request) -> list[Solver]:
+    data, options = request.job.data, request.job.options
+    solvers: list[Solver] = ["qr"] if options.svd_solver == "full" else ["covariance", "qr"]
+    if request.keeps_moments:
+        return solvers
+    is_large = data.n_features > ALWAYS_COVARIANCE
+    if is_large and data.n_rows < data.n_features and request.can_read_columns:
+        solvers.append("gram")
+    asks_for_krylov = options.svd_solver in ITERATIVE and request.can_reread
+    if not options.keeps_all and options.svd_solver != "full" and (is_large or asks_for_krylov):
+        solvers.append("krylov")
+    return solvers
+
+
+def _precisions(solver: Solver, job: Job, costs: Costs) -> list[Precision]:
+    """Those that have a chance of keeping the promise, or the one that was asked for."""
+    data, options = job.data, job.options
+    if solver == "qr" or options.matmul_precision == "float64":
+        return [Precision.FLOAT64]
+    if options.matmul_precision == "float32":
+        can_be_single = solver != "krylov" or data.density is None or Precision.FLOAT32 in costs.krylov_precisions(data)
+        return [Precision.FLOAT32 if can_be_single else Precision.FLOAT64]
+    if solver == "gram":  # its products are of the centred and scaled values, which are not 8-bit
+        data = replace(data, cell_bytes=4, weighted=False)
+    offered = costs.krylov_precisions(data) if solver == "krylov" else costs.precisions(data)
+    return [precision for precision in offered if precision >= _coarsest(job)]
+
+
+def _coarsest(job: Job) -> Precision:
+    data = job.data
+    is_single = accuracy_for(data.dtype) == SINGLE
+    if job.options.svd_solver == "full" or (data.read_once and not is_single):
+        return Precision.FLOAT64
+    if data.read_once:  # the rounding must suit any spectrum, so it has to hold nearly every value exactly
+        return Precision.INT8X3 if data.cell_bytes <= 2 else Precision.INT8X4
+    return Precision.INT8X2 if is_single else Precision.INT8X4
+
+
+def _gains_from_keeping(solver: Solver, request: Request, costs: Costs) -> bool:
+    """Whether the rows would otherwise cross the link more than once."""
+    job = request.job
+    if not request.knows_rows or not request.can_read_columns or costs.upload(job.data) is None:
+        return False
+    if job.data.density is not None and (solver == "gram" or job.options.missing != "raise" or job.data.weighted):
+        return False  # the host cuts sparse rows into columns, and cleans them
+    return job.scores or solver in ("gram", "krylov")

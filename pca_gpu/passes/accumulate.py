@@ -4,28 +4,39 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain, islice
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from pca_gpu.backends.base import Backend, Centring
-from pca_gpu.backends.shifts import assemble
 from pca_gpu.core.arrays import float_dtype, namespace, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Accuracy, Options
+from pca_gpu.core.plan import Plan
+from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals, with_all_markers
 from pca_gpu.passes.data import Data
 from pca_gpu.passes.missing import observed, only_rows
 from pca_gpu.solvers.problem import Problem, check_size
 
-Rung: TypeAlias = Literal["float32", "float64", "qr", "diagonal"]
+Measure: TypeAlias = Callable[[Backend, Iterable[Block]], Moments]
 BLOCKS_PER_CALL = 256  # a back end keeps a few vectors for each block until its call returns
 
 
-def gather(data: Data, rung: Rung) -> Totals:
-    """The totals of all rows. From a single machine they stay on its back end's device."""
-    return data.reduce(partial(_gather, rung), Totals.merge)
+def gather(data: Data, plan: Plan | None, read_once: bool = False) -> Totals:
+    """The totals of all rows, in the form that `plan` solves, or with no plan the diagonal ones.
+
+    From a single machine, their matrix stays on its back end's device.
+    """
+    measure: Measure
+    if plan is None:
+        measure = _diagonal
+    elif plan.solver == "qr":
+        measure = _factor
+    else:
+        measure = partial(_scatter, plan.precision, read_once)
+    return data.reduce(partial(_gather, measure), Totals.merge)
 
 
 def problem_of(totals: Totals, n_features: int, options: Options, accuracy: Accuracy) -> Problem:
@@ -38,17 +49,17 @@ def problem_of(totals: Totals, n_features: int, options: Options, accuracy: Accu
 
 def within_float32(totals: Totals, options: Options) -> bool:
     """Whether the products neither overflowed nor underflowed. If float32 was demanded, that is an error."""
-    noise, largest = (0.0, 0.0) if totals.joint is None else (totals.joint.noise.max(), totals.joint.squares.max())
-    within = bool(noise <= 0.1 * largest < np.inf)
+    if totals.joint is None or totals.precision != Precision.FLOAT32:
+        return True
+    within = bool(totals.joint.noise.max() <= 0.1 * totals.joint.squares.max() < np.inf)
     if not within and options.matmul_precision == "float32":
         raise ValueError("The values are too large or too small for float32 products. Pass matmul_precision='auto'.")
     return within
 
 
-def _gather(rung: Rung, data: Data) -> Totals:
+def _gather(measure_on: Measure, data: Data) -> Totals:
     backend = data.backend
-    measure = {"qr": partial(_factor, backend), "diagonal": partial(_diagonal, backend)}.get(rung)
-    measure = measure or partial(backend.moments, precision=rung)  # type: ignore[arg-type]
+    measure = partial(measure_on, backend)
     incomplete = Totals()
 
     def complete_blocks() -> Iterator[Block]:
@@ -82,12 +93,17 @@ def _with_gaps_marked(piece: Block, measure: Callable[[Iterable[Block]], Moments
     return Totals(with_all_markers(joint, marked), fill.astype(np.float64), n_filled=int(gaps.sum()))
 
 
-def column_moments(backend: Backend, piece: Block) -> Moments:
-    return assemble([backend.column_sums(piece)], None)
+def _scatter(precision: Precision, read_once: bool, backend: Backend, blocks: Iterable[Block]) -> Moments:
+    return backend.moments(blocks, precision, read_once)
 
 
 def _diagonal(backend: Backend, blocks: Iterable[Block]) -> Moments:
-    return _merged(backend, blocks, partial(column_moments, backend), lambda n_features: 2**31 // n_features - 1)
+    return _merged(
+        backend,
+        blocks,
+        backend.column_moments,
+        lambda n_features: 2**31 // n_features if backend.name == "cpu" else 2**62,
+    ).moved(to_host)
 
 
 def _factor(backend: Backend, blocks: Iterable[Block]) -> Moments:
@@ -95,11 +111,14 @@ def _factor(backend: Backend, blocks: Iterable[Block]) -> Moments:
 
     def factor_of(piece: Block) -> Moments:
         piece = replace(piece, values=backend.put(piece.values))
-        columns = column_moments(backend, piece)
-        panel = backend.panel(piece, Centring(columns.origin, columns.offset, 0 * columns.origin + 1), "float64")
+        columns = backend.column_moments(piece)
+        panel = backend.panel(
+            piece, Centring(columns.origin, columns.offset, 0 * columns.origin + 1), np.dtype(np.float64)
+        )
         return replace(columns, spread=backend.triangular_factor(panel), noise=1e-15 * columns.noise, form="factor")
 
-    return _merged(backend, blocks, factor_of, lambda d: max(backend.panel_bytes // (8 * d), 8 * d))
+    moments = _merged(backend, blocks, factor_of, lambda d: max(backend.panel_bytes // (8 * d), 8 * d))
+    return moments.with_spread(backend.put)
 
 
 def _merged(

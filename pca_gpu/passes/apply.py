@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,13 +11,14 @@ from pca_gpu._util.progress import tracked
 from pca_gpu._util.threads import on_one_thread
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Affine, Backend
+from pca_gpu.backends.costs import Costs, Workload
 from pca_gpu.backends.cpu.team import Team, shares
 from pca_gpu.core.arrays import Array, Matrix, float_dtype, namespace, on_device
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
-from pca_gpu.fitting.planner import backend_for
 from pca_gpu.passes.data import CLEANED_BLOCK_BYTES, block_rows, n_cleaners
+from pca_gpu.passes.devices import quicker_backend, workload_of
 from pca_gpu.passes.missing import filled, incomplete_rows
 from pca_gpu.passes.tasks import blocks_from, task_for
 from pca_gpu.sources.base import Source
@@ -65,9 +66,9 @@ class Reconstruction(Scores):
         return self.model.reconstruction(self.whiten, dtype)
 
 
-def map_rows(source: Source, row_map: RowMap, options: Options) -> Any:
-    """All the results, as the kind of array that the input was."""
-    task = task_for(source, partial(_collect, row_map, float_dtype(source.dtype)), options)
+def map_rows(source: Source, row_map: RowMap, options: Options, kept: Source | None = None) -> Any:
+    """All the results, as the kind of array that the input was. `kept` is a copy of its rows, to be read instead."""
+    task = task_for(source, partial(_collect, row_map, float_dtype(source.dtype), kept), options)
     return source.map_rows(task, row_map.n_columns, float_dtype(source.dtype))
 
 
@@ -86,17 +87,18 @@ def _results(row_map: RowMap, options: Options, source: Source) -> Iterator[Bloc
         yield replace(block, values=out)
 
 
-def _collect(row_map: RowMap, dtype: np.dtype, options: Options, source: Source) -> Array:
+def _collect(row_map: RowMap, dtype: np.dtype, kept: Source | None, options: Options, source: Source) -> Array:
     if source.n_rows is None:
         parts = [block.values for block in stream(source, row_map, options)]
         result = np.concatenate([np.empty((0, row_map.n_columns), dtype), *parts]).astype(dtype, copy=False)
     else:
-        backend = backend_to_map(source, row_map, options)
+        rows = kept or source
+        backend = backend_to_map(rows, row_map, options)
         with source.active(), backend.active():
             xp = backend.xp if backend.name == source.device else np
             result = xp.empty((source.n_rows, row_map.n_columns), dtype)
-            for block in input_blocks(source, options, block_rows(source, backend)):
-                write_block(backend, block, source, row_map, options, result[block.rows])
+            for block in input_blocks(rows, options, block_rows(rows, backend)):
+                write_block(backend, block, rows, row_map, options, result[block.rows])
     if source.device == "cpu" or on_device(result):
         return result
     with source.active(), (home := open_backend(source.device)).active():
@@ -104,12 +106,23 @@ def _collect(row_map: RowMap, dtype: np.dtype, options: Options, source: Source)
 
 
 def backend_to_map(source: Source, row_map: RowMap, options: Options) -> Backend:
+    def seconds(backend: Backend) -> float:
+        if isinstance(row_map, Scores):
+            return _seconds(backend.costs, workload_of(source), row_map.n_columns, measures=False)
+        return _seconds(backend.costs, workload_of(source), len(row_map.model.components), measures=True)
+
     try:
-        return backend_for(options, 2 * row_map.n_columns, source)
+        return quicker_backend(source, options, seconds)
     except NoGpuError:
         if not row_map.model.plan.device.startswith("cuda"):
             raise
         return open_backend("cpu", options.memory_limit)  # a model fitted on a GPU runs without one
+
+
+@lru_cache(maxsize=64)  # pricing takes longer than a small transform
+def _seconds(costs: Costs, data: Workload, n_results: int, measures: bool) -> float:
+    work = costs.distances(data, n_results) if measures else costs.project(data, n_results, to_host=True)
+    return work.seconds
 
 
 def input_blocks(source: Source, options: Options, max_rows: int) -> Iterator[Block]:

@@ -166,7 +166,7 @@ class Data:
 
 def block_rows(source: Source, backend: Backend, most_bytes: float = np.inf) -> int:
     """How many rows to hand to the back end at a time."""
-    if source.device == backend.name != "cpu" and most_bytes == np.inf:
+    if source.device == backend.name != "cpu" and source.density is None and most_bytes == np.inf:
         return max(1, (2**31 - 1) // source.n_features)  # used in place
     return max(1, int(min(backend.block_bytes, most_bytes) // max(8, source.row_bytes)))
 

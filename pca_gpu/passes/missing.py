@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import Floats, Matrix, namespace, to_host
+from pca_gpu.core.arrays import Floats, Matrix, namespace, to_host, unpacked
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 
 
 def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np.bool_] | None:
     """Which rows have a missing cell; None if none has. Infinity, or a NaN that is not allowed, is an error."""
-    values, xp = block.values, namespace(block.values)
-    if values.dtype.kind != "f":
+    if block.values.dtype.kind != "f":
         return None
+    block = replace(block, values=unpacked(block.values))
+    values, xp = block.values, namespace(block.values)
     with np.errstate(all="ignore"):  # a row's sum is the quickest sign of trouble
         by_product = xp is np and values.dtype.itemsize >= 4
         sums = values @ np.ones(values.shape[1], values.dtype) if by_product else values.sum(axis=1)
@@ -49,7 +50,7 @@ def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np
 
 
 def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
-    values, rows = block.values, np.flatnonzero(keep)
+    values, rows = unpacked(block.values), np.flatnonzero(keep)
     if isinstance(values, np.ndarray) and values.flags.c_contiguous:
         values = values.take(rows, axis=0)  # several times as fast as indexing, on short rows
     else:
@@ -59,6 +60,7 @@ def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
 
 def filled(values: Matrix, fill: Floats) -> Matrix:
     """A float64 copy with each missing cell set to its column's `fill`."""
+    values = unpacked(values)
     if issparse(values):
         data = np.where(np.isnan(values.data), fill[values.indices], values.data)
         return type(values)((data, values.indices, values.indptr), values.shape)
@@ -89,7 +91,7 @@ class Observed:
 
 
 def observed(block: Block) -> Observed:
-    values, n_features = block.values, block.values.shape[1]
+    values, n_features = unpacked(block.values), block.values.shape[1]
     weights = np.ones(len(block)) if block.weights is None else block.weights
     xp = namespace(values)
     if issparse(values):

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from pca_gpu.backends.costs import Costs, Work
 from pca_gpu.core.arrays import Floats
 
 BLOCK = 16  # vectors in a step
 SMALL_BLOCK = 8  # more steps, but fewer products in all
-HOST_FLOPS = 4e10  # the iteration's own arithmetic, on thin matrices
 RESOLVED = 1e-2  # the relative residual at which an eigenvalue has come clear of the others
 FIRST_REVIEW, WINDOW = 5, 3  # steps
 
@@ -32,14 +32,10 @@ def most_steps(n_wanted: int, block: int) -> float:
     return (30 + 0.6 * n_wanted) * (BLOCK / block) ** 0.5
 
 
-def step_seconds(size: int, n_wanted: int, block: int) -> float:
-    """The cost of a step apart from its product."""
-    held = min(block * fewest_steps(n_wanted, block), basis_size(n_wanted)) / 2
-    return 1.5e-4 + 25 * block * held * size / HOST_FLOPS + _check_seconds(1.5 * held) / 3
-
-
-def _check_seconds(n_vectors: float) -> float:
-    return 1.2e-7 * n_vectors**2 + 1.2e-10 * n_vectors**3
+def step_work(costs: Costs, size: int, n_wanted: int, block: int, n_steps: float) -> Work:
+    """The cost of the average step of an iteration, apart from its product."""
+    n_held = min(block * n_steps, basis_size(n_wanted)) / 2
+    return costs.lanczos_step(size, n_held, block) + costs.lanczos_checks_per_step(n_held)
 
 
 @dataclass
@@ -48,6 +44,7 @@ class Budget:
 
     steps: float
     step_seconds: float
+    costs: Costs
     vectors: float = np.inf
     spent: int = field(default=0, init=False)
 
@@ -73,6 +70,6 @@ class Budget:
 
         # No step gains much more than a digit. The dearer a check, the more it pays to overshoot.
         digits = np.log10((residuals / np.maximum(allowed, 1e-300)).max(initial=1))
-        cost = _check_seconds(held) / self.step_seconds
+        cost = self.costs.lanczos_check(held).seconds / self.step_seconds
         wait = digits * (0.5 + min(cost, 1)) + cost
         self._next_check = self.spent + int(np.clip(wait, 1, WINDOW if age < FIRST_REVIEW else age))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pca_gpu.backends.base import Backend
+from pca_gpu.core.arrays import beside, to_host
 from pca_gpu.solvers import factor, graded
 from pca_gpu.solvers.problem import Problem, Spectrum
 from pca_gpu.solvers.symmetric import eigenpairs
@@ -16,14 +17,17 @@ def solve(problem: Problem, backend: Backend) -> Spectrum:
 
     matrix = problem.moments.scatter
     if problem.options.standardize:
-        matrix = matrix / problem.scale
-        matrix /= problem.scale[:, None]
+        scale = beside(matrix, problem.scale)
+        matrix = matrix / scale
+        matrix /= scale[:, None]
     if problem.mean_row is not None:
-        matrix = matrix + np.outer(problem.mean_row, problem.mean_row)
+        mean_row = beside(matrix, problem.mean_row)
+        matrix = matrix + mean_row[:, None] * mean_row
     if problem.n_live < len(matrix):
-        matrix = matrix[np.ix_(problem.live, problem.live)]
+        live = beside(matrix, np.flatnonzero(problem.live))
+        matrix = matrix[live[:, None], live]
 
-    pairs = graded.eigenpairs(matrix) if is_graded else eigenpairs(matrix, problem, backend, problem.n_needed)
+    pairs = graded.eigenpairs(to_host(matrix)) if is_graded else eigenpairs(matrix, problem, backend, problem.n_needed)
     spectrum = problem.spectrum(pairs, noisy=True)
     if spectrum.accurate or problem.spectrum(pairs).accurate:
         return spectrum  # any doubt lies in the moments, where no solver can lift it

@@ -3,13 +3,13 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from pca_gpu.core.arrays import Floats
+from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.core.moments import FLOAT64_NOISE
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum
 
 
 def solve(problem: Problem) -> Spectrum:
-    moments, live = problem.moments, problem.live
+    moments, live = problem.moments.moved(to_host), problem.live
     root = moments.spread[:, live] if moments.form == "factor" else _cholesky(moments.scatter[np.ix_(live, live)])
     rows = [root / problem.scale[live], np.zeros((max(0, root.shape[1] - len(root)), root.shape[1]))]
     root = np.concatenate(rows if problem.mean_row is None else [problem.mean_row[None, live], *rows])
@@ -31,7 +31,7 @@ def _values(problem: Problem, sizes: Floats, vectors: Floats) -> Floats:
         return sizes**2
     vectors = problem.on_all_columns(vectors)
     unscaled = vectors / problem.scale
-    values = np.einsum("ij,ij->i", unscaled @ problem.moments.scatter, unscaled)
+    values = np.einsum("ij,ij->i", unscaled @ to_host(problem.moments.scatter), unscaled)
     return np.maximum(values, 0) + (0 if problem.mean_row is None else (vectors @ problem.mean_row) ** 2)
 
 

@@ -7,9 +7,10 @@ from math import isfinite
 import numpy as np
 
 from pca_gpu.backends.base import Centring
-from pca_gpu.core.arrays import Floats
+from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
 from pca_gpu.core.moments import Moments
-from pca_gpu.core.options import Accuracy, Options
+from pca_gpu.core.options import READ_ONCE_FLOOR, Accuracy, Options
+from pca_gpu.core.rounding import correlated_squares
 
 EIGH_ERROR = 1e-15  # of a float64 eigenvalue or singular value, relative to the largest
 TIE = 1e-6
@@ -26,7 +27,7 @@ class Eigenpairs:
     """What a solver found, in descending order."""
 
     values: Floats
-    vectors: Floats  # in rows
+    vectors: Array  # in rows, on the host or on a GPU
     uncertainty: Floats | float  # of the values, from the solver alone
     later: Floats = field(default_factory=lambda: np.empty(0))  # rough values that come next
     rest_norm: float = 0.0  # the root sum of squares of all those after that
@@ -42,18 +43,20 @@ class Spectrum:
     tail: float  # the sum of the other eigenvalues
     tail_shape: Floats  # the sums of their squares and of their cubes, as shares of `tail`
     error: float  # the estimated relative error of the worst
+    accurate_if_read_once: bool = True  # by the wider bound for rows that cannot be read again
 
     @property
     def accurate(self) -> bool:
         return self.error <= self.problem.accuracy.tolerance
 
 
-def column_scales(moments: Moments, options: Options) -> Floats:
+def column_scales(moments: Moments, options: Options) -> Array:
     """What each column is divided by."""
+    xp = namespace(moments.origin)
     if not options.standardize:
-        return np.ones(len(moments.origin))
-    deviation = np.sqrt(moments.variance(options.scale_ddof))
-    return np.where(deviation > 0, deviation, 1.0)
+        return xp.ones(len(moments.origin))
+    deviation = xp.sqrt(moments.variance(options.scale_ddof))
+    return xp.where(deviation > 0, deviation, 1.0)
 
 
 def centring_for(moments: Moments, options: Options) -> Centring:
@@ -157,9 +160,12 @@ class Problem:
 
     def spectrum(self, pairs: Eigenpairs, noisy: bool = False) -> Spectrum:
         """Order, count and judge what a solver found. If `noisy`, the moments' own rounding counts as error."""
-        vectors = np.ascontiguousarray(self.on_all_columns(pairs.vectors))
-        shares, noise = vectors * vectors, self.moments.noise * noisy / self.scale**2
-        values, doubt = self._with_nulls(pairs.values, shares @ self._null_scales, pairs.uncertainty + shares @ noise)
+        vectors = self.on_all_columns(pairs.vectors)
+        typical, noise, correlated = self._weighted_by(vectors, noisy)
+        doubt = pairs.uncertainty + noise
+        if correlated is not None:
+            doubt += 2 * np.sqrt(np.maximum(pairs.values, 0) * correlated * self._cluster_sizes(pairs))
+        values, doubt = self._with_nulls(pairs.values, typical, doubt)
         order = (-values).argsort(kind="stable")
         values, doubt = values[order], doubt[order]
 
@@ -169,16 +175,44 @@ class Problem:
         count = min(self.n_kept(values), len(values))
         tail = float(values[count:].sum() if whole else max(self.total - values[:count].sum(), 0))
         error = self._worst_error(values, doubt, count)
-        if count < self.most and (tail_noise := noise.sum()) > 1e-12 * self.total:
-            error = max(error, (doubt[count:].sum() if whole else tail_noise) / max(tail, 1e-300) / TAIL_SLACK)
+        beyond_floor = np.where(doubt > READ_ONCE_FLOOR * values.max(initial=0), doubt, 0)
+        accurate_if_read_once = self._worst_error(values, beyond_floor, count) <= self.accuracy.tolerance
+        if noisy and count < self.most and (tail_noise := self._noise.sum()) > 1e-12 * self.total:
+            tail_doubt = float(doubt[count:].sum() if whole else tail_noise)
+            error = max(error, min(tail_doubt / TAIL_SLACK, max(tail, 1e-300)) / max(tail, 1e-300))
 
         shape = _tail_shape(np.concatenate([values[count:], pairs.later]), pairs.rest_norm, tail)
-        vectors = vectors[order[:count]]
+        in_order = (order[:count] == np.arange(len(order[:count]))).all()
+        vectors = to_host(_with_fixed_signs(vectors[:count] if in_order else vectors[order[:count]]))
         if count > len(vectors):
             units = np.zeros((count - len(vectors), len(self.live)))
             units[np.arange(len(units)), np.flatnonzero(~self.live)[: len(units)]] = 1
             vectors = np.concatenate([vectors, units])
-        return Spectrum(self, values[:count], _with_fixed_signs(vectors), tail, shape, min(float(error), 1.0))
+        return Spectrum(self, values[:count], vectors, tail, shape, min(float(error), 1.0), accurate_if_read_once)
+
+    @cached_property
+    def _noise(self) -> Floats:
+        return self.moments.noise / self.scale**2
+
+    def _weighted_by(self, vectors: Array, noisy: bool) -> tuple[Floats, Floats, Floats | None]:
+        """For each vector, the mean of three things over the columns, weighted by its squared entries.
+
+        They are the columns' own variance, their noise, and what correlates with the data of their rounding errors.
+        """
+        moments = self.moments
+        columns = [self._null_scales]
+        if noisy:
+            columns.append(self._noise)
+        if noisy and moments.rounding is not None:
+            columns.append(correlated_squares(moments.rounding, moments.squares, moments.n_rows) / self.scale**2)
+        means = to_host(beside(vectors, np.array(columns)) @ (vectors * vectors).T)
+        return means[0], means[1] if noisy else np.zeros(len(vectors)), means[2] if len(means) > 2 else None
+
+    def _cluster_sizes(self, pairs: Eigenpairs) -> Array:
+        """How many eigenvalues nearly equal each. Random errors move m equal ones sqrt(m) times as far as one."""
+        ordered = np.sort(np.concatenate([pairs.values, pairs.later]))
+        reach = self.accuracy.tolerance * np.abs(pairs.values)
+        return np.searchsorted(ordered, pairs.values + reach, "right") - np.searchsorted(ordered, pairs.values - reach)
 
     def _with_nulls(self, values: Floats, typical: Floats, doubt: Floats) -> tuple[Floats, Floats]:
         """Zero the values that are too small beside the `typical` one of their columns, and doubts that are too."""
@@ -198,12 +232,12 @@ class Problem:
         errors = doubt / np.maximum(values, max(bar, 1e-300))
         return float(errors.max(where=values + doubt >= bar, initial=0)) if self.options.fixed_count != 0 else 0.0
 
-    def on_all_columns(self, vectors: Floats) -> Floats:
+    def on_all_columns(self, vectors: Array) -> Array:
         """Rows over the live columns, with zeros for the others."""
         if vectors.shape[1] == len(self.live):
             return vectors
-        full = np.zeros((len(vectors), len(self.live)))
-        full[:, self.live] = vectors
+        full = namespace(vectors).zeros((len(vectors), len(self.live)))
+        full[:, np.flatnonzero(self.live)] = vectors
         return full
 
 
@@ -223,11 +257,15 @@ def _tail_shape(known: Floats, rest_norm: float, tail: float) -> Floats:
     return np.array([shares @ shares + rest_squares, shares**2 @ shares + rest_squares**2 / rest])
 
 
-def _with_fixed_signs(vectors: Floats) -> Floats:
-    """Make each row's first entry of the largest magnitude, to within a tie, positive."""
-    for first in range(0, len(vectors), 64):
-        rows = vectors[first : first + 64]
-        sizes = np.abs(rows)
+def _with_fixed_signs(vectors: Array) -> Array:
+    """A contiguous copy in which each row's first entry of the largest magnitude, to within a tie, is positive."""
+    xp = namespace(vectors)
+    signed = xp.empty(vectors.shape)
+    step = 64 if xp is np else max(1, len(vectors))  # so many rows stay in a CPU's cache
+    for first in range(0, len(vectors), step):
+        rows = signed[first : first + step]
+        rows[...] = vectors[first : first + step]
+        sizes = xp.abs(rows)
         leaders = (sizes >= (1 - TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
-        rows *= np.sign(rows[np.arange(len(rows)), leaders])[:, None]
-    return vectors
+        rows *= xp.sign(rows[xp.arange(len(rows)), leaders])[:, None]
+    return signed

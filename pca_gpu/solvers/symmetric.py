@@ -2,51 +2,69 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import lru_cache
 
 import numpy as np
 
-from pca_gpu.backends.base import Backend, Rates
-from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.backends.base import Backend
+from pca_gpu.backends.costs import Costs, Work
+from pca_gpu.backends.cpu.costs import CpuCosts
+from pca_gpu.core.arrays import Array, Floats
 from pca_gpu.solvers import lanczos, tridiagonal
-from pca_gpu.solvers.budget import BLOCK, Budget, NotConvergedError, fewest_steps, step_seconds
+from pca_gpu.solvers.budget import BLOCK, Budget, NotConvergedError, fewest_steps, step_work
 from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem
 
 THREADED_FROM = 1500  # rows of the matrix
 RESIDUAL_SHARE = 0.3  # of the tolerance
+USUAL_STEPS = 1.5  # times the fewest
 
 
-def _seconds(size: int, count: int | None, rates: Rates) -> tuple[float, float, float]:
-    """The cost of a direct decomposition, and of iterating on one vector and on a block."""
-    direct = (size + 700) * size**2 / rates.eigh
+@lru_cache(maxsize=64)
+def methods(costs: Costs, size: int, count: int | None) -> dict[str, Work]:
+    """The cost of each way to find `count` leading eigenpairs."""
     if not count or count > size / 4:
-        return direct, np.inf, np.inf
-    step = step_seconds(size, count, BLOCK) + 4 * BLOCK * size**2 / rates.float64
-    return 0.75 * direct, tridiagonal.seconds(size, count), 1.5 * fewest_steps(count, BLOCK) * step
+        return {"direct": costs.eigh(size, all_vectors=True)}
+    found = {
+        "direct": costs.eigh(size, all_vectors=False),
+        "block": _usual_steps(count) * _step(costs, size, count),
+    }
+    if isinstance(costs, CpuCosts):
+        found["vector"] = Work.of("eigensolver", tridiagonal.seconds(size, count))
+    return found
 
 
-def solve_seconds(size: int, count: int | None, rates: Rates) -> float:
-    return min(_seconds(size, count, rates))
+def solve_work(costs: Costs, size: int, count: int | None) -> Work:
+    return min(methods(costs, size, count).values(), key=lambda work: work.seconds)
 
 
-def eigenpairs(matrix: Floats, problem: Problem, backend: Backend, n_wanted: Callable[[Floats], int]) -> Eigenpairs:
+def _usual_steps(count: int) -> float:
+    return USUAL_STEPS * fewest_steps(count, BLOCK)
+
+
+def _step(costs: Costs, size: int, count: int) -> Work:
+    return costs.matrix_product(size, BLOCK) + step_work(costs, size, count, BLOCK, _usual_steps(count))
+
+
+def eigenpairs(matrix: Array, problem: Problem, backend: Backend, n_wanted: Callable[[Floats], int]) -> Eigenpairs:
     """All eigenpairs, or at least those wanted."""
-    if not len(matrix):
-        return Eigenpairs(np.empty(0), matrix, 0)
-    count, tolerance = problem.options.fixed_count or 0, RESIDUAL_SHARE * problem.accuracy.tolerance
-    direct, by_vector, by_block = _seconds(len(matrix), count, backend.rates)
-    if min(by_vector, by_block) < direct:
-        with suppress(NotConvergedError), backend.light_algebra() if len(matrix) < THREADED_FROM else nullcontext():
-            if by_vector < by_block:
-                return tridiagonal.leading_eigenpairs(matrix, count, tolerance, problem.rng, direct)
-            resident, step = backend.put(matrix), by_block / (1.5 * fewest_steps(count, BLOCK))
+    size = len(matrix)
+    if not size:
+        return Eigenpairs(np.empty(0), np.empty((0, 0)), 0)
+    count = problem.options.fixed_count or 0
+    tolerance = RESIDUAL_SHARE * problem.accuracy.tolerance
+    seconds = {name: work.seconds for name, work in methods(backend.costs, size, count).items()}
+    method = min(seconds, key=seconds.__getitem__)
+    if method != "direct":
+        with suppress(NotConvergedError), backend.light_algebra() if size < THREADED_FROM else nullcontext():
+            if method == "vector":
+                return tridiagonal.leading_eigenpairs(matrix, count, tolerance, problem.rng, seconds["direct"])
+            matrix = backend.put(matrix)
+            step_seconds = _step(backend.costs, size, count).seconds
             pairs = lanczos.leading_eigenpairs(
-                lambda rows: to_host(resident @ backend.put(np.ascontiguousarray(rows.T))).T,
-                n_wanted,
-                lambda _: tolerance,
-                matrix[:0],
+                lanczos.Operator(lambda rows: (matrix @ rows.T).T, matrix[:0], backend),
+                lanczos.Goal(n_wanted, lambda _: tolerance),
                 problem.rng,
-                Budget(direct / step, step),
-                BLOCK,
+                Budget(seconds["direct"] / step_seconds, step_seconds, backend.costs),
             )
             if EIGH_ERROR * pairs.values[0] < tolerance * pairs.values[-1]:
                 return pairs

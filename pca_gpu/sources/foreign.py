@@ -9,14 +9,12 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array, on_device
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.array import ArraySource
+from pca_gpu.sources.array import ArraySource, check_matrix
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.sliced import SlicedSource
-from pca_gpu.sources.sparse import DeviceSparseSource
 from pca_gpu.sources.wrapped import Wrapped
 
 DLPACK_HOST, DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned host memory; device and managed memory
-LEAST_DENSITY = 1e-3  # to which a GPU, working on dense rows, should keep up with a CPU that skips the zeros
 
 
 class Borrowed(Source):
@@ -53,28 +51,36 @@ def _each_finished(blocks: Iterator[Block]) -> Iterator[Block]:
 
 def foreign_source(array: Any) -> Source:
     """Results are of the array's own kind if it follows the array API standard, and otherwise NumPy's or CuPy's."""
-    inner = _widened(array) if is_bfloat16(array) else ArraySource(shared(array))
+    inner = _bfloat16_source(array) if is_bfloat16(array) else ArraySource(shared(array))
     owner = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
     return Foreign(inner, owner.from_dlpack if owner else lambda result: result)
 
 
 def cupy_sparse_source(matrix: Any) -> Source:
-    """Made dense on its GPU a block at a time, unless it is so empty that the plan should be free to take the CPU."""
-    if matrix.ndim != 2 or matrix.nnz <= LEAST_DENSITY * matrix.shape[0] * matrix.shape[1]:
-        return DeviceSparseSource(matrix)
-    return Foreign(_DenseRows(matrix), lambda result: result)
+    return Foreign(_CupySparse(matrix), lambda result: result)
 
 
-class _DenseRows(SlicedSource):
+class _CupySparse(SlicedSource):
+    """Its rows stay sparse on its GPU. Only its columns and samples are made dense."""
+
+    bytes_per_second = float("inf")
+
     def __init__(self, matrix: Any) -> None:
+        check_matrix(matrix.shape, matrix.dtype)
         self._gpu = matrix.data.device.id
+        self._view = cuda_interop().view_sparse
         with self.active():
             rows = matrix.tocsr()
             if not rows.has_canonical_format:
                 rows = rows.copy()
                 rows.sum_duplicates()
-        super().__init__(rows, rows.dtype, cuda_interop().dense)
+            self._rows = Block(self._view(rows))
+        super().__init__(rows, rows.dtype, lambda part: self._view(part).dense())
         self.device = f"cuda:{self._gpu}"
+        self.density = rows.nnz / max(1, self.n_rows * self.n_features)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return self._rows.pieces(max_rows)
 
     def active(self) -> AbstractContextManager[object]:
         return sys.modules["cupy"].cuda.Device(self._gpu)
@@ -86,8 +92,10 @@ def is_bfloat16(array: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.name == "bfloat16"
 
 
-def _widened(array: Any) -> Source:
-    """Floats that no back end reads, converted a block at a time."""
+def _bfloat16_source(array: Any) -> Source:
+    """bfloat16 values, which only the GPU's kernels read as they are. Others are converted a block at a time."""
+    if on_device(array):
+        return ArraySource(cuda_interop().view_bfloat16(array.view(np.uint16)))
     source = SlicedSource(array, np.dtype(np.float32), lambda part: shared(part.astype(np.float32)))
     source.device = ArraySource(source.convert(array[:1, :])).device
     return source

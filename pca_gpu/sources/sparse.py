@@ -1,11 +1,9 @@
 """SciPy sparse matrices and arrays."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from scipy.sparse import csr_array
 
 from pca_gpu.core.arrays import Array, Matrix
@@ -49,16 +47,3 @@ class SparseSource(Source):
 
     def sample(self, n_rows: int) -> Array:
         return self._rows[:: max(1, self.matrix.shape[0] // n_rows)][:n_rows].toarray()
-
-
-class DeviceSparseSource(SparseSource):
-    """A CuPy sparse matrix. It is read through a host copy, and its results go back to its GPU."""
-
-    def __init__(self, matrix: Any) -> None:
-        super().__init__(matrix.get())
-        self._gpu = matrix.data.device.id
-
-    def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
-        result, cupy = task(self), sys.modules["cupy"]
-        with cupy.cuda.Device(self._gpu):
-            return cupy.asarray(result)

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from pca_gpu.core.arrays import to_dense, to_host
+from pca_gpu.core.arrays import to_dense, to_host, unpacked
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.array import ArraySource, MemmapSource
 from pca_gpu.sources.base import Source
@@ -21,7 +21,7 @@ def spooled(source: Source, max_rows: int) -> Iterator[Source]:
     with ExitStack() as files:
         copy: Source
         if source.density is not None:
-            blocks = [csr_array(block.values, copy=True) for block in source.blocks(max_rows)]
+            blocks = [csr_array(to_host(block.values), copy=True) for block in source.blocks(max_rows)]
             copy = SparseSource(vstack(blocks or [csr_array((0, source.n_features))], format="csr"))
         else:
             copy = _written((to_dense(to_host(block.values)) for block in source.blocks(max_rows)), source, files)
@@ -55,7 +55,7 @@ class LookedAhead(Source):
         self._head: list[Block] = []
         self._rest = stream.blocks(max_rows)
         for block in self._rest:
-            self._head.append(Block(block.values.copy(), block.start))
+            self._head.append(Block(unpacked(block.values).copy(), block.start))
             if block.rows.stop >= self.n_features:
                 self.rereadable = False
                 return

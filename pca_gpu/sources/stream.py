@@ -14,7 +14,6 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.changes import changed, hides_its_files
 from pca_gpu.sources.foreign import Borrowed
-from pca_gpu.sources.sparse import DeviceSparseSource
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 JOINED_BYTES = 16 << 20
@@ -54,7 +53,7 @@ class StreamSource(Source):
 
     def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
         """The result is of the first block's kind, unless that kind is lazy."""
-        if isinstance(self._first, Borrowed | DeviceSparseSource):
+        if isinstance(self._first, Borrowed):
             return self._first.map_rows(lambda _: task(self), n_columns, dtype)
         return task(self)
 

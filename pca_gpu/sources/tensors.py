@@ -57,6 +57,9 @@ class CudaTensor(Foreign):
         if _is_plain(tensor.dtype):
             with self.active():
                 inner = ArraySource(self._view(tensor))
+        elif tensor.dtype == torch.bfloat16:  # as integers, since PyTorch and CuPy disagree on how to name this type
+            with self.active():
+                inner = ArraySource(self._interop.view_bfloat16(self._view(tensor.view(torch.int16))))
         else:
             inner = SlicedSource(tensor, _read_as(tensor.dtype), lambda part: self._view(part.float()))
             inner.device = f"cuda:{self._gpu.index}"

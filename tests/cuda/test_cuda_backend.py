@@ -15,7 +15,9 @@ from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.backends.shifts import NotFiniteError, choose_shift
 from pca_gpu.core.arrays import on_device, to_host
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.precision import Precision
 
+FLOAT32, FLOAT64 = Precision.FLOAT32, Precision.FLOAT64
 TOLERANCE = {"float32": 3e-6, "float64": 1e-13}
 DTYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", ">f4", ">i8", np.longdouble]
 LAYOUTS = {
@@ -41,12 +43,12 @@ def check_moments(moments, X, precision, weights=None):
     norms = np.sqrt(scatter.diagonal()) + 1e-300
     assert on_device(moments.spread)
     assert moments.n_rows == len(X)
-    assert_allclose(moments.mean.get(), mean, rtol=TOLERANCE[precision], atol=TOLERANCE[precision])
+    assert_allclose(moments.mean, mean, rtol=TOLERANCE[precision], atol=TOLERANCE[precision])
     assert_array_equal(moments.spread.get() == 0, moments.spread.get().T == 0)
     assert np.abs((moments.spread.get() - scatter) / norms / norms[:, None]).max() < TOLERANCE[precision]
 
 
-@pytest.mark.parametrize("precision", ["float32", "float64"])
+@pytest.mark.parametrize("precision", [FLOAT32, FLOAT64])
 @pytest.mark.parametrize("n_columns", [1, 3, 8, 17, 36, 64, 65, 128, 129, 300])
 def test_moments_at_every_width(gpu, n_columns, precision):
     X = make_rows(5003, n_columns)
@@ -57,8 +59,8 @@ def test_moments_at_every_width(gpu, n_columns, precision):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_moments_of_every_dtype(gpu, dtype, n_columns):
     X = make_rows(301, n_columns, dtype)
-    check_moments(gpu.moments([Block(X)], "float64"), X, "float64")
-    check_moments(gpu.moments([Block(X)], "float32"), X, "float32")
+    check_moments(gpu.moments([Block(X)], FLOAT64), X, FLOAT64)
+    check_moments(gpu.moments([Block(X)], FLOAT32), X, FLOAT32)
 
 
 @pytest.mark.parametrize("resident", [False, True])
@@ -67,7 +69,7 @@ def test_moments_of_every_dtype(gpu, dtype, n_columns):
 def test_moments_of_every_layout(gpu, layout, n_columns, resident):
     X = make_rows(2500, n_columns)
     X = LAYOUTS[layout](gpu.xp.asarray(X) if resident else X)
-    check_moments(gpu.moments([Block(X)], "float32"), X, "float32")
+    check_moments(gpu.moments([Block(X)], FLOAT32), X, FLOAT32)
 
 
 @settings(max_examples=40)
@@ -82,14 +84,14 @@ def test_moments_of_any_shape(gpu, n_rows, n_columns, n_blocks, order, weighted)
     X = np.asarray(make_rows(n_rows, n_columns), order=order)
     weights = np.random.default_rng(1).uniform(0.5, 3, n_rows) if weighted else None
     blocks = Block(X, weights=weights).pieces(-(-n_rows // n_blocks))
-    check_moments(gpu.moments(blocks, "float64"), X, "float64", weights)
+    check_moments(gpu.moments(blocks, FLOAT64), X, FLOAT64, weights)
 
 
 @pytest.mark.parametrize("n_columns", [2, 70])
 @pytest.mark.parametrize(("dtype", "offset"), [("i8", -(2**63)), ("i8", 2**63 - 1000), ("u8", 2**64 - 1000)])
 def test_huge_integers_are_shifted_before_they_are_rounded(gpu, dtype, offset, n_columns):
     small = np.random.default_rng(0).integers(0, 1000, (400, n_columns))
-    moments = gpu.moments([Block(small.astype(dtype) + np.array(offset, dtype))], "float32")
+    moments = gpu.moments([Block(small.astype(dtype) + np.array(offset, dtype))], FLOAT32)
     assert_allclose(moments.covariance().get(), np.cov(small.T), rtol=0, atol=1e-8)
 
 
@@ -101,7 +103,7 @@ def test_offsets_past_32_bits_on_a_real_gpu(gpu, n_columns):
         pytest.skip("Needs 8 GB of GPU memory")
     X, last = gpu.xp.zeros((n_cells // n_columns, n_columns), "u1"), make_rows(50, n_columns, "u1")
     X[-50:] = gpu.put(last)
-    moments, last = gpu.moments([Block(X)], "float64"), last.astype("f8")
+    moments, last = gpu.moments([Block(X)], FLOAT64), last.astype("f8")
     assert_allclose(moments.spread.get(), last.T @ last - np.outer(last.sum(0), last.sum(0)) / len(X), rtol=1e-9)
     out = gpu.xp.empty((len(X), 1), "f4")
     assert gpu.project(X, Affine(np.zeros(n_columns, "f4"), np.ones((n_columns, 1), "f4"), np.zeros(1, "f4")), out)
@@ -111,7 +113,7 @@ def test_offsets_past_32_bits_on_a_real_gpu(gpu, n_columns):
 @pytest.mark.parametrize("n_columns", [8, 72])
 def test_many_pieces_in_flight_both_ways(gpu, n_columns):
     X, small = make_rows(2**21 // n_columns, n_columns), open_backend(gpu.name, 2**23)
-    check_moments(small.moments([Block(X)], "float64"), X, "float64")
+    check_moments(small.moments([Block(X)], FLOAT64), X, FLOAT64)
     out, reverse = np.empty_like(X), np.eye(n_columns, dtype="f4")[::-1]
     assert small.project(X, Affine(np.zeros(n_columns, "f4"), reverse, np.zeros(n_columns, "f4")), out)
     assert_array_equal(out, X[:, ::-1])
@@ -120,7 +122,7 @@ def test_many_pieces_in_flight_both_ways(gpu, n_columns):
 @pytest.mark.parametrize("scale", [1e-41, 1e-25, 1e25])
 def test_float64_products_of_extreme_float32(gpu, scale):
     X = (make_rows(200, 5) - 60) * np.float32(scale)
-    check_moments(gpu.moments([Block(X)], "float64"), X, "float64")
+    check_moments(gpu.moments([Block(X)], FLOAT64), X, FLOAT64)
 
 
 @pytest.mark.parametrize("scale", [1e-41, 1e-25, 1e-14, 1, 1e18, 1e25])
@@ -140,7 +142,7 @@ def test_the_squares_that_check_float32_products_neither_overflow_nor_underflow(
 def test_the_shift_of_resident_rows_is_that_of_host_rows(gpu, dtype):
     X = make_rows(2048, 300, dtype)
     X[:, 7] = X[0, 7]
-    assert_array_equal(gpu.column_sums(Block(gpu.put(X))).shift.get(), choose_shift(Block(X)))
+    assert_array_equal(gpu.column_moments(Block(gpu.put(X))).origin.get(), choose_shift(Block(X)))
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -150,7 +152,7 @@ def test_sparse_blocks(gpu, n_columns, weighted):
     X[300:600] = 0
     weights = np.arange(900) % 3.0 if weighted else None
     blocks = Block(sparse.csr_array(X), weights=weights).pieces(300)
-    check_moments(gpu.moments(blocks, "float64"), X, "float64", weights)
+    check_moments(gpu.moments(blocks, FLOAT64), X, FLOAT64, weights)
 
 
 @pytest.mark.parametrize("n_columns", [4, 150])
@@ -159,7 +161,7 @@ def test_a_value_that_is_not_finite_is_noticed(gpu, value, n_columns):
     X = make_rows(700, n_columns)
     X[-1, -1] = value
     with pytest.raises(NotFiniteError):
-        gpu.moments([Block(X)], "float32")
+        gpu.moments([Block(X)], FLOAT32)
 
 
 def test_a_block_may_be_overwritten_once_the_next_is_asked_for(gpu):
@@ -171,7 +173,7 @@ def test_a_block_may_be_overwritten_once_the_next_is_asked_for(gpu):
             yield Block(buffer)
         buffer[:] = np.nan
 
-    check_moments(gpu.moments(refill(), "float64"), X, "float64")
+    check_moments(gpu.moments(refill(), FLOAT64), X, FLOAT64)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
@@ -183,15 +185,15 @@ def test_an_interrupted_pass_leaves_no_thread_and_a_usable_back_end(gpu, error):
         raise error
 
     with pytest.raises(error):
-        gpu.moments(fail(), "float32")
+        gpu.moments(fail(), FLOAT32)
     assert threading.active_count() == threads
-    check_moments(gpu.moments([Block(X)], "float32"), X, "float32")
+    check_moments(gpu.moments([Block(X)], FLOAT32), X, FLOAT32)
     assert threading.active_count() == threads
 
 
 def test_threads_get_the_same_bits_as_one_alone(gpu):
     def scatter(seed):
-        return gpu.moments(Block(make_rows(3000, 60 + 30 * seed, seed=seed)).pieces(500), "float32").spread.get()
+        return gpu.moments(Block(make_rows(3000, 60 + 30 * seed, seed=seed)).pieces(500), FLOAT32).spread.get()
 
     with ThreadPoolExecutor(4) as pool:
         for seed, result in enumerate(pool.map(scatter, range(4))):
@@ -202,7 +204,7 @@ def test_work_follows_the_current_stream_and_is_over_on_return(gpu):
     X = make_rows(3000, 9)
     with gpu.xp.cuda.Stream(non_blocking=True):
         resident = gpu.xp.asarray(X)
-        panel = gpu.panel(Block(resident), Centring(*gpu.xp.asarray(np.ones((3, 9)))), "float64")
+        panel = gpu.panel(Block(resident), Centring(*gpu.xp.asarray(np.ones((3, 9)))), FLOAT64.real)
     assert_array_equal(panel.get(), X.astype("f8") - 2)
 
 
@@ -214,14 +216,14 @@ def test_the_steps_of_a_fold(gpu, form, weighted):
     block = Block(form(X), weights=weights if weighted else None)
     centring, vectors = Centring(*rng.uniform(1, 30, (3, 150))), rng.standard_normal((150, 4))
     Z = (X - centring.origin - centring.offset) * centring.gain * np.sqrt(weights)[:, None]
-    assert_allclose(gpu.normal_product(block.pieces(64), centring, vectors), Z.T @ Z @ vectors, rtol=1e-10)
+    assert_allclose(gpu.normal_product(block.pieces(64), centring, vectors).get(), Z.T @ Z @ vectors, rtol=1e-10)
     centring = centring.moved(gpu.put)
-    assert_allclose(gpu.panel(block, centring, "float64").get(), Z, rtol=1e-15)
-    assert_allclose(gpu.panel(block, centring, "float32").get(), Z.astype("f4"), rtol=2e-7, strict=True)
-    sums = gpu.column_sums(block)
-    shifted = X - sums.shift.get()
-    assert_allclose(sums.sums.get(), weights @ shifted, atol=1e-9)
-    assert_allclose(sums.squares.get(), weights @ shifted**2, rtol=1e-13)
+    assert_allclose(gpu.panel(block, centring, FLOAT64.real).get(), Z, rtol=1e-15)
+    assert_allclose(gpu.panel(block, centring, FLOAT32.real).get(), Z.astype("f4"), rtol=2e-7, strict=True)
+    columns = gpu.column_moments(block).moved(to_host)
+    shifted = X - columns.origin
+    assert_allclose(columns.offset * columns.count, weights @ shifted, atol=1e-9)
+    assert_allclose(columns.squares, weights @ (shifted - columns.offset) ** 2, rtol=1e-13)
 
 
 @pytest.mark.parametrize("dtype", ["?", ">i8", "f4"])
@@ -273,8 +275,9 @@ def test_project_says_when_a_result_is_not_finite(gpu, value, n_columns):
 def test_eigh(gpu, size, scale):
     basis, planted = np.linalg.qr(make_rows(size, size, "f8"))[0], np.linspace(0, 1, size) * scale
     matrix = basis * planted @ basis.T
-    values, vectors = gpu.eigh(gpu.put(matrix))
-    assert_allclose(values, planted, rtol=0, atol=1e-13 * scale)
+    values, vectors = gpu.leading_eigh(gpu.put(matrix), None)
+    vectors = to_host(vectors).T
+    assert_allclose(values, planted[::-1], rtol=0, atol=1e-13 * scale)
     assert_allclose(vectors * values @ vectors.T, matrix, rtol=0, atol=1e-13 * scale)
     assert_allclose(vectors.T @ vectors, np.eye(size), rtol=0, atol=1e-13)
 
@@ -288,4 +291,4 @@ def test_wrong_eigenpairs_are_caught_and_replaced(gpu, monkeypatch):
     monkeypatch.setattr(gpu.xp.linalg, "eigh", spoiled)
     planted = np.arange(1.0, 201)
     with pytest.warns(RuntimeWarning, match="cuSOLVER failed"):
-        assert_allclose(gpu.eigh(gpu.put(np.diag(planted)))[0], planted, rtol=1e-14)
+        assert_allclose(gpu.leading_eigh(gpu.put(np.diag(planted)), None)[0], planted[::-1], rtol=1e-14)

@@ -7,7 +7,7 @@ from importlib.resources import files
 import pytest
 
 from pca_gpu.backends.cuda.variants import VARIANTS, Variant
-from tests.cuda.stand_in.raw_kernel import cached_file
+from tests.cuda.stand_in.compiler import cached_file
 from tests.cuda.tools import unavailable
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")

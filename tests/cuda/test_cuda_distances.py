@@ -119,4 +119,4 @@ def test_rows_on_the_device_cost_one_more_launch_and_one_more_read(n_columns, k)
     assert project_bytes == 4 * (n_columns + k)
     assert measure_bytes <= 2.5 * project_bytes
     assert (projecting["launches"], measuring["launches"]) == (1, 2)
-    assert "array operations" not in measuring
+    assert measuring["array operations"] == 1  # zeroing the flag

@@ -12,7 +12,7 @@ import pytest
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.cuda.variants import VARIANTS
 from tests.cuda.stand_in import installed
-from tests.cuda.stand_in.raw_kernel import SHIM, build
+from tests.cuda.stand_in.compiler import SHIM, build
 from tests.cuda.workload import use_every_kernel
 
 KERNELS = sorted({variant.name for variant in VARIANTS})

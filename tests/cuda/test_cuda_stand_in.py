@@ -11,6 +11,7 @@ import pytest
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Affine
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.precision import Precision
 from tests.cuda.stand_in import OFFERED, arrays, installed, machine
 from tests.cuda.tools import unavailable
 
@@ -105,7 +106,9 @@ def round_trip_is_right():
 def scatter_is_right():
     X = np.random.default_rng(0).standard_normal((2000, 4))
     try:
-        return np.allclose(open_backend("cuda", 2**17).moments([Block(X)], "float64").covariance().get(), np.cov(X.T))
+        return np.allclose(
+            open_backend("cuda", 2**17).moments([Block(X)], Precision.FLOAT64).covariance().get(), np.cov(X.T)
+        )
     except ArithmeticError:
         return False
 

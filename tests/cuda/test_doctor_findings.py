@@ -14,6 +14,7 @@ def test_each_device_gives_the_known_answers(gpu):
     assert found["cpu"].ok, found["cpu"]
     assert found[gpu.name].ok, found[gpu.name]
     assert gpu.description in found[gpu.name].detail
+    assert "TFLOP/s" in found[f"rates of {gpu.name}"].detail
 
 
 def test_a_gpu_that_gives_wrong_answers_is_an_essential_failure(monkeypatch):
@@ -24,7 +25,8 @@ def test_a_gpu_that_gives_wrong_answers_is_an_essential_failure(monkeypatch):
 
         def slightly_wrong(left, right, out, multiply=blas.multiply):
             multiply(left, right, out)
-            out *= 1 + 1e-4 * cupy.cuda.runtime.getDevice()
+            if out.dtype.kind == "f":
+                out *= 1 + 1e-4 * cupy.cuda.runtime.getDevice()
 
         monkeypatch.setattr(blas, "multiply", slightly_wrong)
         found = findings()

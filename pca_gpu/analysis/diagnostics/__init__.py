@@ -42,7 +42,7 @@ def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
 
 
 def _measure(monitor: Monitor, options: Options, source: Source) -> list[Floats]:
-    backend = backend_to_map(source, Scores(monitor.model, whiten=False), options)
+    backend = backend_to_map(source, monitor, options)
     row_map = unless_empty(monitor, options)
     parts = [monitor.empty(source.n_rows or 0)]
     with source.active(), backend.active():
@@ -62,7 +62,7 @@ def measured_blocks(
     """In one read: each block of input, its scores as `transform` gives them, and what `monitor` measures."""
     scoring = Scores(monitor.model, whiten)
     dtype = float_dtype(source.dtype)
-    backend = backend_to_map(source, scoring, options)
+    backend = backend_to_map(source, monitor, options)
     result_row_bytes = dtype.itemsize * scoring.n_columns + np.float64().itemsize * monitor.n_columns
     max_rows = min(max_rows, block_rows(source, backend), max(1, backend.block_bytes // 2 // result_row_bytes))
     for block in input_blocks(source, options, int(max_rows)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
+from dataclasses import replace
 from itertools import chain, islice
 from operator import iadd
 from weakref import WeakKeyDictionary
@@ -12,16 +12,17 @@ from scipy.sparse import issparse
 
 from pca_gpu._util.memory import default_host_limit
 from pca_gpu._util.threads import serial_blas, thread_count
-from pca_gpu.backends.base import Affine, Backend, Centring, Precision, Rates, State
+from pca_gpu.backends.base import Affine, Backend, Centring, State
 from pca_gpu.backends.cpu import eigen, small
+from pca_gpu.backends.cpu.costs import CpuCosts
 from pca_gpu.backends.cpu.team import Team, shares
 from pca_gpu.backends.distances import Subspace
-from pca_gpu.backends.shifts import ShiftedSums, assemble
+from pca_gpu.backends.shifts import assemble
 from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.moments import Moments
+from pca_gpu.core.precision import Precision
 
-THREAD_BLOCK_BYTES = 64 << 20
 PIECE_CELLS = 1 << 24
 SHARED_BY_BLAS = 1 << 17  # cells; from here, its threads spend more on passing rows about than they save
 SQUAT_BYTES = 64 << 20
@@ -36,14 +37,10 @@ class CpuBackend(Backend):
         self.memory = memory_limit or default_host_limit()
         self.threads = thread_count()
         self.description = f"cpu ({self.threads} thread{'s' * (self.threads > 1)})"
-        self.block_bytes = min(THREAD_BLOCK_BYTES * self.threads, self.memory // 8)
+        self.costs = CpuCosts(self.threads, self.memory)
+        self.block_bytes = self.costs.block_bytes
         self.panel_bytes = min(8 << 20, self.block_bytes // self.threads)
         self._team = Team()
-
-    @cached_property
-    def rates(self) -> Rates:  # type: ignore[override]
-        n = self.threads
-        return Rates(8e10 * n, 4e10 * n, 1e10 * n**0.5, min(1e10 * n, 8e10), sparse=1.8e9 * n, latency=1e-4)
 
     def active(self) -> AbstractContextManager[object]:
         return self._team
@@ -83,7 +80,7 @@ class CpuBackend(Backend):
         with self._team:
             return self._team.reduce(merge, states)
 
-    def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
+    def moments(self, blocks: Iterable[Block], precision: Precision, read_once: bool = False) -> Moments:
         blocks, total = iter(blocks), None
         for block in blocks:
             n_features = block.values.shape[1]
@@ -95,7 +92,7 @@ class CpuBackend(Backend):
                     rest = small.moments(block.on_host())
             total = total.merge(rest) if total else rest
         assert total is not None
-        return total
+        return total if total.precision == precision else replace(total, precision=precision)
 
     def _is_squat(self, values: Matrix) -> bool:
         """Whether the products are so brief that they had better share the eigensolver's threads."""
@@ -108,24 +105,28 @@ class CpuBackend(Backend):
 
         piece_rows = max(4096, PIECE_CELLS // n_features)
         with self.active(), self.light_algebra():
-            tallies = self.fold(blocks, lambda: Tally(precision, n_features), Tally.add, piece_rows, 8 * n_features**2)
+            tallies = self.fold(
+                blocks, lambda: Tally(precision.value, n_features), Tally.add, piece_rows, 8 * n_features**2
+            )
             gram = total_gram(tallies, self._team)
-            return assemble([part for tally in tallies for part in tally.parts], gram, precision)
+            return assemble(
+                [part for tally in tallies for part in tally.parts], gram, gram.diagonal().copy(), precision
+            )
 
-    def column_sums(self, piece: Block) -> ShiftedSums:
+    def column_moments(self, piece: Block) -> Moments:
         if small.is_small(piece.values):
-            return small.column_sums(piece)
+            return small.column_sums(piece).moments()
         from pca_gpu.backends.cpu.tally import shifted_sums
 
-        return shifted_sums(piece, "float64", None)
+        return shifted_sums(piece, "float64", None).moments()
 
-    def panel(self, piece: Block, centring: Centring, precision: Precision) -> Array:
+    def panel(self, piece: Block, centring: Centring, real: np.dtype) -> Array:
         if small.is_small(piece.values):
-            panel = small.centre(piece.values, centring, precision)
+            panel = small.centre(piece.values, centring, real.name)
         else:
             from pca_gpu.kernels.centre import centre
 
-            panel = centre(to_dense(piece.values), centring.origin, centring.offset, centring.gain, precision)
+            panel = centre(to_dense(piece.values), centring.origin, centring.offset, centring.gain, real.name)
         if piece.weights is not None:
             panel *= np.sqrt(piece.weights)[:, None]
         return panel
@@ -184,11 +185,9 @@ class CpuBackend(Backend):
         width = subspace.whitening.shape[1] if issparse(values) else values.shape[1]
         return all(self.fold([Block(values)], lambda: True, step, max(4096, PIECE_CELLS // 4 // width)))
 
-    def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
-        return np.linalg.eigh(matrix)
-
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
         with serial_blas(eigen.is_serial(len(matrix), n_wanted is not None, self.threads)):
             if n_wanted and eigen.few_are_quicker(len(matrix), self.threads):
                 return eigen.few_eigenvectors(matrix, n_wanted)
-            return super().leading_eigh(matrix, None)
+            values, vectors = np.linalg.eigh(matrix)
+            return values[::-1], vectors.T[::-1]

@@ -24,7 +24,9 @@ def shares(block: Block, most: int, state_bytes: int = 0, cell_operations: float
     Unless `cell_operations` says otherwise, the work is taken to be a Gram matrix.
     """
     n_rows, n_features = block.values.shape
-    cells = min(n_rows * n_features, SPARSE_COST * block.values.nnz) if issparse(block.values) else block.values.size
+    cells = n_rows * n_features
+    if issparse(block.values):
+        cells = min(cells, SPARSE_COST * block.values.nnz)
     work = cells * (READ_OPERATIONS + (cell_operations or n_features))
     count = min(most, max(1, round(sqrt(work / (SHARE_OPERATIONS + STATE_OPERATIONS * state_bytes)))))
     return list(block.pieces(max(1, -(-n_rows // (1 if is_small(block.values) else count)))))

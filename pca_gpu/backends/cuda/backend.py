@@ -1,8 +1,8 @@
 """The `Backend` for one NVIDIA GPU. It computes on CuPy's current stream."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cached_property, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,22 +10,27 @@ import cupy
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.backends.base import Affine, Backend, Centring, Precision, State
-from pca_gpu.backends.cuda import distances, eigen, gram, launches, projection, transfers
+from pca_gpu._util.threads import thread_count
+from pca_gpu.backends.base import Affine, Backend, Centring, RowBuffer, State
+from pca_gpu.backends.costs import Workload
+from pca_gpu.backends.cuda import blas, calibration, distances, eigen, launches, projection, sparse, transfers
+from pca_gpu.backends.cuda.buffer import DeviceRowBuffer
 from pca_gpu.backends.cuda.card import Card
+from pca_gpu.backends.cuda.costs import CudaCosts
 from pca_gpu.backends.cuda.feeding import Feeder, Piece
+from pca_gpu.backends.cuda.gram import Gram
+from pca_gpu.backends.cuda.packed import SparseRows
+from pca_gpu.backends.cuda.sizes import SHARE_OF_FREE_MEMORY, Budgets, ceil_div
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import SAMPLE_ROWS, ShiftedSums, assemble, choose_shift
-from pca_gpu.core.arrays import Array, Floats, Matrix, on_device
+from pca_gpu.core.arrays import Array, Floats, Matrix, is_sparse, on_device, to_host, unpacked
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.moments import Moments
+from pca_gpu.core.precision import Precision
 
-SHARE_OF_FREE_MEMORY = 0.8
-TRANSFER_BYTES = 32 << 20
-BLOCK_BYTES = 128 << 20
-PANEL_BYTES = 512 << 20
 SMALL_BYTES = 1 << 20  # CuPy's own copy does for these
+CALIBRATE_FROM_BYTES = 256 << 20  # a smaller job is not worth the fraction of a second
 
 # A model's maps stay on each GPU that has applied them, since a loop over batches would upload them for every one.
 _resident: WeakKeyDictionary[Affine | Subspace, dict[tuple[str, np.dtype], Any]] = WeakKeyDictionary()
@@ -38,22 +43,35 @@ class CudaBackend(Backend):
         self.card = card
         self.name = f"cuda:{card.index}"
         self.description = f"{self.name} ({card.name}, {card.total_bytes / 2**30:.0f} GiB)"
-        self.rates = card.rates
         self._memory_limit = memory_limit
 
     # Asking how much memory is free starts a CUDA context, which a plan that chooses the CPU should not pay for.
     @cached_property
     def memory(self) -> int:  # type: ignore[override]
-        free = int(SHARE_OF_FREE_MEMORY * self.card.free_bytes())
-        return free if self._memory_limit is None else min(free, self._memory_limit)
+        return self._allowed(self.card.free_bytes())
 
     @cached_property
+    def costs(self) -> CudaCosts:  # type: ignore[override]
+        card = self.card
+        return CudaCosts(calibration.rates_of(card), card.n_processors, self._allowed(card.total_bytes), thread_count())
+
+    @cached_property
+    def budgets(self) -> Budgets:
+        return Budgets.within(self.memory)
+
+    @property
     def block_bytes(self) -> int:  # type: ignore[override]
-        return self._share(4, BLOCK_BYTES)
+        return self.budgets.block
 
-    @cached_property
+    @property
     def panel_bytes(self) -> int:  # type: ignore[override]
-        return self._share(8, PANEL_BYTES)
+        return self.budgets.panel
+
+    def prepare(self, data: Workload) -> None:
+        if data.n_bytes >= CALIBRATE_FROM_BYTES <= self.memory / 2 and not calibration.cached(self.card):
+            with suppress(MemoryError), self.active():
+                calibration.calibrate(self.card)
+            vars(self).pop("costs", None)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -70,13 +88,21 @@ class CudaBackend(Backend):
     def put(self, values: Matrix) -> Matrix:
         if issparse(values) or on_device(values):
             return values
-        dtype = device_dtype(values.dtype)
         with self.active():
-            if values.nbytes <= SMALL_BYTES or values.ndim != 2:
-                return cupy.asarray(values.astype(dtype, copy=False))
-            copy = cupy.empty(values.shape, dtype, "F" if launches.is_column_major(values) else "C")
-            self._feeder().feed(Block(values), lambda piece: copy.__setitem__(piece.rows, piece.values), 0)
-            return copy
+            if values.nbytes <= SMALL_BYTES:
+                return cupy.asarray(values.astype(device_dtype(values.dtype), copy=False))
+            rows = values[:, None] if values.ndim == 1 else values
+            return self._joined([Block(rows)], len(rows), values.dtype).reshape(values.shape)
+
+    def keep(self, blocks: Iterable[Block], n_rows: int, dtype: np.dtype, dense: bool) -> list[Block]:
+        with self.active():
+            if dense:
+                return [Block(self._joined(blocks, n_rows, dtype))]
+            return [Block(self._kept_sparse(block.values), block.start) for block in blocks]
+
+    def new_buffer(self, like: Matrix, n_rows: int) -> RowBuffer:
+        with self.active():
+            return DeviceRowBuffer(self.card, like, n_rows)
 
     def fold(
         self,
@@ -93,41 +119,76 @@ class CudaBackend(Backend):
                     state = step(state, piece)
             return [state]
 
-    def moments(self, blocks: Iterable[Block], precision: Precision) -> Moments:
+    def moments(self, blocks: Iterable[Block], precision: Precision, read_once: bool = False) -> Moments:
         with self.active():
-            feeder, parts, products, used = self._feeder(), [], None, set()
+            gram = None
+            counts, tables = [], []
             for block in blocks:
                 n_columns = block.values.shape[1]
-                if products is None:
-                    products = cupy.zeros((n_columns, n_columns))
-                real = gram.product_dtype(self.card, block, precision)
-                used.add(real.name)
-                shift, sums = self._shift(block, real), cupy.zeros((2, n_columns))
-                gram.add_block(feeder, block, shift, real, products, sums)
-                parts.append(ShiftedSums(len(block), block.total_weight, shift, sums[0], sums[1]))
-            launches.mirror(products)
-            return assemble(parts, products, "float32" if "float32" in used else "float64")
+                gram = gram or Gram(self._feeder(), cupy.zeros((n_columns, n_columns)), read_once)
+                chosen = gram.precision_for(block, precision)
+                shift = self._shift(block, real_for(block.values.dtype, np.float32 if chosen.digits else chosen.real))
+                if chosen == Precision.INT8:
+                    shift = cupy.rint(shift)
+                tables += [shift[None], gram.add(block, shift, chosen)]
+                counts.append((len(block), block.total_weight))
+            assert gram is not None
+            launches.mirror(gram.matrix)
 
-    def column_sums(self, piece: Block) -> ShiftedSums:
+            # One download brings every vector to the host, where the many small steps on them cost no launches.
+            found = to_host(cupy.concatenate([*tables, gram.matrix.diagonal()[None]]))
+            is_rounded = any(used.digits for used in gram.used)
+            parts = [
+                ShiftedSums(*count, shift, sums, squares, np.array(errors) if is_rounded else None)
+                for count, (shift, sums, squares, *errors) in zip(
+                    counts, np.split(found[:-1], len(counts)), strict=True
+                )
+            ]
+            return assemble(parts, gram.matrix, found[-1], min(gram.used))
+
+    def add_row_gram(self, total: Array, panel: Array, precision: Precision) -> Precision:
         with self.active():
+            gram, columns = Gram(self._feeder(), total), Block(panel.T)
+            gram.add(columns, cupy.zeros(len(panel)), gram.precision_for(columns, precision))
+            return min(gram.used)
+
+    def symmetric(self, total: Array) -> Array:
+        launches.mirror(total)
+        return total
+
+    def column_moments(self, piece: Block) -> Moments:
+        with self.active():
+            if self._stays_sparse(piece.values, 1, launches.FLOAT64):
+                return self._sparse_column_moments(piece)
             shift, sums = self._shift(piece, launches.FLOAT64), cupy.zeros((2, piece.values.shape[1]))
 
             def add(part: Piece) -> None:
                 launches.add_slabs(launches.centre(self.card, part.values, shift, roots=part.roots, summed=True), sums)
 
             self._feeder().feed(piece, add, 0)
-            return ShiftedSums(len(piece), piece.total_weight, shift, sums[0], sums[1])
+            return ShiftedSums(len(piece), piece.total_weight, shift, sums[0], sums[1]).moments()
 
-    def panel(self, piece: Block, centring: Centring, precision: Precision) -> Array:
+    def _sparse_column_moments(self, block: Block) -> Moments:
+        parts = []
+
+        def add(piece: Piece) -> None:
+            weight = len(piece.values) if block.weights is None else block.weights[piece.rows].sum()
+            parts.append(sparse.column_sums(piece, float(weight)).moments())
+
+        self._feeder().feed_sparse(block, add, 8)
+        return reduce(Moments.merge, parts)
+
+    def panel(self, piece: Block, centring: Centring, real: np.dtype) -> Array:
         with self.active():
-            column_major = not issparse(piece.values) and launches.is_column_major(piece.values)
-            real = real_for(piece.values.dtype, precision)
-            panel = cupy.empty(piece.values.shape, real, "F" if column_major else "C")
+            column_major = not is_sparse(piece.values) and launches.is_column_major(piece.values)
+            panel = cupy.empty(piece.values.shape, real_for(piece.values.dtype, real), "F" if column_major else "C")
             centring = centring.moved(lambda vector: cupy.ascontiguousarray(vector, np.float64))
 
             def fill(part: Piece) -> None:
                 launches.centre(
-                    *(self.card, part.values, centring.origin),
+                    self.card,
+                    part.values,
+                    centring.origin,
                     offset=centring.offset,
                     gain=centring.gain,
                     roots=part.roots,
@@ -135,12 +196,38 @@ class CudaBackend(Backend):
                 )
 
             self._feeder().feed(piece, fill, 0)
-            return panel.astype(precision, copy=False)
+            return panel.astype(real, copy=False)
+
+    def multiply(self, left: Array, right: Array) -> Array:
+        return blas.product(left, right)
+
+    def normal_product(self, blocks: Iterable[Block], centring: Centring, vectors: Array) -> Array:
+        with self.active():
+            centring, vectors = centring.moved(self.put), self.put(vectors)
+            total = cupy.zeros(vectors.shape)
+            scaled = None
+
+            def add(piece: Piece) -> None:
+                nonlocal total
+                total += sparse.normal_product(piece, centring, scaled) * centring.gain[:, None]
+
+            for block in blocks:
+                real = real_for(block.values.dtype, vectors.dtype)
+                if self._stays_sparse(block.values, vectors.shape[1], real):
+                    if scaled is None or scaled.dtype != real:
+                        scaled = cupy.ascontiguousarray(vectors * centring.gain[:, None], real)
+                    self._feeder().feed_sparse(block, add, 12 * vectors.shape[1])
+                else:
+                    total += super().normal_product([block], centring, vectors)
+            return total
 
     def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
         if out.size == 0:
             return True
         with self.active():
+            if self._stays_sparse(values, out.shape[1], launches.FLOAT64, transposed=False):
+                resident = self._kept(affine, projection.upload, launches.FLOAT64)
+                return projection.project_sparse(self._feeder(), values, resident, out)
             resident = self._kept(affine, projection.upload, real_for(values.dtype, affine.matrix.dtype))
             return projection.project(self._feeder(), values, resident, out)
 
@@ -149,18 +236,40 @@ class CudaBackend(Backend):
             resident = self._kept(subspace, distances.upload, real_for(values.dtype, subspace.precision))
             return distances.measure(self._feeder(), values, resident, out)
 
-    def eigh(self, matrix: Array) -> tuple[Floats, Floats]:
-        values, vectors = self.leading_eigh(matrix, None)
-        return values[::-1], vectors[::-1].T
-
-    def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
+    def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Array]:
         with self.active():
             return eigen.leading_eigh(matrix, n_wanted, self.memory, self.put)
 
+    def _stays_sparse(self, values: Matrix, n_vectors: int, real: np.dtype, transposed: bool = True) -> bool:
+        if not is_sparse(values):
+            return False
+        density = values.nnz / (values.shape[0] * values.shape[1])
+        return self.costs.stays_sparse(density, n_vectors, real, transposed)
+
     def _shift(self, block: Block, real: np.dtype) -> Array:
+        if isinstance(block.values, SparseRows):
+            return launches.choose_shift(block.values[:SAMPLE_ROWS].dense(), real)
         if on_device(block.values) and block.weights is None:
-            return launches.choose_shift(block.values[:: launches.ceil_div(len(block), SAMPLE_ROWS)], real)
-        return self.put(choose_shift(block, real.name))
+            return launches.choose_shift(unpacked(block.values[:: ceil_div(len(block), SAMPLE_ROWS)]), real)
+        return self.put(choose_shift(block, real))
+
+    def _joined(self, blocks: Iterable[Block], n_rows: int, dtype: np.dtype) -> Array:
+        """Dense blocks as one array on the GPU, in the layout of the first."""
+        whole = None
+        for block in blocks:
+            if whole is None:
+                column_major = not is_sparse(block.values) and launches.is_column_major(block.values)
+                whole = cupy.empty((n_rows, block.values.shape[1]), device_dtype(dtype), "F" if column_major else "C")
+            self._feeder().copy(block, whole[block.rows])
+        return whole
+
+    def _kept_sparse(self, rows: Matrix) -> Matrix:
+        if on_device(rows):
+            return rows
+        if not issparse(rows):  # a list may mix dense blocks with sparse ones
+            return self.put(rows)
+        columns = self.put(rows.indices.astype(np.int32, copy=False))
+        return SparseRows(self.put(rows.data), columns, self.put(rows.indptr.astype(np.int64)), rows.shape[1])
 
     def _kept(self, model: Affine | Subspace, upload: Callable[..., Any], real: np.dtype) -> Any:
         copies = _resident.setdefault(model, {})
@@ -171,8 +280,8 @@ class CudaBackend(Backend):
         return copies[self.name, real]
 
     def _feeder(self) -> Feeder:
-        return Feeder(self.card, transfers.current(self.card.index), self._share(32, TRANSFER_BYTES), self.panel_bytes)
+        return Feeder(self.card, transfers.current(self.card.index), self.budgets, self.budgets.panel)
 
-    def _share(self, divisor: int, most: int) -> int:
-        """A part of the memory. As a power of two it seldom moves with what is free, nor do the results' last bits."""
-        return min(most, 1 << (max(self.memory // divisor, 1).bit_length() - 1))
+    def _allowed(self, available: int) -> int:
+        share = int(SHARE_OF_FREE_MEMORY * available)
+        return share if self._memory_limit is None else min(share, self._memory_limit)

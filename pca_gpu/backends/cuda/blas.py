@@ -11,25 +11,41 @@ from cupy_backends.cuda.libs import cublas
 from pca_gpu.backends.cuda.launches import steps
 from pca_gpu.core.arrays import Array
 
-TYPES = {4: (runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F), 8: (runtime.CUDA_R_64F, cublas.CUBLAS_COMPUTE_64F)}
-ZERO_AND_ONE = {size: np.array([0, 1], f"f{size}") for size in TYPES}
+# By the operands' dtype: their type, the result's type, the type to compute in, and 0 and 1 in that type.
+TYPES = {
+    np.dtype(np.int8): (runtime.CUDA_R_8I, runtime.CUDA_R_32I, cublas.CUBLAS_COMPUTE_32I, np.arange(2, dtype="i4")),
+    np.dtype(np.float32): (runtime.CUDA_R_32F, runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F, np.arange(2, dtype="f4")),
+    np.dtype(np.float64): (runtime.CUDA_R_64F, runtime.CUDA_R_64F, cublas.CUBLAS_COMPUTE_64F, np.arange(2, dtype="f8")),
+}
+
+
+def product(left: Array, right: Array) -> Array:
+    """``left @ right``, for float matrices of one dtype, each contiguous along one axis."""
+    out = cupy.empty((len(left), right.shape[1]), left.dtype)
+    multiply(left, right, out)
+    return out
 
 
 def multiply(left: Array, right: Array, out: Array) -> None:
-    """``out = left @ right``, for matrices or equal stacks of them. `out` is C-contiguous."""
-    data_type, compute_type = TYPES[out.itemsize]
-    zero = ZERO_AND_ONE[out.itemsize].ctypes.data
-    one = zero + out.itemsize
+    """``out = left @ right``, for matrices or equal stacks of them. The rows of `out` are contiguous.
+
+    For int8 operands and an int32 result, so must be the rows of `left` and the columns of `right`, and every size,
+    stride and address must be a multiple of 16. Only then do all cards take the product, on their tensor cores.
+    """
+    operand_type, result_type, compute_type, constants = TYPES[left.dtype]
+    zero = constants.ctypes.data
+    one = zero + constants.itemsize
     n_rows, n_columns = out.shape[-2:]
     # cuBLAS sees row-major memory as its transpose, so it is asked for out.T = right.T @ left.T.
     first_operation, first_pitch, first_step = _layout(right)
     second_operation, second_pitch, second_step = _layout(left)
+    _, out_pitch, out_step = _layout(out)
     cublas.gemmStridedBatchedEx(
         cupy.cuda.get_cublas_handle(),
         *(first_operation, second_operation, n_columns, n_rows, left.shape[-1], one),
-        *(right.data.ptr, data_type, first_pitch, first_step),
-        *(left.data.ptr, data_type, second_pitch, second_step, zero),
-        *(out.data.ptr, data_type, n_columns, n_rows * n_columns),
+        *(right.data.ptr, operand_type, first_pitch, first_step),
+        *(left.data.ptr, operand_type, second_pitch, second_step, zero),
+        *(out.data.ptr, result_type, out_pitch, out_step),
         *(len(out) if out.ndim == 3 else 1, compute_type, cublas.CUBLAS_GEMM_DEFAULT),
     )
 

@@ -1,6 +1,5 @@
 """Finding a GPU, and what it can do."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +9,8 @@ import cupy
 from cupy.cuda import runtime
 
 from pca_gpu.backends import NoGpuError
-from pca_gpu.backends.base import Rates
 from pca_gpu.backends.cuda import INSTALL_CUPY, INSTALL_DRIVER, driver_version
-
-FLOAT32_PER_PROCESSOR = 3e11  # operations a second that cuBLAS gets from one multiprocessor, as a round figure
+from pca_gpu.backends.cuda.rates import Rates, assumed_rates
 
 
 @dataclass(frozen=True)
@@ -22,17 +19,7 @@ class Card:
     name: str
     total_bytes: int
     n_processors: int
-    float64_slowdown: int  # of matrix products, against float32
-
-    @property
-    def rates(self) -> Rates:
-        float32 = FLOAT32_PER_PROCESSOR * self.n_processors
-        float64 = float32 / self.float64_slowdown
-        # CUPY_TF32 cuts the operands of CuPy's own float32 products to 10 bits. Equal rates keep solvers off them.
-        if os.environ.get("CUPY_TF32", "0") != "0":
-            float32 = float64
-        eigh = min(2e11, float64 / 10)
-        return Rates(float32, float64, eigh=eigh, host_bytes=2e10, sparse=None, latency=2e-3)
+    assumed_rates: Rates
 
     def free_bytes(self) -> int:
         """What could be allocated now, counting what CuPy's pool holds in reserve."""
@@ -106,6 +93,6 @@ def _describe(index: int) -> Card:
             'pca_gpu checkout, run: pip install ".[cuda12]". Or pass device="cpu".'
         )
     slowdown = runtime.deviceGetAttribute(runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, index)
-    if slowdown <= 2 and properties["major"] >= 8:  # cuBLAS makes up the difference on tensor cores
-        slowdown = 1
-    return Card(index, name, properties["totalGlobalMem"], properties["multiProcessorCount"], slowdown)
+    n_processors = properties["multiProcessorCount"]
+    rates = assumed_rates((properties["major"], properties["minor"]), slowdown, n_processors)
+    return Card(index, name, properties["totalGlobalMem"], n_processors, rates)

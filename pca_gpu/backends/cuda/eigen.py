@@ -9,27 +9,27 @@ import numpy as np
 from cupy_backends.cuda.libs import cusolver
 
 from pca_gpu.backends.cpu.eigen import STEEP
+from pca_gpu.backends.cuda.sizes import GPU_EIGH_SIZES
 from pca_gpu.core.arrays import Array, Floats, to_host
 
-GPU_SIZES = range(129, 25_000)  # below, LAPACK is done sooner than cuSOLVER's launches; above, cuSOLVER has failed
 WORKSPACE_MATRICES = 6  # the scaled matrix, the vectors, and cuSOLVER's workspace
 TOLERANCE = 1e-10
 
 
 def leading_eigh(
     matrix: Array, n_wanted: Callable[[Floats], int] | None, memory: int, put: Callable[[Array], Array]
-) -> tuple[Floats, Floats]:
-    """As `Backend.leading_eigh`. Only the vectors that are wanted leave the GPU."""
+) -> tuple[Floats, Array]:
+    """As `Backend.leading_eigh`."""
     values, vectors = _eigh(matrix, memory, put)
     values = values[::-1]
     count = min(max(1, n_wanted(values)), len(values)) if n_wanted else len(values)
     if values[count - 1] <= STEEP * values[0]:
         count = len(values)
-    return values, to_host(vectors.T[-count:])[::-1]
+    return values, vectors.T[::-1][:count]
 
 
 def _eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Floats, Array]:
-    if len(matrix) in GPU_SIZES and WORKSPACE_MATRICES * 8 * matrix.size <= memory:
+    if len(matrix) in GPU_EIGH_SIZES and WORKSPACE_MATRICES * 8 * matrix.size <= memory:
         try:
             return _checked_eigh(put(matrix).astype(np.float64, copy=False))
         except cupy.cuda.memory.OutOfMemoryError:
@@ -49,9 +49,8 @@ def _checked_eigh(matrix: Array) -> tuple[Floats, Array]:
     # One random mixture of the eigenpairs shows a fault in any of them, at the cost of a few reads of the matrix.
     mixture = cupy.asarray(np.random.default_rng(0).standard_normal(len(matrix)))
     mixed = vectors @ mixture
-    residual = cupy.abs(matrix @ mixed - vectors @ (values * mixture)).max()
-    skew = cupy.abs(vectors.T @ mixed - mixture).max()
-    values = values.get()
-    if not (float(residual) <= TOLERANCE * np.abs(values).max() and float(skew) <= TOLERANCE):
+    misfits = [matrix @ mixed - vectors @ (values * mixture), vectors.T @ mixed - mixture]
+    values, residual, skew = cupy.stack([values, *misfits]).get()
+    if not (np.abs(residual).max() <= TOLERANCE * np.abs(values).max() and np.abs(skew).max() <= TOLERANCE):
         raise np.linalg.LinAlgError("its eigenpairs do not fit the matrix")
     return values * scale, vectors

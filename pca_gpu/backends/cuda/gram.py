@@ -1,64 +1,98 @@
-"""Adding one piece's Gram matrix and column sums to float64 totals. Only the lower triangle is sure to be filled."""
+"""Adding rows to a float64 Gram matrix, by the route that their precision and width call for."""
+
+from dataclasses import dataclass, field, replace
 
 import cupy
 import numpy as np
 
-from pca_gpu.backends.base import Precision
-from pca_gpu.backends.cuda import blas, launches
-from pca_gpu.backends.cuda.card import Card
+from pca_gpu.backends.cuda import blas, digits, launches, sizes
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
-from pca_gpu.backends.cuda.launches import FLOAT32_TERMS, FLOAT64, ceil_div
+from pca_gpu.backends.cuda.sizes import Slabs
 from pca_gpu.backends.cuda.variants import real_for
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-
-STRIP_ROWS = 128  # of the Gram matrix, in one product: a multiple of cuBLAS's own tiles
-MOST_STRIPS = 16
+from pca_gpu.core.precision import Precision
 
 
-def product_dtype(card: Card, block: Block, precision: Precision) -> np.dtype:
-    """`precision`, or float64 where the values need it or where it is no slower."""
-    real = real_for(block.values.dtype, precision)
-    return FLOAT64 if card.float64_slowdown == 1 and not _is_narrow(block, real) else real
+@dataclass
+class Gram:
+    """Only the lower triangle of `matrix` is sure to be filled."""
 
+    feeder: Feeder
+    matrix: Array
+    read_once: bool = False
+    used: set[Precision] = field(default_factory=set)  # by the pieces so far
+    _check: digits.ReadOnceCheck = field(default_factory=digits.ReadOnceCheck)
 
-def add_block(feeder: Feeder, block: Block, shift: Array, real: np.dtype, gram: Array, sums: Array) -> None:
-    """Add the products of ``block - shift`` to `gram`, and its sums and squares to the two rows of `sums`."""
-    n_columns = len(gram)
-    if _is_narrow(block, real):
-        add, scratch_per_row = _add_narrow, ceil_div(8 * (n_columns + 2) * n_columns, FLOAT32_TERMS)
-    else:
-        add, scratch_per_row = _add_wide, n_columns * real.itemsize
-    feeder.feed(block, lambda piece: add(feeder.card, piece, shift, real, gram, sums), scratch_per_row)
+    def precision_for(self, block: Block, wanted: Precision) -> Precision:
+        """`wanted`, or the nearest that this block and this card allow."""
+        dtype = block.values.dtype
+        is_single = real_for(dtype, np.float32) == np.float32
+        if wanted.digits and block.weights is None and digits.are_usable(self.feeder.card):
+            if dtype.itemsize == 1:
+                return Precision.INT8
+            if wanted != Precision.INT8 and (is_single or not self.read_once):
+                return wanted
+        return Precision.FLOAT32 if wanted <= Precision.FLOAT32 and is_single else Precision.FLOAT64
 
+    def add(self, block: Block, shift: Array, precision: Precision) -> Array:
+        """Add the products of ``block - shift``, and return the sums that round_digits.cu lists."""
+        n_columns = len(self.matrix)
+        sums = cupy.zeros((launches.N_SUMS, n_columns))
+        if precision.digits:
+            feeder = replace(self.feeder, scratch_bytes=self.feeder.budgets.long_piece)
+            scratch_per_row = sizes.digit_scratch_per_row(n_columns, precision.digits)
+            feeder.feed(block, lambda piece: self._add_digits(piece, shift, precision, sums), scratch_per_row)
+        else:
+            narrow = sizes.is_narrow_gram(n_columns, precision.real, block.weights is not None)
+            scratch_per_row = sizes.narrow_scratch_per_row(n_columns) if narrow else n_columns * precision.real.itemsize
+            self.feeder.feed(block, lambda piece: self._add_floats(piece, shift, precision, sums), scratch_per_row)
+        return sums
 
-def _is_narrow(block: Block, real: np.dtype) -> bool:
-    # Weights come from the host, and that copy takes longer than the wide route's second read.
-    return block.weights is None and block.values.shape[1] <= launches.narrow_limit(real)
+    def _add_digits(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> None:
+        """Rows that cannot be read again get more digits, and at last float64, until their rounding is fine enough."""
+        is_checked = self.read_once and precision != Precision.INT8
+        tried = [finer for finer in digits.FINEST if finer >= precision] if is_checked else [precision]
+        is_rounded = any(self._try_digits(piece, shift, each, sums) for each in tried)
+        if not is_rounded:
+            self._add_floats(piece, shift, Precision.FLOAT64, sums)
+        if is_checked:
+            self._check.count(len(piece.values), is_rounded)
 
+    def _try_digits(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> bool:
+        rounded = digits.rounded(piece.values, shift, precision, self.read_once)
+        if self.read_once and precision != Precision.INT8 and not self._check.passes(rounded):
+            return False
+        if not digits.add_products(self.feeder.card, rounded, self.matrix):
+            return False
+        sums += rounded.sums
+        self.used.add(precision)
+        return True
 
-def _add_narrow(card: Card, piece: Piece, shift: Array, real: np.dtype, gram: Array, sums: Array) -> None:
-    slabs = launches.narrow_gram(card, piece.values, shift, real)
-    launches.add_slabs(slabs[:, :-2], gram)
-    launches.add_slabs(slabs[:, -2:], sums)
+    def _add_floats(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> None:
+        if sizes.is_narrow_gram(len(self.matrix), precision.real, piece.roots is not launches.NULL):
+            slabs = launches.narrow_gram(self.feeder.card, piece.values, shift, precision.real)
+            launches.add_slabs(slabs[:, :-2], self.matrix)
+            launches.add_slabs(slabs[:, -2:], sums[:2])
+        else:
+            self._add_panel(piece, shift, precision.real, sums)
+        self.used.add(precision)
 
+    def _add_panel(self, piece: Piece, shift: Array, real: np.dtype, sums: Array) -> None:
+        n_rows, n_columns = piece.values.shape
+        slabs = Slabs.of_floats(n_rows, n_columns, real)
+        panel = empty_panel(piece.values, slabs.count * slabs.rows, real)
+        room = cupy.empty(slabs.count * slabs.strip_rows * n_columns, real)
 
-def _add_wide(card: Card, piece: Piece, shift: Array, real: np.dtype, gram: Array, sums: Array) -> None:
-    """Multiply slabs of rows as a batch, which fills the GPU where one tall product cannot, a strip at a time."""
-    n_rows, n_columns = piece.values.shape
-    n_slabs = ceil_div(n_rows, max(FLOAT32_TERMS, 4 * n_columns) if real == FLOAT64 else FLOAT32_TERMS)
-    slab_rows = ceil_div(n_rows, 4 * n_slabs) * 4
-    strip_rows = min(n_columns, ceil_div(n_columns, MOST_STRIPS * STRIP_ROWS) * STRIP_ROWS)
-    panel = empty_panel(piece.values, n_slabs * slab_rows, real)
-    room = cupy.empty(n_slabs * strip_rows * n_columns, real)
-
-    sum_slabs = launches.centre(card, piece.values, shift, roots=piece.roots, panel=panel, summed=True)
-    launches.add_slabs(sum_slabs, sums)
-    if len(panel) > n_rows:
-        panel[n_rows:] = 0
-    slabs = panel.reshape(n_slabs, slab_rows, n_columns)
-    for top in range(0, n_columns, strip_rows):
-        bottom = min(top + strip_rows, n_columns)
-        products = room[: n_slabs * (bottom - top) * bottom].reshape(n_slabs, bottom - top, bottom)
-        blas.multiply(slabs[:, :, top:bottom].transpose(0, 2, 1), slabs[:, :, :bottom], products)
-        launches.add_slabs(products, gram[top:bottom, :bottom])
+        partial_sums = launches.centre(
+            self.feeder.card, piece.values, shift, roots=piece.roots, panel=panel, summed=True
+        )
+        launches.add_slabs(partial_sums, sums[:2])
+        if len(panel) > n_rows:
+            panel[n_rows:] = 0
+        stack = panel.reshape(slabs.count, slabs.rows, n_columns)
+        for top, bottom in slabs.strips:
+            shape = (slabs.count, bottom - top, bottom)
+            products = room[: np.prod(shape)].reshape(shape)
+            blas.multiply(stack[:, :, top:bottom].transpose(0, 2, 1), stack[:, :, :bottom], products)
+            launches.add_slabs(products, self.matrix[top:bottom, :bottom])

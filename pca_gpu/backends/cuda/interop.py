@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pca_gpu.backends.cuda import launches
+from pca_gpu.backends.cuda.packed import BFloat16Rows, SparseRows
 from pca_gpu.core.arrays import Array
 
 
@@ -17,10 +17,15 @@ def view(array: Any) -> Array:
     return cupy.from_dlpack(array) if hasattr(array, "__dlpack__") else cupy.asarray(array)
 
 
-def dense(rows: Any) -> Array:
-    """A CuPy CSR matrix with no repeated entry. Its own `toarray` sorts all entries first, to find repeats."""
-    columns, row_starts = rows.indices.astype(np.int32, copy=False), rows.indptr.astype(np.int64, copy=False)
-    return launches.densify(rows.data, columns, row_starts, rows.shape)
+def view_bfloat16(bits: Array) -> BFloat16Rows:
+    """The bfloat16 values whose bits a CuPy array of 16-bit integers holds."""
+    return BFloat16Rows(bits)
+
+
+def view_sparse(rows: Any) -> SparseRows:
+    """The same for a CuPy CSR matrix with no repeated entry."""
+    columns = rows.indices.astype(np.int32, copy=False)
+    return SparseRows(rows.data, columns, rows.indptr.astype(np.int64, copy=False), rows.shape[1])
 
 
 @contextmanager

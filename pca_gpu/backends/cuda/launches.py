@@ -4,34 +4,50 @@ CuPy passes a Python int as 64 bits and does not look at the kernel's signature,
 """
 
 from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import cupy
 import numpy as np
 
 from pca_gpu.backends.cuda.card import Card
-from pca_gpu.backends.cuda.variants import VARIANTS, Variant, type_name
-from pca_gpu.core.arrays import Array
+from pca_gpu.backends.cuda.sizes import (
+    CHUNK_ROWS,
+    DIGIT_COLUMNS,
+    NARROW_THREADS,
+    Slabs,
+    ceil_div,
+    narrow_gram_blocks,
+    project_side,
+)
+from pca_gpu.backends.cuda.variants import VARIANTS, Variant, real_for, type_name
+from pca_gpu.core.arrays import Array, Packed
+
+if TYPE_CHECKING:
+    from pca_gpu.backends.cuda.packed import SparseRows
 
 NULL = np.uint64(0)
 FLOAT64 = np.dtype(np.float64)
-THREADS, DEPTH = 256, 8  # as in the kernels
-NARROW_THREADS, NARROW_DEPTH = 192, 6
+
+# As in the kernels.
+THREADS, DEPTH = 256, 8
 PROJECT_THREADS = 128
 DISTANCE_THREADS = 128
-NARROW_TILES = 16  # along each side, at most: a thread has to own each tile of the triangle
-FLOAT32_TERMS = 2048  # the most products to add up in float32 before going on in float64
+SPARSE_RUN = 8
+ROUNDING_MODES = ("measure", "guess", "correct", "bytes")
+N_SUMS = 6
 
 
 @cache
-def _kernel(name: str, stored: np.dtype = FLOAT64, real: np.dtype = FLOAT64) -> cupy.RawKernel:
-    variant = Variant(name, type_name(stored), real.name)
+def _kernel(name: str, stored: str = "float64", real: np.dtype = FLOAT64) -> cupy.RawKernel:
+    variant = Variant(name, stored, real.name)
     if variant not in VARIANTS:
         raise TypeError(f"The GPU cannot read values of dtype {stored}. Convert them to float32 or float64.")
     return cupy.RawKernel(variant.source, name, variant.options)
 
 
-def ceil_div(total: int, size: int) -> int:
-    return -(-total // size)
+def _stored(values: Any) -> tuple[Array, str]:
+    """Dense rows as an array to pass to a kernel, and the name of their type."""
+    return (values.bits, "bfloat16") if isinstance(values, Packed) else (values, type_name(values.dtype))  # type: ignore[attr-defined]
 
 
 def steps(array: Array) -> list[int]:
@@ -50,56 +66,46 @@ def choose_shift(sample: Array, real: np.dtype) -> Array:
     return shift
 
 
-def narrow_limit(real: np.dtype) -> int:
-    """The most columns that `narrow_gram` takes."""
-    return NARROW_TILES * 32 // real.itemsize
-
-
 def narrow_gram(card: Card, values: Array, shift: Array, real: np.dtype) -> Array:
     """Slabs that add up to the Gram matrix of ``values - shift``, with its sums and squares as two more rows."""
+    values, stored = _stored(values)
     n_rows, n_columns = values.shape
     row_step, column_step = steps(values)
     pack = 16 // real.itemsize
-    n_tiles = ceil_div(n_columns, 2 * pack)
-    n_groups = NARROW_THREADS // (n_tiles * (n_tiles + 1) // 2)
-    chunk_rows = NARROW_THREADS // ceil_div(n_columns, pack) * NARROW_DEPTH
-    wave = 2 * card.n_processors
-    least_rows = max(chunk_rows, 2 * n_columns)  # with fewer, a block's slab would outweigh its input
-    n_blocks = min(ceil_div(n_rows, least_rows), ceil_div(n_rows, n_groups * FLOAT32_TERMS * wave) * wave)
+    n_blocks = narrow_gram_blocks(n_rows, n_columns, real, card.n_processors)
     aligned = values.data.ptr % (pack * values.itemsize) == 0 and row_step % pack == 0
     packed = aligned and column_step == 1 and n_columns % pack == 0
     layout = (row_step, column_step, np.int32(is_column_major(values)), np.int32(packed))
     slabs = cupy.empty((n_blocks, n_columns + 2, n_columns), FLOAT64)
     arguments = (values, n_rows, np.int32(n_columns), *layout, shift, slabs)
-    _kernel("narrow_gram", values.dtype, real)((n_blocks,), (NARROW_THREADS,), arguments)
+    _kernel("narrow_gram", stored, real)((n_blocks,), (NARROW_THREADS,), arguments)
     return slabs
 
 
-def project_side(real: np.dtype) -> int:
-    """How many columns of results one block of `narrow_project` owns."""
-    return 128 // real.itemsize
-
-
 def narrow_project(values: Array, shift: Array, matrix: Array, bias: Array, out: Array, not_finite: Array) -> None:
-    (n_rows, n_columns), n_results = values.shape, len(bias)
+    values, stored = _stored(values)
+    n_rows, n_columns = values.shape
+    n_results = len(bias)
     grid = (ceil_div(n_rows, 2 * PROJECT_THREADS) * ceil_div(n_results, project_side(matrix.dtype)),)
     layout = (n_rows, np.int32(n_columns), *steps(values), np.int32(is_column_major(values)))
     outs = (NULL, out) if out.dtype == FLOAT64 else (out, NULL)
     arguments = (values, *layout, shift, matrix, bias, np.int32(n_results), *outs, not_finite)
-    _kernel("narrow_project", values.dtype, matrix.dtype)(grid, (PROJECT_THREADS,), arguments)
+    _kernel("narrow_project", stored, matrix.dtype)(grid, (PROJECT_THREADS,), arguments)
 
 
 def distances(
     values: Array, table: Array, scores: Array, axes: Array, fitted: Array, out: Array, not_finite: Array
 ) -> None:
-    (n_rows, n_columns), pack = values.shape, 16 // table.itemsize
+    values, stored = _stored(values)
+    n_rows, n_columns = values.shape
+    pack = 16 // table.itemsize
     # The threads that share a row: enough to read whole sectors and, as longer rows are fewer, to fill the GPU.
     across = 4 if n_columns <= 4 * pack else min(DISTANCE_THREADS, max(8, 1 << (n_columns // 64).bit_length()))
     grid = (ceil_div(n_rows, DISTANCE_THREADS // across * DEPTH),)
     layout = (n_rows, np.int32(n_columns), *steps(values), np.int32(across))
     model = (table, scores, np.int32(scores.shape[1] // pack), axes, fitted)
     arguments = (values, *layout, *model, np.int32(len(out)), out, steps(out)[0], not_finite)
-    _kernel("distances", values.dtype, table.dtype)(grid, (DISTANCE_THREADS,), arguments)
+    _kernel("distances", stored, table.dtype)(grid, (DISTANCE_THREADS,), arguments)
 
 
 def centre(
@@ -114,20 +120,21 @@ def centre(
     summed: bool = False,
 ) -> Array:
     """Write the centred rows to `panel`. If `summed`, return slabs that add up to their sums and their squares."""
+    values, stored = _stored(values)
     column_major = is_column_major(values)
     grid, block_columns = _column_grid(card, values.shape, 4 if column_major else 128)
     slabs = cupy.empty((grid[1], 2, values.shape[1]), FLOAT64) if summed else NULL
     real, panel_steps = (FLOAT64, [0, 0]) if panel is NULL else (panel.dtype, steps(panel))
     layout = (*values.shape, *steps(values), block_columns, np.int32(column_major))
     arguments = (values, *layout, origin, offset, gain, roots, panel, *panel_steps, slabs)
-    _kernel("centre", values.dtype, real)(grid, (THREADS,), arguments)
+    _kernel("centre", stored, real)(grid, (THREADS,), arguments)
     return slabs
 
 
 def add_bias(card: Card, products: Array, bias: Array, out: Array, not_finite: Array) -> None:
     grid, block_columns = _column_grid(card, products.shape, 128)
     arguments = (products, *products.shape, block_columns, bias, out, not_finite)
-    _kernel("add_bias", out.dtype, products.dtype)(grid, (THREADS,), arguments)
+    _kernel("add_bias", out.dtype.name, products.dtype)(grid, (THREADS,), arguments)
 
 
 def add_slabs(slabs: Array, total: Array) -> None:
@@ -146,8 +153,86 @@ def densify(entries: Array, columns: Array, row_starts: Array, shape: tuple[int,
     dense = cupy.zeros(shape, entries.dtype)
     grid = (ceil_div(shape[0], THREADS // 32),)
     bits = np.dtype(f"u{entries.itemsize}")
-    _kernel("densify", bits)(grid, (THREADS,), (entries.view(bits), columns, row_starts, *shape, dense.view(bits)))
+    _kernel("densify", bits.name)(grid, (THREADS,), (entries.view(bits), columns, row_starts, *shape, dense.view(bits)))
     return dense
+
+
+def copy_rows(card: Card, values: Array, limit: float, out: Array, refused: Array) -> None:
+    real = real_for(values.dtype, np.float32)
+    values, stored = _stored(values)
+    grid, block_columns = _column_grid(card, values.shape, 128)
+    arguments = (values, *values.shape, *steps(values), block_columns, limit, _stored(out)[0], refused)
+    _kernel("copy_rows", stored, real)(grid, (THREADS,), arguments)
+
+
+def sparse_product(
+    rows: "SparseRows",
+    matrix: Array,
+    *,
+    column_shifts: Array = NULL,
+    row_shifts: Array = NULL,
+    bias: Array = NULL,
+    squared: bool = False,
+) -> Array:
+    """The product in float64, for a C-contiguous `matrix`."""
+    n_results = matrix.shape[1]
+    across = min(n_results, 16)
+    # The threads that share a row's entries: as many as each get a few runs of them.
+    depth = min(THREADS // across, 1 << (rows.nnz // len(rows) // (4 * SPARSE_RUN)).bit_length())
+    grid = (ceil_div(len(rows), THREADS // across // depth), ceil_div(n_results, across))
+    out = cupy.empty((len(rows), n_results))
+    data = (rows.entries, rows.columns, rows.row_starts, len(rows), column_shifts, row_shifts, np.int32(squared))
+    arguments = (*data, matrix, np.int32(n_results), bias, np.int32(across), np.int32(depth), out)
+    _kernel("sparse_product", type_name(rows.dtype), matrix.dtype)(grid, (THREADS,), arguments)
+    return out
+
+
+def peaks(values: Array, shift: Array) -> Array:
+    """The largest magnitude in each column of ``values - shift``."""
+    found = cupy.zeros(values.shape[1])
+    whole = Slabs(count=1, rows=len(values), width=0, strip_rows=0)
+    _round_digits(values, shift, "measure", 0, whole, (NULL, 1.0, found.view(np.uint64), NULL, NULL, NULL))
+    return found
+
+
+class Rounding:
+    """The arrays that round_digits.cu fills for one piece."""
+
+    def __init__(self, values: Array, shift: Array, n_digits: int, slabs: Slabs) -> None:
+        n_columns = values.shape[1]
+        self._launch = (values, shift, n_digits, slabs)
+        self._peaks = cupy.zeros((slabs.count, n_columns), np.uint64)
+        self.digits = cupy.empty((slabs.count, slabs.width, slabs.rows), np.int8)
+        self.steps = cupy.empty((slabs.count, n_columns))
+        self.chunk_sums = cupy.empty((slabs.count * ceil_div(slabs.rows, CHUNK_ROWS), N_SUMS, n_columns))
+
+    def run(self, mode: str, guesses: Array = NULL, headroom: float = 1) -> None:
+        values, shift, n_digits, slabs = self._launch
+        arrays = (guesses, float(headroom), self._peaks, self.digits, self.steps, self.chunk_sums)
+        _round_digits(values, shift, mode, n_digits, slabs, arrays)
+
+
+def _round_digits(values: Array, shift: Array, mode: str, n_digits: int, slabs: Slabs, rest: tuple[Any, ...]) -> None:
+    real = real_for(values.dtype, np.float32)
+    values, stored = _stored(values)
+    n_rows, n_columns = values.shape
+    row_step, column_step = steps(values)
+    pack = 16 // real.itemsize
+    packed = row_step == 1 and column_step % pack == 0 and values.data.ptr % (pack * values.itemsize) == 0
+    layout = (row_step, column_step, np.int32(is_column_major(values)), np.int32(packed))
+    settings = map(np.int32, (ROUNDING_MODES.index(mode), n_digits, slabs.rows))
+    grid = (ceil_div(n_columns, DIGIT_COLUMNS), slabs.count * ceil_div(slabs.rows, CHUNK_ROWS))
+    arguments = (values, n_rows, np.int32(n_columns), *layout, shift, *settings, *rest)
+    _kernel("round_digits", stored, real)(grid, (THREADS,), arguments)
+
+
+def add_digits(products: Array, steps: Array, middles: Array, sums: Array, n_rows: int, gram: Array) -> None:
+    n_slabs, width, _ = products.shape
+    n_columns = len(gram)
+    n_digits = width // DIGIT_COLUMNS // ceil_div(n_columns, DIGIT_COLUMNS)
+    layout = (np.int32(n_slabs), width, np.int32(n_digits), np.int32(n_columns))
+    arguments = (products, *layout, steps, middles, sums, float(n_rows), gram)
+    _kernel("add_digits")((ceil_div(n_columns, THREADS), n_columns), (THREADS,), arguments)
 
 
 def _column_grid(card: Card, shape: tuple[int, int], most_columns: int) -> tuple[tuple[int, int], np.int32]:

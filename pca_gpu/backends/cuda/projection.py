@@ -1,16 +1,17 @@
 """Streaming rows through an affine map: scores from data, or data from scores."""
 
+from collections.abc import Callable
+from functools import partial
+
 import cupy
 import numpy as np
 
 from pca_gpu.backends.base import Affine, Backend
-from pca_gpu.backends.cuda import blas, launches
+from pca_gpu.backends.cuda import blas, launches, sizes, sparse
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
 from pca_gpu.core.arrays import Array, Matrix, on_device
 from pca_gpu.core.blocks import Block
-
-NARROW_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
 
 
 def upload(backend: Backend, affine: Affine, real: np.dtype) -> Affine:
@@ -20,27 +21,43 @@ def upload(backend: Backend, affine: Affine, real: np.dtype) -> Affine:
 
 def project(feeder: Feeder, values: Matrix, affine: Affine, out: Array) -> bool:
     """As `Backend.project`, with `affine` from `upload`."""
+
+    def write(piece: Piece, result: Array, not_finite: Array) -> None:
+        project_piece(feeder.card, piece.values, affine, result, not_finite)
+
+    scratch_per_row = 0 if is_narrow(affine.matrix) else sum(affine.matrix.shape) * affine.matrix.itemsize
+    return _map_pieces(feeder, partial(feeder.feed, Block(values)), write, scratch_per_row, out)
+
+
+def project_sparse(feeder: Feeder, values: Matrix, affine: Affine, out: Array) -> bool:
+    """The same for sparse rows that stay sparse, with `affine` in float64."""
+    zeros = cupy.zeros(out.shape[1])
+
+    def write(piece: Piece, result: Array, not_finite: Array) -> None:
+        launches.add_bias(feeder.card, sparse.project(piece, affine), zeros, result, not_finite)
+
+    return _map_pieces(feeder, partial(feeder.feed_sparse, Block(values)), write, 8 * out.shape[1], out)
+
+
+def _map_pieces(
+    feeder: Feeder, feed: Callable[..., None], write: Callable[[Piece, Array, Array], None], scratch: int, out: Array
+) -> bool:
     not_finite = cupy.zeros(1, np.int32)
-    narrow = is_narrow(affine.matrix)
     download_per_row = 0 if on_device(out) else out.shape[1] * out.itemsize
-    scratch_per_row = download_per_row + (0 if narrow else sum(affine.matrix.shape) * affine.matrix.itemsize)
 
     def map_rows(piece: Piece) -> None:
         result = out[piece.rows] if on_device(out) else cupy.empty((len(piece.values), out.shape[1]), out.dtype)
-        project_piece(feeder.card, piece.values, affine, result, not_finite)
+        write(piece, result, not_finite)
         if not on_device(out):
             feeder.transfers.download(result, out[piece.rows])
 
-    feeder.feed(Block(values), map_rows, scratch_per_row, download_per_row)
+    feed(map_rows, scratch + download_per_row, download_per_row)
     feeder.transfers.finish_downloads()
     return not not_finite.get()[0]
 
 
 def is_narrow(matrix: Array) -> bool:
-    """Whether memory, not arithmetic, sets the pace, so that one fused read beats cuBLAS and two more passes."""
-    n_columns, n_results = matrix.shape
-    side = launches.project_side(matrix.dtype)
-    return n_columns <= side or (n_results <= 2 * side and n_columns <= NARROW_COLUMNS)
+    return sizes.is_narrow_projection(matrix.shape[0], matrix.shape[1], matrix.dtype)
 
 
 def project_piece(card: Card, values: Array, affine: Affine, result: Array, not_finite: Array) -> None:

@@ -18,13 +18,13 @@ import numpy as np
 from cupy.cuda import runtime
 
 from pca_gpu.backends.cuda.interop import using
-from pca_gpu.backends.cuda.launches import ceil_div, is_column_major
+from pca_gpu.backends.cuda.launches import is_column_major
+from pca_gpu.backends.cuda.sizes import COPY_THREADS, ceil_div
 from pca_gpu.backends.cuda.variants import device_dtype
 from pca_gpu.core.arrays import Array
 
 N_SLOTS = 3  # one being filled, one in flight, one being computed on
 ALIGNMENT = 256
-COPY_THREADS = 8  # one thread copies at a fraction of the bus's rate
 BYTES_PER_THREAD = 1 << 20
 
 
@@ -49,12 +49,17 @@ class Transfers:
     def __init__(self) -> None:
         self._up, self._down = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
         self._uploads, self._downloads = (deque(Slot() for _ in range(N_SLOTS)) for _ in range(2))
+        self._reads_originals = False
+        self._is_idle = True
         self._copiers: ThreadPoolExecutor | None = None
         self._n_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
     @contextmanager
     def uploaded(self, arrays: Sequence[Array]) -> Iterator[list[Array]]:
-        """Device copies of host arrays, for work launched within the context. The originals are free at once."""
+        """Device copies of host arrays, for work launched within the context.
+
+        The originals may be overwritten after `release_originals`.
+        """
         dtypes = [device_dtype(array.dtype) for array in arrays]
         orders = ["F" if array.ndim == 2 and is_column_major(array) else "C" for array in arrays]
         sizes = (ceil_div(a.size * t.itemsize, ALIGNMENT) * ALIGNMENT for a, t in zip(arrays, dtypes, strict=True))
@@ -63,9 +68,14 @@ class Transfers:
 
         slot = self._next(self._uploads)
         slot.copied.synchronize()
-        slot.reserve(n_bytes)
-        for array, dtype, start, order in places:
-            self._copy(np.ndarray(array.shape, dtype, slot.pinned, start, order=order), array)  # type: ignore[arg-type]
+        if len(arrays) == 1 and arrays[0].dtype == dtypes[0] and is_pinned(arrays[0]):
+            address, n_copied = arrays[0].ctypes.data, arrays[0].nbytes
+            self._reads_originals = True
+        else:
+            slot.reserve(n_bytes)
+            for array, dtype, start, order in places:
+                self._copy(np.ndarray(array.shape, dtype, slot.pinned, start, order=order), array)  # type: ignore[arg-type]
+            address, n_copied = slot.pinned.ctypes.data, n_bytes
 
         self._up.wait_event(slot.computed)
         if slot.on_device is None or slot.on_device.size < n_bytes:
@@ -73,7 +83,7 @@ class Transfers:
             with using(self._up):  # CuPy's pool reuses memory on the stream that allocated it
                 slot.on_device = cupy.empty(n_bytes, np.uint8)
         memory = slot.on_device.data
-        runtime.memcpyAsync(memory.ptr, slot.pinned.ctypes.data, n_bytes, runtime.memcpyHostToDevice, self._up.ptr)
+        runtime.memcpyAsync(memory.ptr, address, n_copied, runtime.memcpyHostToDevice, self._up.ptr)
         self._up.record(slot.copied)
 
         compute = cupy.cuda.get_current_stream()
@@ -82,6 +92,12 @@ class Transfers:
             yield [cupy.ndarray(a.shape, dtype, memory + start, order=order) for a, dtype, start, order in places]
         finally:
             compute.record(slot.computed)
+
+    def release_originals(self) -> None:
+        """Wait until no upload reads the caller's own pinned memory."""
+        if self._reads_originals:
+            self._up.synchronize()
+            self._reads_originals = False
 
     def download(self, result: Array, destination: Array) -> None:
         """Start copying a C-contiguous device array to the host. It has arrived after `finish_downloads`."""
@@ -96,8 +112,8 @@ class Transfers:
         self._down.record(slot.copied)
 
     def finish_downloads(self) -> None:
-        for _ in range(N_SLOTS):
-            self._deliver(self._next(self._downloads))
+        for slot in self._downloads:
+            self._deliver(slot)
 
     def settle(self) -> None:
         """Drop undelivered results, end the copying threads, wait for the GPU, and let go of its memory."""
@@ -106,13 +122,16 @@ class Transfers:
         copiers, self._copiers = self._copiers, None
         if copiers is not None:
             copiers.shutdown()
-        for stream in (cupy.cuda.get_current_stream(), self._up, self._down):
-            stream.synchronize()
+        cupy.cuda.get_current_stream().synchronize()
+        if not self._is_idle:
+            self._up.synchronize()
+            self._down.synchronize()
+            self._is_idle = True
         for slot in (*self._uploads, *self._downloads):
             slot.on_device = None
 
-    @staticmethod
-    def _next(ring: deque[Slot]) -> Slot:
+    def _next(self, ring: deque[Slot]) -> Slot:
+        self._is_idle = False
         ring.rotate(-1)
         return ring[-1]
 
@@ -133,6 +152,12 @@ class Transfers:
         axis = 0 if len(target) >= n_parts else -1
         self._copiers = self._copiers or ThreadPoolExecutor(COPY_THREADS, "pca_gpu-copy")
         list(self._copiers.map(np.copyto, np.array_split(target, n_parts, axis), np.array_split(source, n_parts, axis)))
+
+
+def is_pinned(array: np.ndarray) -> bool:
+    """Whether the GPU can copy the array as it lies, as it can a PyTorch tensor after ``pin_memory``."""
+    contiguous = array.flags.c_contiguous or array.flags.f_contiguous
+    return bool(contiguous and runtime.pointerGetAttributes(array.ctypes.data).type == runtime.memoryTypeHost)
 
 
 class _Loans(threading.local):

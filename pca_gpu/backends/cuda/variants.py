@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 REALS = ("float32", "float64")
-EXACT_IN_FLOAT32 = ("uint8", "int8", "uint16", "int16", "float16", "float32")
+EXACT_IN_FLOAT32 = ("uint8", "int8", "uint16", "int16", "bfloat16", "float16", "float32")
 STORED = (*EXACT_IN_FLOAT32, "uint32", "int32", "uint64", "int64", "float64")
 
 
@@ -32,11 +32,15 @@ class Variant:
 
 
 READINGS = (*((stored, "float32") for stored in EXACT_IN_FLOAT32), *((stored, "float64") for stored in STORED))
+NARROWEST = tuple((stored, "float32" if stored in EXACT_IN_FLOAT32 else "float64") for stored in STORED)
 VARIANTS = (
     *(Variant(name, *types) for name in ("narrow_gram", "narrow_project", "centre", "distances") for types in READINGS),
+    *(Variant(name, *types) for name in ("round_digits", "copy_rows") for types in NARROWEST),
+    *(Variant("sparse_product", *types) for types in READINGS if types[0] != "bfloat16"),
     *(Variant("densify", f"uint{bits}") for bits in (8, 16, 32, 64)),
     *(Variant("add_bias", stored, real) for stored in REALS for real in REALS),
     *(Variant(name, real=real) for name in ("add_slabs", "choose_shift") for real in REALS),
+    Variant("add_digits"),
     Variant("mirror"),
 )
 

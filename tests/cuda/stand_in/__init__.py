@@ -5,10 +5,13 @@ allow, and pointers and kernel arguments are checked. It finds errors of logic. 
 the real cuBLAS and cuSOLVER.
 """
 
+import os
 import sys
 from contextlib import contextmanager
 from importlib import import_module
+from tempfile import TemporaryDirectory
 from types import ModuleType
+from unittest.mock import patch
 
 from tests.cuda.stand_in import arrays, libraries, raw_kernel
 from tests.cuda.stand_in import machine as hardware
@@ -33,14 +36,14 @@ OFFERED = {
     "cupy.cuda.memory": _pick(hardware, "OutOfMemoryError"),
     "cupy.cuda.runtime": libraries.RUNTIME_CONSTANTS
     | _pick(libraries, "CUDARuntimeError getDevice getDeviceCount getDeviceProperties deviceGetAttribute")
-    | _pick(libraries, "memGetInfo memcpyAsync"),
+    | _pick(libraries, "driverGetVersion memGetInfo memcpyAsync pointerGetAttributes"),
     "cupyx": _pick(hardware, "empty_pinned") | _pick(libraries, "errstate"),
     "cupyx.scipy": {},
     "cupyx.scipy.sparse": _pick(arrays, "spmatrix csr_matrix csc_matrix issparse"),
     "cupy_backends": {},
     "cupy_backends.cuda": {},
     "cupy_backends.cuda.libs": {},
-    "cupy_backends.cuda.libs.cublas": libraries.CUBLAS_CONSTANTS | _pick(libraries, "gemmStridedBatchedEx"),
+    "cupy_backends.cuda.libs.cublas": libraries.CUBLAS_CONSTANTS | _pick(libraries, "CUBLASError gemmStridedBatchedEx"),
     "cupy_backends.cuda.libs.cusolver": _pick(libraries, "CUSOLVERError"),
     "cupy_backends.cuda.libs.nvrtc": _pick(libraries, "getVersion getSupportedArchs"),
     "cuda.pathfinder": _pick(libraries, "find_nvidia_header_directory"),
@@ -77,13 +80,16 @@ def _swap(modules):
 
 @contextmanager
 def installed(memory=2**31, n_gpus=1, float64_slowdown=32):
-    """Within this context ``import cupy`` gives the stand-in. It yields the machine, whose counts tests may read.
+    """Within this context ``import cupy`` gives the stand-in. It yields the machine, whose `counts` are its ledger.
 
-    By default it plays a consumer card. A `float64_slowdown` of 2 makes it an H100.
+    By default it plays a consumer card. A `float64_slowdown` of 2 makes it an H100. Either has one
+    multiprocessor, so the plan gives small inputs the routes that large ones take on a whole card.
     """
     hardware.Machine.reset(memory, n_gpus, float64_slowdown)
     outer = _swap(_modules())
     try:
-        yield hardware.Machine
+        # What the stand-in measures of itself must not be kept as a card's rates.
+        with TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache):
+            yield hardware.Machine
     finally:
         _swap(outer)

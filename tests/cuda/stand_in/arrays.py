@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.cuda.stand_in.compiler import running_product
+from tests.cuda.stand_in.ledger import SORT_TRAFFIC
 from tests.cuda.stand_in.machine import POISON, Allocation, Device, addressed, get_current_stream, lock, machine
 
 
@@ -79,8 +81,11 @@ class ndarray:
 
     def get(self, *, order="C"):
         with self.device:
+            if not self.flags[f"{order}_CONTIGUOUS"]:
+                with get_current_stream():  # as in CuPy, where leaving this forgets a stream chosen with `use`
+                    self.copy()
             get_current_stream().synchronize()
-        machine.counts["bytes down"] += self.nbytes
+        machine.counts.copied("bytes down", self.nbytes)
         return self._host.copy(order)
 
     def __getitem__(self, key):
@@ -88,11 +93,12 @@ class ndarray:
         if not any(isinstance(part, ndarray | np.ndarray | list) for part in parts):
             return _view(self, self._host[parts if ... in parts else (*parts, ...)])
         key = _index(parts)
-        return compute(lambda host: host[key], self)
+        return _compute(lambda host: host[key], (self,), {}, reads_all=False)
 
     def __setitem__(self, key, value):
         key = _index(key if isinstance(key, tuple) else (key,))
-        compute(lambda host, value: host.__setitem__(key, value), self, value)
+        _compute(lambda host, value: host.__setitem__(key, value), (self, value), {}, reads_all=False)
+        machine.counts["device bytes"] += 2 * getattr(value, "nbytes", 0)
 
     def __len__(self):
         return len(self._host)
@@ -157,13 +163,17 @@ def unwrap(value):
 
 
 def compute(function, *arguments, **options):
+    return _compute(function, arguments, options)
+
+
+def _compute(function, arguments, options, reads_all=True):
     if lacking := options.keys() & {"initial", "where"}:
         raise TypeError(f"CuPy has no keyword argument {lacking}")
     hosts, named = unwrap(arguments), {name: unwrap(value) for name, value in options.items()}
     get_current_stream().run()
-    machine.counts["array operations"] += 1
     with np.errstate(all="ignore"):
         result = function(*hosts, **named)
+    machine.counts.array_operation(hosts if reads_all else result, result)
     if result is None or "out" in options:
         return result if result is None else options["out"][0] if isinstance(options["out"], tuple) else options["out"]
     if isinstance(result, tuple):
@@ -176,14 +186,19 @@ def _lift(function):
 
 
 def _matmul(left, right):
-    if left.dtype == right.dtype == np.float32 and int(os.environ.get("CUPY_TF32", "0")):
+    real = np.result_type(left, right)
+    machine.counts[real.name] += 2 * left.size * (right.shape[-1] if right.ndim > 1 else 1)
+    if real != np.float32:
+        return left @ right
+    if int(os.environ.get("CUPY_TF32", "0")):
         left, right = ((operand.view(np.int32) & -(1 << 13)).view(np.float32) for operand in (left, right))
-    return left @ right
+    return running_product(left, right) if left.ndim == right.ndim == 2 else left @ right
 
 
 def _in_place(function):
     def method(self, other):
         compute(lambda *hosts: (function(*hosts), None)[1], self, other)
+        machine.counts["device bytes"] += self.nbytes
         return self
 
     return method
@@ -212,7 +227,21 @@ def empty(shape, dtype=float, order="C"):
 def zeros(shape, dtype=float, order="C"):
     array = ndarray(shape, dtype, order=order)
     get_current_stream().queue.append(lambda host=array._host: host.fill(0))
+    machine.counts.array_operation((), array._host)
     return array
+
+
+def _made(function):
+    return lambda *arguments, **options: compute(lambda: function(*arguments, **options))
+
+
+def argsort(a):
+    machine.counts["device bytes"] += SORT_TRAFFIC * a.size - a.nbytes - 8 * a.size
+    return compute(np.argsort, a, kind="stable")
+
+
+def fill_diagonal(a, val):
+    a.diagonal()[...] = val
 
 
 def asarray(a, dtype=None, order=None):
@@ -220,7 +249,7 @@ def asarray(a, dtype=None, order=None):
         return a.astype(a.dtype if dtype is None else dtype, order or "K", copy=False)
     host = np.array(a, dtype, order=order or "K")
     array = empty(host.shape, host.dtype.newbyteorder("="), "C" if host.flags.c_contiguous else "F")
-    machine.counts["bytes up"] += host.nbytes
+    machine.counts.copied("bytes up", host.nbytes)
     get_current_stream().queue.append(lambda target=array._host: np.copyto(target, host))
     return array
 
@@ -243,6 +272,9 @@ def from_dlpack(array):
 
 
 def eigh(a):
+    machine.counts["eigh columns"] += len(a)
+    machine.counts["synchronisations"] += 1
+    machine.counts["device bytes"] -= 2 * a.nbytes  # the cost model prices this call as a whole
     return compute(
         lambda host: (lambda values, vectors: (values, np.asfortranarray(vectors)))(*np.linalg.eigh(host)), a
     )
@@ -252,12 +284,17 @@ def qr(a, mode="reduced"):
     return compute(np.linalg.qr, a, mode)
 
 
-_LIKE_NUMPY = (
-    """abs argmax clip concatenate exp2 floor isfinite isinf isnan log2 maximum minimum rint sqrt stack where"""
-)
-FUNCTIONS = {name: _lift(getattr(np, name)) for name in _LIKE_NUMPY.split()} | {
-    function.__name__: function for function in (empty, zeros, asarray, ascontiguousarray, asnumpy, from_dlpack)
+_LIKE_NUMPY = """abs argmax clip concatenate exp2 floor isfinite isinf isnan log2 maximum minimum rint searchsorted sign
+sqrt stack where"""
+_OWN = (empty, zeros, argsort, asarray, ascontiguousarray, asnumpy, fill_diagonal, from_dlpack)
+FUNCTIONS = {
+    **{name: _lift(getattr(np, name)) for name in _LIKE_NUMPY.split()},
+    **{function.__name__: function for function in _OWN},
+    "arange": _made(np.arange),
+    "ones": _made(np.ones),
+    "add": _lift(np.add),
 }
+FUNCTIONS["add"].at = _lift(np.add.at)
 
 
 class spmatrix:
@@ -276,7 +313,7 @@ class _Compressed(spmatrix):
 
     def get(self):
         get_current_stream().synchronize()
-        machine.counts["bytes down"] += self.data.nbytes
+        machine.counts.copied("bytes down", self.data.nbytes)
         return self._host.copy()
 
     def _made(self, kind, host):

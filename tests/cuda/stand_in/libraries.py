@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.cuda.stand_in.compiler import running_product
 from tests.cuda.stand_in.machine import device_bytes, get_current_stream, machine, pinned_bytes, streams
 
 RUNTIME_CONSTANTS = {
@@ -13,6 +14,9 @@ RUNTIME_CONSTANTS = {
     "memcpyDeviceToHost": 2,
     "CUDA_R_32F": 0,
     "CUDA_R_64F": 1,
+    "CUDA_R_8I": 3,
+    "CUDA_R_32I": 10,
+    "memoryTypeHost": 1,
     "cudaDevAttrSingleToDoublePrecisionPerfRatio": 87,
 }
 CUBLAS_CONSTANTS = {
@@ -20,9 +24,15 @@ CUBLAS_CONSTANTS = {
     "CUBLAS_OP_T": 1,
     "CUBLAS_COMPUTE_32F": 68,
     "CUBLAS_COMPUTE_64F": 70,
+    "CUBLAS_COMPUTE_32I": 72,
     "CUBLAS_GEMM_DEFAULT": -1,
 }
-GEMM_TYPES = {(0, 0, 0, 68): ctypes.c_float, (1, 1, 1, 70): ctypes.c_double}
+# By the types of A, B and C and the compute type: the operands' and the result's.
+GEMM_TYPES = {
+    (0, 0, 0, 68): (ctypes.c_float, ctypes.c_float),
+    (1, 1, 1, 70): (ctypes.c_double, ctypes.c_double),
+    (3, 3, 10, 72): (ctypes.c_int8, ctypes.c_int32),
+}
 FIRST_HANDLE = 0xB1A5
 
 
@@ -32,6 +42,22 @@ class CUDARuntimeError(RuntimeError):
 
 class CUSOLVERError(RuntimeError):
     pass
+
+
+class CUBLASError(RuntimeError):
+    pass
+
+
+def driverGetVersion():
+    return 13000
+
+
+def pointerGetAttributes(ptr):
+    try:
+        pinned_bytes(ptr, 1)
+    except RuntimeError:
+        return SimpleNamespace(type=0)
+    return SimpleNamespace(type=RUNTIME_CONSTANTS["memoryTypeHost"])
 
 
 def getDeviceCount():
@@ -63,13 +89,14 @@ def memcpyAsync(dst, src, size, kind, stream):
         2: (pinned_bytes, device_bytes, "bytes down"),
     }[kind]
     target, source = find_target(dst, size), find_source(src, size)
-    machine.counts[count] += size
-    machine.counts["copies"] += 1
+    machine.counts.copied(count, size)
     streams[stream].queue.append(lambda: np.copyto(target, source))
 
 
 def get_default_memory_pool():
-    return SimpleNamespace(free_bytes=lambda: 0, get_limit=lambda: 0, used_bytes=lambda: machine.usage["now"])
+    return SimpleNamespace(
+        free_bytes=lambda: 0, get_limit=lambda: 0, used_bytes=lambda: machine.usage["now"], free_all_blocks=lambda: None
+    )
 
 
 def set_allocator(allocator=None):
@@ -106,21 +133,43 @@ def _column_major(address, dtype, n_rows, n_columns, pitch, step, count):
     return np.ndarray((count, n_rows, n_columns), dtype, device_bytes(address, extent * dtype.itemsize), 0, strides)
 
 
+def _check_integer_product(transposes, sizes, addresses, constants):
+    """cuBLAS's manual demands operands that are 4-byte aligned, with leading dimensions that are multiples of 4. For
+    the tensor cores it adds the same of C, m and k. Blackwell cards are reported to refuse what it only recommends, so
+    all of that is demanded here, with the TN layout that those cores read and an alpha and a beta of 0 or 1.
+    """
+    if transposes != (1, 0) or any(number % 4 for number in (*sizes, *addresses)) or not {*constants} <= {0, 1}:
+        raise CUBLASError("CUBLAS_STATUS_NOT_SUPPORTED")
+
+
 def gemmStridedBatchedEx(
     handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
     beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
 ):  # fmt: skip
     if handle != get_cublas_handle() or algo != -1 or (batchCount > 1 and strideC < ldc * n):
         raise ValueError("CUBLAS_STATUS_INVALID_VALUE")
-    number = GEMM_TYPES[Atype, Btype, Ctype, computeType]
-    dtype, alpha, beta = np.dtype(number), number.from_address(alpha).value, number.from_address(beta).value
-    a = _column_major(A, dtype, *((k, m) if transa else (m, k)), lda, strideA, batchCount)
-    b = _column_major(B, dtype, *((n, k) if transb else (k, n)), ldb, strideB, batchCount)
-    c = _column_major(C, dtype, m, n, ldc, strideC, batchCount)
-    machine.counts["launches"] += 1
+    if (Atype, Btype, Ctype, computeType) not in GEMM_TYPES:
+        raise CUBLASError("CUBLAS_STATUS_NOT_SUPPORTED")
+    operand, result = GEMM_TYPES[Atype, Btype, Ctype, computeType]
+    alpha, beta = result.from_address(alpha).value, result.from_address(beta).value
+    if operand is ctypes.c_int8:
+        sizes = m, n, k, lda, ldb, ldc, strideA, strideB
+        _check_integer_product((transa, transb), sizes, (A, B, C), (alpha, beta))
+    a = _column_major(A, np.dtype(operand), *((k, m) if transa else (m, k)), lda, strideA, batchCount)
+    b = _column_major(B, np.dtype(operand), *((n, k) if transb else (k, n)), ldb, strideB, batchCount)
+    c = _column_major(C, np.dtype(result), m, n, ldc, strideC, batchCount)
+    a, b = a.mT if transa else a, b.mT if transb else b
+    machine.counts.product(a, b, c)
 
     def run():
         with np.errstate(all="ignore"):
-            c[...] = alpha * ((a.mT if transa else a) @ (b.mT if transb else b)) + (beta * c if beta else 0)
+            for left, right, out in zip(a, b, c, strict=True):
+                out[...] = alpha * _product(left, right) + (beta * out if beta else 0)
 
     get_current_stream().queue.append(run)
+
+
+def _product(left, right):
+    if left.dtype == np.int8:  # exact in float64, and then wrapped around as an int32 would be
+        return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64).astype(np.int32)
+    return running_product(left, right) if left.dtype == np.float32 else left @ right

@@ -6,6 +6,8 @@ from collections import Counter, deque
 
 import numpy as np
 
+from tests.cuda.stand_in.ledger import Ledger
+
 POISON = 0xFF  # every float made of these bytes is NaN
 lock = threading.RLock()
 
@@ -23,7 +25,7 @@ class Machine(threading.local):
     @classmethod
     def reset(cls, memory, n_gpus, float64_slowdown):
         cls.memory, cls.n_gpus, cls.float64_slowdown = memory, n_gpus, float64_slowdown
-        cls.counts = Counter()  # launches, waits, allocations and bytes, for tests to read
+        cls.counts = Ledger()
         cls.usage = Counter()  # "now" and "peak", in bytes
         cls.default_streams, cls.current_streams = [], {}  # by device; by thread and device
         for device in range(n_gpus):
@@ -81,12 +83,11 @@ def pinned_bytes(address, n_bytes):
 
 
 def empty_pinned(shape, dtype=float):
-    array = np.empty(shape, dtype)
-    array.view(np.uint8).fill(POISON)
+    memory = np.full(np.prod(shape) * np.dtype(dtype).itemsize, POISON, np.uint8)
     with lock:
-        pinned[id(array)] = array
+        pinned[id(memory)] = memory
     machine.counts["pinned allocations"] += 1
-    return array
+    return memory.view(dtype).reshape(shape)
 
 
 class Device:

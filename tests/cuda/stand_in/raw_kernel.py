@@ -1,43 +1,18 @@
 """`cupy.RawKernel` on the CPU: g++ compiles the real source with shim.h, and every argument's type is checked."""
 
 import ctypes
-import hashlib
-import platform
-import shutil
-import subprocess
-import tempfile
+import re
 from functools import cache
-from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
 from tests.cuda.stand_in.arrays import ndarray, unwrap
+from tests.cuda.stand_in.compiler import build
 from tests.cuda.stand_in.machine import get_current_stream, machine
-from tests.cuda.tools import unavailable
 
-SHIM = Path(__file__).with_name("shim.h")
-CACHE = Path(__file__).parents[3] / "build" / "stand-in"
 LIBRARY_FLAGS = ("-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-U_FORTIFY_SOURCE")
 MOST_BLOCKS = (2**31 - 1, 65535)
-
-
-def cached_file(inputs, make):
-    """The file that `make(path)` writes, made once for these inputs. No process ever sees half of it."""
-    target = CACHE / hashlib.sha256(repr(inputs).encode()).hexdigest()[:24]
-    if not target.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            make(Path(folder, "made"))
-            Path(folder, "made").replace(target)
-    return target
-
-
-def build(code, flags):
-    if not shutil.which("g++"):
-        unavailable("Running the CUDA kernels on the CPU needs g++ 12 or later")
-    command = ["g++", "-std=c++20", "-fno-strict-aliasing", *flags, "-include", SHIM, "-xc++", "-", "-o"]
-    inputs = code, flags, SHIM.read_text(), platform.platform()
-    return cached_file(inputs, lambda path: subprocess.run([*command, path], input=code, text=True, check=True))
 
 
 @cache
@@ -65,6 +40,8 @@ class RawKernel:
         self.code, self.name = code, name
         self.macros = tuple(option for option in options if option.startswith("-D"))
         self._library, self.parameters = _load(code, name, self.macros)
+        declared = re.search(rf"\b{name}\((.*?)\)\s*{{", code[code.index("__global__") :], re.DOTALL)[1]
+        self._names = [parameter.split()[-1] for parameter in declared.split(",")]
 
     def __call__(self, grid, block, args):
         across, down = (*grid, 1)[:2]
@@ -74,9 +51,11 @@ class RawKernel:
         values = b"".join(encode(value, *parameter) for value, parameter in zip(args, self.parameters, strict=True))
         # The memory must outlive the launch, but is free for reuse: a real launch holds no reference either.
         memory = [argument._allocation.bytes if isinstance(argument, ndarray) else None for argument in args]
+        named = dict(zip(self._names, unwrap(args), strict=True))
         machine.counts["launches"] += 1
 
-        def run(observe=machine.on_launch):
+        def run(observe=machine.on_launch, ledger=machine.counts):
+            ledger.kernel(self.name, "-DReal=float32" in self.macros, SimpleNamespace(**named))
             if observe:
                 observe(self, (across, down, threads), values, memory)
             if not self._library.launch(across, down, threads, values):

@@ -23,13 +23,26 @@ struct dim3 {
 
 // What common.cuh writes in PTX.
 inline float subtract(float value, float origin) { return value - origin; }
+inline float multiply(float value, float factor) { return value * factor; }
 inline float shorten(double value) { return value; }
 
 extern "C" double exp2(double), floor(double), log2(double), rint(double), sqrt(double);
+extern "C" float rintf(float);
+#define fabs __builtin_fabs
+#define fabsf __builtin_fabsf
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 static dim3 gridDim, blockDim;
 inline int atomicOr(int* target, int bits) { return __atomic_fetch_or(target, bits, __ATOMIC_RELAXED); }
+
+inline void atomicMax(unsigned long long* target, unsigned long long value) {
+  auto seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
 
 namespace shim {
 constexpr unsigned MOST_THREADS = 256;
@@ -112,6 +125,11 @@ template <class Number>
 struct Spelling {
   static constexpr char text[] = {' ', Number(0.5) != 0 ? 'f' : Number(-1) < 0 ? 'i' : 'u', '0' + sizeof(Number)};
 };
+
+// A bfloat16 is passed as its bits.
+template <class Number>
+  requires requires(Number number) { number.bits; }
+struct Spelling<Number> : Spelling<unsigned short> {};
 
 template <class Number>
 struct Spelling<Number*> {

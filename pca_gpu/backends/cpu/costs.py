@@ -1,0 +1,112 @@
+"""What each operation costs on the CPU. The figures are round ones, from two cores of a Zen 3 with AVX2."""
+
+from dataclasses import dataclass
+
+from pca_gpu.backends.costs import Costs, Work, Workload
+from pca_gpu.backends.cpu.small import SMALL_CELLS
+from pca_gpu.core.precision import Precision
+
+THREAD_BLOCK_BYTES = 64 << 20
+FLOAT64_PER_THREAD = 4e10  # operations a second in matrix products; twice as many in float32
+SPARSE_PER_THREAD = 1.8e9  # multiply-adds a second on stored entries, each counted once for both of its products
+BYTES_PER_THREAD = 1e10  # read from memory in a second
+MOST_BYTES = 8e10  # what memory gives all threads together
+EIGH_ON_ONE_THREAD = 1e10  # n**3 a second. It grows only as the root of the thread count.
+EIGH_OVERHEAD_ROWS = 700  # a small decomposition is as slow, for each n**2, as one of this many more rows
+THIN_FLOAT64 = 4e10  # operations a second on the thin matrices of an iteration, which threads do not speed up
+QR_COST = 10  # of a triangular factor, in float64 Gram matrices
+PASS_SECONDS = 8e-4  # to start and merge the threads of one Krylov pass
+
+
+@dataclass(frozen=True)
+class CpuCosts(Costs):
+    threads: int
+    memory: int
+
+    @property
+    def block_bytes(self) -> int:  # type: ignore[override]
+        return min(THREAD_BLOCK_BYTES * self.threads, self.memory // 8)
+
+    def precisions(self, data: Workload) -> list[Precision]:
+        if data.n_cells <= SMALL_CELLS:  # plain NumPy takes these, in float64
+            return [Precision.FLOAT64]
+        return [Precision.FLOAT32, Precision.FLOAT64]
+
+    def moments(self, data: Workload, precision: Precision) -> Work:
+        seconds = data.n_cells * data.n_features / self._rate(precision)
+        if data.density is not None:
+            seconds = min(seconds, self._sparse_seconds(data) * data.density * data.n_features / 2)
+        return self._read(data) + Work.of("products", seconds)
+
+    def factor(self, data: Workload) -> Work:
+        products = Work.of("products", QR_COST * data.n_cells * data.n_features / self._rate(Precision.FLOAT64))
+        return self._read(data) + products + self.svd(data.n_features)
+
+    def svd(self, size: int) -> Work:
+        return Work.of("eigensolver", 4 * size**3 / self._eigh_rate)
+
+    def column_sums(self, data: Workload) -> Work:
+        return self._read(data)
+
+    def row_gram(self, data: Workload, precision: Precision) -> Work:
+        return self._read(data) + Work.of("products", data.n_cells * data.n_rows / self._rate(precision))
+
+    def mixed_rows(self, data: Workload, precision: Precision, n_components: int) -> Work:
+        mixing = 2 * n_components * data.n_cells / self._rate(precision)
+        orthogonalising = 4 * data.n_features * n_components**2 / self._rate(Precision.FLOAT64)
+        return self._read(data) + Work.of("products", mixing + orthogonalising)
+
+    def krylov_precisions(self, data: Workload) -> list[Precision]:
+        return self.precisions(data) if data.density is None else [Precision.FLOAT64]
+
+    def krylov_blocks(self, data: Workload) -> list[int]:
+        # Dense products are bound by arithmetic, and a smaller block takes more steps but fewer products in all.
+        return [16, 8] if data.density is None else [16]
+
+    def normal_product(self, data: Workload, precision: Precision, n_vectors: int) -> Work:
+        dense = data.density is None
+        per_vector = 3.5 * data.n_cells / self._rate(precision) if dense else self._sparse_seconds(data) / 2
+        return self._read(data) + Work.of("products", n_vectors * per_vector + PASS_SECONDS)
+
+    def project(self, data: Workload, n_results: int, to_host: bool) -> Work:
+        dense = data.density is None
+        per_result = 2 * data.n_cells / self._rate(Precision.FLOAT32) if dense else self._sparse_seconds(data) / 4
+        writing = Work.of("writing", 4 * data.n_rows * n_results / self._bytes_per_second)
+        return self._read(data).alongside(Work.of("products", n_results * per_result)) + writing
+
+    def distances(self, data: Workload, n_components: int) -> Work:
+        return self.project(data, 2 * n_components if data.density is None else n_components, to_host=True)
+
+    def eigh(self, size: int, all_vectors: bool) -> Work:
+        share = 1 if all_vectors else 0.75
+        return Work.of("eigensolver", share * (size + EIGH_OVERHEAD_ROWS) * size**2 / self._eigh_rate)
+
+    def matrix_product(self, size: int, n_vectors: int) -> Work:
+        # A thin product runs at half of a square one's rate.
+        return Work.of("eigensolver", 4 * n_vectors * size**2 / self._rate(Precision.FLOAT64))
+
+    def lanczos_step(self, size: int, n_held: float, block: int) -> Work:
+        return Work.of("eigensolver", 1.5e-4 + 18 * block * n_held * size / THIN_FLOAT64)
+
+    def lanczos_check(self, n_held: float) -> Work:
+        return Work.of("eigensolver", 1.2e-7 * n_held**2 + 1.2e-10 * n_held**3)
+
+    def lanczos_checks_per_step(self, n_held: float) -> Work:
+        return (1 / 3) * self.lanczos_check(1.1 * n_held)
+
+    def _read(self, data: Workload) -> Work:
+        return Work.of("reading", data.n_bytes / min(self._bytes_per_second, data.bytes_per_second))
+
+    def _rate(self, precision: Precision) -> float:
+        return FLOAT64_PER_THREAD * self.threads * 8 / precision.real.itemsize
+
+    def _sparse_seconds(self, data: Workload) -> float:
+        return data.n_stored / (SPARSE_PER_THREAD * self.threads)
+
+    @property
+    def _bytes_per_second(self) -> float:
+        return min(BYTES_PER_THREAD * self.threads, MOST_BYTES)
+
+    @property
+    def _eigh_rate(self) -> float:
+        return float(EIGH_ON_ONE_THREAD * self.threads**0.5)

@@ -1,0 +1,136 @@
+"""How the work is cut up: into blocks, pieces, slabs and strips. The back end follows it, and the cost model counts it.
+
+A piece is what is on the GPU at one time. Its rows are multiplied as a batch of slabs, which fills the GPU where one
+tall product cannot. The Gram matrix is formed a strip of its rows at a time, each only as far as the diagonal.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+SHARE_OF_FREE_MEMORY = 0.8
+TRANSFER_BYTES = 32 << 20
+BLOCK_BYTES = 128 << 20
+PANEL_BYTES = 512 << 20
+LONG_PIECE_BYTES = 4 << 30
+COPY_THREADS = 8  # into pinned memory: one thread copies at a fraction of the link's rate
+SORT_BYTES = 32  # of scratch memory for each sparse entry that is transposed
+MOST_CELLS = 2**31 - 1  # in a block that is on the GPU already
+
+GPU_EIGH_SIZES = range(129, 25_000)  # below, LAPACK is done sooner than cuSOLVER's launches; above, cuSOLVER has failed
+FLOAT32_TERMS = 2048  # the most products to add up in float32 before going on in float64
+NARROW_THREADS, NARROW_DEPTH = 192, 6  # as in narrow_gram.cu
+NARROW_TILES = 16  # along each side of narrow_gram.cu's matrix, at most: a thread has to own each tile of the triangle
+NARROW_PROJECT_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
+STRIP_ROWS = 128  # a multiple of cuBLAS's own tiles
+DIGIT_STRIP_ROWS = 256  # with fewer, integer products would wait for memory
+MOST_STRIPS = 16
+
+DIGIT_COLUMNS = 16  # owned by a block of round_digits.cu, and the multiple that the tensor cores want
+DIGIT_ROWS = 256  # rounded by such a block at a time
+CHUNK_ROWS = 2048  # owned by such a block
+MOST_SLAB_ROWS = 2**17 - DIGIT_ROWS  # an int32 holds fewer than 2**17 products of two digits
+LEAST_SLAB_ROWS = 8192
+SLAB_ROWS_PER_COLUMN = 64  # so that a slab's products are small beside its digits
+SAMPLE_ROWS = 4096  # whose peaks are the guess for a piece's
+
+
+def ceil_div(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def round_up(total: int, multiple: int) -> int:
+    return ceil_div(total, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """The most bytes for each purpose."""
+
+    transfer: int  # copied at a time
+    block: int  # asked of a source at a time
+    panel: int  # allocated for the work on one piece
+    long_piece: int  # the same for integer and sparse products, whose pieces must be long to fill the GPU
+
+    @classmethod
+    def within(cls, memory: int) -> "Budgets":
+        def share(divisor: int, most: int) -> int:
+            # As a power of two it seldom moves with what is free, nor do the results' last bits.
+            return min(most, 1 << (max(memory // divisor, 1).bit_length() - 1))
+
+        return cls(share(32, TRANSFER_BYTES), share(4, BLOCK_BYTES), share(8, PANEL_BYTES), share(4, LONG_PIECE_BYTES))
+
+
+def is_narrow_gram(n_columns: int, real: np.dtype, weighted: bool) -> bool:
+    """Whether narrow_gram.cu forms the matrix. Weights come from the host, which takes longer than a second read."""
+    return not weighted and n_columns <= NARROW_TILES * 32 // real.itemsize
+
+
+def narrow_gram_blocks(n_rows: int, n_columns: int, real: np.dtype, n_processors: int) -> int:
+    """Whole waves of blocks, and enough that no thread adds up more than `FLOAT32_TERMS` products."""
+    pack = 16 // real.itemsize
+    n_tiles = ceil_div(n_columns, 2 * pack)
+    n_groups = NARROW_THREADS // (n_tiles * (n_tiles + 1) // 2)
+    chunk_rows = NARROW_THREADS // ceil_div(n_columns, pack) * NARROW_DEPTH
+    least_rows = max(chunk_rows, 2 * n_columns)  # with fewer, a block's slab would outweigh its input
+    return min(ceil_div(n_rows, least_rows), round_up(ceil_div(n_rows, n_groups * FLOAT32_TERMS), 2 * n_processors))
+
+
+def narrow_scratch_per_row(n_columns: int) -> int:
+    return ceil_div(8 * (n_columns + 2) * n_columns, FLOAT32_TERMS)
+
+
+def project_side(real: np.dtype) -> int:
+    """How many columns of results one block of narrow_project.cu owns."""
+    return 128 // real.itemsize
+
+
+def is_narrow_projection(n_columns: int, n_results: int, real: np.dtype) -> bool:
+    """Whether memory, not arithmetic, sets the pace, so that one fused read beats cuBLAS and two more passes."""
+    side = project_side(real)
+    return n_columns <= side or (n_results <= 2 * side and n_columns <= NARROW_PROJECT_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """How one piece is multiplied by its transpose."""
+
+    count: int
+    rows: int  # in each; the last is padded with zeros
+    width: int  # of the matrix of products
+    strip_rows: int
+
+    @classmethod
+    def of_floats(cls, n_rows: int, n_columns: int, real: np.dtype) -> "Slabs":
+        most_rows = max(FLOAT32_TERMS, 4 * n_columns) if real == np.float64 else FLOAT32_TERMS
+        count = ceil_div(n_rows, most_rows)
+        strip_rows = round_up(ceil_div(n_columns, MOST_STRIPS), STRIP_ROWS)
+        return cls(count, round_up(ceil_div(n_rows, count), 4), n_columns, min(strip_rows, n_columns))
+
+    @classmethod
+    def of_digits(cls, n_rows: int, n_columns: int, n_digits: int) -> "Slabs":
+        """Each column's digits lie side by side, and no strip parts them."""
+        count = ceil_div(n_rows, _digit_slab_rows(n_columns))
+        width = n_digits * round_up(n_columns, DIGIT_COLUMNS)
+        strip_rows = round_up(max(DIGIT_STRIP_ROWS, ceil_div(width, MOST_STRIPS)), n_digits * 64)
+        return cls(count, round_up(ceil_div(n_rows, count), DIGIT_ROWS), width, min(strip_rows, width))
+
+    @property
+    def strips(self) -> list[tuple[int, int]]:
+        """The first row of each, and the row after its last."""
+        return [(top, min(top + self.strip_rows, self.width)) for top in range(0, self.width, self.strip_rows)]
+
+
+def digit_scratch_per_row(n_columns: int, n_digits: int) -> int:
+    """A row's digits, and its share of its slab's int32 products."""
+    width = n_digits * round_up(n_columns, DIGIT_COLUMNS)
+    return width + ceil_div(4 * width**2, _digit_slab_rows(n_columns))
+
+
+def _digit_slab_rows(n_columns: int) -> int:
+    return min(MOST_SLAB_ROWS, max(LEAST_SLAB_ROWS, round_up(SLAB_ROWS_PER_COLUMN * n_columns, DIGIT_ROWS)))
+
+
+def sample_step(n_rows: int, read_once: bool) -> int:
+    """Every how many rows the peaks are measured. Rows that are read once get the tightest steps, from all of them."""
+    return 1 if read_once else max(1, n_rows // SAMPLE_ROWS)

@@ -1,0 +1,46 @@
+"""Products with sparse rows that stay sparse.
+
+The rows are centred implicitly: the mean's share of a product is subtracted afterwards. That would cancel too many
+digits in a column whose mean is far beyond its spread. Only a full column can be like that, so the kernel shifts the
+entries of those columns first.
+"""
+
+import cupy
+import numpy as np
+
+from pca_gpu.backends.base import Affine, Centring
+from pca_gpu.backends.cuda import blas, launches
+from pca_gpu.backends.cuda.feeding import Piece
+from pca_gpu.backends.shifts import ShiftedSums
+from pca_gpu.core.arrays import Array
+
+
+def column_sums(piece: Piece, total_weight: float) -> ShiftedSums:
+    rows, columns = piece.values, piece.values.transposed
+    shift = cupy.where(rows.full_columns, rows[:1].dense()[0].astype(np.float64), 0.0)
+    weights = cupy.ones(len(rows)) if piece.roots is launches.NULL else piece.roots**2
+    sums = launches.sparse_product(columns, weights[:, None], row_shifts=shift)
+    squares = launches.sparse_product(columns, weights[:, None], row_shifts=shift, squared=True)
+    return ShiftedSums(len(rows), total_weight, shift, sums[:, 0], squares[:, 0])
+
+
+def normal_product(piece: Piece, centring: Centring, vectors: Array) -> Array:
+    """``Z.T @ (Z @ vectors)`` for the centred and weighted rows ``Z``, which are not scaled."""
+    rows = piece.values
+    shift = centring.origin.astype(vectors.dtype, copy=False).astype(np.float64, copy=False) * rows.full_columns
+    mean = (centring.origin - shift) + centring.offset
+    bias = blas.product(-mean[None], vectors.astype(np.float64, copy=False))
+    scores = launches.sparse_product(rows, vectors, column_shifts=shift, bias=bias)
+    if piece.roots is not launches.NULL:
+        scores *= piece.roots[:, None] ** 2
+    scores = scores.astype(vectors.dtype, copy=False)
+    product = launches.sparse_product(rows.transposed, scores, row_shifts=shift)
+    product -= mean[:, None] * scores.sum(axis=0, dtype=np.float64)
+    return product
+
+
+def project(piece: Piece, affine: Affine) -> Array:
+    """The mapped rows, for an `affine` in float64."""
+    shift = affine.shift * piece.values.full_columns
+    bias = affine.bias + blas.product((shift - affine.shift)[None], affine.matrix)
+    return launches.sparse_product(piece.values, affine.matrix, column_shifts=shift, bias=bias)

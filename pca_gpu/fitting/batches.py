@@ -1,0 +1,85 @@
+"""Adding batches to a fit. Short ones are gathered first, because each update touches all d x d cells of the state."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pca_gpu.backends import open_backend
+from pca_gpu.backends.base import RowBuffer
+from pca_gpu.core.arrays import Floats, Matrix, on_device
+from pca_gpu.core.options import Options, accuracy_for
+from pca_gpu.fitting.driver import fit_batch
+from pca_gpu.fitting.state import Fit
+from pca_gpu.sources.array import ArraySource
+from pca_gpu.sources.base import Source
+
+LEAST_ROWS = 2048  # in a buffer, or as many as there are features
+BATCHES_FOR_A_GPU = 64  # an update there takes about a hundred calls, so it should serve many batches
+
+
+class _Parts(NamedTuple):
+    counted: Fit
+    buffer: RowBuffer | None = None
+    n_waiting: int = 0  # the buffer's first rows
+
+
+class Batches:
+    """A fit, and rows that wait to be added to it. Adding gives a new object, so a failure leaves this one whole."""
+
+    def __init__(self, counted: Fit, buffer: RowBuffer | None = None, n_waiting: int = 0) -> None:
+        self._parts = _Parts(counted, buffer, n_waiting)  # one value, so that no thread sees half of a change
+
+    @property
+    def fit(self) -> Fit:
+        """Of all the rows. Any that were waiting are added now, and their buffer is let go."""
+        counted, buffer, n_waiting = self._parts
+        if buffer is not None:
+            counted = counted.merge(fit_batch(ArraySource(buffer.rows[:n_waiting]), counted.options, None))
+            self._parts = _Parts(counted)
+        return counted
+
+    def with_batch(self, source: Source, options: Options, weights: Floats | None) -> "Batches":
+        if weights is None and self._can_wait(source.matrix, options):
+            with source.active():
+                if gathered := self._with_waiting(source.matrix):
+                    return gathered
+        return Batches(self.fit.merge(fit_batch(source, options, weights)))
+
+    def _can_wait(self, rows: Matrix, options: Options) -> bool:
+        """Nothing may wait that would be refused later."""
+        fit = self._parts.counted
+        return (
+            (isinstance(rows, np.ndarray) or on_device(rows))
+            and len(rows) > 0
+            and fit.totals is not None
+            and options == fit.options
+            and options.matmul_precision != "float32"
+            and accuracy_for(rows.dtype) == fit.accuracy
+        )
+
+    def _with_waiting(self, rows: Matrix) -> "Batches | None":
+        """None if the rows are too many to be worth it, or have a value that needs a closer look."""
+        counted, buffer, n_waiting = self._parts
+        # A copy of the estimator, or a batch that was refused, may have used the buffer's next rows.
+        if buffer is None or buffer.n_used != n_waiting or not buffer.takes(rows):
+            del buffer  # so that its memory can serve the next
+            counted, n_waiting = self.fit, 0
+            if (buffer := _new_buffer(counted, rows)) is None:
+                return None
+        return Batches(counted, buffer, n_waiting + len(rows)) if buffer.append(rows) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self.fit,)
+
+
+def rows_for_a_gpu(batch_rows: int, row_bytes: int, most_bytes: int) -> int:
+    return min(BATCHES_FOR_A_GPU * batch_rows, most_bytes // row_bytes)
+
+
+def _new_buffer(fit: Fit, rows: Matrix) -> RowBuffer | None:
+    """Room for batches like `rows`, on their device. None if it would not hold two of them."""
+    backend = open_backend(f"cuda:{rows.device.id}" if on_device(rows) else "cpu", fit.options.memory_limit)
+    n_rows = max(LEAST_ROWS, fit.n_features)
+    if fit.plan.device != "cpu":
+        n_rows = max(n_rows, rows_for_a_gpu(len(rows), fit.n_features * rows.itemsize, backend.panel_bytes))
+    return backend.new_buffer(rows, n_rows) if 2 * len(rows) <= n_rows else None

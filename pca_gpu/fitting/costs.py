@@ -1,0 +1,119 @@
+"""The cost model: the time and the memory of each solver, from a device's prices for its operations."""
+
+from dataclasses import dataclass, replace
+
+from pca_gpu.backends.costs import Costs, Work, Workload
+from pca_gpu.core.options import Options
+from pca_gpu.core.plan import Plan
+from pca_gpu.core.precision import Precision
+from pca_gpu.passes.data import covariance_bytes
+from pca_gpu.solvers.budget import basis_size, fewest_steps, most_steps, step_work
+from pca_gpu.solvers.gram import COMPONENT_COPIES
+from pca_gpu.solvers.symmetric import solve_work
+
+QR_MEMORY = 3  # of a factor and its SVD, in what the covariance solver takes
+GRAM_COPIES = 6  # of the n x n matrix: each thread's, their sum, and the eigensolver's workspace
+BLOCKS_IN_MEMORY = 4  # one being read, one being cleaned, and what the threads make of them
+GOOD_SPECTRUM_SLACK = 1.3  # over the fewest steps, for a spectrum that is hoped to fall off well
+TALL_ROWS_PER_FEATURE = 10
+MANY_FEATURES = 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that the cost of a fit depends on, apart from the device."""
+
+    data: Workload
+    options: Options
+    in_memory: bool = False  # whether any rows or columns can be sliced from the data
+    scores: bool = False  # whether the same rows are transformed afterwards
+
+    @property
+    def n_components(self) -> int:
+        """How many are kept. A share or a threshold shows its count only later, and is taken to be few."""
+        if self.options.keeps_all:
+            return min(self.data.n_rows, self.data.n_features)
+        return self.options.fixed_count or 1
+
+
+def covariance(job: Job, costs: Costs, precision: Precision) -> Work:
+    return costs.moments(job.data, precision) + solve_work(costs, job.data.n_features, job.options.fixed_count)
+
+
+def gram(job: Job, costs: Costs, precision: Precision) -> Work:
+    solving = solve_work(costs, job.data.n_rows, job.options.fixed_count)
+    return costs.row_gram(job.data, precision) + solving + costs.mixed_rows(job.data, precision, job.n_components)
+
+
+def krylov(job: Job, costs: Costs, precision: Precision, block: int) -> Work:
+    n_steps = krylov_steps(job, block)
+    step = costs.normal_product(job.data, precision, block)
+    step += step_work(costs, job.data.n_features, _krylov_count(job), block, n_steps)
+    return costs.column_sums(job.data) + n_steps * step
+
+
+def krylov_steps(job: Job, block: int) -> float:
+    """The spectrum sets the number, and is not known.
+
+    An iteration on a flat one gives way to a direct solver within a few passes. Those cost little if the data is in
+    memory and the direct solver is dear, so there the plan counts on a good spectrum, and elsewhere on a flat one.
+    """
+    data = job.data
+    direct_is_dear = data.n_rows < TALL_ROWS_PER_FEATURE * data.n_features or data.n_features > MANY_FEATURES
+    if job.options.fixed_count and job.in_memory and direct_is_dear:
+        steps = GOOD_SPECTRUM_SLACK * fewest_steps(_krylov_count(job), block)
+    else:
+        steps = most_steps(_krylov_count(job), block)
+    return min(steps, data.n_features / block + 1)
+
+
+def _krylov_count(job: Job) -> int:
+    return job.options.fixed_count or min(job.data.n_rows, job.data.n_features) // 4
+
+
+def work_of(plan: Plan, job: Job, costs: Costs) -> Work:
+    """All of a fit, and of the transform after it if there is one."""
+    work = costs.finishing(job.data.n_features, job.n_components)
+    to_host = job.data.place != "device"
+    if plan.keeps_rows:
+        work += costs.upload(job.data) or Work()
+        job = replace(job, data=replace(job.data, place="device", bytes_per_second=float("inf")))
+    if job.scores:
+        work += costs.project(job.data, job.n_components, to_host)
+    match plan.solver:
+        case "covariance":
+            return work + covariance(job, costs, plan.precision)
+        case "qr":
+            return work + costs.factor(job.data)
+        case "gram":
+            return work + gram(job, costs, plan.precision)
+        case "krylov":
+            return work + krylov(job, costs, plan.precision, plan.block)
+
+
+def passes_of(plan: Plan, job: Job) -> int:
+    if plan.solver == "krylov":
+        return 1 + round(krylov_steps(job, plan.block))
+    return 2 if plan.solver == "gram" else 1
+
+
+def memory_of(plan: Plan, job: Job, costs: Costs) -> int:
+    n_rows, n_features = job.data.n_rows, job.data.n_features
+    match plan.solver:
+        case "covariance":
+            state = covariance_bytes(n_features, job.options) + costs.product_bytes(n_features, plan.precision)
+        case "qr":
+            state = QR_MEMORY * covariance_bytes(n_features, job.options)
+        case "gram":
+            vectors = (COMPONENT_COPIES * job.n_components + 8) * n_features
+            state = 8 * (GRAM_COPIES * n_rows**2 + vectors) + costs.product_bytes(n_rows, plan.precision)
+        case "krylov":
+            n_held = min(n_features, basis_size(job.n_components) + plan.block)
+            state = 8 * n_features * (2 * n_held + 8 * plan.block)
+    blocks = min(BLOCKS_IN_MEMORY * costs.block_bytes, 8 * job.data.n_cells, costs.memory // 2)
+    return state + blocks + (kept_bytes(job.data) if plan.keeps_rows else 0)
+
+
+def kept_bytes(data: Workload) -> int:
+    """Sparse rows are kept with their transposes."""
+    return int(data.n_bytes) * (1 if data.density is None else 2)

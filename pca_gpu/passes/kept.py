@@ -1,0 +1,30 @@
+"""Rows that are copied to the GPU once, for several passes."""
+
+from collections.abc import Iterator
+
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.base import Source
+
+
+class KeptRows(Source):
+    """A copy of a source of known length, on a back end's device."""
+
+    def __init__(self, original: Source, blocks: Iterator[Block], backend: Backend) -> None:
+        assert original.n_rows is not None
+        self._original = original
+        self.n_rows = original.n_rows
+        self.n_features = original.n_features
+        self.dtype = original.dtype
+        self.density = original.density
+        self.device = backend.name
+        self._blocks = backend.keep(blocks, self.n_rows, self.dtype, dense=self.density is None)
+        if self.density is None:
+            self.matrix = self._blocks[0].values
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        for block in self._blocks:
+            yield from block.pieces(max_rows)
+
+    def locate(self, row: int, column: int) -> str:
+        return self._original.locate(row, column)
