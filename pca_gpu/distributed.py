@@ -22,12 +22,12 @@ def on_cluster(source: Any, address: Any) -> Iterator[Source]:
         The scheduler, as in "tcp://10.0.0.1:8786". The cluster is left running.
     """
     source = as_source(source)
-    if not source.paths:
+    if not source.origin.paths:
         raise ValueError("on_cluster takes files. For data in memory, make a Dask array and pass it to fit.")
     if not address:  # Dask would start a cluster of its own
         raise ValueError("The scheduler's address is empty. Pass one such as 'tcp://10.0.0.1:8786'.")
     distributed = require("distributed", "dask")
-    from pca_gpu.sources.cluster_files import ClusterFiles
+    from pca_gpu.sources.dask.cluster_files import ClusterFiles
 
     try:
         client = distributed.Client(address, set_as_default=False)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from pca_gpu import PCA, load, read
 from pca_gpu.anndata import pca
-from pca_gpu.sources import sliced
+from pca_gpu.sources.memory import sliced
 from tests.reference import assert_exact, assert_same_model, planted
 
 anndata = pytest.importorskip("anndata")

@@ -197,7 +197,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_stopped_run_leaves_no_file(run):
     endless = """
 import itertools
 from pca_gpu import cli
-from pca_gpu.sources.files import Files
+from pca_gpu.sources.files.concatenated import Files
 blocks = Files.blocks
 Files.blocks = lambda *arguments: itertools.cycle(list(blocks(*arguments)))
 cli.main()

@@ -13,7 +13,7 @@ from scipy import sparse
 from pca_gpu import PCA, load, read
 from pca_gpu.cli import main
 from pca_gpu.distributed import on_cluster
-from pca_gpu.sources.files import Files
+from pca_gpu.sources.files.concatenated import Files
 from tests.reference import assert_exact, assert_same_model, planted
 
 pl = pytest.importorskip("polars")
@@ -33,7 +33,7 @@ def cluster():
 
 @pytest.fixture
 def client(cluster, monkeypatch):
-    monkeypatch.setattr("pca_gpu.sources.dask_collections.JOINED_BYTES", 0)  # so that each chunk is a task
+    monkeypatch.setattr("pca_gpu.sources.dask.collections.JOINED_BYTES", 0)  # so that each chunk is a task
     with distributed.Client(cluster) as client:
         yield client
 

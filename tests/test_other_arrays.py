@@ -6,7 +6,8 @@ from numpy.testing import assert_array_equal
 
 from pca_gpu import PCA
 from pca_gpu.backends import NoGpuError, open_backend
-from pca_gpu.sources import as_source, sliced
+from pca_gpu.sources import as_source
+from pca_gpu.sources.memory import sliced
 from tests.cuda.stand_in import installed
 from tests.reference import assert_exact, planted
 
@@ -120,5 +121,5 @@ def test_open_datasets_stream_in_whole_chunks(tmp_path, library):
         array = module.create_array(path, data=X, chunks=(40, 6))
     assert {block.start % 40 for block in as_source(array).blocks(1000)} == {0}
     assert len(next(as_source(array).blocks(1000))) < len(X) / 5
-    assert as_source(array).paths == (path,)
+    assert as_source(array).origin.paths == (path,)
     assert_exact(PCA(4).fit(array), X)

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from pca_gpu.sources import as_source, stored
-from pca_gpu.sources.formats import npy
+from pca_gpu.sources import as_source
+from pca_gpu.sources.files import stored
+from pca_gpu.sources.files.formats import npy
 from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.reading import read
 
@@ -46,7 +47,7 @@ def test_shards_in_natural_order(tmp_path, monkeypatch, suffix, dtype):
         SAVERS[suffix](tmp_path / f"part-{name}.{suffix}", x=part)
     for place in (tmp_path, str(tmp_path / f"*.{suffix}")):
         source = pickle.loads(pickle.dumps(read(place)))
-        assert (source.n_rows, source.n_features, source.dtype, len(source.paths)) == (100, 4, dtype, 3)
+        assert (source.n_rows, source.n_features, source.dtype, len(source.origin.paths)) == (100, 4, dtype, 3)
         assert_array_equal(values(source), matrix)
         for block in source.blocks(7):
             assert_array_equal(block.values, matrix[block.rows])
@@ -142,7 +143,7 @@ def test_a_list_keeps_its_order(tmp_path):
     paths = [tmp_path / "10.npy", tmp_path / "2.npy"]
     for path in paths:
         np.save(path, X)
-    assert read(paths).paths == tuple(paths)
+    assert read(paths).origin.paths == tuple(paths)
 
 
 def test_a_folder_is_its_data_files(tmp_path):
@@ -152,7 +153,7 @@ def test_a_folder_is_its_data_files(tmp_path):
         np.save(tmp_path / name, X)
     for name in ["_SUCCESS", "README.txt", "notes.md"]:
         (tmp_path / name).touch()
-    assert read(tmp_path).paths == (tmp_path / "0.npy", tmp_path / "year=2024/0.npy")
+    assert read(tmp_path).origin.paths == (tmp_path / "0.npy", tmp_path / "year=2024/0.npy")
     (tmp_path / "labels.csv").touch()
     with pytest.raises(ValueError, match=r"mixes formats.*\*\.npy"):
         read(tmp_path)

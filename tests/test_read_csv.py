@@ -18,8 +18,8 @@ from threadpoolctl import threadpool_limits
 pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
 
-from pca_gpu.sources.delimited import contents, layout, parser  # noqa: E402
-from pca_gpu.sources.formats import csv as csv_format  # noqa: E402
+from pca_gpu.sources.files.delimited import contents, layout, parser  # noqa: E402
+from pca_gpu.sources.files.formats import csv as csv_format  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -159,7 +159,7 @@ def test_no_header(table, first, width):
         matrix = np.random.default_rng(seed).normal(size=(20, width)).round(3)
         source = table(rows_of(matrix, first))
         assert_array_equal(values(source), matrix)
-        assert source.notes == ("no header: the first row is data",)
+        assert source.origin.notes == ("no header: the first row is data",)
         assert source.feature_names is None and source.select(["a"]) is None
 
 
@@ -254,7 +254,7 @@ def test_integers_or_nothing_at_first_and_decimals_later(table, small_chunks, se
     text = "a,b,note,never\n" + "1,,,\n" * 500 + "2.5,0.5,fine,\n"
     source = table(text.replace(",", separator).replace(".", mark))
     assert_array_equal(values(source), [[1, np.nan]] * 500 + [[2.5, 0.5]])
-    assert source.unused_columns == ("note", "never")
+    assert source.columns.unused == ("note", "never")
 
 
 def test_a_line_of_spaces_in_a_single_column(table):
@@ -343,7 +343,7 @@ def test_locate_counts_the_lines_of_the_file(table, small_chunks):
 def test_what_the_first_lines_of_an_ordinary_shard_leave_open_is_read_in_each(table, tmp_path):
     rows = [f"{row}.5,{900 - row},x\n" for row in range(100)]
     table("a,zip,b\n" + "".join(rows) + "0.5,01234,x\n", "1.csv")
-    assert read(tmp_path).unused_columns == ("zip", "b")
+    assert read(tmp_path).columns.unused == ("zip", "b")
     table("a,zip,b\n0.25,00007,1.5\n", "2.csv")
     with pytest.raises(ValueError, match=r"1\.csv, line 2, column 'b': 'x'"):
         values(read(tmp_path))

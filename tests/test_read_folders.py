@@ -26,7 +26,7 @@ def save(*names):
 
 
 def names(given):
-    return [path.name for path in read(given).paths]
+    return [path.name for path in read(given).origin.paths]
 
 
 def values(given):
@@ -113,7 +113,7 @@ def test_keys_stay_in_the_folders_of_one_output_for_each_file():
 
 def test_keys_of_arrays_and_of_files_that_repeat_them(tmp_path):
     FRAME.with_columns(site=pl.lit("x")).write_parquet("tables", partition_by="site")
-    assert read("tables").unused_columns == ("site",)
+    assert read("tables").columns.unused == ("site",)
     (tmp_path / "arrays/site=x").mkdir(parents=True)
     np.save("arrays/site=x/0.npy", X)
     PCA(2).fit("arrays").transform_to("arrays", "out.csv")

@@ -14,8 +14,8 @@ pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
 pa = pytest.importorskip("pyarrow")
 
-from pca_gpu.sources import frame as frames  # noqa: E402
-from pca_gpu.sources.frame import frame_source  # noqa: E402
+from pca_gpu.sources.tables import frame as frames  # noqa: E402
+from pca_gpu.sources.tables.frame import frame_source  # noqa: E402
 
 KINDS = {
     "pandas": pd.DataFrame,
@@ -108,7 +108,7 @@ def test_pandas_needs_neither_polars_nor_pyarrow(block_cells):
 import sys
 sys.modules["polars"] = sys.modules["pyarrow"] = None
 import pandas
-from pca_gpu.sources.frame import frame_source
+from pca_gpu.sources.tables.frame import frame_source
 print(frame_source(pandas.DataFrame({"a": pandas.array([1, None]), "b": [0.5, 2]})).sample(2).tolist())
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -13,9 +13,10 @@ pa = pytest.importorskip("pyarrow")
 
 import pyarrow.parquet as pq  # noqa: E402
 
-from pca_gpu.sources import stored, typed_table  # noqa: E402
-from pca_gpu.sources.formats import parquet  # noqa: E402
+from pca_gpu.sources import runs  # noqa: E402
+from pca_gpu.sources.files.formats import parquet  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
+from pca_gpu.sources.tables import typed_table  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -64,8 +65,8 @@ def test_text_dates_and_identifiers_are_carried_and_not_used(save):
     numbers = {name: [7, 8, 9, 10] for name in ["ID", "index", "label", "target", "class", "timestamp", "user_id"]}
     others = {"code": ["007", "008", "120", "009"], "city": ["Oslo", "NA", "1e3x", "Rome"], **numbers}
     source = read(save({"a": A, **others, "day": [datetime.date(2024, 1, 2)] * 4, "b": B}))
-    assert source.is_table and source.feature_names == ("a", "b")
-    assert source.unused_columns == (*others, "day")
+    assert source.columns.names and source.feature_names == ("a", "b")
+    assert source.columns.unused == (*others, "day")
     assert_array_equal(values(source), np.transpose([A, B]))
     assert carried(source).drop("day").cast(pl.String).equals(pl.DataFrame(others).cast(pl.String))
     assert all(block.carried is None for block in source.blocks(7))
@@ -188,7 +189,7 @@ class TestVectors:
         matrix = (10 * VECTORS).astype(dtype)
         column = pl.Series(matrix) if fixed else pl.Series(matrix).arr.to_list()
         source = read(save({"rank": range(50), "embedding": column, "score": VECTORS[:, 0]}))
-        assert (source.vector_column, source.feature_names, source.n_features) == ("embedding", None, 6)
+        assert (source.columns.vector, source.feature_names, source.n_features) == ("embedding", None, 6)
         assert source.dtype == (dtype if dtype != "int8" else "float64")
         assert_array_equal(values(source), matrix)
         assert carried(source).rows() == list(enumerate(VECTORS[:, 0]))
@@ -254,7 +255,7 @@ def test_a_pandas_column_of_numbers_and_words():
     ("group_rows", "lengths"), [(4, [4] * 12 + [2]), (1, [10] * 5), (15, [15, 15, 15, 5]), (50, [10] * 5)]
 )
 def test_row_groups_are_read_whole_or_if_too_large_by_pages(tmp_path, monkeypatch, group_rows, lengths):
-    monkeypatch.setattr(stored, "thread_count", lambda: 2)
+    monkeypatch.setattr(runs, "thread_count", lambda: 2)
     monkeypatch.setattr(parquet, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(parquet, "LARGEST_ROW_GROUP_BYTES", 2000)
     monkeypatch.setattr(typed_table, "BLOCK_BYTES", 500)

@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pca_gpu import PCA
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.core.arrays import on_device
-from pca_gpu.sources import as_source, sliced
+from pca_gpu.sources import as_source
+from pca_gpu.sources.memory import sliced
 from tests.cuda.stand_in import installed
 from tests.reference import assert_exact, assert_same_model, planted
 

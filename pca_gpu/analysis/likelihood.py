@@ -14,7 +14,7 @@ from pca_gpu.core.arrays import Array, Floats, Matrix, float_dtype, namespace
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
 from pca_gpu.passes.apply import map_rows, stream
-from pca_gpu.passes.tasks import task_for
+from pca_gpu.passes.tasks import reduced, task_for
 from pca_gpu.sources.base import Source
 
 
@@ -53,7 +53,7 @@ def log_likelihoods(source: Source, model: Model, options: Options) -> Any:
 
 def mean_log_likelihood(source: Source, model: Model, options: Options) -> float:
     """Over the rows that have one."""
-    total, count = source.reduce(task_for(source, partial(_total_and_count, model), options), operator.add)
+    total, count = reduced(source, task_for(source, partial(_total_and_count, model), options), operator.add)
     if not count:
         raise ValueError("There is no complete row to score.")
     return float(total / count)

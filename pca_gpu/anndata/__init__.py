@@ -156,7 +156,7 @@ def _rows(adata: Any, place: Place, genes: NDArray[np.intp]) -> Source:
     matrix = adata.layers[place.key] if place.key else adata.X
     if matrix is None:
         raise ValueError(f"adata.X is empty. Pass one of the layers {layers} as `layer`.")
-    source = genes_source(matrix, genes)
+    source = genes_source(matrix, genes, as_source)
     source.feature_names = tuple(adata.var_names[genes])  # so that an error names the gene
     return source
 

@@ -104,7 +104,7 @@ def fit(
         seconds = perf_counter() - started
     remark = dominant_column(pca)
     if not as_json:
-        show_summary(pca, source.notes, seconds)
+        show_summary(pca, source.origin.notes, seconds)
         if remark:
             say()
             say(in_options(remark))
@@ -126,7 +126,7 @@ def fit(
 
     if as_json:
         files = [str(path) for paths in written for path in paths]
-        notes = [*source.notes, in_options(remark)] if remark else source.notes
+        notes = [*source.origin.notes, in_options(remark)] if remark else source.origin.notes
         show_json(pca, seconds=seconds, notes=notes, written=files)
         return
     say()

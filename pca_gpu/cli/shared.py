@@ -75,7 +75,7 @@ def prepared(
     na_values = () if reads_scores else pca._schema.na_values
     source = inputs.open(color, na_values)
     check_outputs(given, source, table=table, report=report)
-    for note in source.notes:
+    for note in source.origin.notes:
         say(note)
     if na_values:
         say(f"As in the fit, these mark a missing value: {', '.join(na_values)}")
@@ -93,7 +93,7 @@ def check_outputs(
     """Refuse bad outputs: by their names before the input is opened, and against its files once there is a `source`."""
     from pca_gpu.sinks.targets import check_apart, check_name, checked_targets
 
-    files: list[StrPath] = [*filter(os.path.isfile, given), *(source.paths if source else ())]
+    files: list[StrPath] = [*filter(os.path.isfile, given), *(source.origin.paths if source else ())]
     for path in (model, report):
         if path is not None:
             check_output(path, files)

@@ -15,6 +15,7 @@ from pca_gpu.fitting import driver
 from pca_gpu.passes.apply import Reconstruction, Scores, map_rows
 from pca_gpu.passes.data import checked_weights
 from pca_gpu.sources import as_source
+from pca_gpu.sources.abilities import Rereadable
 
 
 class Core(AnalysisMethods, FileMethods):
@@ -161,7 +162,7 @@ class Core(AnalysisMethods, FileMethods):
 
     def fit_transform(self, X: Any, y: object = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`."""
-        if isinstance(X, Iterator) or not (source := as_source(X)).rereadable:
+        if isinstance(X, Iterator) or not isinstance(source := as_source(X), Rereadable):
             raise ValueError(
                 "fit_transform reads its input twice, and an iterator can be read once. "
                 "Call fit and then transform, each with a new iterator, or pass a list of blocks."

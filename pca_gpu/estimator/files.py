@@ -14,6 +14,7 @@ from pca_gpu.passes.apply import Reconstruction, Scores, stream
 from pca_gpu.sinks.layout import Layout, checked_dtype
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources import as_source, named_paths
+from pca_gpu.sources.abilities import selected
 from pca_gpu.sources.base import Source
 
 
@@ -54,7 +55,7 @@ class FileMethods(FittedState):
             The files written.
         """
         source, options = self._rows(X), self._options()
-        layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.vector_column)
+        layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.columns.vector)
         results = partial(stream, row_map=Scores(self._model, self.whiten), options=replace(options, progress=False))
         if diagnostics:
             from pca_gpu.analysis.diagnostics import COLUMNS, diagnosed_blocks
@@ -70,7 +71,7 @@ class FileMethods(FittedState):
     def inverse_transform_to(self, X: Any, out: StrPath, *, dtype: Any = None, overwrite: bool = False) -> list[Path]:
         """Stream the rows that the scores `X` stand for to a file, under the features' names. See `transform_to`."""
         source, options, schema = self._stored_scores(X), self._options(), self._schema
-        vector_column = None if schema.feature_names else schema.vector_column or source.vector_column
+        vector_column = None if schema.feature_names else schema.vector_column or source.columns.vector
         layout = Layout(schema.labels, _dtype(dtype, source), vector_column)
         row_map = Reconstruction(self._model, self.whiten)
         results = partial(stream, row_map=row_map, options=replace(options, progress=False))
@@ -88,13 +89,13 @@ class FileMethods(FittedState):
     def _stored_scores(self, X: Any) -> Source:
         """Scores as `transform_to` writes them. Columns PC1, PC2, ... count before a carried column of vectors."""
         source, names = as_source(X), component_names(self.n_components_ + 1)
-        columns = {*(source.feature_names or ()), *source.unused_columns}
+        columns = {*(source.feature_names or ()), *source.columns.unused}
         if names[-1] in columns:
             raise ValueError(
                 f"The scores have a column {names[-1]}, but this PCA has {len(names) - 1} components. "
                 "Use the model that wrote them."
             )
-        return self._scores((source.select(names[:-1]) if names[0] in columns else None) or source)
+        return self._scores(selected(source, names[:-1]) if names[0] in columns else source)
 
 
 def _dtype(chosen: Any, source: Source) -> Any:

@@ -18,6 +18,7 @@ from pca_gpu.fitting.batches import Batches
 from pca_gpu.fitting.state import Fit
 from pca_gpu.solvers.problem import TooFewRowsError
 from pca_gpu.sources import as_source
+from pca_gpu.sources.abilities import selected
 from pca_gpu.sources.base import Source
 
 # The locks are kept beside the models, so that a model can be pickled and copied, and a copy has its own.
@@ -172,7 +173,7 @@ class FittedState:
         source = as_source(X)
         count = self.n_components_
         if source.feature_names:
-            source = source.select(component_names(count)) or source
+            source = selected(source, component_names(count))
         if source.n_features != count:
             raise ValueError(f"X has {source.n_features} columns, but this PCA has {count} components.")
         return source

@@ -26,7 +26,7 @@ from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.model_checks import check_model, check_moments, check_plan, require
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.state import Fit
-from pca_gpu.sources.paths import format_of
+from pca_gpu.sources.files.paths import format_of
 
 if TYPE_CHECKING:
     from pca_gpu.estimator.scikit import PCA

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from pca_gpu.sources import as_source, named_paths
+from pca_gpu.sources.abilities import selected, with_na_values
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.cells import cells_source, is_anndata
+from pca_gpu.sources.recognise import is_anndata
 
 MOST_NAMES = 5  # of each kind in a message, as in scikit-learn
 
@@ -25,10 +26,10 @@ class Schema:
         return cls(
             n_features=source.n_features,
             feature_names=source.feature_names,
-            unused_columns=source.unused_columns,
-            vector_column=source.vector_column,
-            na_values=source.na_values,
-            numbered_columns=source.numbered_columns,
+            unused_columns=source.columns.unused,
+            vector_column=source.columns.vector,
+            na_values=source.origin.na_values,
+            numbered_columns=source.columns.numbered,
         )
 
     @property
@@ -42,10 +43,13 @@ class Schema:
             from pca_gpu.sources.reading import read
 
             data = read(data, na_values=self.na_values)
-        source = cells_source(data, self.feature_names) if is_anndata(data) else as_source(data)
-        if source.reopen and not set(self.na_values) <= set(source.na_values):
-            source = source.reopen(na_values=dict.fromkeys([*source.na_values, *self.na_values]))
-        source = (source.select(self.feature_names) if self.feature_names else None) or source
+        if is_anndata(data):
+            from pca_gpu.sources.cells import cells_source
+
+            data = cells_source(data, as_source, self.feature_names)
+        source = with_na_values(as_source(data), self.na_values)
+        if self.feature_names:
+            source = selected(source, self.feature_names)
         self.check(Schema.of(source))
         return source
 

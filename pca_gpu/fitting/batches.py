@@ -10,8 +10,9 @@ from pca_gpu.core.arrays import Floats, Matrix, on_device
 from pca_gpu.core.options import Options, accuracy_for
 from pca_gpu.fitting.driver import fit_batch
 from pca_gpu.fitting.state import Fit
-from pca_gpu.sources.array import ArraySource
+from pca_gpu.sources.abilities import InMemory
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.memory.array import ArraySource
 
 LEAST_ROWS = 2048  # in a buffer, or as many as there are features
 BATCHES_FOR_A_GPU = 64  # an update there takes about a hundred calls, so it should serve many batches
@@ -39,8 +40,8 @@ class Batches:
         return counted
 
     def with_batch(self, source: Source, options: Options, weights: Floats | None) -> "Batches":
-        if weights is None and self._can_wait(source.matrix, options):
-            with source.active():
+        if weights is None and isinstance(source, InMemory) and self._can_wait(source.matrix, options):
+            with source.owner.active():
                 if gathered := self._with_waiting(source.matrix):
                     return gathered
         return Batches(self.fit.merge(fit_batch(source, options, weights)))

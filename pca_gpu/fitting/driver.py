@@ -22,12 +22,13 @@ from pca_gpu.passes.accumulate import gather, problem_of, within_float32
 from pca_gpu.passes.apply import Scores, map_rows
 from pca_gpu.passes.columns import Columns
 from pca_gpu.passes.data import Data, block_rows, covariance_bytes
-from pca_gpu.passes.kept import KeptRows
+from pca_gpu.passes.kept import KeptMatrix, KeptRows
 from pca_gpu.solvers import covariance, gram, krylov
 from pca_gpu.solvers.budget import Budget, NotConvergedError
 from pca_gpu.solvers.problem import Spectrum, check_size, check_width
+from pca_gpu.sources.abilities import ColumnReadable, Rereadable, for_fitting
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.spool import LookedAhead, spooled
+from pca_gpu.sources.spool import looked_ahead, spooled
 
 MOST_PASSES = 2000
 LOOK_AHEAD_FROM = 1024  # features; a narrower stream is cheap to treat as tall, however short it turns out to be
@@ -36,9 +37,10 @@ LOOK_AHEAD_FROM = 1024  # features; a narrower stream is cheap to treat as tall,
 def preview(source: Source, options: Options) -> Plan:
     """The plan that `fit` would start with."""
     _check_shape(source, options, weighted=False)
+    source = for_fitting(source)
     request = request_for(source, options, weighted=False)
     planner = planner_for(request, backend_for_fit(source, request))
-    with source.active():
+    with source.owner.active():
         return probed(planner.first, planner, source)
 
 
@@ -77,9 +79,10 @@ def _started(source: Source, options: Options, weights: Floats | None, scores: b
 @contextmanager
 def _opened(source: Source, options: Options, weights: Floats | None, describe: Any) -> Iterator[tuple[Data, Request]]:
     describe = partial(describe, weighted=weights is not None)
+    source = for_fitting(source)
     request = describe(source)
     backend = backend_for_fit(source, request)
-    with source.active(), backend.active():
+    with source.owner.active(), backend.active():
         yield Data(source, options, backend, partial(_backend_for_partition, describe), weights), request
 
 
@@ -130,7 +133,7 @@ class _Run:
     def _finer_plan(self, plan: Plan, spectrum: Spectrum | None) -> Plan | None:
         if spectrum is None:
             return self._planner.finer(plan, np.inf)
-        is_final = not self.data.source.rereadable or self.data.options.matmul_precision == "float32"
+        is_final = not isinstance(self.data.source, Rereadable) or self.data.options.matmul_precision == "float32"
         if spectrum.accurate or is_final:
             return None
         return self._planner.finer(plan, spectrum.error / spectrum.problem.accuracy.tolerance)
@@ -138,7 +141,7 @@ class _Run:
     def _finished(self, plan: Plan, attempt: _Attempt) -> Fit:
         data, spectrum, totals = self.data, attempt.spectrum, attempt.totals
         assert spectrum is not None
-        if not spectrum.accurate and data.source.rereadable and data.options.matmul_precision != "float32":
+        if not spectrum.accurate and isinstance(data.source, Rereadable) and data.options.matmul_precision != "float32":
             warnings.warn(
                 f"The smallest components may be off by {spectrum.error:.0e}. Try standardize=True.", stacklevel=5
             )
@@ -155,25 +158,29 @@ class _Run:
     def _find_length(self) -> None:
         """Only reading shows whether a stream of many features is tall or wide."""
         source, options = self.data.source, self.data.options
-        if source.rereadable or source.n_features <= LOOK_AHEAD_FROM or options.svd_solver == "covariance_eigh":
+        if (
+            isinstance(source, Rereadable)
+            or source.n_features <= LOOK_AHEAD_FROM
+            or options.svd_solver == "covariance_eigh"
+        ):
             return
         if covariance_bytes(source.n_features, options) > self.data.backend.memory / 2:
             self._spool()
         else:
-            self._read_from(LookedAhead(source, block_rows(source, self.data.backend)))
+            self._read_from(looked_ahead(source, block_rows(source, self.data.backend)))
 
     def _readied(self, plan: Plan) -> Plan:
         """Give the data the access that `plan` needs. With that access another plan may be better, and is returned."""
         source = self.data.source
-        needs_columns = plan.solver == "gram" and source.matrix is None and not plan.keeps_rows
-        if needs_columns or (plan.solver == "krylov" and not source.rereadable):
+        needs_columns = plan.solver == "gram" and not isinstance(source, ColumnReadable) and not plan.keeps_rows
+        if needs_columns or (plan.solver == "krylov" and not isinstance(source, Rereadable)):
             self._spool()
             best = self._planner.first_direct if "_column_totals" in vars(self) else self._planner.first
             return self._readied(best or plan)
         plan = probed(plan, self._planner, source)
         if plan.keeps_rows and not isinstance(source, KeptRows):
             self._keep()
-            if plan.solver == "gram" and self.data.source.matrix is None:
+            if plan.solver == "gram" and not isinstance(self.data.source, ColumnReadable):
                 self._spool()
         return plan
 
@@ -188,7 +195,8 @@ class _Run:
         # If someone else has taken the memory, each pass streams the rows.
         with suppress(MemoryError), data.reading():
             blocks = data.opened(source.blocks(block_rows(source, data.backend)), source.n_rows, "rows")
-            data.source = KeptRows(source, blocks, data.backend)
+            kind = KeptMatrix if source.density is None else KeptRows
+            data.source = kind(source, blocks, data.backend)
         data.passes = passes
 
     def _read_from(self, source: Source) -> None:
@@ -208,7 +216,7 @@ class _Run:
     def _from_moments(self, plan: Plan) -> _Attempt:
         data, source = self.data, self.data.source
         data.fill = None  # moments mark their gaps, so that later rows can still move the mean that fills them
-        totals = gather(data, plan, read_once=not source.rereadable)
+        totals = gather(data, plan, read_once=not isinstance(source, Rereadable))
         if not within_float32(totals, data.options):
             return _Attempt(None, totals.precision, totals)
         problem = problem_of(totals, source.n_features, data.options, accuracy_for(source.dtype))

@@ -11,6 +11,7 @@ from pca_gpu.core.plan import Plan, Solver
 from pca_gpu.core.precision import Precision
 from pca_gpu.fitting.costs import Job, kept_bytes, memory_of, passes_of, work_of
 from pca_gpu.passes.devices import quicker_backend, workload_of
+from pca_gpu.sources.abilities import ColumnReadable, Partitioned, Rereadable
 from pca_gpu.sources.base import Source
 
 ALWAYS_COVARIANCE = 128  # features; up to here the d x d matrix is so cheap that a fit always keeps it
@@ -31,12 +32,12 @@ class Request:
 
 def request_for(source: Source, options: Options, weighted: bool, scores: bool = False, batch: bool = False) -> Request:
     """With `batch`, for rows that `partial_fit` adds. They are in effect read once."""
-    data = workload_of(source, weighted=weighted, read_once=batch or not source.rereadable)
+    data = workload_of(source, weighted=weighted, read_once=batch or not isinstance(source, Rereadable))
     return Request(
-        Job(data, options, in_memory=source.matrix is not None, scores=scores),
-        can_reread=source.rereadable,
+        Job(data, options, in_memory=isinstance(source, ColumnReadable), scores=scores),
+        can_reread=isinstance(source, Rereadable),
         knows_rows=source.n_rows is not None,
-        can_read_columns=not source.partitioned and source.expected_rows is not None,
+        can_read_columns=not isinstance(source, Partitioned) and source.expected_rows is not None,
         keeps_moments=batch or options.svd_solver == "covariance_eigh",
     )
 

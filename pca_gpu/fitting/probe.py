@@ -15,6 +15,7 @@ from pca_gpu.core.precision import Precision
 from pca_gpu.fitting.planner import Planner, wants_few
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
+from pca_gpu.sources.abilities import Rereadable
 from pca_gpu.sources.base import Source
 
 LEAST_ROWS = 2048
@@ -30,6 +31,7 @@ def probed(plan: Plan, planner: Planner, source: Source) -> Plan:
     job = planner.request.job
     if plan.solver != "covariance" or job.options.matmul_precision != "auto" or job.data.read_once:
         return plan
+    assert isinstance(source, Rereadable)
     cpu = open_backend("cpu", job.options.memory_limit)
     n_rows = max(LEAST_ROWS, ROWS_PER_FEATURE * source.n_features)
     data = Workload(n_rows, source.n_features, np.dtype(np.float64), 8, bytes_per_second=source.bytes_per_second)

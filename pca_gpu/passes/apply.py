@@ -21,6 +21,7 @@ from pca_gpu.passes.data import CLEANED_BLOCK_BYTES, block_rows, n_cleaners
 from pca_gpu.passes.devices import quicker_backend, workload_of
 from pca_gpu.passes.missing import filled, incomplete_rows
 from pca_gpu.passes.tasks import blocks_from, task_for
+from pca_gpu.sources.abilities import Partitioned
 from pca_gpu.sources.base import Source
 
 
@@ -69,7 +70,10 @@ class Reconstruction(Scores):
 def map_rows(source: Source, row_map: RowMap, options: Options, kept: Source | None = None) -> Any:
     """All the results, as the kind of array that the input was. `kept` is a copy of its rows, to be read instead."""
     task = task_for(source, partial(_collect, row_map, float_dtype(source.dtype), kept), options)
-    return source.map_rows(task, row_map.n_columns, float_dtype(source.dtype))
+    if isinstance(source, Partitioned):
+        return source.map_rows(task, row_map.n_columns, float_dtype(source.dtype))
+    with source.owner.active():
+        return source.owner.hand_back(task(source))
 
 
 def stream(source: Source, row_map: RowMap, options: Options) -> Iterator[Block]:
@@ -82,7 +86,7 @@ def _results(row_map: RowMap, options: Options, source: Source) -> Iterator[Bloc
     most_rows = max(1, backend.block_bytes // 2 // (dtype.itemsize * max(1, row_map.n_columns)))
     for block in input_blocks(source, options, min(most_rows, block_rows(source, backend))):
         out = np.empty((len(block), row_map.n_columns), dtype)
-        with source.active(), backend.active():
+        with source.owner.active(), backend.active():
             write_block(backend, block, source, row_map, options, out)
         yield replace(block, values=out)
 
@@ -94,14 +98,14 @@ def _collect(row_map: RowMap, dtype: np.dtype, kept: Source | None, options: Opt
     else:
         rows = kept or source
         backend = backend_to_map(rows, row_map, options)
-        with source.active(), backend.active():
+        with source.owner.active(), backend.active():
             xp = backend.xp if backend.name == source.device else np
             result = xp.empty((source.n_rows, row_map.n_columns), dtype)
             for block in input_blocks(rows, options, block_rows(rows, backend)):
                 write_block(backend, block, rows, row_map, options, result[block.rows])
     if source.device == "cpu" or on_device(result):
         return result
-    with source.active(), (home := open_backend(source.device)).active():
+    with source.owner.active(), (home := open_backend(source.device)).active():
         return home.put(result)
 
 

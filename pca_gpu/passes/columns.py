@@ -16,6 +16,7 @@ from pca_gpu.core.precision import Precision
 from pca_gpu.passes.data import Data
 from pca_gpu.passes.missing import filled, only_rows
 from pca_gpu.solvers.problem import centring_for, check_size
+from pca_gpu.sources.abilities import ColumnReadable
 
 
 class Columns:
@@ -81,6 +82,7 @@ class Columns:
             per_block = max(1, backend.block_bytes // (data.source.dtype.itemsize * (data.source.n_rows or 1)))
             if data.source.device == backend.name != "cpu":
                 per_block = width  # used in place
+            assert isinstance(data.source, ColumnReadable)
             blocks = data.opened(data.source.column_blocks(per_block), data.source.n_features, "columns")
             lanes = backend.fold(blocks, start, on_slab, width, 16 * n * n + 8 * n * width)
         self._measured = True

@@ -19,8 +19,9 @@ from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
 from pca_gpu.passes.missing import Observed, filled, incomplete_rows, observed, only_rows
-from pca_gpu.sources.array import BlockSource
+from pca_gpu.sources.abilities import Partitioned, Rereadable
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.wrappers import Partition, first_row
 
 Result = TypeVar("Result")
 CLEANED_BLOCK_BYTES = 16 << 20
@@ -43,7 +44,7 @@ class Data:
 
     def reduce(self, job: Callable[["Data"], Result], merge: Callable[[Result, Result], Result]) -> Result:
         """One pass: run `job` on each partition, and merge the results. Both must pickle."""
-        if not self.source.partitioned:
+        if not isinstance(self.source, Partitioned):
             with self.reading():
                 if not self._cleans:
                     return job(self)
@@ -78,11 +79,11 @@ class Data:
         task = self._task(job, lambda _: open_backend("cpu", self.backend.memory // count))
         with (team := Team()):
             for block in self.opened(source.blocks(block_rows(source, self.backend)), source.expected_rows, "rows"):
-                parts = [BlockSource(source, share) for share in shares(block, count)]
+                parts = [Partition.of_block(source, share) for share in shares(block, count)]
                 totals = [team.reduce(merge, totals + team.map(task, parts))] if parts else totals
                 end = block.rows.stop
         self._check_weight_count(self.weights is not None and end < len(self.weights))
-        return totals[0] if totals else task(BlockSource(source, Block(np.empty((0, source.n_features)))))
+        return totals[0] if totals else task(Partition.of_block(source, Block(np.empty((0, source.n_features)))))
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -93,7 +94,7 @@ class Data:
         except NotFiniteError:
             for block in (
                 self.source.blocks(block_rows(self.source, self.backend, CLEANED_BLOCK_BYTES))
-                if self.source.rereadable
+                if isinstance(self.source, Rereadable)
                 else ()
             ):
                 incomplete_rows(block, self.source, allow_nan=self.options.missing != "raise")
@@ -134,7 +135,7 @@ class Data:
         cleans = self._cleans
         blocks = source.blocks(block_rows(self.source, self.backend, CLEANED_BLOCK_BYTES if cleans else np.inf))
         for block in self.opened(blocks, source.expected_rows, "rows"):
-            end = source.first_row + block.start + len(block)
+            end = first_row(source) + block.start + len(block)
             if self.backend.name == "cpu":
                 block = block.on_host()
             keep: Any = np.True_
@@ -144,7 +145,11 @@ class Data:
                 block = replace(block, weights=weights)
                 keep = weights > 0
             # Otherwise a bad value shows in the sums, at no cost, and `reading` goes back to find it.
-            gaps = incomplete_rows(block, source, missing != "raise") if cleans or not source.rereadable else None
+            gaps = (
+                incomplete_rows(block, source, missing != "raise")
+                if cleans or not isinstance(source, Rereadable)
+                else None
+            )
             if gaps is not None and missing == "drop":
                 self.n_dropped += int((gaps & keep).sum())
                 keep = keep & ~gaps
@@ -198,7 +203,7 @@ def _run(
     partition: Source,
 ) -> Result:
     data = Data(partition, options, backend_for(partition), backend_for, weights, fill, is_whole=False)
-    with partition.active(), data.backend.active(), data.reading():
+    with partition.owner.active(), data.backend.active(), data.reading():
         return job(data)
 
 

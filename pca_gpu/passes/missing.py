@@ -10,6 +10,7 @@ from scipy.sparse import issparse
 from pca_gpu.core.arrays import Floats, Matrix, namespace, to_host, unpacked
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.wrappers import first_row
 
 
 def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np.bool_] | None:
@@ -34,7 +35,7 @@ def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np
             if issparse(rows)
             else divmod(place, rows.shape[1])
         )
-        where = source.locate(source.first_row + block.start + int(found[row]), column)
+        where = source.locate(first_row(source) + block.start + int(found[row]), column)
         if np.isnan(float(rows[row, column])):
             raise ValueError(
                 f"Input contains NaN, a missing value, at {where}. Pass missing='drop' to leave out incomplete "

@@ -13,6 +13,7 @@ from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.labels import Labels, as_series
+from pca_gpu.sources.abilities import carrying
 from pca_gpu.sources.base import Source
 
 SAMPLE_ROWS = 500_000  # enough for a smooth density
@@ -75,7 +76,7 @@ class Survey:
             # Start near the final rate, so that few rows are kept only to be dropped.
             self._rate = min(1.0, SAMPLE_MARGIN * SAMPLE_ROWS / source.n_rows)
 
-        source = source.carrying() if ids or isinstance(color, str) else source
+        source = carrying(source) if ids or isinstance(color, str) else source
         max_rows = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(8, source.row_bytes)))
         for block, scores, found in measured_blocks(self.monitor, pca.whiten, pca._options(), source, max_rows):
             self._add(block, scores, self.monitor.judge(found))
@@ -188,9 +189,9 @@ def _checked_color(color: Any, source: Source) -> Any:
         return None
     if not isinstance(color, str):
         return as_series(color)
-    if color in source.unused_columns:
+    if color in source.columns.unused:
         return color
     if color in (source.feature_names or ()):
         return (source.feature_names or ()).index(color)
-    others = ", ".join(map(repr, source.unused_columns[:10])) or "none"
+    others = ", ".join(map(repr, source.columns.unused[:10])) or "none"
     raise ValueError(f"The input has no column {color!r} to colour by. Its columns that are not features: {others}.")

@@ -11,7 +11,7 @@ from pca_gpu.report.page import document
 from pca_gpu.sinks.targets import check_overwrite
 from pca_gpu.sources import named_paths
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.columns import is_identifier
+from pca_gpu.sources.tables.columns import is_identifier
 
 MOST_IDS = 2
 _CLASSES = re.compile(r"label|target|class", re.IGNORECASE)
@@ -38,7 +38,7 @@ def write_report(
     """
     source = pca._rows(X)
     check_overwrite(source, [out], overwrite)
-    with replacing(out, [*source.paths, *named_paths(X)]) as temporary:
+    with replacing(out, [*source.origin.paths, *named_paths(X)]) as temporary:
         survey = Survey(pca, source, color=color, ids=_id_columns(source, color))
         parts = [
             sections.headline(pca),
@@ -54,8 +54,7 @@ def write_report(
 
 def _id_columns(source: Source, color: str | None) -> list[str]:
     """Those whose names say so, or else the table's first. Any other may be private, and reports are passed on."""
-    others = [name for name in source.unused_columns if name != color and not _CLASSES.fullmatch(name.strip())]
+    others = [name for name in source.columns.unused if name != color and not _CLASSES.fullmatch(name.strip())]
     if identifiers := [name for name in others if is_identifier(name)]:
         return identifiers[:MOST_IDS]
-    first_file = getattr(source, "parts", [source])[0]
-    return [name for name in getattr(first_file, "names", ())[:1] if name in others]
+    return [name for name in source.columns.names[:1] if name in others]

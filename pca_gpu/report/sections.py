@@ -40,12 +40,12 @@ def what_was_read(survey: Survey, source: Source) -> Html:
         steps.append(f"{_counted(pca.n_cells_filled_, 'missing cell')} filled")
     incomplete = f", of which {survey.n_incomplete:,} are incomplete and not shown" if survey.n_incomplete else ""
     facts = {
-        "Files": _listing([path.name for path in source.paths]),
+        "Files": _listing([path.name for path in source.origin.paths]),
         "Rows": f"{survey.n_rows:,}{incomplete}",
         "Features": f"{pca.n_features_in_:,}" + (f": {_listing(names)}" if (names := source.feature_names) else ""),
-        "Vector column": _listing([source.vector_column] if source.vector_column else []),
-        "Not used": _listing(source.unused_columns),
-        "Read as": "; ".join(source.notes),
+        "Vector column": _listing([source.columns.vector] if source.columns.vector else []),
+        "Not used": _listing(source.columns.unused),
+        "Read as": "; ".join(source.origin.notes),
         "Model": f"fitted on {_counted(pca._model.n_rows, 'row')}; {', '.join(steps)}",
         "Method": f"{plan.solver} solver, {plan.precision} products, on {plan.device}",
     }

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pca_gpu._util.atomic import StrPath, check_local, check_output
 from pca_gpu.sinks import format_for, known_suffix
+from pca_gpu.sources.abilities import shards
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.changes import hides_its_files
-from pca_gpu.sources.folder_keys import common_folder
-from pca_gpu.sources.formats import COMPRESSIONS
-from pca_gpu.sources.paths import OUTPUT_LIST, format_of
+from pca_gpu.sources.files.folder_keys import common_folder
+from pca_gpu.sources.files.formats import COMPRESSIONS
+from pca_gpu.sources.files.paths import OUTPUT_LIST, format_of
 
 NAME = "{name}"
 
@@ -36,11 +36,11 @@ def check_name(out: StrPath, inputs: Iterable[StrPath] = ()) -> None:
 
 def checked_targets(source: Source, out: StrPath, given: Sequence[StrPath] = ()) -> dict[Path, Source]:
     """Each file to write, with its rows. `source` was opened from the paths, folders and globs `given`."""
-    check_name(out, source.paths)
-    targets = _per_shard(source.shards(), out, given) if is_per_shard(out) else {Path(out).expanduser(): source}
+    check_name(out, source.origin.paths)
+    targets = _per_shard(source, out, given) if is_per_shard(out) else {Path(out).expanduser(): source}
     # Comparing each of many outputs with each of many inputs would be slow.
-    files = {_identity(path): path for path in source.paths if path.is_file()}
-    folders = [path for path in source.paths if path.is_dir()]
+    files = {_identity(path): path for path in source.origin.paths if path.is_file()}
+    folders = [path for path in source.origin.paths if path.is_dir()]
     for target in targets:
         same = files.get(_identity(target)) if target.exists() else None
         if target.parent.exists():
@@ -53,7 +53,7 @@ def checked_targets(source: Source, out: StrPath, given: Sequence[StrPath] = ())
 
 def check_overwrite(source: Source, targets: Iterable[StrPath], overwrite: bool) -> None:
     """Refuse to replace a file that may be behind a lazy input, unless the user has said that it is not."""
-    if overwrite or not hides_its_files(source):
+    if overwrite or not source.origin.hides_files:
         return
     for target in targets:
         if Path(target).expanduser().is_file():
@@ -68,23 +68,24 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _per_shard(shards: list[Source], out: StrPath, given: Sequence[StrPath]) -> dict[Path, Source]:
+def _per_shard(source: Source, out: StrPath, given: Sequence[StrPath]) -> dict[Path, Source]:
     path = Path(out).expanduser()
-    if not all(len(shard.paths) == 1 for shard in shards):
+    parts = shards(source)
+    if not all(len(shard.origin.paths) == 1 for shard in parts):
         raise ValueError(f"{out} means one output for each input file, but the input is no file. Give one file name.")
     # Partitions such as year=2024/part-0 differ only in their folders, so those are kept.
-    root = Path(os.path.commonpath([os.path.abspath(shard.paths[0].parent) for shard in shards]))
+    root = Path(os.path.commonpath([os.path.abspath(shard.origin.paths[0].parent) for shard in parts]))
     while given and "=" in root.name and common_folder(given) in root.parents:
         root = root.parent
     targets: dict[Path, Source] = {}
-    for shard in shards:
-        file = Path(os.path.relpath(shard.paths[0], root))
+    for shard in parts:
+        file = Path(os.path.relpath(shard.origin.paths[0], root))
         name = (file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file).with_suffix("")
-        suffix = known_suffix(file) or (".parquet" if shard.is_table else ".npy")
+        suffix = known_suffix(file) or (".parquet" if shard.columns.names else ".npy")
         target = path / f"{name}{suffix}" if _is_folder(out) else Path(str(path).replace(NAME, str(name)))
         if target in targets:
             raise ValueError(
-                f"{targets[target].paths[0]} and {shard.paths[0]} would both be written to {target}. "
+                f"{targets[target].origin.paths[0]} and {shard.origin.paths[0]} would both be written to {target}. "
                 "Rename one, or write a single file."
             )
         targets[target] = shard

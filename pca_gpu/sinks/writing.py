@@ -17,8 +17,9 @@ from pca_gpu.sinks import format_for
 from pca_gpu.sinks.background import write_behind
 from pca_gpu.sinks.layout import Layout, converted
 from pca_gpu.sinks.targets import check_overwrite, checked_targets, folders_for, record_outputs
+from pca_gpu.sources.abilities import Carrier, carrying
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.wrapped import Wrapped
+from pca_gpu.sources.wrappers import Wrapper
 
 END_OF_FILE = Block(np.empty((0, 0)))
 
@@ -40,13 +41,13 @@ class Output:
         if self.layout.trailing and not all(kind.is_table for kind in formats):
             raise ValueError("A .npy file has no room for diagnostics. Write .csv or .parquet.")
         shards = [
-            shard.carrying() if kind.is_table else shard for shard, kind in zip(targets.values(), formats, strict=True)
+            carrying(shard) if kind.is_table else shard for shard, kind in zip(targets.values(), formats, strict=True)
         ]
         with ExitStack() as stack:
             stack.enter_context(folders_for(targets))
             temporaries = [stack.enter_context(replacing(target)) for target in targets]
             carries = any(kind.is_table for kind in formats)
-            blocks: Any = self._blocks(shards, self.layout.renamings(source.unused_columns) if carries else {})
+            blocks: Any = self._blocks(shards, self.layout.renamings(source.columns.unused) if carries else {})
             stack.enter_context(closing(blocks))
             if self.progress:
                 blocks = stack.enter_context(closing(tracked(blocks, source.expected_rows, "Writing")))  # type: ignore[type-var]
@@ -71,7 +72,7 @@ class Output:
         """A block that has only the columns, so that an empty shard's output matches the others."""
         import polars as pl
 
-        carried = getattr(shard, "carried_columns", None)
+        carried = shard.carried_columns if isinstance(shard, Carrier) else None
         if carried is None:
             carried = pl.DataFrame()
         trailing = {name: pl.Boolean if name.endswith("_alarm") else pl.Float64 for name in self.layout.trailing}
@@ -79,7 +80,7 @@ class Output:
         return Block(np.empty((0, len(self.layout.names)), self.layout.dtype), carried=carried)
 
 
-class _Renamed(Wrapped):
+class _Renamed(Wrapper):
     """A source with some of its carried columns renamed."""
 
     def __init__(self, inner: Source, renamings: dict[str, str]) -> None:
@@ -87,6 +88,6 @@ class _Renamed(Wrapped):
         self.renamings = renamings
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        for block in self.inner.blocks(max_rows):
+        for block in self._inner.blocks(max_rows):
             carried = None if block.carried is None else block.carried.rename(self.renamings, strict=False)
             yield replace(block, carried=carried)

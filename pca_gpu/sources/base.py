@@ -1,18 +1,56 @@
-"""What the engine may ask of an input."""
+"""What every input is: blocks of rows, and a few facts about them. What only some can do is in `abilities`."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, Matrix, to_dense, to_host
+from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 
-Result = TypeVar("Result")
+INDEX_BYTES = 4  # of the column number that a sparse matrix stores beside each value
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the rows come from."""
+
+    paths: tuple[Path, ...] = ()  # the files behind them, which no output may replace
+    hides_files: bool = False  # whether other files may be read too, as by a query or a generator
+    given: tuple[str | os.PathLike[str], ...] = ()  # the paths, folders and globs that `read` was given
+    na_values: tuple[str, ...] = ()  # the words and numbers that `read` was told mean a missing value
+    notes: tuple[str, ...] = ()  # how the files were understood, for a summary
+
+
+LAZY = Origin(hides_files=True)
+
+
+@dataclass(frozen=True)
+class TableColumns:
+    """How the features sit among the columns of a table. For an array, it is all empty."""
+
+    names: tuple[str, ...] = ()  # every column, of the first file if there are several
+    unused: tuple[str, ...] = ()  # those that are not features
+    vector: str | None = None  # the list column that holds the features, if one does
+    numbered: tuple[str, ...] | None = None  # the features of a table without a header: column_2, column_3
+
+
+def _unchanged(result: Array) -> Array:
+    return result
+
+
+@dataclass(frozen=True)
+class Owner:
+    """How to work with the library whose memory holds the rows. The defaults suit NumPy and CuPy."""
+
+    hand_back: Callable[[Array], Any] = _unchanged  # turns a result into one of its arrays
+    active: Callable[[], AbstractContextManager[object]] = nullcontext  # in it, our GPU work is ordered after its own
+    lend: Callable[[Iterator[Block]], Iterator[Block]] = iter  # keeps it from reusing a block that is still being read
 
 
 class Source(ABC):
@@ -20,81 +58,34 @@ class Source(ABC):
 
     n_features: int
     dtype: np.dtype  # as stored: it sets the accuracy aimed at and the dtype of scores
-    n_rows: int | None = None  # None until read
+    n_rows: int | None = None  # None if only reading would tell
     feature_names: tuple[str, ...] | None = None
-    numbered_columns: tuple[str, ...] | None = None  # the features of a table without a header: column_2, column_3
-    unused_columns: tuple[str, ...] = ()
-    vector_column: str | None = None  # the list column that holds the features, if one does
-    is_table: bool = False  # whether it has named columns, as a CSV or Parquet file does
-    notes: tuple[str, ...] = ()  # how it was understood, for a summary
-    paths: tuple[Path, ...] = ()  # the files behind it, which no output may replace
-    given: tuple[str | os.PathLike[str], ...] = ()  # the paths, folders and globs that it was opened from
-    na_values: tuple[str, ...] = ()  # the words and numbers that `read` was told mean a missing value
-    reopen: Callable[..., "Source"] | None = None  # `read`, with the arguments that made this source
-    matrix: Matrix | None = None  # all of the data, where any rows or columns can be sliced from it
     density: float | None = None  # the share of cells stored, if blocks are sparse
     device: str = "cpu"  # where blocks are: "cpu" or "cuda:N"
-    rereadable: bool = True
-    partitioned: bool = False  # whether `reduce` and `map_rows` run on other machines
-    first_row: int = 0  # where a partition starts in the whole input
     bytes_per_second: float = float("inf")  # a round figure for how fast blocks are made
-    sample_seconds: float = 0.0  # what a sample costs, however small it is
+    columns: TableColumns = TableColumns()
+    origin: Origin = Origin()
+    owner: Owner = Owner()
 
     @abstractmethod
     def blocks(self, max_rows: int) -> Iterator[Block]:
         """Every row in order, in blocks of at most `max_rows`."""
-
-    def column_blocks(self, max_columns: int) -> Iterator[Block]:
-        """The blocks of the transpose. Only if there is a `matrix`."""
-        assert self.matrix is not None
-        for first in range(0, self.n_features, max_columns):
-            yield Block(self.matrix[:, first : first + max_columns].T, first)
-
-    @property
-    def row_bytes(self) -> float:
-        cell_bytes = self.dtype.itemsize if self.density is None else self.density * (self.dtype.itemsize + 4)
-        return self.n_features * cell_bytes
-
-    @property
-    def expected_rows(self) -> int | None:
-        """The number of rows, or a guess that is good enough to plan by."""
-        return self.n_rows
-
-    def sample(self, n_rows: int) -> Array:
-        """About `n_rows` rows as a dense host array, spread out where that is cheap. Only if `rereadable`."""
-        for block in self.blocks(n_rows):
-            return to_dense(to_host(block.values))
-        return np.empty((0, self.n_features))
 
     def locate(self, row: int, column: int) -> str:
         """Where a cell is, in the user's terms."""
         name = repr(self.feature_names[column]) if self.feature_names else column
         return f"row {row}, column {name}"
 
-    def select(self, names: Sequence[str]) -> "Source | None":
-        """This input with exactly these features, in this order; None if its columns are not matched by name."""
-        return None
+    @property
+    def expected_rows(self) -> int | None:
+        """The number of rows, or a guess that is good enough to plan by."""
+        return self.n_rows
 
-    def carrying(self) -> "Source":
-        """This input with its other columns in each block's `carried`."""
-        return self
+    @property
+    def row_bytes(self) -> float:
+        if self.density is None:
+            return self.n_features * self.dtype.itemsize
+        return self.n_features * self.density * (self.dtype.itemsize + INDEX_BYTES)
 
-    def shards(self) -> list["Source"]:
-        """One source for each file, with rows counted from 0."""
-        return [self]
 
-    def counted(self) -> "Source":
-        """This input with every partition's `first_row` known, which may take a pass. Only if `partitioned`."""
-        return self
-
-    def active(self) -> AbstractContextManager[object]:
-        """The context in which to read: for GPU arrays, one that orders our work after their owner's."""
-        return nullcontext()
-
-    def reduce(self, task: Callable[["Source"], Result], merge: Callable[[Result, Result], Result]) -> Result:
-        """Run `task` on each partition, where it lives, and merge the results in a fixed order."""
-        return task(self)
-
-    def map_rows(self, task: Callable[["Source"], Array], n_columns: int, dtype: np.dtype) -> Any:
-        """Run `task`, which gives a row for each row, on each partition. The result is of the caller's kind."""
-        return task(self)
+Opener = Callable[[Any], Source]  # `as_source`, which is passed to the sources that hold other inputs

@@ -1,24 +1,17 @@
 """An AnnData object: cells by genes, with the genes' names as the feature names."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pca_gpu.sources import as_source
-from pca_gpu.sources.base import Source
-from pca_gpu.sources.sliced import OpenArray
-from pca_gpu.sources.wrapped import Selected
+from pca_gpu.sources.base import Opener, Source
+from pca_gpu.sources.files.open_arrays import BackedRows, OpenArray
+from pca_gpu.sources.wrappers import Selected
 
 
-def is_anndata(data: object) -> bool:
-    anndata = sys.modules.get("anndata")
-    return anndata is not None and isinstance(data, anndata.AnnData)
-
-
-def cells_source(adata: Any, wanted: Sequence[str] | None = None) -> Source:
+def cells_source(adata: Any, as_source: Opener, wanted: Sequence[str] | None = None) -> Source:
     """``adata.X``. If it has all the `wanted` genes, then only those, in that order."""
     if adata.X is None:
         raise ValueError("This AnnData's X is empty. Pass one of its layers, as in adata.layers['counts'].")
@@ -28,17 +21,17 @@ def cells_source(adata: Any, wanted: Sequence[str] | None = None) -> Source:
         found = names.get_indexer(list(wanted))
         if (found >= 0).all():
             genes = found
-    source = genes_source(adata.X, genes)
+    source = genes_source(adata.X, genes, as_source)
     source.feature_names = None if names is None else tuple(names[genes])
     return source
 
 
-def genes_source(matrix: Any, genes: NDArray[np.intp]) -> Source:
+def genes_source(matrix: Any, genes: NDArray[np.intp], as_source: Opener) -> Source:
     """These columns: copied out once from a matrix in memory, and block by block from one in a file."""
     source = as_source(matrix)
     if np.array_equal(genes, np.arange(source.n_features)):
         return source
-    if isinstance(source, OpenArray):
+    if isinstance(source, OpenArray | BackedRows):
         return Selected(source, genes)
     return as_source(matrix.take(genes, axis=1) if type(matrix) is np.ndarray else matrix[:, genes])
 

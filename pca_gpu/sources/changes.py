@@ -12,7 +12,6 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.base import Source
 
 HEAD_BYTES = 4096  # catches a new header even within one tick of a file system's clock
 SUM_TOLERANCE = 1e-6  # a query may add up float32 numbers in another order each time it runs
@@ -122,12 +121,6 @@ def _absolute_sums(values: Array) -> Array:
     with np.errstate(over="ignore"):
         sums = sizes.sum(axis=0, dtype=np.float64)
         return np.nansum(sizes, axis=0, dtype=np.float64) if np.isnan(sums).any() else sums
-
-
-def hides_its_files(source: Source) -> bool:
-    """Whether it may read files that its `paths` do not list, as a query or a generator may."""
-    within = [source.inner] if hasattr(source, "inner") else getattr(source, "parts", ())
-    return getattr(source, "is_lazy", False) or any(map(hides_its_files, within))
 
 
 def changed(what: object) -> ValueError:

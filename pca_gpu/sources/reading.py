@@ -8,16 +8,18 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from pca_gpu.sources import named_paths
+from pca_gpu.sources.abilities import Reopenable, Rereadable
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.changes import Stamp, Stamps
-from pca_gpu.sources.files import Files, Opening
-from pca_gpu.sources.folder_keys import common_folder, folder_keys
-from pca_gpu.sources.formats import MODULES
-from pca_gpu.sources.formats.npy import LoneNpy, NpyFile
-from pca_gpu.sources.other_programs import refuse_by_suffix
-from pca_gpu.sources.paths import check_hdf5, find_files, format_of
+from pca_gpu.sources.files.concatenated import Concatenated, Opening, concatenated
+from pca_gpu.sources.files.folder_keys import common_folder, folder_keys
+from pca_gpu.sources.files.formats import MODULES
+from pca_gpu.sources.files.formats.npy import LoneNpy, NpyFile
+from pca_gpu.sources.files.other_programs import refuse_by_suffix
+from pca_gpu.sources.files.paths import check_hdf5, find_files, format_of
+from pca_gpu.sources.part import Part
 from pca_gpu.sources.read_options import ReadOptions, as_words, listing
+from pca_gpu.sources.recognise import named_paths
 
 
 def read(
@@ -73,19 +75,27 @@ def read(
     if columns is not None and not options.columns:
         raise ValueError("`columns` is empty. Name the features, or leave it out to use the numeric columns.")
     source = _open(path_or_frame, options)
-    source.given, source.na_values = named_paths(path_or_frame), options.na_values
+    source.origin = replace(source.origin, given=named_paths(path_or_frame), na_values=options.na_values)
     arguments: dict[str, Any] = vars(options) | {"columns": options.columns or None}
-    # Opening a reader takes its first rows, which from then on only its table has.
-    again = source.parts[0] if isinstance(source, Files) and not source.rereadable else path_or_frame
+    again = path_or_frame
+    if isinstance(source, Concatenated) and not isinstance(source, Rereadable):
+        again = source.parts[0]  # opening a reader takes its first rows, which from then on only its table has
     source.reopen = partial(read, again, **arguments)
     return source
 
 
-def _open(given: Any, options: ReadOptions) -> Source:
+def batches_source(given: Any) -> Source:
+    """An Arrow dataset or reader that is passed without `read`."""
+    from pca_gpu.sources.tables.frame_table import open_frame, with_all_columns
+
+    return concatenated([with_all_columns(open_frame(given, ReadOptions()))], Opening())
+
+
+def _open(given: Any, options: ReadOptions) -> Reopenable:
     if isinstance(given, str | os.PathLike):
         given = [given]
     if not isinstance(given, list | tuple):
-        from pca_gpu.sources.frame_table import open_frame
+        from pca_gpu.sources.tables.frame_table import open_frame
 
         return _combined([open_frame(given, options)], options, Opening(options.na_numbers))
     if not given or not all(isinstance(item, str | os.PathLike) and item != "" for item in given):
@@ -98,28 +108,28 @@ def _open(given: Any, options: ReadOptions) -> Source:
         first = _open_file(paths[0], options)
         parts = [first, *(_open_file(path, options, first) for path in paths[1:])]
         for part in parts:
-            if part.paths[0] not in stamps:  # a store, whose other arrays may be many and may change
-                stamps[part.paths[0]] = Stamp.of(getattr(part, "array_folder", part.paths[0]))
+            if part.path not in stamps:  # a store, which is a folder
+                stamps[part.path] = Stamp.of(part.watched_path)
         return _combined(parts, options, Opening(options.na_numbers, stamps, keys))
 
 
-def _combined(parts: list[Source], options: ReadOptions, opening: Opening) -> Source:
+def _combined(parts: list[Part], options: ReadOptions, opening: Opening) -> Reopenable:
     if any(part.is_table for part in parts):
-        from pca_gpu.sources.columns import choose_features
+        from pca_gpu.sources.tables.columns import choose_features
 
         # A folder's key is never a feature, so there is nothing to exclude unless the files have it too.
-        only_keys = set().union(*opening.keys.values()).difference(*(getattr(part, "names", ()) for part in parts))
+        only_keys = set().union(*opening.keys.values()).difference(*(part.names for part in parts))
         if asked := only_keys.intersection(options.columns):
             raise ValueError(f"{listing(sorted(asked))} comes from the folders' names, and cannot be a feature.")
         options = replace(options, exclude=tuple(name for name in options.exclude if name not in only_keys))
         tables, doubt = choose_features(parts, options)
-        return Files(tables, opening, doubt)
+        return concatenated(tables, opening, doubt)
     if len(parts) == 1 and isinstance(parts[0], NpyFile) and not options.na_values and not opening.keys:
         return LoneNpy(parts[0], opening.stamps)
-    return Files(parts, opening)
+    return concatenated(parts, opening)
 
 
-def _open_file(path: Path, options: ReadOptions, first: Any = None) -> Source:
+def _open_file(path: Path, options: ReadOptions, first: Part | None = None) -> Part:
     name = format_of(path) or ("csv" if options.separator else None)
     if name is None and path.suffix.lower() in (".nc", ".nc4", ".mat"):
         check_hdf5(path)
@@ -130,8 +140,8 @@ def _open_file(path: Path, options: ReadOptions, first: Any = None) -> Source:
             f"{path} is not of a known format ({', '.join(MODULES)}). "
             "Save it as one of these or, if it is a text table, give its `separator` (--separator)."
         )
-    module = import_module(f"pca_gpu.sources.formats.{name}")
+    module = import_module(f"pca_gpu.sources.files.formats.{name}")
     options.allow(module.OPTIONS, str(path))
-    # The first shard may have learnt something that saves this one the trouble.
-    is_sibling = hasattr(first, "sibling") and format_of(first.paths[0]) == name
-    return (first.sibling if is_sibling else module.open_file)(path.absolute(), options)
+    path = path.absolute()
+    sibling = first.sibling(path, options) if first and format_of(first.path) == name else None
+    return sibling or module.open_file(path, options)

@@ -10,16 +10,18 @@ from scipy.sparse import csr_array, vstack
 
 from pca_gpu.core.arrays import to_dense, to_host, unpacked
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.array import ArraySource, MemmapSource
+from pca_gpu.sources.abilities import ColumnReadable, Rereadable
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.sparse import SparseSource
+from pca_gpu.sources.memory.array import ArraySource, MemmapSource
+from pca_gpu.sources.memory.sparse import SparseSource
+from pca_gpu.sources.wrappers import Wrapper
 
 
 @contextmanager
-def spooled(source: Source, max_rows: int) -> Iterator[Source]:
+def spooled(source: Source, max_rows: int) -> Iterator[ColumnReadable]:
     """Dense rows go to a temporary file that has no name and vanishes with the process; sparse ones stay in memory."""
     with ExitStack() as files:
-        copy: Source
+        copy: ColumnReadable
         if source.density is not None:
             blocks = [csr_array(to_host(block.values), copy=True) for block in source.blocks(max_rows)]
             copy = SparseSource(vstack(blocks or [csr_array((0, source.n_features))], format="csr"))
@@ -29,42 +31,51 @@ def spooled(source: Source, max_rows: int) -> Iterator[Source]:
         yield copy
 
 
-def _written(arrays: Iterable[np.ndarray], source: Source, files: ExitStack) -> Source:
+def _written(arrays: Iterable[np.ndarray], source: Source, files: ExitStack) -> ColumnReadable:
     """The arrays in one file, each in its own dtype. If they turn out to differ, a second file has them in one."""
     file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    layout = []
+    written = []
+    n_rows = 0
     for array in arrays:
-        layout.append((array.dtype, file.tell(), array.shape))
+        written.append((array.dtype, file.tell(), array.shape))
         file.write(np.ascontiguousarray(array).data)
+        n_rows += len(array)
     file.flush()
-    dtypes, shape = {dtype for dtype, _, _ in layout}, (sum(shape[0] for *_, shape in layout), source.n_features)
-    if not shape[0]:
-        return ArraySource(np.empty(shape))
+    if not n_rows:
+        return ArraySource(np.empty((0, source.n_features)))
+    dtypes = {dtype for dtype, _, _ in written}
     if len(dtypes) == 1:
-        return MemmapSource(np.memmap(file, dtypes.pop(), "r", shape=shape))
+        return MemmapSource(np.memmap(file, dtypes.pop(), "r", shape=(n_rows, source.n_features)))
     common = np.result_type(*dtypes)
-    return _written((np.memmap(file, dtype, "r", at, size).astype(common) for dtype, at, size in layout), source, files)
+    widened = (np.memmap(file, dtype, "r", offset, shape).astype(common) for dtype, offset, shape in written)
+    return _written(widened, source, files)
 
 
-class LookedAhead(Source):
+def looked_ahead(stream: Source, max_rows: int) -> Source:
     """A stream with up to a square of its first rows held in memory. If that was all, it has a known length."""
+    head = []
+    blocks = stream.blocks(max_rows)
+    for block in blocks:
+        head.append(Block(unpacked(block.values).copy(), block.start))
+        if block.rows.stop >= stream.n_features:
+            return _Resumed(stream, chain(head, blocks))
+    held = _Held(stream, head)
+    held.n_rows = sum(map(len, head))
+    return held
 
-    def __init__(self, stream: Source, max_rows: int) -> None:
-        self._stream, self.n_features, self.feature_names = stream, stream.n_features, stream.feature_names
-        self.density, self.device = stream.density, stream.device
-        self._head: list[Block] = []
-        self._rest = stream.blocks(max_rows)
-        for block in self._rest:
-            self._head.append(Block(unpacked(block.values).copy(), block.start))
-            if block.rows.stop >= self.n_features:
-                self.rereadable = False
-                return
-        self.n_rows = sum(map(len, self._head))
 
-    @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
-        return self._stream.dtype
+class _Resumed(Wrapper):
+    """A stream that has been started: the blocks that were held, and then any others."""
+
+    def __init__(self, stream: Source, blocks: Iterable[Block]) -> None:
+        super().__init__(stream)
+        self._blocks = blocks
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        for block in chain(self._head, self._rest):
+        for block in self._blocks:
+            self.dtype = self._inner.dtype  # which widens as a stream is read
             yield from block.pieces(max_rows)
+
+
+class _Held(_Resumed, Rereadable):
+    """A stream all of whose blocks are held."""

@@ -8,32 +8,54 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
 
 # Rounding n values to steps of s moves their variance by up to about 10 s / (range * sqrt(n)), and by (s / range)^2.
-FEWEST_STEPS, MOST_AVERAGED = 1e9, 10**8
+FEWEST_STEPS = 1e9
+MOST_AVERAGED = 10**8
+EXACT_UP_TO = 2**53  # float64 holds every integer up to here
 
 
 def is_wide(dtype: np.dtype) -> bool:
     return dtype.kind in "iu" and dtype.itemsize == 8
 
 
+def wide_columns(source: Source) -> range:
+    """All of its columns if it is stored as 64-bit integers, and otherwise none."""
+    return range(source.n_features if is_wide(source.dtype) else 0)
+
+
 def unrounded(blocks: Iterable[Block], source: Source, columns: Sequence[int]) -> Generator[Block, None, None]:
     """The blocks, and then an error if rounding has cost one of these integer columns the accuracy promised."""
-    watched, n_rows, is_rounded = np.array(columns, int), 0, False
-    low, high = np.full((2, source.n_features if len(columns) else 0), np.nan)
+    if not len(columns):
+        yield from blocks
+        return
+    watched = np.array(columns, int)
+    low = np.full(source.n_features, np.nan)
+    high = np.full(source.n_features, np.nan)
+    n_rows = 0
+    is_rounded = False
     for block in blocks:
         if len(watched) and len(block):
             # A column with one modest value is either exact or spread far enough.
-            watched = watched[~(np.abs(block.values[0, watched].astype(float)) < 2**52)]
+            is_modest = np.abs(block.values[0, watched].astype(float)) < EXACT_UP_TO / 2
+            watched = watched[~is_modest]
             cells = block.values[:, watched]
             low[watched] = np.fmin(low[watched], np.fmin.reduce(cells))
             high[watched] = np.fmax(high[watched], np.fmax.reduce(cells))
-            n_rows, is_rounded = n_rows + len(block), is_rounded or cells.dtype.kind == "f"
+            n_rows += len(block)
+            is_rounded |= cells.dtype.kind == "f"
         yield block
-    for column in watched.tolist() if is_rounded and n_rows > 1 else ():
-        size, spread = max(-low[column], high[column]), high[column] - low[column]
-        if size >= 2**53 and spread * min(n_rows, MOST_AVERAGED) ** 0.5 < FEWEST_STEPS * np.spacing(size):
-            names = source.feature_names or source.numbered_columns
-            name = repr(names[column]) if names else column
-            raise ValueError(
-                f"Column {name} holds integers near {size:.3g} that differ by too little to be stored as floats, as "
-                "decimals or gaps beside them require. Subtract its smallest value from it, or leave it out."
-            )
+    if is_rounded and n_rows > 1:
+        for column in watched.tolist():
+            _check_spread(source, column, (low[column], high[column]), n_rows)
+
+
+def _check_spread(source: Source, column: int, extremes: tuple[float, float], n_rows: int) -> None:
+    low, high = extremes
+    size = max(-low, high)
+    n_steps = (high - low) / np.spacing(size)
+    if size >= EXACT_UP_TO and n_steps * min(n_rows, MOST_AVERAGED) ** 0.5 < FEWEST_STEPS:
+        names = source.feature_names or source.columns.numbered
+        name = repr(names[column]) if names else column
+        raise ValueError(
+            f"Column {name} holds integers near {size:.3g} that differ by too little to be stored as floats, as "
+            "decimals or gaps beside them require. Subtract its smallest value from it, or leave it out."
+        )

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pca_gpu import PCA
-from pca_gpu.sources.array import ArraySource
+from pca_gpu.sources.memory.array import ArraySource
 from tests.cuda.stand_in import installed
 from tests.reference import assert_exact, planted
 

@@ -15,7 +15,7 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
 from pca_gpu.passes.apply import Scores, backend_to_map, input_blocks, write_block
 from pca_gpu.passes.data import block_rows
-from pca_gpu.passes.tasks import blocks_from, task_for
+from pca_gpu.passes.tasks import blocks_from, reduced, task_for
 from pca_gpu.sources.base import Source
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def diagnose(pca: "FittedState", source: Source, alpha: float) -> "pl.DataFrame"
 
 def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
     """What `monitor` measures, for all rows, on the host."""
-    parts = source.reduce(task_for(source, partial(_measure, monitor), pca._options()), operator.add)
+    parts = reduced(source, task_for(source, partial(_measure, monitor), pca._options()), operator.add)
     return parts[0] if len(parts) == 1 else np.concatenate([part.T for part in parts], axis=1).T
 
 
@@ -45,7 +45,7 @@ def _measure(monitor: Monitor, options: Options, source: Source) -> list[Floats]
     backend = backend_to_map(source, monitor, options)
     row_map = unless_empty(monitor, options)
     parts = [monitor.empty(source.n_rows or 0)]
-    with source.active(), backend.active():
+    with source.owner.active(), backend.active():
         for block in input_blocks(source, options, block_rows(source, backend)):
             if source.n_rows is None:
                 out = monitor.empty(len(block))
@@ -68,7 +68,7 @@ def measured_blocks(
     for block in input_blocks(source, options, int(max_rows)):
         scores = np.empty((len(block), scoring.n_columns), dtype)
         found = monitor.empty(len(block))
-        with source.active(), backend.active():
+        with source.owner.active(), backend.active():
             write_block(backend, block, source, scoring, options, scores)
             write_block(backend, block, source, unless_empty(monitor, options), options, found)
         yield block, scores, found

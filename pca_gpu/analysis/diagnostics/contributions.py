@@ -53,7 +53,7 @@ def _read_rows(source: Source, wanted: np.ndarray | None, allow_nan: bool) -> Ar
     parts = [np.empty((0, source.n_features), np.bool_)]  # which joins any dtype without widening it
     n_read = 0
     block_rows = max(1, int(CLEANED_BLOCK_BYTES // max(np.float64().itemsize, source.row_bytes)))
-    with source.active():
+    with source.owner.active():
         for block in source.blocks(block_rows):
             n_read = block.rows.stop
             if wanted is None:

@@ -1,0 +1,1 @@
+"""Inputs whose partitions are worked on where they live, as Dask tasks."""

@@ -1,0 +1,98 @@
+"""Work on the partitions of an input, as Dask tasks."""
+
+import copy
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Self
+
+import dask
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+
+from pca_gpu.sources.abilities import Partitioned, Result
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.runs import total_rows
+
+FAN_IN = 4  # results merged by one task: fewer make more tasks, and more hold more d x d matrices at once
+COUNTED_ROWS = 2**20  # at a time
+
+
+@dataclass(frozen=True)
+class Partitions:
+    parts: Sequence[Delayed]
+    open_part: Callable[[Any, int, int | None], Source]  # from its value, its number and its first row, if known
+    lengths: Sequence[int | None]
+    scheduler: Any = None  # by default Dask's current one
+
+    def map(self, task: Callable[[Source], Any]) -> list[Delayed]:
+        """A result for each partition. All share one graph, since `dask.delayed` takes longer than a short task."""
+        work = constant((task, self.open_part))
+        starts: list[int | None] = [0]
+        for length in self.lengths:
+            starts.append(None if starts[-1] is None or length is None else starts[-1] + length)
+        calls = [
+            (TaskRef(work.key), TaskRef(part.key), number, starts[number]) for number, part in enumerate(self.parts)
+        ]
+        return _layer(run_on_partition, calls, [work, *self.parts])
+
+    @property
+    def n_rows(self) -> int | None:
+        return total_rows(self.lengths)
+
+    def compute(self, results: Sequence[Any]) -> tuple[Any, ...]:
+        return dask.compute(*results, scheduler=self.scheduler)
+
+
+class DaskPartitioned(Partitioned):
+    """What Dask collections and files on a cluster share."""
+
+    partitions: Partitions
+
+    def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
+        """The tree depends only on the number of partitions, so the bits do not depend on which finishes first."""
+        results = self.partitions.map(task)
+        while len(results) > 1:
+            keys = [TaskRef(result.key) for result in results]
+            calls = [(merge, *keys[first : first + FAN_IN]) for first in range(0, len(keys), FAN_IN)]
+            results = _layer(merge_results, calls, results[:1])
+        return self.partitions.compute(results)[0]
+
+    def counted(self) -> Self:
+        if self.n_rows is not None:
+            return self
+        source = copy.copy(self)
+        source.partitions = replace(self.partitions, lengths=self.partitions.compute(self.partitions.map(_count_rows)))
+        source.n_rows = source.partitions.n_rows
+        return source
+
+
+def constant(value: object) -> Delayed:
+    """`value` as one node of a graph: sent once, and neither searched nor hashed."""
+    return dask.delayed(value, name=f"pca_gpu-{uuid.uuid4().hex}", traverse=False)
+
+
+def _layer(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], inputs: Sequence[Delayed]) -> list[Delayed]:
+    """A task for each call. Their keys are those of a 2-D array with one column of chunks."""
+    name = f"{function.__name__}-{uuid.uuid4().hex}"
+    tasks: dict[Any, Task] = {
+        (name, number, 0): Task((name, number, 0), function, *call) for number, call in enumerate(calls)
+    }
+    distinct: dict[object, Any] = {item.__dask_layers__(): item for item in inputs}
+    graph = HighLevelGraph.from_collections(name, tasks, list(distinct.values()))
+    return [Delayed(key, graph, layer=name) for key in tasks]
+
+
+def run_on_partition(work: tuple[Callable[..., Any], ...], value: Any, number: int, first_row: int | None) -> Any:
+    task, open_part = work
+    return task(open_part(value, number, first_row))
+
+
+def merge_results(merge: Callable[[Result, Result], Result], *results: Result) -> Result:
+    return reduce(merge, results)
+
+
+def _count_rows(source: Source) -> int:
+    return sum(map(len, source.blocks(COUNTED_ROWS))) if source.n_rows is None else source.n_rows

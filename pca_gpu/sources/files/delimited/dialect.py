@@ -1,0 +1,211 @@
+"""How the cells of a text table are separated and quoted."""
+
+import importlib.util
+import io
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pca_gpu.core.arrays import Array
+from pca_gpu.sources.files.delimited.text import LIMITS, LONGEST_LINE_BYTES, MOST_COLUMNS, Chunk, TextFile
+
+SEPARATORS = "\t;|, "  # the earlier wins a tie, as commas and spaces have other uses
+TOP_ROWS = 50  # where the separator, titles and the header are looked for
+JUDGED_CELLS = 100  # of each row, which are enough to tell whether a separator finds numbers
+_NUMBER = r"[-+]?(?:\d++[.,]?\d*+|[.,]\d++)(?:[eE][-+]?\d+)?"
+NUMBER = re.compile(rf"\s*{_NUMBER}\s*")
+# Numbers with spaces between them, but not 1 234 567.
+SEVERAL_NUMBERS = re.compile(rf"\s*(?!-?\d{{1,3}}(?: \d{{3}})+(?:[.,]\d+)?\s*$){_NUMBER}(?: +{_NUMBER})+\s*")
+
+
+def _private_csv_module() -> Any:
+    """The `csv` module's reader, loaded afresh so that raising its limit on a cell's length affects nobody else."""
+    spec: Any = importlib.util.find_spec("_csv")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(LONGEST_LINE_BYTES)  # whole documents lie beside their embeddings
+    return module
+
+
+_csv = _private_csv_module()
+
+
+class Record(NamedTuple):
+    """A row of text, and the line on which it starts."""
+
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str  # a space stands for any run of spaces and tabs
+    padded: bool = False  # whether spaces before a cell are passed over
+
+    def records(self, file: TextFile, chunk: Chunk) -> Iterator[Record]:
+        """The rows that are not blank. This is slow: it serves the first rows, and finds the line of an error."""
+        self._check_widths(file, chunk)
+        lines = io.StringIO(file.decode(replace(chunk, data=self.standard(chunk.data))), newline="\n").readlines()
+        reader = _csv.reader(lines, delimiter=self.separator)
+        start = 0
+        try:
+            for cells in reader:
+                if len(cells) > 1 or lines[start].strip():
+                    yield Record(chunk.line + start, cells)
+                start = reader.line_num
+        except _csv.Error:
+            raise ValueError(f"{file.path}, line {chunk.line + start} has a line break out of place.") from None
+
+    def standard(self, data: bytes) -> bytes:
+        """The same lines as a CSV library expects them: no padding, and no cell that only seems to be quoted."""
+        if not self._is_simply_quoted(data) and re.search(self._word_with_quote, data):
+            data = re.sub(b"(%b)|%b" % (self._word_with_quote, self._quoted_cell), _with_word_quoted, data)
+        if self.padded or self.separator == " ":
+            data = self._outside_quotes(self._without_padding, b"\n" + data)[1:]
+        return data
+
+    def one_cell_a_line(self, data: bytes) -> bytes:
+        """Standard text as a table of one column."""
+        return self._outside_quotes(lambda text: _with_line_feeds(text).replace(self.separator.encode(), b"\n"), data)
+
+    def count_cells(self, data: bytes) -> tuple[Array, Array]:
+        """For each row of standard text, its number of cells and whether it is blank."""
+        rows = _with_line_feeds(re.sub(self._quoted_cell, b"quoted", data)).split(b"\n")[:-1]
+        separator = self.separator.encode()
+        counts = np.array([row.count(separator) + 1 for row in rows])
+        return counts, (counts == 1) & np.array([not row.strip() for row in rows])
+
+    def open_quote(self, data: bytes, end: int) -> int | None:
+        """Where the first quoted cell starts that is not properly closed before `end`, if there is one."""
+        if self._is_simply_quoted(data[:end]):
+            return None
+        within_cell = b'(?!%b)"' % self._opening_quote  # as in 5" nail
+        sound = re.compile(_any_run_of(b'[^"]++', self._word_with_quote, self._quoted_cell, within_cell))
+        stop = sound.match(data, 0, end).end()  # type: ignore[union-attr]
+        return stop if stop < end else None
+
+    def _is_simply_quoted(self, data: bytes) -> bool:
+        """Whether any quotes pair up around cells, within lines. This spares most text the slower patterns below."""
+        if b'"' not in data:
+            return True
+        codes = np.frombuffer(data, np.uint8)
+        quotes = np.flatnonzero(codes == ord('"'))
+        if len(quotes) % 2:
+            return False
+        opening = quotes[0::2]
+        closing = quotes[1::2]
+        line_ends = np.flatnonzero(codes == ord("\n"))
+        boundaries = list(f"{self.separator}\n".encode())
+        return bool(
+            np.isin(codes[opening - 1], boundaries).all()  # at the very start, this looks at the last line break
+            and np.isin(codes[closing + 1], [*boundaries, ord("\r")]).all()
+            and np.array_equal(line_ends.searchsorted(opening), line_ends.searchsorted(closing))
+        )
+
+    def _check_widths(self, file: TextFile, chunk: Chunk) -> None:
+        for number, line in enumerate(io.BytesIO(chunk.data), chunk.line):
+            if len(line) <= MOST_COLUMNS:
+                continue
+            if self.separator == " ":
+                width = len(line.split(maxsplit=MOST_COLUMNS))
+            else:
+                width = line.count(self.separator.encode()) + 1
+            if width > MOST_COLUMNS:
+                raise ValueError(f"{file.path}, line {number} has too many columns. {LIMITS}: save wider data as .npy.")
+
+    def _outside_quotes(self, change: Callable[[bytes], bytes], data: bytes) -> bytes:
+        parts = re.split(b"(%b)" % self._quoted_cell, data) if b'"' in data else [data]
+        parts[::2] = map(change, parts[::2])
+        return b"".join(parts)
+
+    def _without_padding(self, text: bytes) -> bytes:
+        if self.separator == " ":
+            text = text.replace(b"\t", b" ")
+        for boundary in (self.separator.encode(), b"\n"):
+            text = re.sub(re.escape(boundary) + b"  *", boundary, text)
+        if self.separator == " ":
+            text = text.replace(b" \n", b"\n").replace(b" \r", b"\r")
+        return text
+
+    # These patterns start with the quote mark and then look behind it, as `re` finds a literal start quickly.
+
+    @property
+    def _separators(self) -> bytes:
+        return b" \t" if self.separator == " " else re.escape(self.separator.encode())
+
+    @property
+    def _opening_quote(self) -> bytes:
+        padding = b" " if self.padded else b""
+        return b'"(?<![^%b%b\n]")' % (self._separators, padding)
+
+    @property
+    def _quoted_cell(self) -> bytes:
+        closing_quote = b'"(?= *[%b\r\n])' % self._separators
+        return self._opening_quote + _any_run_of(b'[^"]++', b'""') + closing_quote
+
+    @property
+    def _word_with_quote(self) -> bytes:
+        """In a file of word vectors, the word before the numbers may be a quote mark, or start with one."""
+        at_line_start = b'"(?<![^\n]")'
+        not_closed = b'(?!%b")' % _any_run_of(b'[^"\n]++', b'""')
+        numbers = rb"[%b]++[-+.\deE]++[-+.,\deE %b]++\r*\n" % (self._separators, self._separators)
+        return at_line_start + not_closed + b"[^%b\n]*+(?=%b)" % (self._separators, numbers)
+
+
+def _any_run_of(*patterns: bytes) -> bytes:
+    """A pattern for as many of these as follow one another. It never backtracks, so it takes no memory."""
+    # The last choice always fails. Without it, Python before 3.11.5 ends the match in the wrong place.
+    return b"(?:%b|(?!))*+" % b"|".join(patterns)
+
+
+def _with_line_feeds(text: bytes) -> bytes:
+    return re.sub(b"\r\r*\n?", b"\n", text) if b"\r" in text else text
+
+
+def _with_word_quoted(match: re.Match[bytes]) -> bytes:
+    word = match[1]
+    return b'"%b"' % word.replace(b'"', b'""') if word else match[0]
+
+
+def find_dialect(file: TextFile, head: Chunk, separator: str | None) -> Dialect:
+    """The dialect of a file that starts with `head`, with this separator if one is given."""
+    file.decode(head)  # another encoding is the first thing to report
+    filled = (line for line in io.BytesIO(head.data) if line.strip() and not line.startswith((b"# ", b"##")))
+    lines = list(islice(filled, TOP_ROWS))
+    if separator is None:
+        top = replace(head, data=b"".join(lines).replace(b"\r", b""))
+        seen = [mark for mark in SEPARATORS if mark == "," or mark.encode() in top.data]
+        separator = max(seen, key=lambda mark: _fitness(file, top, mark)) if len(seen) > 1 else ","
+    return Dialect(separator, padded=any(_pads_quotes(line, separator) for line in lines))
+
+
+def common_width(rows: list[Record]) -> int:
+    """The usual number of cells. Later rows win a tie, as what is odd is mostly at the top."""
+    widths = [len(row.cells) for row in reversed(rows)]
+    return Counter(widths).most_common(1)[0][0] if len(rows) > 2 else widths[0]
+
+
+def _fitness(file: TextFile, top: Chunk, separator: str) -> tuple[bool, float, float]:
+    """How well a separator cuts lines: whether it finds numbers, how many equal rows, and what share of numbers."""
+    rows = list(Dialect(separator, padded=True).records(file, top))
+    width = common_width(rows) if rows else 1
+    if width == 1:
+        return False, len(rows) if separator == "," else 0, 0
+    even = [row for row in rows if len(row.cells) == width]
+    cells = [cell for row in even for cell in row.cells[:JUDGED_CELLS]]
+    share = sum(NUMBER.fullmatch(cell) is not None for cell in cells) / len(cells)
+    # Spaces also part the words of a label, so they lose a tie, unless tabs leave numbers together in a cell.
+    bonus = 0.0 if separator == " " else 1.0
+    if separator == "\t" and any(map(SEVERAL_NUMBERS.fullmatch, cells)):
+        bonus = -0.5
+    return share > 0, len(even) + bonus, share
+
+
+def _pads_quotes(line: bytes, separator: str) -> bool:
+    before, found, _ = line.partition(f'{separator} "'.encode())
+    return bool(found) and before.count(b'"') % 2 == 0

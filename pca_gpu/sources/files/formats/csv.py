@@ -1,0 +1,199 @@
+"""CSV, TSV and other delimited text, compressed or not."""
+
+import math
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import compress, islice, takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.abilities import Rereadable
+from pca_gpu.sources.base import Origin
+from pca_gpu.sources.files.delimited.contents import Contents
+from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, glance, read_head, sniff
+from pca_gpu.sources.files.delimited.parser import Parsed, Parser
+from pca_gpu.sources.files.delimited.text import Chunk, TextFile, start_of_line
+from pca_gpu.sources.files.formats import COMPRESSIONS
+from pca_gpu.sources.files.other_programs import refuse_by_content
+from pca_gpu.sources.prefetch import Workers, prefetched
+from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.tables.numerals import Cells
+from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table
+
+OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows", "skip_footer")
+CHUNK_BYTES = 2**21  # what one thread parses at a time, while it is still in the cache
+BLOCK_CHUNKS = 4  # enough cells for the back end to use its kernels; more where there are more threads
+SAMPLE_BYTES = 2**25
+PLAIN_BYTES_PER_SECOND = 5e8
+PACKED_BYTES_PER_SECOND = 1e8
+TOTAL_LABELS = ("total", "totals", "grand total", "sum")
+TOTAL_TOLERANCE = 1e-3  # a spreadsheet adds its cells before they are rounded for display
+SURELY_DISTINCT = 20  # rows of distinct integers in a first column that has no name
+
+
+def open_file(path: Path, options: ReadOptions) -> "CsvFile":
+    return CsvFile(path, options)
+
+
+class _Ordinary(NamedTuple):
+    """What a glance showed of a file, which holds for any other shard that has the same header."""
+
+    header: bytes
+    layout: Layout
+    measured: list[str]
+
+
+class _Batch(NamedTuple):
+    """Some chunks that threads are parsing."""
+
+    last: Chunk
+    parts: Iterator[Parsed]
+
+
+class CsvFile(Table, Rereadable):
+    def __init__(self, path: Path, options: ReadOptions, like: _Ordinary | None = None) -> None:
+        self.label = str(path)
+        refuse_by_content(path)
+        file = TextFile(path, options.encoding, options.skip_footer)
+        head = read_head(file, options.skip_rows)
+        self._ordinary = like if like and head.data.startswith(like.header) else _glance(file, head, options)
+        if self._ordinary:
+            self.contents = Contents(replace(self._ordinary.layout, file=file), self._ordinary.measured)
+        else:
+            self.contents = _sniff(file, head, options)
+        self.layout = self.contents.layout
+        self.names = self.layout.names
+        self.has_names = self.layout.has_header
+        self.origin = Origin(paths=(path,), notes=self.layout.notes)
+        self.index_names = tuple(takewhile(lambda name: name.startswith("Unnamed: "), self.names))
+        is_packed = path.suffix.lower() in COMPRESSIONS
+        self.bytes_per_second = PACKED_BYTES_PER_SECOND if is_packed else PLAIN_BYTES_PER_SECOND
+        self._line_bytes = len(head.data) / head.n_lines
+        head_rows = head.line + head.n_lines - 1 - self.layout.skip_lines
+        self._expected_rows = round(head_rows / head.progress)
+
+    def sibling(self, path: Path, options: ReadOptions) -> "CsvFile":
+        return CsvFile(path, options, self._ordinary)
+
+    @property
+    def expected_rows(self) -> int:
+        return self._expected_rows
+
+    def kinds(self, names: Sequence[str]) -> list[Kind]:
+        self.contents.study(names)
+        self.contents.follow(names, CHUNK_BYTES)
+        return [self.contents.kinds[name] for name in names]
+
+    def measure(self) -> None:
+        self.contents.study(self.features)
+        self.dtype = np.dtype(np.float64)
+        self.integer_columns = [at for at, name in enumerate(self.features) if name in self.contents.wide_integers]
+
+    def empty(self, names: Sequence[str]) -> pl.DataFrame:
+        return pl.DataFrame(schema=dict.fromkeys(names, pl.String))
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        watched = {name: set[str | None]() for name in self.passed_over if name in self.contents.statuses}
+        parser = self._parser(dict.fromkeys([*self.carried, *watched]))
+        start = 0
+        total = 0.0  # of the first feature
+        with Workers() as workers, closing(self._batches(max_rows, parser, workers)) as batches:
+            for last, parts in batches:
+                values, texts = parser.join(parts)
+                for name, words in watched.items():
+                    self._check_still_text(texts[name], words)
+                total += np.nansum(values[:, 0], dtype=float)
+                if last.is_last and len(values) and self._is_totals_row(last, values[-1, 0], total):
+                    warnings.warn(f"The last row of {self.label} holds totals, and is left out.", stacklevel=1)
+                    values = values[:-1]
+                    texts = texts[:-1]
+                carried = texts[list(self.carried)] if self.carried else None
+                yield from Block(values, start, carried=carried).pieces(max_rows)
+                start += len(values)
+
+    def sample(self, n_rows: int) -> Array:
+        size = min(SAMPLE_BYTES, max(HEAD_BYTES, round(n_rows * self._line_bytes)))
+        for chunk in self.layout.chunks(size):
+            return self._parser().parse(chunk).values[:n_rows]
+        return np.empty((0, self.n_features))
+
+    def place(self, row: int) -> str:
+        parser = Parser(self.layout, texts=self.names[:1])
+        passed = 0
+        for chunk in self.layout.chunks(CHUNK_BYTES):
+            n_rows = len(parser.parse(chunk).texts)
+            if row < passed + n_rows:
+                record = next(islice(self.layout.records(chunk), row - passed, None))
+                return f"{self.label}, line {record.line}"
+            passed += n_rows
+        return f"{self.label}, row {row}"
+
+    def _batches(self, max_rows: int, parser: Parser, workers: Workers) -> Generator[_Batch, None, None]:
+        """The chunks of each block. Those of a long file are begun a block ahead, so that no thread waits."""
+        wanted = workers.count * math.ceil(BLOCK_CHUNKS / workers.count)
+        count = min(wanted, math.ceil(max_rows * self._line_bytes / CHUNK_BYTES))
+
+        def batches() -> Generator[_Batch, None, None]:
+            with closing(self.layout.chunks(CHUNK_BYTES)) as chunks:
+                while batch := list(islice(chunks, count)):
+                    yield _Batch(batch[-1], workers.each(parser.parse_part, batch))
+
+        is_long = self.expected_rows * self._line_bytes > count * CHUNK_BYTES
+        return prefetched(batches()) if is_long else batches()
+
+    def _parser(self, texts: Iterable[str] = ()) -> Parser:
+        flags = self.contents.flags.intersection(self.features)
+        keep_integers = bool(self.integer_columns) and self.contents.integers.issuperset(self.features)
+        return Parser(self.layout, self.features, texts, flags=flags, keep_integers=keep_integers)
+
+    def _check_still_text(self, column: pl.Series, seen: set[str | None]) -> None:
+        """A sensor that starts the file offline looks like text at first, and must not be dropped for it."""
+        words = column.unique()
+        if len(words) <= len(seen) and seen.issuperset(words):
+            return
+        seen.clear()
+        seen.update(words.head(HEAD_ROWS))
+        cells = Cells(words, 1, self.layout.numerals)
+        if cells.is_number.any() and cells.numeric.item():
+            parser = Parser(self.layout, [column.name])
+            for chunk in self.layout.chunks(CHUNK_BYTES):
+                parser.parse(chunk)  # raises at the first word
+
+    def _is_totals_row(self, chunk: Chunk, value: float, total: float) -> bool:
+        """Whether the last row is labelled as a total, and its `value` is half of the `total` that includes it."""
+        last_line = chunk.data[start_of_line(chunk.data, len(chunk.data) - 1) :].decode(errors="replace")
+        labels = {cell.strip(' \t":\r\n').lower() for cell in last_line.split(self.layout.dialect.separator)}
+        is_sum = math.isclose(value, total / 2, rel_tol=TOTAL_TOLERANCE, abs_tol=1e-9)
+        return is_sum and not labels.isdisjoint(TOTAL_LABELS)
+
+
+def _glance(file: TextFile, head: Chunk, options: ReadOptions) -> _Ordinary | None:
+    seen = glance(file, head, options)
+    if seen is None:
+        return None
+    layout, cells = seen
+    header = head.data[: head.data.index(b"\n") + 1]
+    return _Ordinary(header, layout, list(compress(layout.names, cells.fractions)))
+
+
+def _sniff(file: TextFile, head: Chunk, options: ReadOptions) -> Contents:
+    layout, cells = sniff(file, head, options)
+    contents = Contents(layout)
+    contents.learn(layout.names, cells)
+    first = layout.names[0]
+    if not layout.has_header and contents.kinds[first] == Kind.NUMBER and _starts_with_keys(cells):
+        contents.kinds[first] = Kind.COUNTER
+    return contents
+
+
+def _starts_with_keys(cells: Cells) -> bool:
+    """Whether the first column is of distinct integers, beside measurements that are not."""
+    keys = cells.values[:, 0]
+    return cells.integers[0] and not cells.integers.all() and len(np.unique(keys)) == len(keys) >= SURELY_DISTINCT

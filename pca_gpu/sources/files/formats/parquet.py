@@ -1,0 +1,90 @@
+"""Parquet files."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from pca_gpu.core.arrays import Array
+from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.tables import typed_table
+from pca_gpu.sources.tables.scanned_table import ScannedTable
+from pca_gpu.sources.tables.typed_table import TypedTable
+
+OPTIONS = typed_table.OPTIONS
+LARGEST_ROW_GROUP_BYTES = 96 * 2**20
+MOST_STEPS_IN_GROUP = 4  # a row group that is more times the rows wanted at once is read by pages
+PAGE_BYTES = 2**20  # of each column, which is decoded whole however few of its rows are wanted
+SMALL_FILE_BYTES = 2**23  # not worth importing pyarrow for
+
+
+def open_file(path: Path, options: ReadOptions) -> "ParquetFile":
+    return ParquetFile(path, options)
+
+
+class ParquetFile(ScannedTable):
+    """polars holds whole row groups and does not say where they are. pyarrow helps with both."""
+
+    damage = (*ScannedTable.damage, ValueError)
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        groups = []
+        with self.naming(0):
+            self.believe(pl.read_parquet_metadata(path))
+            if path.stat().st_size > SMALL_FILE_BYTES and self._suits_pyarrow:
+                with self._pages() as reader:
+                    groups = [reader.metadata.row_group(group) for group in range(reader.num_row_groups)]
+        self.group_rows = [group.num_rows for group in groups]
+        # pandas writes a million vectors to each group.
+        largest = max((group.total_byte_size for group in groups), default=0)
+        self.by_pages = largest > LARGEST_ROW_GROUP_BYTES
+        self.sample_seconds = min(largest, PAGE_BYTES * len(self.names)) / self.bytes_per_second
+
+    @property
+    def _suits_pyarrow(self) -> bool:
+        return typed_table.NOT_IN_NUMPY.isdisjoint(self.schema.values())  # 128-bit integers are polars' own
+
+    def scan(self) -> pl.LazyFrame:
+        if not hasattr(self, "schema"):
+            return pl.scan_parquet(self.uri, glob=False, hive_partitioning=False)
+        # A path is quicker, and polars maps a Parquet file only to find its schema.
+        return pl.scan_parquet(self.path, schema=self.schema, glob=False, hive_partitioning=False)
+
+    def starts(self, step: int) -> Sequence[int]:
+        """Between row groups, as a group that two slices share is decoded twice."""
+        if not self.group_rows:
+            return super().starts(step)
+        starts = [0]
+        for start, stop in pairwise(accumulate(self.group_rows, initial=0)):
+            if stop - starts[-1] > step and start > starts[-1]:
+                starts.append(start)
+        return starts
+
+    def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
+        # A file that is small on disk may not be so in memory, and its groups are unknown.
+        largest = max(self.group_rows, default=self.n_rows)
+        if self.by_pages or (largest > MOST_STEPS_IN_GROUP * step and self._suits_pyarrow):
+            return self._paged_frames(names, step)
+        return super().frames(names, step)
+
+    def _paged_frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
+        with self._pages() as reader:
+            for batch in reader.iter_batches(step, columns=list(names)):
+                yield pl.DataFrame(batch)[list(names)]
+
+    def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
+        if not self.group_rows:
+            return super().head(names, n_rows)
+        with self.naming(0):
+            return next(self._paged_frames(names, n_rows), self.empty(names))
+
+    def sample(self, n_rows: int) -> Array:
+        return TypedTable.sample(self, n_rows) if self.by_pages else super().sample(n_rows)
+
+    def _pages(self) -> Any:
+        import pyarrow.parquet
+
+        return pyarrow.parquet.ParquetFile(self.path, buffer_size=2**16, pre_buffer=False)

@@ -1,0 +1,46 @@
+"""A Zarr array, alone or in a group."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from pca_gpu._util.extras import require
+from pca_gpu.sources.files.conventions import decoded
+from pca_gpu.sources.files.hierarchy import choose_dataset, is_anndata
+from pca_gpu.sources.files.stored import StoredArray
+from pca_gpu.sources.part import Part, naming
+from pca_gpu.sources.read_options import ReadOptions
+
+ARRAY_OPTIONS = ("dataset", "na_values")
+OPTIONS = (*ARRAY_OPTIONS, "columns", "exclude")  # the last two for AnnData
+
+
+def open_file(path: Path, options: ReadOptions) -> Part:
+    zarr = require("zarr", "zarr")
+    with naming(path, ValueError):
+        root = zarr.open(path, mode="r")
+    if isinstance(root, zarr.Array):
+        options.allow(["na_values"], f"{path}, which is a single array")
+        return ZarrStore(path, "")
+    if is_anndata(root, options.dataset):
+        from pca_gpu.sources.files.formats import h5ad
+
+        return h5ad.open_file(path, options)
+    options.allow(ARRAY_OPTIONS, str(path))
+    arrays = {name: item for name, item in sorted(root.members(max_depth=None)) if isinstance(item, zarr.Array)}
+    return ZarrStore(path, choose_dataset(root, arrays, options.dataset, path))
+
+
+class ZarrStore(StoredArray):
+    def __init__(self, path: Path, dataset: str) -> None:
+        self.dataset = dataset
+        super().__init__(path, notes=(f"dataset {dataset!r}",) if dataset else ())
+
+    @property
+    def watched_path(self) -> Path:
+        """The store's other arrays may be many, and may change."""
+        return self.path / self.dataset
+
+    def opened(self) -> AbstractContextManager[Any]:
+        array = require("zarr", "zarr").open_array(self.path, path=self.dataset, mode="r")
+        return nullcontext(decoded(array))

@@ -1,0 +1,178 @@
+"""From a path, glob, folder or list to the files it means, and their format."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+
+from pca_gpu._util.urls import url_scheme
+from pca_gpu.sources.files.formats import COMPRESSIONS, MODULES
+from pca_gpu.sources.files.manifests import listed_files
+from pca_gpu.sources.read_options import listing
+
+ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+MATLAB_HEADER_BYTES = 512
+LISTED_FORMATS = ("parquet", "arrow")  # those of Delta tables and Hugging Face datasets
+OUTPUT_LIST = ".pca-gpu-outputs"  # names the results that were written to a subfolder of their own input
+
+
+def natural_order(paths: Iterable[Path]) -> list[Path]:
+    """Sorted with runs of digits as numbers, so that 2 comes before 10."""
+
+    def key(path: Path) -> tuple[list[str | int], Path]:
+        return [int(run) if index % 2 else run for index, run in enumerate(re.split(r"(\d+)", str(path)))], path
+
+    return sorted(paths, key=key)
+
+
+def format_of(path: Path) -> str | None:
+    """The module under `formats` that reads a path."""
+    if path.is_dir():
+        return "zarr" if any((path / mark).exists() for mark in ZARR_MARKS) else None
+    if path.suffix.lower() in COMPRESSIONS:
+        inner = MODULES.get(path.with_suffix("").suffix.lower())
+        return inner if inner in ("csv", "parquet") else None  # Parquet is compressed inside, whatever its name
+    return MODULES.get(path.suffix.lower())
+
+
+def check_hdf5(path: Path) -> None:
+    """Refuse a netCDF or MATLAB file from before those formats were built on HDF5."""
+    with path.open("rb") as file:
+        head = file.read(MATLAB_HEADER_BYTES + len(HDF5_SIGNATURE))
+    if not head.startswith(HDF5_SIGNATURE) and not head.startswith(HDF5_SIGNATURE, MATLAB_HEADER_BYTES):
+        raise ValueError(
+            f"{path} is neither netCDF-4 nor MATLAB 7.3. Open an older file with netCDF4.Dataset or "
+            "scipy.io.loadmat, and pass the variable."
+        )
+
+
+def find_files(given: str | os.PathLike[str]) -> list[Path]:
+    if scheme := url_scheme(given):
+        raise ValueError(
+            f"The input is a URL ({scheme}), but only local files are read. "
+            "Download the data, or pass a polars lazy frame that scans it."
+        )
+    path = Path(given).expanduser()
+    if path.exists():
+        return _files_at(path)
+    matches = _matches(path)
+    if path.name == "**":  # which matches each folder, and then each file in it
+        matches = [match for match in matches if format_of(match)]
+    if not matches:
+        raise FileNotFoundError(
+            f"No file matches {given}" if glob.escape(str(path)) != str(path) else f"No such file: {given}"
+        )
+    return list(dict.fromkeys(file for match in matches for file in _files_at(match)))
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """What a glob matches, less the markers, unfinished files and replaced files that writers leave."""
+    asked_for = [part for part in pattern.parts if part.startswith((".", "_"))]
+
+    def is_private(name: str) -> bool:
+        return _is_private(name) and not any(name == part or fnmatch(name, part) for part in asked_for)
+
+    @cache
+    def listed(folder: Path) -> dict[str | None, set[Path]]:
+        """The files of the table or dataset that a folder is part of, if it is, under their format."""
+        files = listed_files(folder)
+        if files is None:
+            return listed(folder.parent) if "=" in folder.name else {}
+        return {format_of(files[0]) if files else "parquet": set(files)}  # a Delta table may have been emptied
+
+    def is_data(match: Path) -> bool:
+        if any(map(is_private, match.parent.parts)):
+            return False
+        if is_private(match.name) and format_of(match) is None:
+            return False
+        current = listed(match.parent).get(format_of(match)) if format_of(match) in LISTED_FORMATS else None
+        return current is None or match in current
+
+    return natural_order(filter(is_data, map(Path, glob.glob(str(pattern), recursive=True))))
+
+
+def _files_at(path: Path) -> list[Path]:
+    if path.is_file() or format_of(path) == "zarr":
+        return [path]
+    if not path.is_dir():
+        raise ValueError(f"{path} is not a regular file, and cannot be read twice. Save the data to a file.")
+    files = _listed_within(path)
+    if files is None:
+        files = _ordinary_files(path)
+    if not files:
+        raise FileNotFoundError(f"The folder {path} has no data files ({', '.join(MODULES)}).")
+    return natural_order(files)
+
+
+def _listed_within(folder: Path) -> list[Path] | None:
+    """The files that a table or dataset lists, if the folder is one or is a partition of one."""
+    files = listed_files(folder)
+    if files is None and "=" in folder.name and (whole := _listed_within(folder.parent)) is not None:
+        return [file for file in whole if file.is_relative_to(folder)]
+    return files
+
+
+def _ordinary_files(folder: Path) -> list[Path]:
+    entries = natural_order(_entries(folder))
+    files = [entry for entry in entries if format_of(entry)]
+    # Notes are often left beside the data.
+    files = [file for file in files if not _is_note(file)] or files
+    if len(formats := {format_of(file): file.name for file in files}) > 1:
+        raise ValueError(
+            f"The folder {folder} mixes formats ({listing(formats.values())}). "
+            f"Choose with a glob such as '{folder / ('*' + files[0].suffix)}'."
+        )
+    # A subfolder may hold more of the rows, or a test set, a backup or results. Only the user knows.
+    for subfolder in filter(_is_plain_folder, entries):
+        for file in _inputs_below(subfolder):
+            if not files or (format_of(file) in formats and _is_note(file) == _is_note(files[0])):
+                names = f"*{file.suffix}"
+                raise ValueError(
+                    f"The folder {folder} has data in subfolders. Pass '{folder / '**' / names}' to read them too, "
+                    f"or '{(folder if files else subfolder) / names}' for one folder. "
+                    f"The first such subfolder is {subfolder.name!r}."
+                )
+    return files
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """What is in a folder and in its partitions, such as year=2024."""
+    for path in folder.iterdir():
+        if _is_private(path.name):
+            continue
+        if "=" in path.name and _is_plain_folder(path):
+            yield from _entries(path)
+        else:
+            yield path
+
+
+def _inputs_below(folder: Path) -> Iterator[Path]:
+    """The data files at any depth, less those that were written there as results."""
+    if not os.access(folder, os.R_OK | os.X_OK):  # such as lost+found
+        return
+    record = folder / OUTPUT_LIST
+    outputs = set(map(os.fsdecode, record.read_bytes().splitlines())) if record.is_file() else set()
+    for path in folder.iterdir():
+        if _is_private(path.name) or path.name in outputs:
+            continue
+        if format_of(path):
+            yield path
+        elif path.is_dir() and not path.is_symlink():
+            yield from _inputs_below(path)
+
+
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and format_of(path) is None
+
+
+def _is_note(file: Path) -> bool:
+    return file.suffix.lower() == ".txt"
+
+
+def _is_private(name: str) -> bool:
+    """Whether Spark, Hive and Arrow pass over it, as they do _SUCCESS and _temporary but not _key=value."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)

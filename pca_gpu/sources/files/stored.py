@@ -1,0 +1,60 @@
+"""What the array formats share: a matrix in a file, read a run of rows at a time."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.abilities import Rereadable
+from pca_gpu.sources.base import Origin
+from pca_gpu.sources.files.conventions import integer_columns
+from pca_gpu.sources.memory.array import check_matrix
+from pca_gpu.sources.part import Part, naming
+from pca_gpu.sources.runs import BLOCK_BYTES, rows_at_once, sampled_runs, whole_chunks
+from pca_gpu.sources.wide_integers import wide_columns
+
+
+class StoredArray(Part, Rereadable):
+    """The file is open only while it is read, so thousands of shards can be held, and pickled."""
+
+    bytes_per_second = 1e9
+    n_rows: int
+    damage: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, RuntimeError)
+
+    def __init__(self, path: Path, notes: tuple[str, ...] = ()) -> None:
+        self.origin = Origin(paths=(path,), notes=notes)
+        with naming(path, *self.damage), self.opened() as array:
+            shape = array.shape
+            self.dtype = np.dtype(array.dtype)
+            self._chunk_rows = (getattr(array, "chunks", None) or (1,))[0]
+        try:
+            check_matrix(shape, self.dtype)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        self.n_rows, self.n_features = shape
+        self.integer_columns = integer_columns(array) or wide_columns(self)
+
+    @abstractmethod
+    def opened(self) -> AbstractContextManager[Any]:
+        """The array, which has a shape and a dtype and can be sliced."""
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        row_bytes = self.n_features * self.dtype.itemsize
+        step = whole_chunks(rows_at_once(BLOCK_BYTES / row_bytes, max_rows), self._chunk_rows, row_bytes)
+        for start in range(0, self.n_rows, step):
+            yield from Block(self._rows(start, start + step), start).pieces(max_rows)
+
+    def sample(self, n_rows: int) -> Array:
+        return np.concatenate([self._rows(run.start, run.stop) for run in sampled_runs(self.n_rows, n_rows)])
+
+    def locate(self, row: int, column: int) -> str:
+        return f"{self.path}, {super().locate(row, column)}"
+
+    def _rows(self, start: int, stop: int) -> Array:
+        with naming(f"{self.path}, from row {start},", *self.damage), self.opened() as array:
+            return array[start:stop]

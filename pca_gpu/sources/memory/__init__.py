@@ -1,0 +1,1 @@
+"""Arrays in host or GPU memory: NumPy, SciPy, CuPy, PyTorch and any that DLPack can share."""

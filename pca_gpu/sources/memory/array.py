@@ -1,0 +1,118 @@
+"""Dense arrays in host or GPU memory, and memory maps."""
+
+import math
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.core.arrays import Array, Matrix, on_device, to_dense, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.abilities import InMemory
+from pca_gpu.sources.base import Origin, Owner, Source
+from pca_gpu.sources.changes import changed
+
+MAPPED_RUNS = 16  # in a sample of a mapped file
+
+
+def check_matrix(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse what is not a 2-D array of real numbers."""
+    if dtype.kind == "c":
+        raise ValueError("Complex data not supported. Pass np.hstack([X.real, X.imag]), or np.abs(X).")
+    if dtype.kind not in "biuf":
+        raise ValueError(f"PCA needs numbers, but the data has dtype {dtype}. Pass only numeric columns.")
+    if len(shape) < 2:
+        raise ValueError(
+            f"Expected 2D array, got {len(shape)}D array instead. Reshape your data with X.reshape(-1, 1) "
+            "if it has a single feature, or X.reshape(1, -1) if it is a single sample."
+        )
+    if len(shape) > 2:
+        raise ValueError(
+            f"Expected 2D array, got shape {shape}. Pass X.reshape(-1, {shape[-1]}) if the last axis holds the "
+            "features, or X.reshape(len(X), -1) if each item, such as an image, is one sample."
+        )
+    if shape[1] == 0:
+        raise ValueError(f"Found array with 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+
+
+def numpy_source(array: np.ndarray) -> "ArraySource":
+    if memmap_behind(array) is not None:
+        return MemmapSource(array)
+    array = np.asarray(array)
+    return ArraySource(array.astype(np.float64) if array.dtype == object else array)
+
+
+def device_of(array: Matrix) -> str:
+    return f"cuda:{array.device.id}" if on_device(array) else "cpu"
+
+
+def spread_rows(matrix: Matrix, n_rows: int) -> Array:
+    """At most `n_rows` evenly spread rows, as a dense host array."""
+    stride = max(1, matrix.shape[0] // n_rows)
+    return to_dense(to_host(matrix[::stride][:n_rows]))
+
+
+class ArraySource(InMemory):
+    """A matrix whose blocks are views of it."""
+
+    def __init__(self, matrix: Matrix, owner: Owner = Source.owner) -> None:
+        check_matrix(matrix.shape, matrix.dtype)
+        self.matrix = matrix
+        self.n_rows, self.n_features = matrix.shape
+        self.dtype = matrix.dtype
+        self.device = device_of(matrix)
+        self.owner = owner
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return self.owner.lend(Block(self.matrix).pieces(max_rows))
+
+    def sample(self, n_rows: int) -> Array:
+        return spread_rows(self.matrix, n_rows)
+
+
+def memmap_behind(array: object) -> np.memmap | None:
+    """The mapped file that an array is, or is a view of."""
+    found = None
+    while isinstance(array, np.ndarray):
+        found = array if isinstance(array, np.memmap) else found
+        array = array.base
+    return found if isinstance(array, mmap.mmap) else None
+
+
+class MemmapSource(ArraySource):
+    """A view of a mapped file. Pages are handed back after each block, so the process does not grow to its size."""
+
+    def __init__(self, view: np.ndarray) -> None:
+        super().__init__(np.asarray(view))
+        mapped = memmap_behind(view)
+        assert mapped is not None
+        self.origin = Origin(paths=(Path(mapped.filename),) if mapped.filename else ())
+        self._pages: Any = mapped.base
+        self._end = mapped.offset + mapped.nbytes
+        self._is_private = mapped.mode == "c"  # the caller's changes are nowhere but in its pages
+        self._check_length()
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return self._one_at_a_time(super().blocks(max_rows))
+
+    def column_blocks(self, max_columns: int) -> Iterator[Block]:
+        return self._one_at_a_time(super().column_blocks(max_columns))
+
+    def _one_at_a_time(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        for block in blocks:
+            self._check_length()
+            yield block
+            if not self._is_private and hasattr(mmap, "MADV_DONTNEED"):
+                self._pages.madvise(mmap.MADV_DONTNEED)
+
+    def _check_length(self) -> None:
+        """Touching a page past the end of the file would kill the process."""
+        if self._pages.size() < self._end:
+            raise changed(self.origin.paths[0] if self.origin.paths else "The mapped file")
+
+    def sample(self, n_rows: int) -> Array:
+        # Touching one row maps many pages around it, so read a few runs and let each go.
+        blocks = self.blocks(max(1, math.ceil(self.n_rows / MAPPED_RUNS)))
+        return np.concatenate([block.values[: math.ceil(n_rows / MAPPED_RUNS)].copy() for block in blocks])

@@ -1,0 +1,101 @@
+"""PyTorch tensors. This module is imported only once one has been seen."""
+
+from contextlib import AbstractContextManager
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array, csr_array
+
+from pca_gpu.core.arrays import Array
+from pca_gpu.sources.base import Owner, Source
+from pca_gpu.sources.memory import sliced
+from pca_gpu.sources.memory.array import ArraySource, check_matrix
+from pca_gpu.sources.memory.foreign import cuda_interop, lend_from_gpu
+from pca_gpu.sources.memory.sliced import SlicedSource, Slices
+from pca_gpu.sources.memory.sparse import SparseSource
+
+HOST_OWNER = Owner(hand_back=torch.from_numpy)
+
+
+def tensor_source(tensor: torch.Tensor) -> Source:
+    dtype = _read_as(tensor.dtype)
+    device = tensor.device
+    check_matrix(tuple(tensor.shape), dtype)
+    if tensor.requires_grad or tensor.is_neg():
+        tensor = tensor.detach().resolve_neg()
+    if tensor.layout != torch.strided:
+        return SparseSource(_to_scipy(tensor.cpu()), _owner_via_host(device))
+    if device.type == "cuda" and torch.version.hip is None:
+        return _cuda_source(tensor)
+    if device.type == "cpu" and (_is_plain(tensor.dtype) or tensor.numel() * dtype.itemsize <= sliced.BLOCK_BYTES):
+        return HostTensor(tensor)
+    return SlicedSource(Slices(tensor, _to_numpy), dtype, _owner_via_host(device))
+
+
+def _owner_via_host(device: torch.device) -> Owner:
+    return Owner(hand_back=lambda result: torch.from_numpy(result).to(device))
+
+
+class HostTensor(ArraySource):
+    """Read in place, or widened as one block. That waits until it is read, since a list of batches is opened whole."""
+
+    owner = HOST_OWNER
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self.dtype = _read_as(tensor.dtype)
+        self.n_rows, self.n_features = tensor.shape
+
+    @cached_property
+    def matrix(self) -> Array:
+        return _to_numpy(self._tensor)
+
+
+def _cuda_source(tensor: torch.Tensor) -> Source:
+    """Read in place, on the stream that is PyTorch's current one."""
+    gpu = tensor.device
+    interop = cuda_interop()
+
+    def on_current_stream() -> AbstractContextManager[object]:
+        return interop.on_stream(gpu.index, torch.cuda.current_stream(gpu).cuda_stream)
+
+    def view(part: torch.Tensor) -> Array:
+        with torch.cuda.device(gpu):  # PyTorch exports only from its current device
+            return interop.view(part)
+
+    owner = Owner(torch.from_dlpack, on_current_stream, lend_from_gpu)
+    with on_current_stream():
+        if _is_plain(tensor.dtype):
+            return ArraySource(view(tensor), owner)
+        if tensor.dtype == torch.bfloat16:  # as integers, since PyTorch and CuPy disagree on how to name this type
+            return ArraySource(interop.view_bfloat16(view(tensor.view(torch.int16))), owner)
+    slices = Slices(tensor, lambda part: view(part.float()), f"cuda:{gpu.index}")
+    return SlicedSource(slices, _read_as(tensor.dtype), owner)
+
+
+def _is_plain(dtype: torch.dtype) -> bool:
+    """False for the floats that NumPy lacks: bfloat16 and the 8-bit ones."""
+    return not dtype.is_floating_point or dtype in (torch.float16, torch.float32, torch.float64)
+
+
+@cache
+def _read_as(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype if _is_plain(dtype) else torch.float32, device="cpu").numpy().dtype
+
+
+def _to_numpy(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        # It is the top half of a float32. A fit is slower if PyTorch's own threads widen it between ours.
+        bits = tensor.cpu().view(torch.int16).numpy().view(np.uint16)
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    return (tensor if _is_plain(tensor.dtype) else tensor.float()).cpu().numpy()
+
+
+def _to_scipy(tensor: torch.Tensor) -> Any:
+    shape = tuple(tensor.shape)
+    if tensor.layout == torch.sparse_csr:
+        return csr_array(tuple(map(_to_numpy, (tensor.values(), tensor.col_indices(), tensor.crow_indices()))), shape)
+    tensor = tensor.to_sparse_coo().coalesce()
+    return coo_array((_to_numpy(tensor.values()), tuple(tensor.indices().numpy())), shape)

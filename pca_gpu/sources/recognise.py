@@ -1,0 +1,78 @@
+"""Telling what a user has passed, without importing its library."""
+
+import os
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.sources.base import Source
+
+
+@lru_cache(maxsize=256)
+def _ancestry(kind: type) -> frozenset[str]:
+    """The libraries and classes that a type descends from, such as "torch" and "torch.Tensor"."""
+    names = set()
+    for ancestor in kind.__mro__:
+        library = ancestor.__module__.partition(".")[0]
+        names |= {library, f"{library}.{ancestor.__name__}"}
+    return frozenset(names)
+
+
+def is_from(data: object, *names: str) -> bool:
+    """Whether it is an object of one of these libraries, such as "dask", or classes, such as "torch.Tensor"."""
+    kind: type = type(data)
+    return not _ancestry(kind).isdisjoint(names)
+
+
+def named_paths(data: Any) -> tuple[str | os.PathLike[str], ...]:
+    """The paths, folders and globs that an input was given as, if it was."""
+    if isinstance(data, Source):
+        return data.origin.given
+    items = data if isinstance(data, list | tuple) else [data]
+    return tuple(items) if items and isinstance(items[0], str | os.PathLike) else ()
+
+
+def is_bfloat16(data: Any) -> bool:
+    """Whether it has the dtype that ml_dtypes adds to NumPy, JAX and CuPy."""
+    dtype = getattr(data, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.name == "bfloat16"
+
+
+def is_list_of_blocks(data: Any) -> bool:
+    return isinstance(data, list | tuple) and len(data) > 0 and len(getattr(data[0], "shape", ())) >= 2
+
+
+def is_indexed_dataset(data: Any) -> bool:
+    return is_from(data, "torch.Dataset") and not isinstance(data, Iterable)
+
+
+def is_anndata(data: Any) -> bool:
+    return is_from(data, "anndata.AnnData")
+
+
+def is_backed_sparse(data: Any) -> bool:
+    return is_from(data, "anndata") and hasattr(data, "group")
+
+
+def is_arrow_batches(data: Any) -> bool:
+    """Whether it is an Arrow dataset, scanner or reader, or another library's stream of record batches."""
+    kind = type(data)
+    if kind.__module__.startswith("pyarrow.") and hasattr(kind, "to_batches") and hasattr(kind, "count_rows"):
+        return True
+    return hasattr(kind, "__arrow_c_stream__") and not hasattr(kind, "__array__")
+
+
+def is_frame(data: Any) -> bool:
+    return is_from(data, "pandas", "polars", "pyarrow") and hasattr(type(data), "columns")
+
+
+def shares_its_memory(data: Any) -> bool:
+    return hasattr(data, "__dlpack__") or hasattr(data, "__cuda_array_interface__")
+
+
+def is_sliceable(data: Any) -> bool:
+    """Whether it is an array that gives NumPy's slices, as an open HDF5 or Zarr array does."""
+    dtype = getattr(data, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind != "O" and hasattr(data, "shape") and hasattr(data, "__getitem__")

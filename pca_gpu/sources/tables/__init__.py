@@ -1,0 +1,1 @@
+"""Data with named columns: data frames, and what the formats of tables share."""

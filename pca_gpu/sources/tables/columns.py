@@ -1,0 +1,93 @@
+"""Which columns of a table are the features."""
+
+import re
+from collections.abc import Sequence
+
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.read_options import ReadOptions, listing, option
+from pca_gpu.sources.tables.table import Kind, Table
+
+_IDENTIFIER = re.compile(
+    r"id|index|label|target|class|timestamp|.*_id"
+    r"|(?-i:#?FID|#?IID)"  # PLINK's family and individual
+    r"|unnamed: 0(\.\d+)*|__index_level_\d+__|__null_dask_index__|",  # an index, as pandas and Dask save it
+    re.IGNORECASE,
+)
+
+
+def is_identifier(name: str) -> bool:
+    """Whether a name says that its column, even if numeric, is no measurement."""
+    return _IDENTIFIER.fullmatch(name.strip()) is not None
+
+
+def choose_features(parts: Sequence[Source], options: ReadOptions) -> tuple[list[Table], str | None]:
+    """The tables with the same features in the same order, and a warning if that choice is in doubt."""
+    tables = [part for part in parts if isinstance(part, Table)]
+    if len(tables) < len(parts):
+        raise ValueError("Tables and plain arrays cannot be read together: an array has no column names to match.")
+    known = {name for table in tables for name in table.names}
+    excluded = set(options.exclude)
+    if unknown := sorted(excluded - known):
+        first = tables[0]
+        raise ValueError(f"{first.label} has no column {listing(unknown)} to exclude. It has {listing(first.names)}.")
+    if not options.columns:
+        chosen, doubt = _by_content(tables, excluded)
+    elif features := [name for name in options.columns if name not in excluded]:
+        chosen = [table.using(features) for table in tables]
+        doubt = None
+    else:
+        raise ValueError("`exclude` leaves none of `columns`.")
+    # A file with no rows cannot tell how long its vectors are.
+    width = max(table.n_features for table in chosen)
+    for table in chosen:
+        table.n_features = table.n_features or width
+    if not width:
+        raise ValueError(f"{tables[0].label} has no vectors in column {chosen[0].vector_column!r}.")
+    return chosen, doubt
+
+
+def _by_content(tables: list[Table], excluded: set[str]) -> tuple[list[Table], str | None]:
+    kinds = [_candidates(table, excluded) for table in tables]
+
+    def found(*wanted: Kind) -> list[str]:
+        return list(dict.fromkeys(name for columns in kinds for name, kind in columns.items() if kind in wanted))
+
+    vectors = found(Kind.VECTOR)
+    if len(vectors) > 1:
+        raise ValueError(
+            f"{tables[0].label} has several vector columns: {listing(vectors)}. Choose one with {option('columns')}."
+        )
+    features = vectors or found(Kind.NUMBER, Kind.COUNTER)
+    if all(table.expected_rows == 0 for table in tables):
+        raise ValueError(f"{tables[0].label} has no rows.")
+    if not features:
+        raise ValueError(
+            f"{tables[0].label} has no numeric columns to use, among {listing(tables[0].names)}. "
+            f"Name the features with {option('columns')}, or check the separator."
+        )
+    used = set(features)
+    for table in tables:
+        if absent := used.difference(table.names):
+            raise ValueError(
+                f"{table.label} lacks column {listing(sorted(absent))}, which another file has. "
+                f"Leave it out with {option('exclude')}, or name the features with {option('columns')}."
+            )
+    chosen = [
+        table.using(features, [name for name in columns if name not in used])
+        for table, columns in zip(tables, kinds, strict=True)
+    ]
+    plain = set(found(Kind.NUMBER))
+    counters = [name for name in found(Kind.COUNTER) if name in used and name not in plain]
+    doubt = (
+        f"Column {listing(counters)} looks like a row number or an identifier, but is used as a feature. "
+        f"Leave it out with {option('exclude')}, or name it in {option('columns')} to keep it."
+    )
+    return chosen, doubt if counters else None
+
+
+def _candidates(table: Table, excluded: set[str]) -> dict[str, Kind]:
+    if table.expected_rows == 0:
+        return {}
+    left_out = excluded.union(table.index_names)
+    names = [name for name in table.names if name not in left_out and not is_identifier(name)]
+    return dict(zip(names, table.kinds(names), strict=True))

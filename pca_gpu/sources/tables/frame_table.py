@@ -1,0 +1,166 @@
+"""A data frame given to `read`, which treats it as it would the same table in a file."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import polars as pl
+
+from pca_gpu.sources.abilities import Rereadable
+from pca_gpu.sources.base import LAZY
+from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.recognise import is_arrow_batches
+from pca_gpu.sources.tables.frame import as_arrow_table, complex_column, not_numeric, vector_column
+from pca_gpu.sources.tables.table import HEAD_ROWS, Kind
+from pca_gpu.sources.tables.typed_table import OPTIONS, TypedTable
+from pca_gpu.sources.tables.vectors import element_type, is_number
+
+
+def open_frame(given: Any, options: ReadOptions) -> TypedTable:
+    if isinstance(given, pl.LazyFrame):
+        table: TypedTable = QueryTable(given, options)
+    elif nw.dependencies.is_pandas_dataframe(given):
+        table = PandasTable(given, options)
+    elif (arrow := as_arrow_table(given)) is not None:
+        table = ArrowTable(arrow, options)
+    elif is_arrow_batches(given):
+        from pca_gpu.sources.tables.arrow_batches import open_batches
+
+        table = open_batches(given, options)
+    elif isinstance(frame := nw.from_native(given, eager_only=True, pass_through=True), nw.DataFrame):
+        table = FrameTable(frame, options)
+    else:
+        raise ValueError(f"`read` takes a path, glob, folder, list of these or data frame, not {type(given).__name__}.")
+    options.allow(OPTIONS, "a data frame")
+    return table
+
+
+def with_all_columns(table: TypedTable) -> TypedTable:
+    """The table as a bare frame is read: all columns but the index are features."""
+    features = [name for name in table.names if name not in table.index_names]
+    for name in features:
+        if not is_number(dtype := table.schema[name]):
+            raise not_numeric(name, dtype) if element_type(dtype) is None else vector_column(name)
+    return table.using(features)
+
+
+class QueryTable(TypedTable, Rereadable):
+    label = "The data frame"
+    origin = LAZY
+
+    def __init__(self, query: pl.LazyFrame, options: ReadOptions) -> None:
+        self.query = query
+        with self.naming(0):
+            super().__init__(query.collect_schema(), options)
+
+    def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
+        return iter(self.query.select(pl.selectors.by_name(names)).collect_batches(chunk_size=step))
+
+    def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
+        with self.naming(0):
+            return self.query.select(pl.selectors.by_name(names)).head(n_rows).collect()
+
+
+class FrameTable(TypedTable, Rereadable):
+    label = "The data frame"
+    n_rows: int
+
+    def __init__(self, frame: Any, options: ReadOptions) -> None:
+        self.frame = frame
+        self.n_rows = len(frame)
+        super().__init__(self.whole_schema(), options)
+
+    def whole_schema(self) -> pl.Schema:
+        return self.frame.head(0).to_polars().schema
+
+    def rows(self, names: Sequence[str], rows: slice) -> pl.DataFrame:
+        return self.frame[:, list(names)][rows].to_polars()
+
+    def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
+        return (self.rows(names, slice(start, start + step)) for start in range(0, self.n_rows, step))
+
+
+class ArrowTable(FrameTable):
+    def __init__(self, table: Any, options: ReadOptions) -> None:
+        super().__init__(table, options)
+        self.believe_schema(table.schema)
+
+    def whole_schema(self) -> pl.Schema:
+        return pl.DataFrame(self.frame.slice(0, 0)).schema
+
+    def rows(self, names: Sequence[str], rows: slice) -> pl.DataFrame:
+        return pl.DataFrame(self.frame.select(list(names))[rows])
+
+
+class PandasTable(FrameTable):
+    """Converted here, as polars converts no column of mixed words and numbers."""
+
+    def __init__(self, frame: Any, options: ReadOptions) -> None:
+        self._series = {str(name): column for name, column in frame.items()}
+        if len(self._series) < frame.shape[1]:
+            raise ValueError("The data frame has two columns of the same name. Rename or drop one.")
+        if any(frame.index.names) or not frame.index.equals(nw.dependencies.get_pandas().RangeIndex(len(frame))):
+            levels = {str(name or "index"): level for level, name in enumerate(frame.index.names)}
+            index = {
+                name: frame.index.get_level_values(level).to_series()
+                for name, level in levels.items()
+                if name not in self._series
+            }
+            self._series = index | self._series
+            self.index_names = tuple(index)
+        super().__init__(frame, options)
+        self.labels = {name for name, column in self._series.items() if column.dtype == "category"}
+
+    def kinds(self, names: Sequence[str]) -> list[Kind]:
+        self._refuse_complex(names)
+        return super().kinds(names)
+
+    def measure(self) -> None:
+        self._refuse_complex(self.features)
+        super().measure()
+
+    def _refuse_complex(self, names: Sequence[str]) -> None:
+        for name in names:
+            if self._series[name].dtype.kind == "c":
+                raise complex_column(name)
+
+    def whole_schema(self) -> pl.Schema:
+        def dtype(column: Any) -> pl.DataType:
+            found = _to_polars((column if _is_plain(column) else column.dropna()).iloc[:HEAD_ROWS]).dtype
+            return pl.String() if found in (pl.Null, pl.Object) else found
+
+        return pl.Schema({name: dtype(column) for name, column in self._series.items()})
+
+    def rows(self, names: Sequence[str], rows: slice) -> pl.DataFrame:
+        return pl.DataFrame({name: _to_polars(self._series[name].iloc[rows], self.schema[name]) for name in names})
+
+
+def _is_plain(column: Any) -> bool:
+    return isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
+
+
+def _to_polars(column: Any, dtype: pl.DataType | None = None) -> pl.Series:
+    pandas = nw.dependencies.get_pandas()
+    if isinstance(column.dtype, pandas.SparseDtype):
+        column = column.sparse.to_dense()
+    kind = getattr(column.dtype, "categories", column).dtype
+    if kind.kind == "c" or isinstance(kind, pandas.PeriodDtype | pandas.IntervalDtype):  # polars has no such types
+        return _to_polars(column.astype(object), pl.String())
+    if column.dtype == np.longdouble:
+        column = column.astype(np.float64)
+    if _is_plain(column):
+        is_in_seconds = column.dtype.kind in "mM" and np.datetime_data(column.dtype)[0] == "s"
+        return pl.Series((column.dt.as_unit("ms") if is_in_seconds else column).to_numpy())
+    if column.dtype != object:
+        return pl.Series(column)
+    cells = column.to_numpy(object, na_value=None).tolist()
+    types = set(map(type, cells)) - {type(None)}
+    if dtype == pl.String or str in types:
+        return pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)
+    if np.ndarray in types:  # a tensor, such as an image, is one vector
+        cells = [cell.ravel() if isinstance(cell, np.ndarray) else cell for cell in cells]
+    if np.ndarray in types and type(None) in set(map(type, cells)):  # polars takes arrays only if none is missing
+        cells = [cell if cell is None else pl.Series(cell) for cell in cells]
+    series = pl.Series(cells, strict=False)
+    return series if dtype is None else series.cast(dtype)

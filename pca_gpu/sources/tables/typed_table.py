@@ -1,0 +1,190 @@
+"""Tables whose columns have types: Parquet, Arrow and data frames."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import accumulate, compress, pairwise
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.part import naming
+from pca_gpu.sources.read_options import ReadOptions, option
+from pca_gpu.sources.runs import BLOCK_BYTES, rows_at_once
+from pca_gpu.sources.tables import vectors
+from pca_gpu.sources.tables.arrow_metadata import index_columns, label_columns, schema_metadata
+from pca_gpu.sources.tables.numerals import STATUS_WORDS, Cells, Numerals, not_a_number
+from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
+from pca_gpu.sources.tables.vectors import element_type, is_number
+
+OPTIONS = ("columns", "exclude", "na_values")
+VECTORS_MEASURED = 16
+LEAST_ROOM_BYTES = 2**20  # below this, shorter runs of rows would save nothing that matters
+NOT_IN_NUMPY = {pl.Int128, pl.UInt128}
+WIDE_INTEGERS = {pl.Int64, pl.UInt64, *NOT_IN_NUMPY}
+
+
+def _kind(dtype: pl.DataType) -> Kind:
+    if is_number(dtype):
+        return Kind.NUMBER
+    return Kind.OTHER if element_type(dtype) is None else Kind.VECTOR
+
+
+def _float_dtype(dtypes: set[pl.DataType]) -> np.dtype:
+    """The narrowest floats that hold all of these."""
+    if dtypes & NOT_IN_NUMPY or not all(map(is_number, dtypes)):
+        return np.dtype(np.float64)
+    common = np.result_type(*(pl.Series(dtype=dtype).to_numpy().dtype for dtype in dtypes))
+    return common if common.kind == "f" else np.dtype(np.float64)
+
+
+class TypedTable(Table):
+    bytes_per_second = 1e9
+    damage: tuple[type[Exception], ...] = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
+    bytes_per_row = 0  # as stored, which bounds what the carried columns add
+
+    def __init__(self, schema: Mapping[str, pl.DataType], options: ReadOptions) -> None:
+        self.schema, self.names = dict(schema), tuple(schema)
+        self.numerals = Numerals(".", options.na_values)
+        self.labels: set[str] = set()  # the columns whose numbers stand for categories
+
+    def believe(self, metadata: Mapping[str, str]) -> None:
+        """Take note of the columns that the writer has marked as an index or as labels."""
+        self.index_names = tuple(name for name in index_columns(metadata) if name in self.schema)
+        self.labels |= label_columns(metadata)
+
+    def believe_schema(self, schema: Any) -> None:
+        """The same from an Arrow schema, in which a category has a type of its own."""
+        from pyarrow.types import is_dictionary
+
+        self.believe(schema_metadata(schema))
+        self.labels |= {field.name for field in schema if is_dictionary(field.type)}
+
+    @abstractmethod
+    def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
+        """These columns, about `step` rows at a time."""
+
+    def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
+        with self.naming(0):
+            return next(self.frames(names, n_rows), self.empty(names))
+
+    def naming(self, row: int) -> AbstractContextManager[None]:
+        return naming(f"{self.label}, from row {row}," if row else self.label, *self.damage)
+
+    def empty(self, names: Sequence[str]) -> pl.DataFrame:
+        return pl.DataFrame(schema={name: self.schema[name] for name in names})
+
+    def place(self, row: int) -> str:
+        return f"{self.label}, row {row}"
+
+    def kinds(self, names: Sequence[str]) -> list[Kind]:
+        types = {name: self.schema[name] for name in names if name not in self.labels}
+        kinds = dict.fromkeys(names, Kind.OTHER) | {name: _kind(dtype) for name, dtype in types.items()}
+        if Kind.VECTOR in kinds.values():
+            return list(kinds.values())
+        integers = [name for name, dtype in types.items() if dtype.is_integer()]
+        texts = [name for name, dtype in types.items() if dtype == pl.String]
+        if integers or texts:
+            head = self.head(integers + texts, HEAD_ROWS)
+            for dtype in {types[name] for name in integers}:  # together, they might need a type that NumPy lacks
+                alike = head.select(pl.col(dtype).cast(pl.Float64 if dtype in NOT_IN_NUMPY else dtype))
+                kinds |= dict.fromkeys(compress(alike.columns, increasing(alike.to_numpy())), Kind.COUNTER)
+            # One status word makes pandas save a whole column as text. Digits alone were saved as text on purpose.
+            cells = {name: Cells(head[name], 1, self.numerals) for name in texts}
+            kinds |= {name: Kind.NUMBER for name, column in cells.items() if self._is_measured(column)}
+        return list(kinds.values())
+
+    @staticmethod
+    def _is_measured(column: Cells) -> bool:
+        has_fractions = (column.is_number & ~column.is_integer).any()
+        has_status = column.distinct_words.item() <= STATUS_WORDS and column.match("^[^0-9-]").any()
+        return bool(column.is_number.any() and column.numeric.item() and (has_fractions or has_status))
+
+    def measure(self) -> None:
+        types = {self.schema[name] for name in self.features}
+        if len(self.features) == 1 and (element := element_type(*types)) is not None:
+            self.vector_column, self.n_features, types = self.features[0], self._vector_length(), {element}
+        for dtype in types:
+            if not (is_number(dtype) or dtype in (pl.String, pl.Null)):
+                name = next(name for name in self.features if self.schema[name] == dtype)
+                raise ValueError(
+                    f"{self.label}, column {name!r} holds {dtype}. "
+                    f"The features ({option('columns')}) must be columns of numbers, or one column of vectors."
+                )
+        self.dtype = _float_dtype(types)
+        if self.vector_column is not None:
+            self.integer_columns = range(self.n_features if types <= WIDE_INTEGERS else 0)
+        else:
+            self.integer_columns = [at for at, name in enumerate(self.features) if self.schema[name] in WIDE_INTEGERS]
+
+    def _vector_length(self) -> int:
+        if (length := vectors.fixed_length(self.schema[self.features[0]])) is not None:
+            return length
+        lengths = vectors.lengths(self.head(self.features, VECTORS_MEASURED).to_series()).fill_null(0).to_list()
+        if lengths and not any(lengths):
+            raise self._bad_vector(0, "no vector")
+        return max(filter(None, lengths), key=lengths.count, default=0)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        row_bytes = max(self.n_features * self.dtype.itemsize, self.bytes_per_row if self.carried else 0)
+        room = max(max_rows * self.row_bytes, LEAST_ROOM_BYTES)  # which the carried columns must share
+        most_rows = min(max_rows, max(1, int(room / row_bytes)))
+        frames = self.frames([*self.features, *self.carried], rows_at_once(BLOCK_BYTES / row_bytes, most_rows))
+        start = 0
+        while True:
+            with self.naming(start):
+                frame = next(frames, None)
+            if frame is None:
+                return
+            for rows in self._runs(frame):
+                carried = rows[list(self.carried)] if self.carried else None
+                yield from Block(self.values(rows, start), start, carried=carried).pieces(max_rows)
+                start += len(rows)
+
+    def _runs(self, frame: pl.DataFrame) -> list[pl.DataFrame]:
+        """Vectors that were decoded in long runs are used where they lie, and not copied together."""
+        lengths = frame[self.vector_column].chunk_lengths() if self.vector_column else [len(frame)]
+        if len(frame) * self.row_bytes < len(lengths) * BLOCK_BYTES / 8 or len(lengths) == 1:
+            return [frame]
+        return [frame[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+    def sample(self, n_rows: int) -> Array:
+        return self.values(self.head(self.features, n_rows), 0)
+
+    def values(self, frame: pl.DataFrame, start: int) -> Array:
+        """The features of some rows, the first of which is row `start`."""
+        if self.vector_column is not None:
+            return self._vectors(frame[self.vector_column], start)
+        features = frame[list(self.features)] if self.carried else frame
+        if texts := [self._numbers(frame[name], start) for name in self.features if self.schema[name] == pl.String]:
+            features = features.with_columns(texts)
+        return to_matrix(features, self.dtype)
+
+    def _numbers(self, cells: pl.Series, start: int) -> pl.Series:
+        values, is_word = self.numerals.parse(cells)
+        if is_word.any():
+            row = int(is_word.argmax())
+            raise not_a_number(self.place(start + row), cells.name, cells[row])
+        return pl.Series(cells.name, values)
+
+    def _vectors(self, column: pl.Series, start: int) -> Array:
+        if not len(column):
+            return np.empty((0, self.n_features), self.dtype)
+        lengths = vectors.lengths(column)
+        if (is_wrong := lengths.ne_missing(self.n_features)).any():
+            row = is_wrong.arg_true()[0]
+            found = (
+                "no vector" if lengths[row] is None else f"a vector of {lengths[row]} numbers, not {self.n_features}"
+            )
+            raise self._bad_vector(start + row, found)
+        elements = vectors.elements(column, self.n_features).to_frame()
+        return to_matrix(elements, self.dtype).reshape(-1, self.n_features)
+
+    def _bad_vector(self, row: int, found: str) -> ValueError:
+        return ValueError(
+            f"{self.place(row)}, column {self.vector_column!r} has {found}. "
+            f"Remove that row or, if the column is not the features, use {option('exclude')}."
+        )

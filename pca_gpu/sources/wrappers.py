@@ -1,0 +1,85 @@
+"""Sources whose blocks are made from another's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import issparse
+
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.abilities import Rereadable
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.memory.array import ArraySource
+from pca_gpu.sources.memory.sparse import canonical
+
+
+class Wrapper(Source):
+    """It starts with the facts of `inner` and with none of its abilities, so nothing can read around `blocks`.
+
+    A subclass corrects the facts that it changes, and inherits and implements the abilities that it keeps.
+    """
+
+    def __init__(self, inner: Source) -> None:
+        self._inner = inner
+        self.n_features = inner.n_features
+        self.dtype = inner.dtype
+        self.n_rows = inner.n_rows
+        self.feature_names = inner.feature_names
+        self.density = inner.density
+        self.device = inner.device
+        self.bytes_per_second = inner.bytes_per_second
+        self.columns = inner.columns
+        self.origin = inner.origin
+        self.owner = inner.owner
+
+    @property
+    def expected_rows(self) -> int | None:
+        return self._inner.expected_rows if self.n_rows is None else self.n_rows
+
+    def locate(self, row: int, column: int) -> str:
+        return self._inner.locate(row, column)
+
+
+class Selected(Wrapper, Rereadable):
+    """Some of the columns, taken from each block as it is read."""
+
+    def __init__(self, inner: Rereadable, places: NDArray[np.intp]) -> None:
+        super().__init__(inner)
+        self._places = places
+        self.n_features = len(places)
+        self.feature_names = inner.feature_names and tuple(inner.feature_names[place] for place in places)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        for block in self._inner.blocks(max_rows):
+            values = block.values[:, self._places]
+            yield replace(block, values=canonical(values) if issparse(values) else values)
+
+    def locate(self, row: int, column: int) -> str:
+        return Source.locate(self, row, column)
+
+
+class Partition(Wrapper, Rereadable):
+    """Consecutive rows of a larger input. Its blocks count rows from 0, and `locate` counts them in the whole."""
+
+    def __init__(self, inner: Source, first_row: int, locate: Callable[[int, int], str]) -> None:
+        super().__init__(inner)
+        self.first_row = first_row
+        self._locate = locate
+
+    @classmethod
+    def of_block(cls, whole: Source, block: Block) -> "Partition":
+        partition = cls(ArraySource(block.values), first_row(whole) + block.start, whole.locate)
+        partition.density = whole.density
+        return partition
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return self._inner.blocks(max_rows)
+
+    def locate(self, row: int, column: int) -> str:
+        return self._locate(row, column)
+
+
+def first_row(source: Source) -> int:
+    """Where a source starts in the whole input."""
+    return source.first_row if isinstance(source, Partition) else 0
