@@ -40,11 +40,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3)
     }
   };
 
-  // Most GPUs are slow in float64, so the two common cases get loops that use no more of it than they need.
+  // Most GPUs are slow in float64, so the common cases get loops that use no more of it than they need.
   if (working) {
     const double origin = origins[column], offset = offsets ? offsets[column] : 0, gain = gains ? gains[column] : 1;
     const Real shift = to_real(origin);
-    if (offsets || roots)
+    if (offsets && !roots && !slabs)
+      map_values([&](Stored value, int64) { return Real((minus(value, origin) - offset) * gain); });
+    else if (offsets || roots)
       map_values([&](Stored value, int64 row) {
         const double root = roots ? roots[row] : 1, z = (minus(value, origin) - offset) * gain * root;
         sum += z * root, squares += z * z;

@@ -135,7 +135,7 @@ def staging(bench, name, *values):
 
 JOBS = [
     *((precision, n_columns) for n_columns in (64, 128, 256, 1024)),
-    *((digit_sizes, n_columns, "MOST_STRIPS", 4, 8) for n_columns in (1024, 4096)),
+    *((digit_sizes, n_columns, "MOST_STRIPS", 4, 16) for n_columns in (1024, 4096)),
     (digit_sizes, 512, "SLAB_ROWS_PER_COLUMN", 16, 256),
     (digit_sizes, 512, "HEADROOM", 1, 3),
     *((eigh_or_lanczos, n_columns) for n_columns in (1_000, 2_000, 4_000)),

@@ -93,7 +93,7 @@ def activations(bench, n_columns):
     """Batches of bfloat16 tensors. A rehearsal has host tensors only."""
     import torch
 
-    batch_rows = bench.size(model.BATCH_ROWS)
+    batch_rows = 16 if bench.tiny else model.BATCH_ROWS
     data = bench.dataset(
         n_columns, n_rows=batch_rows * (8 if bench.tiny else 2 * bench.gigabyte // 4 // n_columns // batch_rows)
     )

@@ -15,7 +15,7 @@ from pca_gpu.sources.base import Source
 from pca_gpu.sources.memory.array import ArraySource
 
 LEAST_ROWS = 2048  # in a buffer, or as many as there are features
-BATCHES_FOR_A_GPU = 64  # an update there takes about a hundred calls, so it should serve many batches
+BATCHES_FOR_A_GPU = 128  # an update there takes about a hundred calls, so it should serve many batches
 
 
 class _Parts(NamedTuple):

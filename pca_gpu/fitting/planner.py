@@ -202,7 +202,11 @@ def _coarsest(job: Job) -> Precision:
         return Precision.FLOAT64
     if data.read_once:  # the rounding must suit any spectrum, so it has to hold nearly every value exactly
         return Precision.INT8X3 if data.cell_bytes <= 2 else Precision.INT8X4
-    return Precision.INT8X2 if is_single else Precision.INT8X4
+    if not is_single:
+        return Precision.INT8X4
+    return (
+        Precision.FLOAT32 if job.options.keeps_all else Precision.INT8X2
+    )  # two digits seldom resolve a whole spectrum
 
 
 def _gains_from_keeping(solver: Solver, request: Request, costs: Costs) -> bool:

@@ -23,7 +23,7 @@ WAIT_SECONDS = 15e-6
 FIT_SECONDS = 4.5e-4  # of Python for any fit, beyond its calls: opening the input, planning and making the model
 VECTOR_PASSES = 22  # of NumPy over a vector with an entry for each feature, in one fit
 COPY_BYTES_PER_THREAD = BYTES_PER_THREAD / 2  # a copy within the host reads and writes each byte
-CENTRING_OPERATIONS = 14  # in float64 for each cell that centre.cu scales: it issues 7, each as slow as a multiply-add
+CENTRING_OPERATIONS = 10  # in float64 for each cell that centre.cu scales: it issues 5, each as slow as a multiply-add
 SUMMING_OPERATIONS = 6  # the same for each cell that it only sums
 SORT_TRAFFIC = 96  # bytes for each entry: four rounds of a radix sort read and write a key and a 64-bit index
 FLOAT64 = np.dtype(np.float64)
@@ -274,10 +274,9 @@ class CudaCosts(Costs):
         rounding = self.launch("rounding", read + piece.n_cells * precision.digits)
         work = rounding + self.calls(4, 2 * 48 * piece.n_cells / sizes.CHUNK_ROWS)
         if precision != Precision.INT8:
-            step = sizes.sample_step(piece.n_rows, piece.read_once)
-            work += self.launch("rounding", read / step) + self.calls(1)
-            if step > 1:  # a sample misses the peaks of mostly empty columns, which are then rounded again
-                work += self.calls(1) if piece.density is None else rounding
+            samples = piece.density is None and not piece.read_once and piece.n_rows >= 2 * sizes.SAMPLE_ROWS
+            measured = read * sizes.SAMPLE_ROWS / piece.n_rows if samples else read
+            work += self.launch("rounding", measured) + self.calls(1 + samples)
             if piece.read_once:
                 work += self.get(48 * size)
         for top, bottom in slabs.strips:

@@ -14,7 +14,7 @@ from cupy_backends.cuda.libs import cublas
 from pca_gpu.backends.cuda import blas, launches
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.launches import N_SUMS, Rounding
-from pca_gpu.backends.cuda.sizes import Slabs, sample_step
+from pca_gpu.backends.cuda.sizes import SAMPLE_ROWS, Slabs
 from pca_gpu.core.arrays import Array, to_host
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.rounding import correlated_squares, error_noise, suits_any_spectrum
@@ -37,7 +37,8 @@ class Digits:
     middles: Array = launches.NULL  # what the digits of 8-bit values lack
 
 
-def rounded(values: Array, shift: Array, precision: Precision, read_once: bool) -> Digits:
+def rounded(values: Array, shift: Array, precision: Precision, samples: bool) -> Digits:
+    """If it `samples`, the steps are guessed from some of the rows. Otherwise all are read first, for the finest."""
     n_rows, n_columns = values.shape
     slabs = Slabs.of_digits(n_rows, n_columns, precision.digits)
     rounding = Rounding(values, shift, precision.digits, slabs)
@@ -45,10 +46,10 @@ def rounded(values: Array, shift: Array, precision: Precision, read_once: bool) 
     if precision == Precision.INT8:
         rounding.run("bytes")
         middles = (0 if values.dtype == np.int8 else 128) - shift
-    elif (step := sample_step(n_rows, read_once)) == 1:
+    elif not samples or n_rows < 2 * SAMPLE_ROWS:
         rounding.run("guess", launches.peaks(values, shift), headroom=1)
     else:
-        guesses = launches.peaks(values[::step], shift)
+        guesses = launches.peaks(values[:: n_rows // SAMPLE_ROWS], shift)
         rounding.run("guess", guesses, HEADROOM)
         rounding.run("correct", guesses, HEADROOM)
     sums = cupy.zeros((N_SUMS, n_columns))

@@ -24,6 +24,7 @@ class Piece:
     values: Matrix
     roots: Array  # the square roots of the weights, or a null pointer
     rows: slice  # where they stand in their block
+    was_sparse: bool = False
 
 
 @dataclass
@@ -45,9 +46,11 @@ class Feeder:
             self._feed(block, work, scratch_per_row, download_per_row)
             return
         scratch_per_row += block.values.shape[1] * block.values.dtype.itemsize
-        self._feed(
-            block, lambda piece: work(replace(piece, values=piece.values.dense())), scratch_per_row, download_per_row
-        )
+
+        def densified(piece: Piece) -> None:
+            work(replace(piece, values=piece.values.dense(), was_sparse=True))
+
+        self._feed(block, densified, scratch_per_row, download_per_row)
 
     def feed_sparse(
         self, block: Block, work: Callable[[Piece], None], scratch_per_row: int, download_per_row: int = 0

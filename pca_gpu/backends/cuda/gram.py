@@ -60,7 +60,8 @@ class Gram:
             self._check.count(len(piece.values), is_rounded)
 
     def _try_digits(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> bool:
-        rounded = digits.rounded(piece.values, shift, precision, self.read_once)
+        # A sample would miss the peaks of mostly empty columns, and rows that are read once need the finest steps.
+        rounded = digits.rounded(piece.values, shift, precision, samples=not (piece.was_sparse or self.read_once))
         if self.read_once and precision != Precision.INT8 and not self._check.passes(rounded):
             return False
         if not digits.add_products(self.feeder.card, rounded, self.matrix):

@@ -24,7 +24,7 @@ NARROW_TILES = 16  # along each side of narrow_gram.cu's matrix, at most: a thre
 NARROW_PROJECT_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
 STRIP_ROWS = 128  # a multiple of cuBLAS's own tiles
 DIGIT_STRIP_ROWS = 256  # with fewer, integer products would wait for memory
-MOST_STRIPS = 16
+MOST_STRIPS = 8  # more would save a few products, but take more calls and fill the GPU less
 
 DIGIT_COLUMNS = 16  # owned by a block of round_digits.cu, and the multiple that the tensor cores want
 DIGIT_ROWS = 256  # rounded by such a block at a time
@@ -129,8 +129,3 @@ def digit_scratch_per_row(n_columns: int, n_digits: int) -> int:
 
 def _digit_slab_rows(n_columns: int) -> int:
     return min(MOST_SLAB_ROWS, max(LEAST_SLAB_ROWS, round_up(SLAB_ROWS_PER_COLUMN * n_columns, DIGIT_ROWS)))
-
-
-def sample_step(n_rows: int, read_once: bool) -> int:
-    """Every how many rows the peaks are measured. Rows that are read once get the tightest steps, from all of them."""
-    return 1 if read_once else max(1, n_rows // SAMPLE_ROWS)

@@ -73,8 +73,8 @@ def _narrow_project(launch, real):
 
 def _centre(launch, real):
     """Each float64 instruction takes as long as a multiply-add, which is two operations."""
-    scales = _is_given(launch.offsets) or _is_given(launch.roots)
-    return {"float64": 2 * launch.values.size * (7 if scales else 3 * _is_given(launch.slabs))}
+    instructions = 5 * _is_given(launch.offsets) or 3 * _is_given(launch.slabs)
+    return {"float64": 2 * launch.values.size * (8 if _is_given(launch.roots) else instructions)}
 
 
 def _round_digits(launch, real):

@@ -1,0 +1,35 @@
+"""Fit and transform GPT-2's token table on the GPU, and check both against a float64 SVD. It is downloaded once.
+
+python -m benchmarks.gpu.embeddings
+python -m tests.cuda.stand_in benchmarks.gpu.embeddings    with no GPU: the same rounding and products, on the CPU
+"""
+
+import sys
+
+import numpy as np
+
+from benchmarks.data import gpt2_embeddings
+from pca_gpu import PCA
+from pca_gpu.backends import open_backend
+
+TOLERANCE = 1e-5
+
+
+def main():
+    X = gpt2_embeddings()
+    centred = X - X.mean(axis=0, dtype=np.float64)
+    exact = np.linalg.svd(centred, compute_uv=False) ** 2 / (len(X) - 1)
+    print(f"{X.shape[0]:,} x {X.shape[1]} on {open_backend('cuda').description}")
+    failed = False
+    for n_components in (64, 256, None):
+        pca = PCA(n_components, device="cuda")
+        scores = pca.fit_transform(X)
+        error = np.abs(pca.explained_variance_ / exact[: pca.n_components_] - 1).max()
+        score_error = np.abs(scores - centred @ pca.components_.T).max() / np.sqrt(exact[0])
+        print(f"k={pca.n_components_}: {pca.plan_}; true error {error:.0e}, scores off by {score_error:.0e}")
+        failed |= not (error <= TOLERANCE and score_error <= TOLERANCE and pca.plan_.precision.digits)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
