@@ -9,8 +9,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Format:
-    module: str
-    options: dict[str, object]
+    module: str  # in this package, imported when first used
+    options: dict[str, object]  # further arguments of its `write`
     is_table: bool = True  # whether it has room for other columns beside the results
 
     @property

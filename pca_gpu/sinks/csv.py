@@ -15,7 +15,11 @@ from pca_gpu.sinks.formulas import as_text, without_formulas
 from pca_gpu.sinks.layout import Layout
 from pca_gpu.sources.prefetch import Workers
 
-PIECE_BYTES = 2**20  # of numbers, which one thread turns into text; more of wide rows, as each column has a fixed cost
+# One thread turns this many bytes of numbers into text at a time. Wide rows take more, as each column has a fixed cost.
+LEAST_PIECE_BYTES = 2**20
+MOST_PIECE_BYTES = 2**23
+PIECE_BYTES_PER_COLUMN = 2**14
+GZIP_LEVEL = 1  # digits hardly shrink further at the slow levels
 
 
 def write(path: Path, blocks: Iterable[Block], layout: Layout, separator: str, compressed: bool = False) -> None:
@@ -29,10 +33,11 @@ def write(path: Path, blocks: Iterable[Block], layout: Layout, separator: str, c
             frame = frame.rename(as_text)
         text = io.BytesIO()
         frame.write_csv(text, separator=separator, include_header=index == 0)
-        # Gzip files can be joined end to end. Digits hardly shrink further at the slow levels.
-        return gzip.compress(text.getbuffer(), 1, mtime=0) if compressed else text.getbuffer()
+        # Gzip files can be joined end to end.
+        return gzip.compress(text.getbuffer(), GZIP_LEVEL, mtime=0) if compressed else text.getbuffer()
 
-    pieces = enumerate(layout.pieces(blocks, PIECE_BYTES * min(1 + len(layout.names) // 64, 8)))
+    piece_bytes = min(LEAST_PIECE_BYTES + len(layout.names) * PIECE_BYTES_PER_COLUMN, MOST_PIECE_BYTES)
+    pieces = enumerate(layout.pieces(blocks, piece_bytes))
     with path.open("wb") as file, Workers() as workers:
         while some := list(islice(pieces, workers.count)):
             file.writelines(workers.each(encode, some))

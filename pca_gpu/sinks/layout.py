@@ -31,6 +31,7 @@ class Layout:
     trailing: tuple[str, ...] = ()  # further results, which arrive among the carried columns
 
     def pieces(self, blocks: Iterable[Block], most_bytes: int) -> Iterator[Block]:
+        """The blocks, cut to size. An empty one is kept, as it gives an empty file its columns."""
         max_rows = max(1, most_bytes // (len(self.names) * self.dtype.itemsize))
         for block in blocks:
             yield from block.pieces(max_rows) if len(block) else [block]
@@ -52,13 +53,16 @@ class Layout:
     def renamings(self, carried: Sequence[str]) -> dict[str, str]:
         """New names for the carried columns that would be taken for results."""
         reserved = {*self.names, *self.trailing, self.vector_column}
-        taken, renamed = {*reserved, *carried}, {}
+        writes_scores = self.names[0] == "PC1"
+        taken = {*reserved, *carried}
+        renamed = {}
         for name in carried:
-            if name in reserved or (self.names[0] == "PC1" and re.fullmatch(r"PC\d+", name)):
-                renamed[name] = name
-                while renamed[name] == name or renamed[name] in taken:
-                    renamed[name] += "_input"
-                taken.add(renamed[name])
+            if name in reserved or (writes_scores and re.fullmatch(r"PC\d+", name)):
+                new_name = name
+                while new_name in taken:
+                    new_name += "_input"
+                taken.add(new_name)
+                renamed[name] = new_name
         if renamed:
             warnings.warn(
                 f"The input's column {listing(renamed)} is named like a result, "
@@ -78,7 +82,8 @@ def _column_major(values: np.ndarray) -> np.ndarray:
 
 def converted(blocks: Iterable[Block], layout: Layout) -> Iterator[Block]:
     """The blocks in the layout's dtype, or an error if that cannot hold them."""
-    limits, largest = np.finfo(layout.dtype), 0.0
+    limits = np.finfo(layout.dtype)
+    largest = 0.0  # followed only until one result is known not to underflow
     advice = f"Choose a wider {option('dtype')}, or rescale the data."
     for block in blocks:
         with np.errstate(over="ignore", under="ignore"):

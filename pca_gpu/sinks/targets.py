@@ -14,7 +14,7 @@ from pca_gpu.sources.files.folder_keys import common_folder
 from pca_gpu.sources.files.formats import COMPRESSIONS
 from pca_gpu.sources.files.paths import OUTPUT_LIST, format_of
 
-NAME = "{name}"
+NAME = "{name}"  # in an output, it stands for the name of each input file
 
 
 def is_per_shard(out: StrPath) -> bool:
@@ -69,20 +69,13 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def _per_shard(source: Source, out: StrPath, given: Sequence[StrPath]) -> dict[Path, Source]:
-    path = Path(out).expanduser()
     parts = shards(source)
     if not all(len(shard.origin.paths) == 1 for shard in parts):
         raise ValueError(f"{out} means one output for each input file, but the input is no file. Give one file name.")
-    # Partitions such as year=2024/part-0 differ only in their folders, so those are kept.
-    root = Path(os.path.commonpath([os.path.abspath(shard.origin.paths[0].parent) for shard in parts]))
-    while given and "=" in root.name and common_folder(given) in root.parents:
-        root = root.parent
+    root = _root([shard.origin.paths[0] for shard in parts], given)
     targets: dict[Path, Source] = {}
     for shard in parts:
-        file = Path(os.path.relpath(shard.origin.paths[0], root))
-        name = (file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file).with_suffix("")
-        suffix = known_suffix(file) or (".parquet" if shard.columns.names else ".npy")
-        target = path / f"{name}{suffix}" if _is_folder(out) else Path(str(path).replace(NAME, str(name)))
+        target = _target(shard, root, out)
         if target in targets:
             raise ValueError(
                 f"{targets[target].origin.paths[0]} and {shard.origin.paths[0]} would both be written to {target}. "
@@ -90,6 +83,25 @@ def _per_shard(source: Source, out: StrPath, given: Sequence[StrPath]) -> dict[P
             )
         targets[target] = shard
     return targets
+
+
+def _root(files: list[Path], given: Sequence[StrPath]) -> Path:
+    """The folder below which outputs keep their inputs' paths. Folders such as year=2024 are data, and are kept."""
+    root = Path(os.path.commonpath([os.path.abspath(file.parent) for file in files]))
+    while given and "=" in root.name and common_folder(given) in root.parents:
+        root = root.parent
+    return root
+
+
+def _target(shard: Source, root: Path, out: StrPath) -> Path:
+    path = Path(out).expanduser()
+    file = Path(os.path.relpath(shard.origin.paths[0], root))
+    unpacked = file.with_suffix("") if file.suffix.lower() in COMPRESSIONS else file
+    name = str(unpacked.with_suffix(""))
+    if not _is_folder(out):
+        return Path(str(path).replace(NAME, name))
+    usual_suffix = ".parquet" if shard.columns.names else ".npy"
+    return path / (name + (known_suffix(file) or usual_suffix))
 
 
 @contextmanager
@@ -130,6 +142,7 @@ def check_apart(targets: Iterable[Path], inputs: Iterable[StrPath]) -> None:
 
 
 def _would_read(pattern: Path, file: Path) -> bool:
+    # A folder is read with the key=value folders in it, so look at the first one above those.
     folder = next(parent for parent in file.parents if "=" not in parent.name or parent == pattern)
     is_data = format_of(file) is not None and not file.name.startswith((".", "_"))
     if pattern.is_dir():

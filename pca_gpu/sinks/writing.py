@@ -26,6 +26,8 @@ END_OF_FILE = Block(np.empty((0, 0)))
 
 @dataclass(frozen=True)
 class Output:
+    """`results` gives the blocks to write for a source, each with the columns that the source carried."""
+
     layout: Layout
     results: Callable[[Source], Iterable[Block]]
     progress: bool = False
@@ -43,14 +45,15 @@ class Output:
         shards = [
             carrying(shard) if kind.is_table else shard for shard, kind in zip(targets.values(), formats, strict=True)
         ]
+        carries = any(kind.is_table for kind in formats)
+        renamings = self.layout.renamings(source.columns.unused) if carries else {}
         with ExitStack() as stack:
             stack.enter_context(folders_for(targets))
             temporaries = [stack.enter_context(replacing(target)) for target in targets]
-            carries = any(kind.is_table for kind in formats)
-            blocks: Any = self._blocks(shards, self.layout.renamings(source.columns.unused) if carries else {})
-            stack.enter_context(closing(blocks))
+            blocks: Any = stack.enter_context(closing(self._blocks(shards, renamings)))
             if self.progress:
-                blocks = stack.enter_context(closing(tracked(blocks, source.expected_rows, "Writing")))  # type: ignore[type-var]
+                blocks = tracked(blocks, source.expected_rows, "Writing")
+                stack.enter_context(closing(blocks))
             for kind, temporary in zip(formats, temporaries, strict=True):
                 own = takewhile(lambda block: block is not END_OF_FILE, blocks)
                 write_behind(partial(kind.write, temporary, layout=self.layout), own)
@@ -61,7 +64,8 @@ class Output:
         """At least one block for each shard, and then a mark, so that one progress bar can span them all."""
         for shard in shards:
             is_empty = True
-            for block in converted(self.results(_Renamed(shard, renamings) if renamings else shard), self.layout):
+            results = self.results(_Renamed(shard, renamings) if renamings else shard)
+            for block in converted(results, self.layout):
                 is_empty = False
                 yield block
             if is_empty:

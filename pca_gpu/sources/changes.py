@@ -33,7 +33,7 @@ class Stamp(NamedTuple):
                 status = os.fstat(file.fileno())
                 checksum = zlib.crc32(file.read(HEAD_BYTES))
             return cls(path, status.st_size, checksum, status.st_mtime_ns, platform.node())
-        size = checksum = modified = 0
+        size = checksum = modified = 0  # sums, so that the order of the files does not matter
         for folder, _, names in os.walk(path):
             for name in names:
                 status = os.stat(os.path.join(folder, name))

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 from pca_gpu._util.threads import thread_count
 
 Item = TypeVar("Item")
-NAME = "pca_gpu-read"
+THREAD_NAME = "pca_gpu-read"
 _THREAD = local()
 
 
 def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
     """The same items, made one ahead of their use. Closing or dropping this ends the thread."""
     context = copy_context()  # which holds the caller's limit on threads
-    with closing(items), ThreadPoolExecutor(1, NAME) as pool:
+    with closing(items), ThreadPoolExecutor(1, THREAD_NAME) as pool:
         item = next(items, None)
         while item is not None:
             ahead = pool.submit(lambda: context.run(next, items, None))
@@ -30,7 +30,10 @@ class Workers(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         self.count = 1 if hasattr(_THREAD, "is_worker") else thread_count()
-        super().__init__(self.count, NAME, initializer=lambda: setattr(_THREAD, "is_worker", True))
+        super().__init__(self.count, THREAD_NAME, initializer=lambda: setattr(_THREAD, "is_worker", True))
 
     def each(self, function: Callable[..., Item], first: Sequence[Any], *others: Sequence[Any]) -> Iterator[Item]:
-        return (self.map if min(self.count, len(first)) > 1 else map)(function, first, *others)
+        """As `map`, and on the calling thread if only one thread would have work."""
+        if self.count > 1 and len(first) > 1:
+            return self.map(function, first, *others)
+        return map(function, first, *others)

@@ -14,13 +14,16 @@ def option(name: str) -> str:
 def listing(names: Iterable[object], most: int = 6) -> str:
     """The first few names, quoted so that no control character reaches a terminal."""
     first = [repr(name) for name in islice(names, most + 1)]
-    return ", ".join(first[:most] + ["..."] * (len(first) > most))
+    return ", ".join(first if len(first) <= most else [*first[:most], "..."])
 
 
 def as_words(given: object) -> tuple[str, ...]:
+    """An argument that is None, one value or several, as text."""
     if given is None:
         return ()
-    return tuple(map(str, given)) if isinstance(given, Iterable) and not isinstance(given, str) else (str(given),)
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return (str(given),)
+    return tuple(map(str, given))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pca_gpu.sources.base import Source
 from pca_gpu.sources.changes import Stamp, Stamps
 from pca_gpu.sources.files.concatenated import Concatenated, Opening, concatenated
 from pca_gpu.sources.files.folder_keys import common_folder, folder_keys
-from pca_gpu.sources.files.formats import MODULES
+from pca_gpu.sources.files.formats import MODULES, SOMETIMES_HDF5
 from pca_gpu.sources.files.formats.npy import LoneNpy, NpyFile
 from pca_gpu.sources.files.other_programs import refuse_by_suffix
 from pca_gpu.sources.files.paths import check_hdf5, find_files, format_of
@@ -114,6 +114,7 @@ def _open(given: Any, options: ReadOptions) -> Reopenable:
 
 
 def _combined(parts: list[Part], options: ReadOptions, opening: Opening) -> Reopenable:
+    """The parts as one input, with the same features chosen in every table."""
     if any(part.is_table for part in parts):
         from pca_gpu.sources.tables.columns import choose_features
 
@@ -129,17 +130,24 @@ def _combined(parts: list[Part], options: ReadOptions, opening: Opening) -> Reop
     return concatenated(parts, opening)
 
 
-def _open_file(path: Path, options: ReadOptions, first: Part | None = None) -> Part:
-    name = format_of(path) or ("csv" if options.separator else None)
-    if name is None and path.suffix.lower() in (".nc", ".nc4", ".mat"):
+def _format_to_read(path: Path, options: ReadOptions) -> str:
+    """The module under `files.formats` for a file that the user has named."""
+    if name := format_of(path):
+        return name
+    if options.separator:
+        return "csv"
+    if path.suffix.lower() in SOMETIMES_HDF5:
         check_hdf5(path)
-        name = "hdf5"
-    if name is None:
-        refuse_by_suffix(path)
-        raise ValueError(
-            f"{path} is not of a known format ({', '.join(MODULES)}). "
-            "Save it as one of these or, if it is a text table, give its `separator` (--separator)."
-        )
+        return "hdf5"
+    refuse_by_suffix(path)
+    raise ValueError(
+        f"{path} is not of a known format ({', '.join(MODULES)}). "
+        "Save it as one of these or, if it is a text table, give its `separator` (--separator)."
+    )
+
+
+def _open_file(path: Path, options: ReadOptions, first: Part | None = None) -> Part:
+    name = _format_to_read(path, options)
     module = import_module(f"pca_gpu.sources.files.formats.{name}")
     options.allow(module.OPTIONS, str(path))
     path = path.absolute()

@@ -15,7 +15,7 @@ from pca_gpu.sources.base import LAZY, Opener, Origin, Source
 from pca_gpu.sources.changes import changed
 from pca_gpu.sources.runs import in_one_run, total_rows
 
-JOINED_BYTES = 16 << 20
+JOINED_BYTES = 16 << 20  # of short blocks that are copied into one
 
 
 class _Batches(Source):

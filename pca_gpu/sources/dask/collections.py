@@ -115,7 +115,8 @@ class DaskSource(DaskPartitioned, StreamsResults):
         """Each partition's result, computed as many at a time as take the room of one partition or of a block."""
         count = max(1, self.n_features // n_columns)
         if self.n_rows is not None:
-            count = max(count, int(most_bytes // max(1, self._longest * n_columns * 8)))
+            result_bytes = max(1, self._longest * n_columns * np.float64().itemsize)
+            count = max(count, int(most_bytes // result_bytes))
         groups = (self.partitions.compute(results[first : first + count]) for first in range(0, len(results), count))
         return (result for group in prefetched(groups) for result in group)
 
@@ -153,12 +154,17 @@ class DaskArray(DaskSource):
 class _Gathered(Wrapper, Rereadable):
     """A collection whose rows are brought to this machine."""
 
+    _inner: DaskSource
+
     def __init__(self, collection: DaskSource) -> None:
         super().__init__(collection)
         self.sample_seconds = collection.sample_seconds
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         return self._inner.blocks(max_rows)
+
+    def sample(self, n_rows: int) -> Array:
+        return self._inner.sample(n_rows)
 
 
 def _with_length(task: Callable[[Source], Result], partition: Source) -> tuple[Result, int]:

@@ -22,6 +22,8 @@ COUNTED_ROWS = 2**20  # at a time
 
 @dataclass(frozen=True)
 class Partitions:
+    """The partitions of one input, as Dask holds them."""
+
     parts: Sequence[Delayed]
     open_part: Callable[[Any, int, int | None], Source]  # from its value, its number and its first row, if known
     lengths: Sequence[int | None]
@@ -64,7 +66,8 @@ class DaskPartitioned(Partitioned):
         if self.n_rows is not None:
             return self
         source = copy.copy(self)
-        source.partitions = replace(self.partitions, lengths=self.partitions.compute(self.partitions.map(_count_rows)))
+        lengths = self.partitions.compute(self.partitions.map(_count_rows))
+        source.partitions = replace(self.partitions, lengths=lengths)
         source.n_rows = source.partitions.n_rows
         return source
 

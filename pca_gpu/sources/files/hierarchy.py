@@ -8,6 +8,8 @@ from typing import Any
 from pca_gpu.sources.files.conventions import auxiliary_names, holds_numbers
 from pca_gpu.sources.read_options import listing, option
 
+ARRAY_OPTIONS = ("dataset", "na_values")
+OPTIONS = (*ARRAY_OPTIONS, "columns", "exclude")  # the last two are for a group that turns out to be AnnData
 SPARSE_INDEX_NAMES = ("indptr", "jc")  # as SciPy and MATLAB call the array that makes its group a sparse matrix
 
 

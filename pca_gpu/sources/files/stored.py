@@ -24,6 +24,7 @@ class StoredArray(Part, Rereadable):
 
     bytes_per_second = 1e9
     n_rows: int
+    # What its library raises for a bad file.
     damage: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, RuntimeError)
 
     def __init__(self, path: Path, notes: tuple[str, ...] = ()) -> None:

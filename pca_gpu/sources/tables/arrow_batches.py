@@ -24,7 +24,7 @@ class ArrowBatches(TypedTable):
 
     def __init__(self, schema: Any, options: ReadOptions) -> None:
         super().__init__(_to_polars([], schema).schema, options)
-        self.believe_schema(schema)
+        self.note_arrow_schema(schema)
 
     @abstractmethod
     def batches(self, names: list[str], step: int) -> Iterable[Any]:
@@ -35,13 +35,13 @@ class ArrowBatches(TypedTable):
         n_rows = 0
         for batch in self.batches(list(names), step):
             for start in range(0, len(batch), step):
-                part = batch.slice(start, step)
-                if n_rows + len(part) > step:
-                    yield _to_polars(waiting, part.schema)
+                rows = batch.slice(start, step)
+                if n_rows + len(rows) > step:
+                    yield _to_polars(waiting, rows.schema)
                     waiting = []
                     n_rows = 0
-                waiting.append(part)
-                n_rows += len(part)
+                waiting.append(rows)
+                n_rows += len(rows)
         if waiting:
             yield _to_polars(waiting, waiting[0].schema)
 

@@ -6,12 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 SPARK_KEY = "org.apache.spark.sql.parquet.row.metadata"
-ODD_RECORD = (
-    ValueError,
-    KeyError,
-    TypeError,
-    AttributeError,
-)  # a record that is absent or odd says nothing
+# A record that is absent or odd says nothing.
+ODD_RECORD = (ValueError, KeyError, TypeError, AttributeError)
 
 
 def schema_metadata(schema: Any) -> dict[str, str]:

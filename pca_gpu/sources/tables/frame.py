@@ -19,37 +19,43 @@ from pca_gpu.sources.memory.array import ArraySource, check_matrix
 from pca_gpu.sources.prefetch import Workers
 from pca_gpu.sources.runs import sampled_runs, staggered
 from pca_gpu.sources.tables.arrow_metadata import index_columns, schema_metadata
-from pca_gpu.sources.wide_integers import is_wide, unrounded
+from pca_gpu.sources.wide_integers import EXACT_UP_TO, is_wide, unrounded
 
 BLOCK_CELLS = 2**22  # a frame this small is converted whole, and a larger one half as much at a time
 
 
 def frame_source(frame: Any) -> Source:
     """A pandas or polars frame, lazy or not, or an Arrow table."""
-    pandas = sys.modules.get("pandas")
-    source: Source
-    if nw.dependencies.is_polars_dataframe(frame) or nw.dependencies.is_polars_lazyframe(frame):
-        check_not_forked()
-    if pandas is not None and isinstance(frame, pandas.DataFrame):
-        names = frame.columns.tolist()
-        matrix = _pandas_matrix(frame)
-        source = PandasSource(frame) if matrix is None else ArraySource(matrix)
-    elif _is_few_polars_floats(frame):
-        names = frame.columns
-        source = ArraySource(frame.to_numpy())
-    else:
-        if (arrow := as_arrow_table(frame)) is not None:
-            index = index_columns(schema_metadata(arrow.schema))
-            for field in arrow.schema:
-                if getattr(field.type, "extension_name", None) == "arrow.fixed_shape_tensor":
-                    raise vector_column(field.name)
-            frame = arrow.drop_columns([name for name in index if name in arrow.column_names])
-        frame = nw.from_native(frame)
-        source = LazySource(frame) if isinstance(frame, nw.LazyFrame) else NarwhalsSource(frame)
-        names = source.names
-    if set(map(type, names)) <= {str, np.str_}:
+    source, names = _opened(frame)
+    if set(map(type, names)) <= {str, np.str_}:  # as in scikit-learn, other labels are not names
         source.feature_names = tuple(names)
     return source
+
+
+def _opened(frame: Any) -> tuple[Source, Sequence[Any]]:
+    """The source, and the labels of its columns."""
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(frame, pandas.DataFrame):
+        matrix = _pandas_matrix(frame)
+        return PandasSource(frame) if matrix is None else ArraySource(matrix), frame.columns.tolist()
+    if nw.dependencies.is_polars_dataframe(frame) or nw.dependencies.is_polars_lazyframe(frame):
+        check_not_forked()
+    if _is_few_polars_floats(frame):
+        return ArraySource(frame.to_numpy()), frame.columns
+    if (arrow := as_arrow_table(frame)) is not None:
+        frame = _arrow_features(arrow)
+    frame = nw.from_native(frame)
+    source = LazySource(frame) if isinstance(frame, nw.LazyFrame) else NarwhalsSource(frame)
+    return source, source.names
+
+
+def _arrow_features(table: Any) -> Any:
+    """An Arrow table without the index that pandas saved in it."""
+    for field in table.schema:
+        if getattr(field.type, "extension_name", None) == "arrow.fixed_shape_tensor":
+            raise vector_column(field.name)
+    index = index_columns(schema_metadata(table.schema))
+    return table.drop_columns([name for name in index if name in table.column_names])
 
 
 def as_arrow_table(frame: Any) -> Any:
@@ -62,12 +68,17 @@ def as_arrow_table(frame: Any) -> Any:
 
 def _pandas_matrix(frame: Any) -> Array | None:
     """The frame as an array of numbers, if that is a view or a small copy."""
-    if frame.size > BLOCK_CELLS and not np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:1].to_numpy()):
+    if frame.size > BLOCK_CELLS and not _is_one_array(frame):
         return None
     matrix = frame.to_numpy()
-    may_be_rounded = matrix.dtype == np.float64 and len(matrix) > 1 and (np.abs(matrix[0]) >= 2**52).any()
+    may_be_rounded = matrix.dtype == np.float64 and len(matrix) > 1 and (np.abs(matrix[0]) >= EXACT_UP_TO / 2).any()
     is_rounded = may_be_rounded and any(dtype.kind in "iu" for dtype in frame.dtypes)
     return matrix if matrix.dtype.kind in "biuf" and not is_rounded else None
+
+
+def _is_one_array(frame: Any) -> bool:
+    """Whether pandas gives views of it, which shows in two conversions of one row sharing their memory."""
+    return np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:1].to_numpy())
 
 
 def _is_few_polars_floats(frame: Any) -> bool:
@@ -155,7 +166,7 @@ class PandasSource(ConvertedSource):
             raise not_numeric(name, dtype)
         if dtype.kind == "c":
             raise complex_column(name)
-        plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+        plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))  # under a nullable or sparse dtype
         # Objects and categories may be numbers, which converting them will show.
         return plain if isinstance(plain, np.dtype) and plain.kind in "biuf" else np.dtype(np.float64)
 

@@ -84,7 +84,7 @@ class FrameTable(TypedTable, Rereadable):
 class ArrowTable(FrameTable):
     def __init__(self, table: Any, options: ReadOptions) -> None:
         super().__init__(table, options)
-        self.believe_schema(table.schema)
+        self.note_arrow_schema(table.schema)
 
     def whole_schema(self) -> pl.Schema:
         return pl.DataFrame(self.frame.slice(0, 0)).schema

@@ -13,13 +13,14 @@ import polars as pl
 from pca_gpu._util.forks import check_not_forked
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Source, TableColumns
+from pca_gpu.sources.base import TableColumns
 from pca_gpu.sources.part import Part
 from pca_gpu.sources.read_options import listing, option
 from pca_gpu.sources.runs import staggered
 
 HEAD_ROWS = 1000  # how many rows show what a column holds
 SEARCHED_ROWS = 2**16  # at a time, in the search for a column's first value
+FEWEST_RISING = 3  # rows; fewer rise by chance
 INT64_HOLDS = {pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32}
 
 
@@ -34,7 +35,7 @@ class Kind(Enum):
 
 def increasing(values: Array) -> Array:
     """For each column, whether it rises strictly, over enough rows to mean something."""
-    return (values[1:] > values[:-1]).all(axis=0) & (len(values) >= 3)
+    return (values[1:] > values[:-1]).all(axis=0) & (len(values) >= FEWEST_RISING)
 
 
 class Table(Part):
@@ -76,6 +77,7 @@ class Table(Part):
         """Where a row is, in the user's terms."""
 
     def using(self, features: Sequence[str], passed_over: Sequence[str] = ()) -> Self:
+        """A copy of this table with these features."""
         present = set(self.names)
         used = set(features)
         if absent := [name for name in features if name not in present]:
@@ -125,11 +127,12 @@ def to_matrix(frame: pl.DataFrame, dtype: np.dtype) -> Array:
     if not fit_one_integer or frame.null_count().to_numpy().any():
         target = pl.Series(np.empty(0, dtype)).dtype
         frame = frame if types == {target} else frame.cast(target)
+    # Spare rows, which are cut off again, keep the columns from lying a round number of bytes apart.
     n_spare = staggered(len(frame)) - len(frame) if frame.width > 1 else 0
     return (frame.vstack(frame.head(n_spare)) if n_spare else frame).to_numpy()[: len(frame)]
 
 
-def common_carried(parts: Sequence[Source]) -> pl.DataFrame:
+def common_carried(parts: Sequence[Part]) -> pl.DataFrame:
     """The carried columns of all tables, each of a type that holds every table's values, with no rows."""
     frames = [part.empty(part.carried) for part in parts if isinstance(part, Table)]
     try:

@@ -21,7 +21,8 @@ from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table, increasing, to_
 from pca_gpu.sources.tables.vectors import element_type, is_number
 
 OPTIONS = ("columns", "exclude", "na_values")
-VECTORS_MEASURED = 16
+VECTORS_MEASURED = 16  # rows whose commonest length is taken to be that of all
+MOST_RUNS_IN_BLOCK = 8  # vectors that were decoded in shorter runs are copied together
 LEAST_ROOM_BYTES = 2**20  # below this, shorter runs of rows would save nothing that matters
 NOT_IN_NUMPY = {pl.Int128, pl.UInt128}
 WIDE_INTEGERS = {pl.Int64, pl.UInt64, *NOT_IN_NUMPY}
@@ -47,20 +48,21 @@ class TypedTable(Table):
     bytes_per_row = 0  # as stored, which bounds what the carried columns add
 
     def __init__(self, schema: Mapping[str, pl.DataType], options: ReadOptions) -> None:
-        self.schema, self.names = dict(schema), tuple(schema)
+        self.schema = dict(schema)
+        self.names = tuple(schema)
         self.numerals = Numerals(".", options.na_values)
         self.labels: set[str] = set()  # the columns whose numbers stand for categories
 
-    def believe(self, metadata: Mapping[str, str]) -> None:
+    def note_metadata(self, metadata: Mapping[str, str]) -> None:
         """Take note of the columns that the writer has marked as an index or as labels."""
         self.index_names = tuple(name for name in index_columns(metadata) if name in self.schema)
         self.labels |= label_columns(metadata)
 
-    def believe_schema(self, schema: Any) -> None:
+    def note_arrow_schema(self, schema: Any) -> None:
         """The same from an Arrow schema, in which a category has a type of its own."""
         from pyarrow.types import is_dictionary
 
-        self.believe(schema_metadata(schema))
+        self.note_metadata(schema_metadata(schema))
         self.labels |= {field.name for field in schema if is_dictionary(field.type)}
 
     @abstractmethod
@@ -99,6 +101,7 @@ class TypedTable(Table):
 
     @staticmethod
     def _is_measured(column: Cells) -> bool:
+        """Whether a column of text holds measurements, and not codes made of digits."""
         has_fractions = (column.is_number & ~column.is_integer).any()
         has_status = column.distinct_words.item() <= STATUS_WORDS and column.match("^[^0-9-]").any()
         return bool(column.is_number.any() and column.numeric.item() and (has_fractions or has_status))
@@ -106,7 +109,9 @@ class TypedTable(Table):
     def measure(self) -> None:
         types = {self.schema[name] for name in self.features}
         if len(self.features) == 1 and (element := element_type(*types)) is not None:
-            self.vector_column, self.n_features, types = self.features[0], self._vector_length(), {element}
+            self.vector_column = self.features[0]
+            self.n_features = self._vector_length()
+            types = {element}
         for dtype in types:
             if not (is_number(dtype) or dtype in (pl.String, pl.Null)):
                 name = next(name for name in self.features if self.schema[name] == dtype)
@@ -147,7 +152,7 @@ class TypedTable(Table):
     def _runs(self, frame: pl.DataFrame) -> list[pl.DataFrame]:
         """Vectors that were decoded in long runs are used where they lie, and not copied together."""
         lengths = frame[self.vector_column].chunk_lengths() if self.vector_column else [len(frame)]
-        if len(frame) * self.row_bytes < len(lengths) * BLOCK_BYTES / 8 or len(lengths) == 1:
+        if len(frame) * self.row_bytes < len(lengths) * BLOCK_BYTES / MOST_RUNS_IN_BLOCK or len(lengths) == 1:
             return [frame]
         return [frame[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 

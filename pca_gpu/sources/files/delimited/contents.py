@@ -9,8 +9,7 @@ from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout
 from pca_gpu.sources.files.delimited.parser import Parser
 from pca_gpu.sources.tables.numerals import MOST_STATUSES, Cells
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind
-
-LARGEST_EXACT_INTEGER = 2**53  # in float64
+from pca_gpu.sources.wide_integers import EXACT_UP_TO
 
 
 class Contents:
@@ -26,7 +25,7 @@ class Contents:
         self.statuses: set[str] = set()  # columns of a few words, which may yet turn to numbers
 
     def learn(self, names: Sequence[str], cells: Cells) -> None:
-        is_wide = (np.abs(cells.values) >= LARGEST_EXACT_INTEGER).any(axis=0)
+        is_wide = (np.abs(cells.values) >= EXACT_UP_TO).any(axis=0)
         self.kinds.update(zip(names, cells.kinds(), strict=True))
         self.flags.update(compress(names, cells.flags))
         self.integers.update(compress(names, cells.integers))

@@ -9,4 +9,6 @@ MODULES = {
     ".zarr": "zarr",
     ".h5ad": "h5ad",
 }
+# Files that are HDF5 only in their later versions. They are read when named, and not looked for in a folder.
+SOMETIMES_HDF5 = (".nc", ".nc4", ".mat")
 COMPRESSIONS = {".gz": "isal.igzip", ".bz2": "bz2", ".xz": "lzma"}  # of text, and the modules that open them

@@ -34,7 +34,7 @@ class ArrowFile(ScannedTable):
         super().__init__(path, options)
         # polars alone reads 128-bit integers, and writes no metadata of interest beside them.
         with self.naming(0), suppress(pa.ArrowNotImplementedError), path.open("rb") as file:
-            self.believe_schema(pa.ipc.open_file(file).schema)
+            self.note_arrow_schema(pa.ipc.open_file(file).schema)
 
     def scan(self) -> pl.LazyFrame:
         return pl.scan_ipc(self.uri, glob=False, hive_partitioning=False)

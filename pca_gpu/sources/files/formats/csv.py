@@ -30,7 +30,7 @@ from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table
 OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows", "skip_footer")
 CHUNK_BYTES = 2**21  # what one thread parses at a time, while it is still in the cache
 BLOCK_CHUNKS = 4  # enough cells for the back end to use its kernels; more where there are more threads
-SAMPLE_BYTES = 2**25
+SAMPLE_BYTES = 2**25  # the most text that is parsed for a sample
 PLAIN_BYTES_PER_SECOND = 5e8
 PACKED_BYTES_PER_SECOND = 1e8
 TOTAL_LABELS = ("total", "totals", "grand total", "sum")

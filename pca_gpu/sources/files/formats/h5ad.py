@@ -85,7 +85,8 @@ class H5adFile(Table, Rereadable):
         if CELL_NAMES in self.features:
             raise ValueError(f"{self.label}: {CELL_NAMES!r} holds the names of the cells, and cannot be a feature.")
         places = {gene: place for place, gene in enumerate(self.names[1:])}
-        self._places = None if self.features == self.names[1:] else np.array([places[g] for g in self.features])
+        has_all_genes = self.features == self.names[1:]
+        self._places = None if has_all_genes else np.array([places[gene] for gene in self.features])
         self.unused_columns = (CELL_NAMES,)  # genes that were left out are too many to list or to carry
 
     def empty(self, names: Sequence[str]) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pca_gpu._util.extras import require
+from pca_gpu.sources.files import hierarchy
 from pca_gpu.sources.files.conventions import decoded
 from pca_gpu.sources.files.hdf5_checks import check_virtual_sources, load_filters
 from pca_gpu.sources.files.hierarchy import choose_dataset, is_anndata
@@ -13,8 +14,7 @@ from pca_gpu.sources.files.stored import StoredArray
 from pca_gpu.sources.part import Part, naming
 from pca_gpu.sources.read_options import ReadOptions
 
-ARRAY_OPTIONS = ("dataset", "na_values")
-OPTIONS = (*ARRAY_OPTIONS, "columns", "exclude")  # the last two for AnnData
+OPTIONS = hierarchy.OPTIONS
 
 
 def open_file(path: Path, options: ReadOptions) -> Part:
@@ -24,7 +24,7 @@ def open_file(path: Path, options: ReadOptions) -> Part:
             from pca_gpu.sources.files.formats import h5ad
 
             return h5ad.open_file(path, options)
-        options.allow(ARRAY_OPTIONS, str(path))
+        options.allow(hierarchy.ARRAY_OPTIONS, str(path))
         arrays = _arrays(file, options.dataset)
         if options.dataset is None and any("pandas_type" in array.parent.attrs for array in arrays.values()):
             # pandas splits a frame by dtype, so its one matrix may be only some of the columns.

@@ -27,7 +27,7 @@ from pca_gpu.sources.wrappers import Wrapper
 OPTIONS = ("na_values",)
 THREAD_BYTES = 8 * 2**20  # what each thread reads at a time: little enough to be used while it is in the cache
 FEWEST_ROWS = 4096  # for each thread, as a block of wide rows costs a d x d sum however short it is
-SAMPLED_RUNS = 16
+SAMPLED_RUNS = 16  # more than in other formats, as a run costs only a seek
 
 
 def open_file(path: Path, options: ReadOptions) -> "NpyFile":
@@ -75,8 +75,8 @@ class NpyArray:
         else:
             step = THREAD_BYTES // self.dtype.itemsize
             runs = [(start * n_columns + first, cells[first : first + step]) for first in range(0, len(cells), step)]
-        n_shares = min(len(runs), -(-cells.nbytes // THREAD_BYTES))
-        list(each(self._fill, [runs[share::n_shares] for share in range(n_shares)]))
+        n_tasks = min(len(runs), math.ceil(cells.nbytes / THREAD_BYTES))
+        list(each(self._fill, [runs[task::n_tasks] for task in range(n_tasks)]))
         return cells.reshape((stop - start, n_columns), order="F" if self.is_fortran else "C")
 
     def _fill(self, runs: list[tuple[int, Array]]) -> None:

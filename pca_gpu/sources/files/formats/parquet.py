@@ -14,9 +14,10 @@ from pca_gpu.sources.tables.scanned_table import ScannedTable
 from pca_gpu.sources.tables.typed_table import TypedTable
 
 OPTIONS = typed_table.OPTIONS
-LARGEST_ROW_GROUP_BYTES = 96 * 2**20
+LARGEST_ROW_GROUP_BYTES = 96 * 2**20  # that is held whole; a larger one is read by pages
 MOST_STEPS_IN_GROUP = 4  # a row group that is more times the rows wanted at once is read by pages
 PAGE_BYTES = 2**20  # of each column, which is decoded whole however few of its rows are wanted
+BUFFER_BYTES = 2**16  # for each column; without a buffer, pyarrow reads all of a group's column at once
 SMALL_FILE_BYTES = 2**23  # not worth importing pyarrow for
 
 
@@ -33,7 +34,7 @@ class ParquetFile(ScannedTable):
         super().__init__(path, options)
         groups = []
         with self.naming(0):
-            self.believe(pl.read_parquet_metadata(path))
+            self.note_metadata(pl.read_parquet_metadata(path))
             if path.stat().st_size > SMALL_FILE_BYTES and self._suits_pyarrow:
                 with self._pages() as reader:
                     groups = [reader.metadata.row_group(group) for group in range(reader.num_row_groups)]
@@ -87,4 +88,4 @@ class ParquetFile(ScannedTable):
     def _pages(self) -> Any:
         import pyarrow.parquet
 
-        return pyarrow.parquet.ParquetFile(self.path, buffer_size=2**16, pre_buffer=False)
+        return pyarrow.parquet.ParquetFile(self.path, buffer_size=BUFFER_BYTES, pre_buffer=False)

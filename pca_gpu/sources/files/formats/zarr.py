@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from pca_gpu._util.extras import require
+from pca_gpu.sources.files import hierarchy
 from pca_gpu.sources.files.conventions import decoded
 from pca_gpu.sources.files.hierarchy import choose_dataset, is_anndata
 from pca_gpu.sources.files.stored import StoredArray
 from pca_gpu.sources.part import Part, naming
 from pca_gpu.sources.read_options import ReadOptions
 
-ARRAY_OPTIONS = ("dataset", "na_values")
-OPTIONS = (*ARRAY_OPTIONS, "columns", "exclude")  # the last two for AnnData
+OPTIONS = hierarchy.OPTIONS
 
 
 def open_file(path: Path, options: ReadOptions) -> Part:
@@ -26,7 +26,7 @@ def open_file(path: Path, options: ReadOptions) -> Part:
         from pca_gpu.sources.files.formats import h5ad
 
         return h5ad.open_file(path, options)
-    options.allow(ARRAY_OPTIONS, str(path))
+    options.allow(hierarchy.ARRAY_OPTIONS, str(path))
     arrays = {name: item for name, item in sorted(root.members(max_depth=None)) if isinstance(item, zarr.Array)}
     return ZarrStore(path, choose_dataset(root, arrays, options.dataset, path))
 
