@@ -11,7 +11,8 @@ from pca_gpu.core.blocks import Block
 def write_behind(write: Callable[[Iterable[Block]], None], blocks: Iterable[Block]) -> None:
     """Run `write` on a thread. The blocks are made on this one, which gets Ctrl-C and may own a GPU stream.
 
-    They must not share memory with each other.
+    That matters for Parquet, where polars asks for blocks from threads of its own.
+    The blocks must not share memory with each other.
     """
     waiting: SimpleQueue[Block | None] = SimpleQueue()
     wanted = Semaphore(0)

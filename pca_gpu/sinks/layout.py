@@ -13,7 +13,8 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources.read_options import listing, option
 
 DTYPES = ("float16", "float32", "float64")
-TILE_CELLS = 2**15
+TILE_CELLS = 2**15  # transposed at a time, which stay in the cache
+LEAST_TILE_ROWS = 64  # so that each column is written in whole cache lines
 
 
 def checked_dtype(dtype: Any) -> np.dtype:
@@ -74,7 +75,8 @@ class Layout:
 
 def _column_major(values: np.ndarray) -> np.ndarray:
     """As `np.asfortranarray`, but several times faster for copying a few rows at a time."""
-    result, step = np.empty(values.shape, values.dtype, order="F"), max(64, TILE_CELLS // values.shape[1])
+    result = np.empty(values.shape, values.dtype, order="F")
+    step = max(LEAST_TILE_ROWS, TILE_CELLS // values.shape[1])
     for start in range(0, len(values), step):
         result[start : start + step] = values[start : start + step]
     return result

@@ -143,7 +143,7 @@ def _rows_at_once(source: Source, max_rows: int) -> int:
 
 
 def _blocks(array: NpyArray, step: int, reuses_memory: bool) -> Iterator[Block]:
-    """If it reuses memory, two buffers take turns: one is in use while the other is filled."""
+    """If it reuses memory, two buffers take turns: one is in use while the other is filled. That lowers the peak."""
     n_rows, n_columns = array.shape
     starts = range(0, n_rows, step)
     fresh = (np.empty(min(step, n_rows - start) * n_columns, array.dtype) for start in starts)
