@@ -5,10 +5,15 @@ BIN := .venv/bin
 # "cuda12" or "cuda13" where there is an NVIDIA driver, and otherwise empty.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *12.*/cuda12/p; s/.*CUDA[A-Z ]* Version: *1[3-9].*/cuda13/p')
 
-.PHONY: demo test lint package bench
+.PHONY: demo quick test lint package bench
 
 demo: .venv/.base
 	$(BIN)/pca-gpu demo
+
+# The engine on the CPU, in about a minute.
+quick: .venv/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not gpu" -k "not stand-in" \
+		tests/solvers tests/passes tests/fitting tests/estimator
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal

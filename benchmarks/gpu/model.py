@@ -19,6 +19,7 @@ from pca_gpu.core.precision import Precision
 from pca_gpu.fitting.batches import rows_for_a_gpu
 from pca_gpu.fitting.costs import Job, work_of
 from pca_gpu.fitting.planner import Planner, Request
+from pca_gpu.passes import wild
 from pca_gpu.solvers.symmetric import solve_work
 
 HOST_THREADS = 16
@@ -26,6 +27,7 @@ HOST = CpuCosts(HOST_THREADS, memory=64 << 30)
 N_CELLS = 1 << 30  # 4 GiB of float32
 BATCH_ROWS, N_BATCHES = 4096, 512
 BATCH_SECONDS = 6e-5  # of Python in one call of partial_fit, beyond its calls to the GPU
+SORT_SECONDS = 2e-8  # for each value of the sample that shows what is ordinary
 FLOAT32 = np.dtype(np.float32)
 
 
@@ -67,8 +69,13 @@ def gathered_batches(costs, batch, n_batches, precision):
 
     def update(count):
         gathered = replace(batch, n_rows=count * batch.n_rows, read_once=True)
-        merging = costs.calls(9, 56 * batch.n_features**2) + costs.waits(5)
-        return costs.moments(gathered, precision) + merging + Work.of("Python and NumPy", FIT_SECONDS)
+        merging = costs.calls(9, 56 * batch.n_features**2) + costs.waits(4)
+        sample = (
+            costs.calls(2) + costs.get(4 * wild.SAMPLE_ROWS * batch.n_features) + 3 * costs.put(8 * batch.n_features)
+        )
+        sample += Work.of("Python and NumPy", SORT_SECONDS * wild.SAMPLE_ROWS * batch.n_features)
+        screening = sample + costs.project(gathered, 2, to_host=False) + costs.calls(2) + costs.get(4)
+        return screening + costs.moments(gathered, precision) + merging + Work.of("Python and NumPy", FIT_SECONDS)
 
     return n_batches * per_batch + full * update(room) + (update(rest) if rest else Work())
 

@@ -1,17 +1,16 @@
 """A progress bar on stderr, for passes that turn out to be long."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
-from pca_gpu.core.blocks import Block
-
+Part = TypeVar("Part", bound=Sized)
 QUIET_SECONDS = 0.5
 TICK_SECONDS = 1e-9  # of the clock, which may not have moved
 
 
-def tracked(blocks: Iterable[Block], total: int | None, label: str, unit: str = "rows") -> Iterator[Block]:
+def tracked(blocks: Iterable[Part], total: int | None, label: str, unit: str = "rows") -> Iterator[Part]:
     """The same blocks. The bar appears once they have taken `QUIET_SECONDS`; `total` may be a guess."""
     started = time.monotonic()
     done = 0

@@ -1,28 +1,26 @@
 """The log-likelihood of rows under probabilistic PCA (Tipping and Bishop, 1999)."""
 
 import operator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pca_gpu.analysis.diagnostics.subspace import rank, subspace_of
-from pca_gpu.analysis.empty_rows import unless_empty
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import Array, Floats, Matrix, float_dtype, namespace
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
-from pca_gpu.passes.apply import map_rows, stream
-from pca_gpu.passes.tasks import reduced, task_for
+from pca_gpu.passes import executors
+from pca_gpu.passes.apply import Application
+from pca_gpu.passes.row_maps import RowMap
+from pca_gpu.passes.rows import Rows
 from pca_gpu.sources.base import Source
 
 
-@dataclass(frozen=True)
-class LogLikelihood:
+class LogLikelihood(RowMap):
     """Minus half of: T², plus SPE over the noise variance, plus a constant."""
 
-    model: Model
     n_columns = 1
 
     @np.errstate(all="ignore")
@@ -48,20 +46,21 @@ class LogLikelihood:
 
 def log_likelihoods(source: Source, model: Model, options: Options) -> Any:
     """One for each row, as the kind of array that the input was."""
-    return map_rows(source, unless_empty(LogLikelihood(model), options), options)[:, 0]
+    return Application(LogLikelihood(model), options).to_array(source)[:, 0]
 
 
 def mean_log_likelihood(source: Source, model: Model, options: Options) -> float:
     """Over the rows that have one."""
-    total, count = reduced(source, task_for(source, partial(_total_and_count, model), options), operator.add)
+    application = Application(LogLikelihood(model), options)
+    total, count = executors.reduce(application.rows(source), partial(_total_and_count, application), operator.add)
     if not count:
         raise ValueError("There is no complete row to score.")
     return float(total / count)
 
 
-def _total_and_count(model: Model, options: Options, source: Source) -> Floats:
+def _total_and_count(application: Application, rows: Rows) -> Floats:
     sums = np.zeros(2)
-    for block in stream(source, unless_empty(LogLikelihood(model), options), options):
+    for block in application.result_blocks(rows):
         known = ~np.isnan(block.values)
         sums += block.values.sum(dtype=np.float64, where=known), np.count_nonzero(known)
     return sums

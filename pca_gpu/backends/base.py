@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from operator import iadd
 from typing import Any, TypeVar
 
@@ -14,44 +13,12 @@ from pca_gpu.backends.costs import Costs, Workload
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
 
 State = TypeVar("State")
 LARGEST_GATHERED = 1e100  # the squares of smaller values cannot overflow
-
-
-@dataclass(frozen=True)
-class Centring:
-    """The map ``((x - origin) - offset) * gain``, column by column, in float64."""
-
-    origin: Array
-    offset: Array
-    gain: Array
-
-    def apply(self, row: Array) -> Array:
-        return ((row - self.origin) - self.offset) * self.gain
-
-    def moved(self, move: Callable[[Array], Array]) -> "Centring":
-        return Centring(move(self.origin), move(self.offset), move(self.gain))
-
-
-@dataclass(frozen=True, eq=False)
-class Affine:
-    """The map ``(x - shift) @ matrix + bias``. All three are host arrays of the dtype to compute in."""
-
-    shift: Array
-    matrix: Array
-    bias: Array
-
-    @cached_property
-    def shifts(self) -> bool:
-        return bool(self.shift.any())
-
-    @cached_property
-    def bordered(self) -> Array:
-        """The matrix, with the bias as its last row."""
-        return np.vstack([self.matrix, self.bias])
 
 
 class RowBuffer:

@@ -1,14 +1,11 @@
 """How far rows lie from the centre within a subspace, and from the subspace itself, on any back end."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pca_gpu.core.arrays import Array, Floats
-
-if TYPE_CHECKING:
-    from pca_gpu.backends.base import Centring
+from pca_gpu.core.maps import Centring
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +19,7 @@ class Subspace:
 
     mean: Floats
     variance: Floats
-    centring: "Centring"
+    centring: Centring
     whitening: Floats  # has at least one column
     axes: Floats  # has no rows if no counted column has a part in `whitening`
     counted: Floats  # 1 or 0

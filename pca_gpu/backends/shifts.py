@@ -13,17 +13,14 @@ from scipy.sparse import issparse
 
 from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_dense
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.moments import FLOAT64_NOISE, Moments
+from pca_gpu.core.errors import NotFiniteError
+from pca_gpu.core.moments import FLOAT64_NOISE, Moments, float64_noise
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.rounding import error_noise
 
 SAMPLE_ROWS = 64
 NOISE_PER_GAP = 4  # measured gaps on the diagonal, times this, have bounded the eigenvalue error
 ROUNDED_GAP = 1e-4  # the squares that check integer products are summed in float32, so only a wider gap is a fault
-
-
-class NotFiniteError(ArithmeticError):
-    """Some value was NaN or infinite. Whoever can read the input again says where."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +84,7 @@ def assemble(parts: Sequence[ShiftedSums], gram: Array, diagonal: Floats, precis
     sums = np.stack([part.sums for part in parts])
     _check_finite(sums)
     counts = np.array([part.count for part in parts])[:, None]
+    n_rows = sum(part.n_rows for part in parts)
     count = sum(part.count for part in parts)
     origin = max(parts, key=lambda part: part.count).shift
     shifts = np.stack([part.shift for part in parts]) - origin
@@ -100,7 +98,8 @@ def assemble(parts: Sequence[ShiftedSums], gram: Array, diagonal: Floats, precis
     if errors:
         noise = (gap if not gap <= ROUNDED_GAP else FLOAT64_NOISE) * squares
     else:
-        noise = np.maximum(NOISE_PER_GAP * gap, precision.typical_error) * squares  # gaps can be small by luck
+        least = max(precision.typical_error, float64_noise(n_rows))  # a few columns' gaps can be small by luck
+        noise = np.maximum(NOISE_PER_GAP * gap, least) * squares
 
     # Centre each piece on its own mean, and add the scatter between those means.
     within = sums / np.sqrt(counts)
@@ -110,7 +109,6 @@ def assemble(parts: Sequence[ShiftedSums], gram: Array, diagonal: Floats, precis
     gram += left.T @ right
     diagonal = diagonal + (factors[0] * factors[1]).sum(axis=0)
 
-    n_rows = sum(part.n_rows for part in parts)
     moments = Moments(n_rows, count, origin, offset, gram, np.maximum(noise, FLOAT64_NOISE * diagonal))
     moments = replace(moments, precision=precision)
     return _unrounded(moments, diagonal, np.stack(errors), shifts - offset) if errors else moments

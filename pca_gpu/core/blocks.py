@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pca_gpu.core.arrays import Floats, Matrix, on_device, row_range, to_host
+
+MOST_CELLS = 2**31 - 1  # in a dense block, even one that is read in place
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,10 @@ class Block:
     start: int = 0  # where the first row stands in the whole input
     weights: Floats | None = None  # always on the host
     carried: Any = None  # a polars frame of the columns that are not features, for the output
+    # What the steps have found. They are host vectors with an entry for each row.
+    gaps: NDArray[np.bool_] | None = None  # the rows that have a missing cell; None if none has, or nobody looked
+    keep: NDArray[np.bool_] | None = None  # the rows that count; None if all do
+    columns: slice | None = None  # for a block of the wide solver, which features it holds
 
     def __len__(self) -> int:
         return int(self.values.shape[0])
@@ -26,6 +35,20 @@ class Block:
     @property
     def total_weight(self) -> float:
         return float(len(self) if self.weights is None else self.weights.sum())
+
+    @property
+    def n_dropped(self) -> int:
+        """How many rows are left out only because they have a gap."""
+        if self.gaps is None or self.keep is None:
+            return 0
+        dropped = self.gaps & ~self.keep
+        return int(np.count_nonzero(dropped if self.weights is None else dropped & (self.weights > 0)))
+
+    def keeping(self, keep: NDArray[np.bool_]) -> "Block":
+        """The same rows, of which only these can still count."""
+        if keep.all():
+            return self
+        return replace(self, keep=keep if self.keep is None else self.keep & keep)
 
     def on_host(self) -> "Block":
         return replace(self, values=to_host(self.values)) if on_device(self.values) else self

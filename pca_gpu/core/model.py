@@ -5,11 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.core.arrays import Floats
-from pca_gpu.core.moments import split_sum
+from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.plan import Plan
-from pca_gpu.solvers.problem import Spectrum, TooFewRowsError
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.
 FLOAT32_SHARE = 1e-4
@@ -43,31 +41,6 @@ class Model:
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Model, tuple(getattr(self, item.name) for item in fields(self) if item.init)
-
-    @classmethod
-    def of(cls, spectrum: Spectrum, plan: Plan, n_dropped: int, n_filled: int) -> "Model":
-        problem = spectrum.problem
-        moments, options, divisor = problem.moments, problem.options, problem.moments.count - 1
-        if not len(spectrum.values) and options.fixed_count != 0:
-            raise TooFewRowsError(
-                f"No component has a variance of min_eigenvalue={options.min_eigenvalue} or more. Lower it."
-            )
-        return cls(
-            np.ascontiguousarray(spectrum.vectors),
-            spectrum.values / divisor,
-            problem.total / divisor,
-            spectrum.tail / divisor,
-            spectrum.tail_shape,
-            *split_sum(moments.origin, moments.offset),
-            moments.variance(),
-            problem.scale if options.standardize else None,
-            bool(options.center),
-            moments.n_rows,
-            moments.count,
-            n_dropped,
-            n_filled,
-            plan,
-        )
 
     @property
     def noise_variance(self) -> float:

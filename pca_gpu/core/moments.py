@@ -9,11 +9,17 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
+from pca_gpu.core.linalg import cholesky_factor
 from pca_gpu.core.precision import Precision
 
 Form: TypeAlias = Literal["scatter", "factor", "diagonal"]
 
 FLOAT64_NOISE = 1e-15  # what rounding leaves in a float64 scatter matrix, relative to its diagonal
+
+
+def float64_noise(n_rows: int) -> float:
+    """The same for a long sum. Each term that follows a wild one rounds at that one's size, and such errors add up."""
+    return FLOAT64_NOISE * min(8, max(1, sqrt(n_rows) / 8))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,13 +95,15 @@ class Moments:
         step = (light.origin - heavy.origin) + (light.offset - heavy.offset)
         between = step * sqrt(heavy.count * light.count / count)
         noise = heavy.noise + light.noise
-        form = heavy.form if heavy.form == light.form else "scatter"
+        form = "factor" if "factor" in (heavy.form, light.form) else heavy.form  # squaring a factor would lose digits
+        if (heavy.form == "diagonal") != (light.form == "diagonal"):
+            raise ValueError("Cannot merge moments that hold cross products with moments that do not.")
         if form == "diagonal":
             spread = heavy.spread + light.spread + between * between
         elif form == "factor":
             xp = namespace(heavy.spread)
-            rows = [heavy.spread, light.spread, beside(heavy.spread, between[None])]
-            spread = xp.linalg.qr(xp.concatenate(rows), mode="r")
+            rows = [heavy.as_factor().spread, light.as_factor().spread, between[None]]
+            spread = xp.linalg.qr(xp.concatenate([beside(heavy.spread, part) for part in rows]), mode="r")
         else:
             noise = np.maximum(noise, FLOAT64_NOISE * (heavy.squares + light.squares + between * between))
             between = beside(heavy.spread, between)
@@ -115,6 +123,27 @@ class Moments:
             rounding=np.sum(roundings, axis=0) if roundings else None,
             precision=min(heavy.precision, light.precision),
         )
+
+    def as_factor(self) -> "Moments":
+        """The same moments as a factor, on the host unless they were one already."""
+        if self.form == "factor":
+            return self
+        return replace(self, spread=cholesky_factor(to_host(self.scatter), 2 * FLOAT64_NOISE), form="factor")
+
+    @np.errstate(all="ignore")
+    def without_rounding_columns(self, resolution: float) -> "Moments":
+        """The same moments, but with each column constant whose spread is under `resolution` times its mean."""
+        if not resolution:
+            return self
+        deviation = (self.squares / self.count) ** 0.5
+        is_rounding = (deviation > 0) & (deviation <= resolution * abs(self.origin))
+        if not is_rounding.any():
+            return self
+        varies = beside(self.spread, ~is_rounding)
+        spread = self.spread * varies
+        if self.form == "scatter":
+            spread *= varies[:, None]
+        return replace(self, spread=spread, noise=self.noise * ~is_rounding)
 
     def moved(self, move: Callable[[Array], Array]) -> "Moments":
         """The same moments, with each array passed through `move`."""

@@ -112,20 +112,3 @@ def _checked(params: dict[str, Any]) -> Options:
         seed=int(state) if _is_count(state) else 0,
         **{name: params[name] for name in _COPIED},
     )
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """The contract for one kind of input."""
-
-    tolerance: float  # relative, for each kept eigenvalue
-    null_ratio: float  # an eigenvalue this far under the largest, with columns scaled alike, may count as zero
-
-
-SINGLE, DOUBLE = Accuracy(1e-5, 1e-12), Accuracy(1e-8, 1e-14)
-READ_ONCE_FLOOR = 1e-14  # of the largest eigenvalue: the error allowed in any other, for input that is read once
-
-
-def accuracy_for(dtype: np.dtype) -> Accuracy:
-    """Values that float32 holds exactly get its contract."""
-    return SINGLE if dtype.itemsize <= (4 if dtype.kind == "f" else 2) else DOUBLE

@@ -7,8 +7,8 @@ Let ``Z`` be the centred data and ``E`` its rounding errors. The eigenvalue of a
 
 import numpy as np
 
+from pca_gpu.core.accuracy import READ_ONCE_FLOOR, SINGLE
 from pca_gpu.core.arrays import Floats
-from pca_gpu.core.options import READ_ONCE_FLOOR, SINGLE
 
 STANDARD_DEVIATIONS = 6  # of a chance correlation: the largest among thousands of components is about 4
 DEVIATION_PER_MEDIAN = 1.5  # of the magnitudes of normal numbers

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from pca_gpu.core.arrays import Array, Floats, to_host
 from pca_gpu.core.moments import Moments, split_sum
+from pca_gpu.core.observed import Observed
 from pca_gpu.core.precision import Precision
-from pca_gpu.passes.missing import Observed
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,17 +24,22 @@ class Totals:
     fill: Floats | None = None  # None, and no marker columns, until a gap has been filled
     n_dropped: int = 0
     n_filled: int = 0
+    has_wild_values: bool = False  # if so, `joint` is a factor
 
     def merge(self, other: "Totals") -> "Totals":
-        counts = self.n_dropped + other.n_dropped, self.n_filled + other.n_filled
+        facts = (
+            self.n_dropped + other.n_dropped,
+            self.n_filled + other.n_filled,
+            self.has_wild_values or other.has_wild_values,
+        )
         if self.joint is None or other.joint is None:
             only = other if self.joint is None else self
-            return Totals(only.joint, only.fill, *counts)
+            return Totals(only.joint, only.fill, *facts)
         if self.fill is None and other.fill is None:
-            return Totals(self.joint.merge(other.joint), None, *counts)
+            return Totals(self.joint.merge(other.joint), None, *facts)
         (first, first_fill), (second, second_fill) = self._marked(), other._marked()
         fill = _observed(first, first_fill).merge(_observed(second, second_fill)).mean
-        return Totals(_refilled(first, fill - first_fill).merge(_refilled(second, fill - second_fill)), fill, *counts)
+        return Totals(_refilled(first, fill - first_fill).merge(_refilled(second, fill - second_fill)), fill, *facts)
 
     @property
     def moments(self) -> Moments | None:

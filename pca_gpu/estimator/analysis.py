@@ -69,8 +69,7 @@ class AnalysisMethods(FittedState):
         `rows` holds row numbers of `X`, or a mask; by default all. A row's lines add up to its values in `diagnose`.
         """
         source = self._rows(X)
-        missing = self._options().missing
-        numbers, values = chosen_rows(source, rows, allow_nan=missing != "raise")
         monitor = diagnostics.monitor_for(self, source.dtype, alpha=0.01)  # which has no bearing on contributions
-        t2, spe = contributions(monitor, values, missing)
+        numbers, values = chosen_rows(source, rows, monitor.steps(self._options(), checks=True))
+        t2, spe = contributions(monitor, values)
         return tables.by_row_and_feature(numbers, self._schema.labels, t2, spe)

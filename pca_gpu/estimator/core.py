@@ -12,8 +12,9 @@ from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.files import FileMethods
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting import driver
-from pca_gpu.passes.apply import Reconstruction, Scores, map_rows
-from pca_gpu.passes.data import checked_weights
+from pca_gpu.passes.apply import Application
+from pca_gpu.passes.row_maps import Reconstruction, Scores
+from pca_gpu.passes.steps import checked_weights
 from pca_gpu.sources import as_source
 from pca_gpu.sources.abilities import Rereadable
 
@@ -174,11 +175,11 @@ class Core(AnalysisMethods, FileMethods):
 
     def transform(self, X: Any) -> Any:
         """The scores of each row: float32 for float32 and narrower floats, otherwise float64."""
-        return map_rows(self._rows(X), Scores(self._model, self.whiten), self._options())
+        return Application(Scores(self._model, self.whiten), self._options()).to_array(self._rows(X))
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows, in the data's own units, that these scores stand for."""
-        return map_rows(self._scores(X), Reconstruction(self._model, self.whiten), self._options())
+        return Application(Reconstruction(self._model, self.whiten), self._options()).to_array(self._scores(X))
 
     def score_samples(self, X: Any) -> Any:
         """The log-likelihood of each row under probabilistic PCA."""

@@ -1,16 +1,20 @@
 """The methods of `PCA` that write files."""
 
-from copy import copy
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pca_gpu._util.atomic import StrPath
+from pca_gpu.analysis.diagnostics import COLUMNS, diagnosed_blocks
 from pca_gpu.analysis.tables import component_names
 from pca_gpu.core.arrays import float_dtype
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.options import Options
 from pca_gpu.estimator.fitted import FittedState
-from pca_gpu.passes.apply import Reconstruction, Scores, stream
+from pca_gpu.passes.apply import Application
+from pca_gpu.passes.row_maps import Reconstruction, Scores
 from pca_gpu.sinks.layout import Layout, checked_dtype
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources import as_source, named_paths
@@ -54,28 +58,29 @@ class FileMethods(FittedState):
         list of Path
             The files written.
         """
-        source, options = self._rows(X), self._options()
+        source = self._rows(X)
         layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.columns.vector)
-        results = partial(stream, row_map=Scores(self._model, self.whiten), options=replace(options, progress=False))
+        results: Callable[[Source], Iterator[Block]] = Application(
+            Scores(self._model, self.whiten), self._quiet_options
+        ).to_blocks
         if diagnostics:
-            from pca_gpu.analysis.diagnostics import COLUMNS, diagnosed_blocks
-
-            quiet: Any = copy(self)
-            quiet.progress = False
-            layout, results = (
-                replace(layout, trailing=COLUMNS),
-                partial(diagnosed_blocks, quiet, alpha=alpha),
-            )
-        return Output(layout, results, options.progress, overwrite).write(source, out, named_paths(X))
+            layout = replace(layout, trailing=COLUMNS)
+            results = partial(diagnosed_blocks, self, self._quiet_options, alpha)
+        return Output(layout, results, self.progress, overwrite).write(source, out, named_paths(X))
 
     def inverse_transform_to(self, X: Any, out: StrPath, *, dtype: Any = None, overwrite: bool = False) -> list[Path]:
         """Stream the rows that the scores `X` stand for to a file, under the features' names. See `transform_to`."""
-        source, options, schema = self._stored_scores(X), self._options(), self._schema
+        source = self._stored_scores(X)
+        schema = self._schema
         vector_column = None if schema.feature_names else schema.vector_column or source.columns.vector
         layout = Layout(schema.labels, _dtype(dtype, source), vector_column)
-        row_map = Reconstruction(self._model, self.whiten)
-        results = partial(stream, row_map=row_map, options=replace(options, progress=False))
-        return Output(layout, results, options.progress, overwrite).write(source, out, named_paths(X))
+        results = Application(Reconstruction(self._model, self.whiten), self._quiet_options).to_blocks
+        return Output(layout, results, self.progress, overwrite).write(source, out, named_paths(X))
+
+    @property
+    def _quiet_options(self) -> Options:
+        """An output shows one progress bar for all of its files."""
+        return replace(self._options(), progress=False)
 
     def save(self, path: StrPath, *, moments: bool = True) -> None:
         """Write the model to an .npz file of plain arrays, which `pca_gpu.load` and NumPy alone can read.

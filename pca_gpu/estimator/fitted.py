@@ -9,14 +9,15 @@ import numpy as np
 
 from pca_gpu.analysis.tables import component_names, shares
 from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.core.errors import TooFewRowsError
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import Moments
+from pca_gpu.core.observed import EmptyColumnError
 from pca_gpu.core.options import Options, checked_options
 from pca_gpu.core.plan import Plan
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.batches import Batches
 from pca_gpu.fitting.state import Fit
-from pca_gpu.solvers.problem import TooFewRowsError
 from pca_gpu.sources import as_source
 from pca_gpu.sources.abilities import selected
 from pca_gpu.sources.base import Source
@@ -60,6 +61,8 @@ class FittedState:
             return self._state.model
         except TooFewRowsError as error:
             raise _not_fitted(f"This PCA instance has no model for the rows so far. {error}") from None
+        except EmptyColumnError as error:
+            raise error.named(self._schema.feature_names) from None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")

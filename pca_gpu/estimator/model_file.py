@@ -15,10 +15,11 @@ import numpy as np
 
 from pca_gpu import __version__
 from pca_gpu._util.atomic import StrPath, replacing
+from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import to_host
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import Moments
-from pca_gpu.core.options import Accuracy, Options
+from pca_gpu.core.options import Options
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
@@ -93,6 +94,7 @@ def save(pca: Any, path: StrPath, moments: bool = True) -> None:
         **(_stored_totals(fit.totals.moved(to_host)) if moments and fit.totals else {}),
         "tolerance": fit.accuracy.tolerance,
         "null_ratio": fit.accuracy.null_ratio,
+        "resolution": fit.accuracy.resolution,
         "plan": json.dumps({name: getattr(plan, name) for name in PLAN}, default=_plain),
         # Last, so that a directory of entries that was cut short lacks one that is required.
         "parameters": json.dumps(parameters, default=_plain),
@@ -219,7 +221,9 @@ def _estimator(kind: type[Estimator], entries: _Entries) -> Estimator:
     stored_plan = json.loads(entries.take("plan", "U"))
     stored_plan["precision"] = Precision(stored_plan["precision"])
     plan = Plan(**{name: stored_plan[name] for name in PLAN})
-    accuracy = Accuracy(entries.take("tolerance", "f"), entries.take("null_ratio", "f"))
+    resolution = entries.optional("resolution", "f") or 0.0
+    accuracy = Accuracy(entries.take("tolerance", "f"), entries.take("null_ratio", "f"), resolution)
+    require(0 <= resolution < 1, "resolution", "be between 0 and 1")
     require(n_features > 0, "n_features", "be positive")
     require(0 < accuracy.tolerance < 1, "tolerance", "be between 0 and 1")
     require(0 <= accuracy.null_ratio < 1, "null_ratio", "be between 0 and 1")
@@ -250,4 +254,4 @@ def _totals(entries: _Entries, counts: dict[str, int]) -> Totals:
     spread = entries.take("moments_spread", "f", *shape)
     moments = Moments(**parts, spread=spread, rounding=entries.optional("moments_rounding", "f", 3, "m"))
     check_moments(moments)
-    return Totals(moments, fill, **counts)
+    return Totals(moments, fill, counts["n_dropped"], counts["n_filled"])

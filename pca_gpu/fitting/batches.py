@@ -6,8 +6,9 @@ import numpy as np
 
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import RowBuffer
+from pca_gpu.core.accuracy import accuracy_for
 from pca_gpu.core.arrays import Floats, Matrix, on_device
-from pca_gpu.core.options import Options, accuracy_for
+from pca_gpu.core.options import Options
 from pca_gpu.fitting.driver import fit_batch
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources.abilities import InMemory
@@ -52,10 +53,11 @@ class Batches:
         return (
             (isinstance(rows, np.ndarray) or on_device(rows))
             and len(rows) > 0
+            and (":" not in options.device or _device_of(rows) in ("cpu", options.device))
             and fit.totals is not None
             and options == fit.options
             and options.matmul_precision != "float32"
-            and accuracy_for(rows.dtype) == fit.accuracy
+            and accuracy_for(rows.dtype).is_single == fit.accuracy.is_single
         )
 
     def _with_waiting(self, rows: Matrix) -> "Batches | None":
@@ -73,13 +75,17 @@ class Batches:
         return Batches, (self.fit,)
 
 
+def _device_of(rows: Matrix) -> str:
+    return f"cuda:{rows.device.id}" if on_device(rows) else "cpu"
+
+
 def rows_for_a_gpu(batch_rows: int, row_bytes: int, most_bytes: int) -> int:
     return min(BATCHES_FOR_A_GPU * batch_rows, most_bytes // row_bytes)
 
 
 def _new_buffer(fit: Fit, rows: Matrix) -> RowBuffer | None:
     """Room for batches like `rows`, on their device. None if it would not hold two of them."""
-    backend = open_backend(f"cuda:{rows.device.id}" if on_device(rows) else "cpu", fit.options.memory_limit)
+    backend = open_backend(_device_of(rows), fit.options.memory_limit)
     n_rows = max(LEAST_ROWS, fit.n_features)
     if fit.plan.device != "cpu":
         n_rows = max(n_rows, rows_for_a_gpu(len(rows), fit.n_features * rows.itemsize, backend.panel_bytes))

@@ -6,7 +6,6 @@ from pca_gpu.backends.costs import Costs, Work, Workload
 from pca_gpu.core.options import Options
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
-from pca_gpu.passes.data import covariance_bytes
 from pca_gpu.solvers.budget import basis_size, fewest_steps, most_steps, step_work
 from pca_gpu.solvers.gram import COMPONENT_COPIES
 from pca_gpu.solvers.symmetric import solve_work
@@ -112,6 +111,11 @@ def memory_of(plan: Plan, job: Job, costs: Costs) -> int:
             state = 8 * n_features * (2 * n_held + 8 * plan.block)
     blocks = min(BLOCKS_IN_MEMORY * costs.block_bytes, 8 * job.data.n_cells, costs.memory // 2)
     return state + blocks + (kept_bytes(job.data) if plan.keeps_rows else 0)
+
+
+def covariance_bytes(n_features: int, options: Options) -> int:
+    """The scatter matrix, its scaled copy and the solver's workspace; with gaps, the markers' products too."""
+    return 8 * (16 if options.missing == "mean" else 6) * n_features**2
 
 
 def kept_bytes(data: Workload) -> int:

@@ -6,7 +6,8 @@ from functools import cached_property, lru_cache
 from pca_gpu._util.memory import format_bytes
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.costs import Costs
-from pca_gpu.core.options import ITERATIVE, SINGLE, Options, accuracy_for
+from pca_gpu.core.accuracy import accuracy_for
+from pca_gpu.core.options import ITERATIVE, Options
 from pca_gpu.core.plan import Plan, Solver
 from pca_gpu.core.precision import Precision
 from pca_gpu.fitting.costs import Job, kept_bytes, memory_of, passes_of, work_of
@@ -197,7 +198,7 @@ def _precisions(solver: Solver, job: Job, costs: Costs) -> list[Precision]:
 
 def _coarsest(job: Job) -> Precision:
     data = job.data
-    is_single = accuracy_for(data.dtype) == SINGLE
+    is_single = accuracy_for(data.dtype).is_single
     if job.options.svd_solver == "full" or (data.read_once and not is_single):
         return Precision.FLOAT64
     if data.read_once:  # the rounding must suit any spectrum, so it has to hold nearly every value exactly

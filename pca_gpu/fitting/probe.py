@@ -7,16 +7,16 @@ import numpy as np
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.costs import Workload
+from pca_gpu.core.accuracy import accuracy_for
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.options import accuracy_for
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.fitting.planner import Planner, wants_few
+from pca_gpu.passes.rows import Rows
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Source
 
 LEAST_ROWS = 2048
 ROWS_PER_FEATURE = 4
@@ -26,11 +26,12 @@ SHARE_FOR_FEW, SHARE_FOR_MANY = 0.03, 0.2
 FLOAT32_VARIANCES = (1e-30, 1e30)  # within which float32 products neither underflow nor overflow
 
 
-def probed(plan: Plan, planner: Planner, source: Source) -> Plan:
+def probed(plan: Plan, planner: Planner, rows: Rows) -> Plan:
     """The quickest plan like `plan` that is accurate enough on a sample, where a sample is cheap."""
     job = planner.request.job
     if plan.solver != "covariance" or job.options.matmul_precision != "auto" or job.data.read_once:
         return plan
+    source = rows.source
     assert isinstance(source, Rereadable)
     cpu = open_backend("cpu", job.options.memory_limit)
     n_rows = max(LEAST_ROWS, ROWS_PER_FEATURE * source.n_features)
@@ -39,7 +40,7 @@ def probed(plan: Plan, planner: Planner, source: Source) -> Plan:
     share = SHARE_FOR_FEW if wants_few(job) else SHARE_FOR_MANY
     if FIXED_SECONDS + work.seconds + source.sample_seconds > share * plan.seconds:
         return plan
-    sample = source.sample(n_rows)
+    sample = rows.sample(n_rows)
     with cpu.light_algebra():
         return _plan_for(sample, planner, plan, cpu)
 

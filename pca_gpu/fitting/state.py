@@ -9,15 +9,47 @@ import numpy as np
 
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
+from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import on_device, to_host
+from pca_gpu.core.errors import TOO_LARGE, TooFewRowsError
 from pca_gpu.core.model import Model
-from pca_gpu.core.options import Accuracy, Options
+from pca_gpu.core.moments import split_sum
+from pca_gpu.core.options import Options
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
-from pca_gpu.passes.accumulate import problem_of
+from pca_gpu.passes.wild import SAMPLE_ROWS, is_wild
 from pca_gpu.solvers import covariance
-from pca_gpu.solvers.problem import TOO_LARGE
+from pca_gpu.solvers.problem import Problem
+from pca_gpu.solvers.spectrum import Spectrum
+
+
+def model_of(spectrum: Spectrum, plan: Plan, totals: Totals) -> Model:
+    problem = spectrum.problem
+    moments, options = problem.moments, problem.options
+    if not len(spectrum.values) and options.fixed_count != 0:
+        raise TooFewRowsError(
+            f"No component has a variance of min_eigenvalue={options.min_eigenvalue} or more. Lower it."
+        )
+    divisor = moments.count - 1
+    mean, mean_remainder = split_sum(moments.origin, moments.offset)
+    return Model(
+        components=spectrum.vectors,
+        explained_variance=spectrum.values / divisor,
+        total_variance=problem.total / divisor,
+        residual_variance=spectrum.tail / divisor,
+        residual_shape=spectrum.tail_shape,
+        mean=mean,
+        mean_remainder=mean_remainder,
+        variance=moments.variance(),
+        scale=problem.scale if options.standardize else None,
+        centered=bool(options.center),
+        n_rows=moments.n_rows,
+        count=moments.count,
+        n_dropped=totals.n_dropped,
+        n_filled=totals.n_filled,
+        plan=replace(plan, solver="qr" if moments.form == "factor" else plan.solver, estimated_error=spectrum.error),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,15 +72,15 @@ class Fit:
     def model(self) -> Model:
         totals, backend = self._open_totals(), self._home()
         with backend.active():
-            spectrum = covariance.solve(problem_of(totals, self.n_features, self.options, self.accuracy), backend)
+            spectrum = covariance.solve(Problem.of(totals, self.n_features, self.options, self.accuracy), backend)
         is_coarse = self.plan.precision < Precision.INT8 and self.options.matmul_precision == "auto"
         if is_coarse and not spectrum.accurate_if_read_once:
             raise ValueError(
                 f"The rows that `fit` read were multiplied in {self.plan.precision}, which was accurate enough for its "
                 f"components, but would leave those wanted now off by {spectrum.error:.0e}. Fit again with "
-                "matmul_precision='float64', or ask for fewer components."
+                "matmul_precision='float64', or solve these rows for fewer components with PCA(fewer).merge(pca)."
             )
-        return Model.of(spectrum, replace(self.plan, estimated_error=spectrum.error), totals.n_dropped, totals.n_filled)
+        return model_of(spectrum, self.plan, totals)
 
     def continued(self, options: Options) -> "Fit":
         """The same rows, to be solved anew under `options`."""
@@ -59,13 +91,12 @@ class Fit:
         mine, theirs, backend = self._open_totals(), other._open_totals(), other._home()
         if self._home().name != backend.name:
             mine = mine.moved(to_host)
-        plan = replace(
-            other.plan,
-            solver=other.plan.solver if self.plan.solver == other.plan.solver else "covariance",
-            precision=min(self.plan.precision, other.plan.precision),
-        )
-        accuracy = max(self.accuracy, other.accuracy, key=lambda accuracy: accuracy.tolerance)
-        with backend.active(), np.errstate(over="ignore", invalid="ignore"):
+        plan = replace(other.plan, precision=min(self.plan.precision, other.plan.precision))
+        accuracy = self.accuracy.joined(other.accuracy)
+        with backend.active(), np.errstate(all="ignore"):
+            if mine.joint and _would_drown(mine, theirs, self.n_features, accuracy):
+                mine = replace(mine, joint=mine.joint.as_factor())
+                accuracy = accuracy.strict()
             totals = mine.moved(backend.put).merge(theirs)
             return Fit(totals, other.options, accuracy, plan, self.n_features).checked()
 
@@ -93,3 +124,17 @@ class Fit:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"totals": self.totals and self.totals.moved(to_host)}
+
+
+def _would_drown(first: Totals, second: Totals, n_features: int, accuracy: Accuracy) -> bool:
+    """Whether one set of rows is wild beside the other, so that their sum needs a factor."""
+    if first.joint is None or second.joint is None:
+        return False
+    parts = first.joint, second.joint
+    spreads = np.array([np.sqrt(part.squares[:n_features] / part.count) for part in parts])
+    between = np.abs(first.joint.mean[:n_features] - second.joint.mean[:n_features])
+    # A constant column has nothing to lose, and a few rows among many can be close together by chance.
+    enough_rows = min(SAMPLE_ROWS, max(part.n_rows for part in parts))
+    is_telling = (spreads > 0) & np.array([[part.n_rows >= enough_rows] for part in parts])
+    narrowest = np.where(is_telling, spreads, np.inf).min(axis=0)
+    return is_wild(np.maximum(spreads.max(axis=0), between), accuracy.wild_from * narrowest)

@@ -1,135 +1,158 @@
-"""One pass over the rows, to totals in any of the three forms."""
+"""The passes of a fit over the rows: to moments in any of their three forms, and to a Krylov product."""
 
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain, islice
-from typing import TypeAlias
 
 import numpy as np
 
-from pca_gpu.backends.base import Backend, Centring
-from pca_gpu.core.arrays import float_dtype, namespace, to_dense, to_host
-from pca_gpu.core.blocks import Block
-from pca_gpu.core.moments import Moments
-from pca_gpu.core.options import Accuracy, Options
-from pca_gpu.core.plan import Plan
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.arrays import Array, float_dtype, namespace, to_dense, to_host
+from pca_gpu.core.blocks import MOST_CELLS, Block
+from pca_gpu.core.maps import Centring
+from pca_gpu.core.moments import FLOAT64_NOISE, Moments
+from pca_gpu.core.observed import Observed
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals, with_all_markers
-from pca_gpu.passes.data import Data
+from pca_gpu.passes import executors
 from pca_gpu.passes.missing import observed, only_rows
-from pca_gpu.solvers.problem import Problem, check_size
+from pca_gpu.passes.rows import Rows
+from pca_gpu.passes.wild import WildScreen
 
-Measure: TypeAlias = Callable[[Backend, Iterable[Block]], Moments]
+Measure = Callable[[Backend, Iterator[Block]], Totals]
 BLOCKS_PER_CALL = 256  # a back end keeps a few vectors for each block until its call returns
+FILL_SAMPLE_ROWS = 256  # whose mean stands in for the gaps of a piece
 
 
-def gather(data: Data, plan: Plan | None, read_once: bool = False) -> Totals:
-    """The totals of all rows, in the form that `plan` solves, or with no plan the diagonal ones.
-
-    From a single machine, their matrix stays on its back end's device.
-    """
-    measure: Measure
-    if plan is None:
-        measure = _diagonal
-    elif plan.solver == "qr":
-        measure = _factor
-    else:
-        measure = partial(_scatter, plan.precision, read_once)
-    return data.reduce(partial(_gather, measure), Totals.merge)
+def totals_of(rows: Rows, measure: Measure, state_bytes: int = 0) -> Totals:
+    """One pass. On a single machine, the totals' matrix stays on its back end's device."""
+    return executors.reduce(rows, partial(_totals, measure), Totals.merge, state_bytes)
 
 
-def problem_of(totals: Totals, n_features: int, options: Options, accuracy: Accuracy) -> Problem:
-    moments = totals.moments
-    if moments is None:
-        check_size(0, 0, n_features, options)
-    assert moments is not None
-    return Problem(moments, options, accuracy)
+def observed_means(rows: Rows) -> Observed:
+    """One pass, for the means that fill gaps."""
+    return executors.reduce(rows, _observed_means, Observed.merge)
 
 
-def within_float32(totals: Totals, options: Options) -> bool:
-    """Whether the products neither overflowed nor underflowed. If float32 was demanded, that is an error."""
-    if totals.joint is None or totals.precision != Precision.FLOAT32:
-        return True
-    within = bool(totals.joint.noise.max() <= 0.1 * totals.joint.squares.max() < np.inf)
-    if not within and options.matmul_precision == "float32":
-        raise ValueError("The values are too large or too small for float32 products. Pass matmul_precision='auto'.")
-    return within
+def normal_product(rows: Rows, centring: Centring, vectors: Array) -> Array:
+    """One pass: ``Z.T @ (Z @ vectors)`` for the centred rows ``Z``."""
+    return executors.reduce(rows, partial(_normal_product, centring, vectors), operator.add, 32 * vectors.size)
 
 
-def _gather(measure_on: Measure, data: Data) -> Totals:
-    backend = data.backend
-    measure = partial(measure_on, backend)
-    incomplete = Totals()
-
-    def complete_blocks() -> Iterator[Block]:
-        nonlocal incomplete
-        for block, gaps in data.blocks_with_gaps():
-            if gaps is None or not gaps.any():
-                yield block
-                continue
-            for piece in only_rows(block, gaps).pieces(max(backend.panel_bytes // (4 * n_features), 4 * n_features)):
-                incomplete = incomplete.merge(_with_gaps_marked(piece, measure))
-            if not gaps.all():
-                yield only_rows(block, ~gaps)
-
-    blocks, n_features = complete_blocks(), data.source.n_features
-    parts = (Totals(measure(chain([first], islice(blocks, BLOCKS_PER_CALL - 1)))) for first in blocks)
-    totals = reduce(Totals.merge, parts, Totals()).merge(incomplete).merge(Totals(n_dropped=data.n_dropped))
-    return totals if data.is_whole else totals.moved(to_host)
+# The measures
 
 
-def _with_gaps_marked(piece: Block, measure: Callable[[Iterable[Block]], Moments]) -> Totals:
-    piece = replace(piece, values=to_dense(piece.values))
-    xp, dtype = namespace(piece.values), float_dtype(piece.values.dtype)
-    gaps = xp.isnan(piece.values)
-    marked = np.flatnonzero(to_host(gaps.any(axis=0)))
-    # The stand-in need only be near the mean.
-    found = observed(only_rows(piece, np.arange(len(piece)) % (1 + len(piece) // 256) == 0))
-    fill = (found if found.weight.all() and piece.weights is None else observed(piece)).mean.astype(dtype)
-    markers = gaps if len(marked) == len(fill) else gaps[:, xp.asarray(marked)]
-    values = xp.concatenate([xp.where(gaps, xp.asarray(fill), piece.values), markers.astype(dtype)], axis=1)
-    joint = measure([replace(piece, values=values)]).moved(to_host)
-    return Totals(with_all_markers(joint, marked), fill.astype(np.float64), n_filled=int(gaps.sum()))
+def scatter(precision: Precision, read_once: bool, backend: Backend, blocks: Iterator[Block]) -> Totals:
+    groups = (chain([first], islice(blocks, BLOCKS_PER_CALL - 1)) for first in blocks)
+    return reduce(Totals.merge, (Totals(backend.moments(group, precision, read_once)) for group in groups), Totals())
 
 
-def _scatter(precision: Precision, read_once: bool, backend: Backend, blocks: Iterable[Block]) -> Moments:
-    return backend.moments(blocks, precision, read_once)
-
-
-def _diagonal(backend: Backend, blocks: Iterable[Block]) -> Moments:
-    return _merged(
-        backend,
-        blocks,
-        backend.column_moments,
-        lambda n_features: 2**31 // n_features if backend.name == "cpu" else 2**62,
-    ).moved(to_host)
-
-
-def _factor(backend: Backend, blocks: Iterable[Block]) -> Moments:
-    """The moments with a triangular factor in place of the scatter matrix, which squares nothing."""
+def factor(backend: Backend, blocks: Iterator[Block]) -> Totals:
+    """A triangular factor in place of the scatter matrix, which squares nothing."""
 
     def factor_of(piece: Block) -> Moments:
         piece = replace(piece, values=backend.put(piece.values))
         columns = backend.column_moments(piece)
-        panel = backend.panel(
-            piece, Centring(columns.origin, columns.offset, 0 * columns.origin + 1), np.dtype(np.float64)
-        )
-        return replace(columns, spread=backend.triangular_factor(panel), noise=1e-15 * columns.noise, form="factor")
+        centring = Centring(columns.origin, columns.offset, backend.xp.ones(len(columns.origin)))
+        triangle = backend.triangular_factor(backend.panel(piece, centring, np.dtype(np.float64)))
+        return replace(columns, spread=triangle, noise=FLOAT64_NOISE * columns.noise, form="factor")
 
-    moments = _merged(backend, blocks, factor_of, lambda d: max(backend.panel_bytes // (8 * d), 8 * d))
-    return moments.with_spread(backend.put)
+    def piece_rows(n_features: int) -> int:
+        # Many more rows than columns, so that merging two triangles is cheap beside forming one.
+        return max(backend.panel_bytes // (8 * n_features), 8 * n_features)
+
+    return _merged(backend, blocks, factor_of, piece_rows).moved(backend.put)
+
+
+def diagonal(backend: Backend, blocks: Iterator[Block]) -> Totals:
+    """Only each column's mean and variance."""
+
+    def piece_rows(n_features: int) -> int:
+        return MOST_CELLS // n_features if backend.name == "cpu" else MOST_CELLS  # a GPU cuts its own pieces
+
+    return _merged(backend, blocks, backend.column_moments, piece_rows).moved(to_host)
+
+
+def screened(measure: Measure, wild_from: float, backend: Backend, blocks: Iterator[Block]) -> Totals:
+    """`measure` for rows that are read once: a block with wild values gets a factor while it is still in hand."""
+    screen = WildScreen(backend, wild_from)
+    wild = Totals()
+
+    def ordinary_blocks() -> Iterator[Block]:
+        nonlocal wild
+        for block in blocks:
+            if screen.finds_any(block):
+                wild = wild.merge(replace(factor(backend, iter([block])), has_wild_values=True))
+            else:
+                yield block
+
+    ordinary = measure(backend, ordinary_blocks())
+    return ordinary.merge(wild)
 
 
 def _merged(
-    backend: Backend, blocks: Iterable[Block], measure: Callable[[Block], Moments], rows_for: Callable[[int], int]
-) -> Moments:
-    blocks = iter(blocks)
-    first = next(blocks)
-    n_features = first.values.shape[1]
-    lanes = backend.fold(
-        chain([first], blocks), Totals, lambda totals, piece: totals.merge(Totals(measure(piece))), rows_for(n_features)
-    )
-    moments = backend.merged(Totals.merge, lanes).joint
-    assert moments is not None
-    return moments
+    backend: Backend, blocks: Iterator[Block], measure: Callable[[Block], Moments], piece_rows: Callable[[int], int]
+) -> Totals:
+    first = next(blocks, None)
+    if first is None:
+        return Totals()
+
+    def add(totals: Totals, piece: Block) -> Totals:
+        return totals.merge(Totals(measure(piece)))
+
+    each_thread = backend.fold(chain([first], blocks), Totals, add, piece_rows(first.values.shape[1]))
+    return backend.merged(Totals.merge, each_thread)
+
+
+# The jobs that an executor runs
+
+
+def _totals(measure: Measure, rows: Rows) -> Totals:
+    backend, n_features = rows.backend, rows.source.n_features
+    incomplete = Totals()
+
+    def complete_blocks() -> Iterator[Block]:
+        nonlocal incomplete
+        for block in rows.kept_blocks():
+            if block.gaps is None or not block.gaps.any():
+                yield block
+                continue
+            piece_rows = max(backend.panel_bytes // (4 * n_features), 4 * n_features)
+            for piece in only_rows(block, block.gaps).pieces(piece_rows):
+                incomplete = incomplete.merge(_with_gaps_marked(piece, partial(measure, backend)))
+            if not block.gaps.all():
+                yield only_rows(block, ~block.gaps)
+
+    complete = measure(backend, complete_blocks())
+    totals = complete.merge(incomplete).merge(Totals(n_dropped=rows.n_dropped))
+    return totals if rows.is_whole else totals.moved(to_host)
+
+
+def _with_gaps_marked(piece: Block, measure: Callable[[Iterator[Block]], Totals]) -> Totals:
+    """The totals of rows whose gaps hold a stand-in, with a column of markers for each feature. See `Totals`."""
+    piece = replace(piece, values=to_dense(piece.values))
+    xp = namespace(piece.values)
+    dtype = float_dtype(piece.values.dtype)
+    gaps = xp.isnan(piece.values)
+    marked = np.flatnonzero(to_host(gaps.any(axis=0)))
+    # The stand-in need only be near the mean.
+    found = observed(only_rows(piece, np.arange(len(piece)) % (1 + len(piece) // FILL_SAMPLE_ROWS) == 0))
+    fill = (found if found.weight.all() and piece.weights is None else observed(piece)).mean.astype(dtype)
+    markers = gaps if len(marked) == len(fill) else gaps[:, xp.asarray(marked)]
+    values = xp.concatenate([xp.where(gaps, xp.asarray(fill), piece.values), markers.astype(dtype)], axis=1)
+    measured = measure(iter([replace(piece, values=values)])).moved(to_host)
+    assert measured.joint is not None
+    joint = with_all_markers(measured.joint, marked)
+    return replace(measured, joint=joint, fill=fill.astype(np.float64), n_filled=int(gaps.sum()))
+
+
+def _observed_means(rows: Rows) -> Observed:
+    nothing = Observed(np.zeros(rows.source.n_features), np.zeros(rows.source.n_features))
+    return reduce(Observed.merge, map(observed, rows.kept_blocks()), nothing)
+
+
+def _normal_product(centring: Centring, vectors: Array, rows: Rows) -> Array:
+    product = rows.backend.normal_product(rows.kept_blocks(), centring, vectors)
+    return product if rows.is_whole else to_host(product)

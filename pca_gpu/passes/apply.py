@@ -1,163 +1,141 @@
-"""Applying a model to rows, block by block: scores, reconstructions and likelihoods."""
+"""The pass that applies a model, for scores, reconstructions, distances and likelihoods."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from pca_gpu._util.progress import tracked
-from pca_gpu._util.threads import on_one_thread
 from pca_gpu.backends import NoGpuError, open_backend
-from pca_gpu.backends.base import Affine, Backend
+from pca_gpu.backends.base import Backend
 from pca_gpu.backends.costs import Costs, Workload
-from pca_gpu.backends.cpu.team import Team, shares
-from pca_gpu.core.arrays import Array, Matrix, float_dtype, namespace, on_device
+from pca_gpu.backends.cpu.team import Team
+from pca_gpu.core.arrays import Array, float_dtype, namespace, on_device
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
-from pca_gpu.passes.data import CLEANED_BLOCK_BYTES, block_rows, n_cleaners
+from pca_gpu.passes import executors
 from pca_gpu.passes.devices import quicker_backend, workload_of
-from pca_gpu.passes.missing import filled, incomplete_rows
-from pca_gpu.passes.tasks import blocks_from, task_for
-from pca_gpu.sources.abilities import Partitioned
+from pca_gpu.passes.row_maps import RowMap
+from pca_gpu.passes.rows import Rows
+from pca_gpu.passes.steps import through
 from pca_gpu.sources.base import Source
-
-
-class RowMap(Protocol):
-    """Something that gives a row of results for each row of input. It must pickle."""
-
-    @property
-    def n_columns(self) -> int: ...
-
-    @property
-    def model(self) -> Model: ...
-
-    def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
-        """Fill `out`, and say whether all of it is finite. If `careful`, compute in float64."""
+from pca_gpu.sources.wrappers import Partition, first_row
 
 
 @dataclass(frozen=True)
-class Scores:
-    model: Model
-    whiten: bool
+class Application:
+    """A row map under the options of one call."""
 
-    @property
-    def n_columns(self) -> int:
-        return len(self.model.components)
+    row_map: RowMap
+    options: Options
 
-    def affine(self, dtype: np.dtype) -> Affine:
-        return self.model.projection(self.whiten, dtype)
+    def to_array(self, source: Source, kept: Source | None = None) -> Any:
+        """All the results, as the kind of array that the input was. `kept` is a copy of its rows to read instead."""
+        job = partial(self._collect, source.dtype, kept, False)
+        return executors.map_rows(self.rows(source), job, self.row_map.n_columns, float_dtype(source.dtype))
 
-    def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
-        affine = self.affine(np.dtype(np.float64) if careful else float_dtype(values.dtype))
-        if not affine.matrix.size:
-            out[...] = namespace(out).asarray(affine.bias)
-            return False  # no product has looked at the input
-        return backend.project(values, affine, out)
+    def to_host(self, source: Source) -> list[Array]:
+        """All the results as host arrays, one for each partition."""
+        return executors.reduce(self.rows(source), partial(self._listed, source.dtype), operator.add)
+
+    def to_blocks(self, source: Source) -> Iterator[Block]:
+        """The results on the host, a block at a time, each with the columns that its input carried."""
+        return executors.map_blocks(self.rows(source), self.result_blocks, self.row_map.n_columns)
+
+    def rows(self, source: Source) -> Rows:
+        steps = self.row_map.steps(self.options, checks=False)
+        return Rows(source, steps, self._backend_for, "Transforming" if self.options.progress else None)
+
+    def result_blocks(self, rows: Rows) -> Iterator[Block]:
+        return (replace(block, values=results) for block, (results,) in side_by_side([self], rows))
+
+    def write(self, rows: Rows, stored: Block, out: Array) -> None:
+        """Clean input costs no check: only results that are not finite lead to a look at it."""
+        block = through(rows.steps, stored, rows.source)
+        if self.row_map.write(rows.backend, block.values, out, careful=False):
+            return
+        checked = Rows(rows.source, self.row_map.steps(self.options, checks=True), lambda _: rows.backend)
+        job = partial(self._write_carefully, out, first_row(rows.source) + stored.start)
+        if (n_threads := executors.threads_for_steps(checked)) > 1:
+            with (team := Team()):
+                executors.each_part(checked, stored, job, n_threads, team)
+        else:
+            job(replace(checked, source=Partition.of_block(rows.source, stored)))
+
+    def _write_carefully(self, out: Array, out_start: int, part: Rows) -> None:
+        out = out[first_row(part.source) - out_start :]
+        for block in part.blocks(part.block_rows(small=True)):
+            results = out[block.rows]
+            # A block whose gaps were not filled keeps the other rows' results from the first try.
+            if block.gaps is None or self.options.missing == "mean":
+                self.row_map.write(part.backend, block.values, results, careful=True)
+            if block.gaps is not None:
+                results[namespace(results).asarray(block.gaps)] = np.nan
+
+    def _collect(self, dtype: np.dtype, kept: Source | None, on_host: bool, rows: Rows) -> Array:
+        home = "cpu" if on_host else rows.source.device
+        n_rows = rows.source.n_rows
+        if n_rows is None:
+            parts = [self.row_map.empty(0, dtype), *(block.values for block in self.result_blocks(rows))]
+            results = np.concatenate(parts, dtype=parts[0].dtype)
+        else:
+            results = self._filled(self.rows(kept) if kept else rows, dtype, home)
+        if home == "cpu" or on_device(results):
+            return results
+        with (backend := open_backend(home)).active():
+            return backend.put(results)
+
+    def _filled(self, rows: Rows, dtype: np.dtype, home: str) -> Array:
+        n_rows = rows.source.n_rows or 0
+        n_written = 0
+        with rows.backend.active():
+            results = self.row_map.empty(n_rows, dtype, rows.backend.xp if rows.backend.name == home else np)
+            for block in rows.stored_blocks(rows.block_rows()):
+                n_written += len(block)
+                if n_written <= n_rows:
+                    self.write(rows, block, results[block.rows])
+        if n_written != n_rows:
+            raise ValueError(
+                f"The input had {n_rows:,} rows when it was opened, but gave {n_written:,}. Open it again."
+            )
+        return results
+
+    def _listed(self, dtype: np.dtype, rows: Rows) -> list[Array]:
+        return [self._collect(dtype, None, True, rows)]
+
+    def _backend_for(self, source: Source) -> Backend:
+        row_map = self.row_map
+        n_results = len(row_map.model.components) if row_map.measures_distances else row_map.n_columns
+
+        def seconds(backend: Backend) -> float:
+            return _seconds(backend.costs, workload_of(source), n_results, row_map.measures_distances)
+
+        try:
+            return quicker_backend(source, self.options, seconds)
+        except NoGpuError:
+            if not row_map.model.plan.device.startswith("cuda"):
+                raise
+            return open_backend("cpu", self.options.memory_limit)  # a model fitted on a GPU runs without one
 
 
-class Reconstruction(Scores):
-    @property
-    def n_columns(self) -> int:
-        return len(self.model.mean)
-
-    def affine(self, dtype: np.dtype) -> Affine:
-        return self.model.reconstruction(self.whiten, dtype)
-
-
-def map_rows(source: Source, row_map: RowMap, options: Options, kept: Source | None = None) -> Any:
-    """All the results, as the kind of array that the input was. `kept` is a copy of its rows, to be read instead."""
-    task = task_for(source, partial(_collect, row_map, float_dtype(source.dtype), kept), options)
-    if isinstance(source, Partitioned):
-        return source.map_rows(task, row_map.n_columns, float_dtype(source.dtype))
-    with source.owner.active():
-        return source.owner.hand_back(task(source))
-
-
-def stream(source: Source, row_map: RowMap, options: Options) -> Iterator[Block]:
-    """The results on the host, a block at a time, each with the columns that its input carried."""
-    return blocks_from(source, partial(_results, row_map), options, row_map.n_columns)
-
-
-def _results(row_map: RowMap, options: Options, source: Source) -> Iterator[Block]:
-    backend, dtype = backend_to_map(source, row_map, options), float_dtype(source.dtype)
-    most_rows = max(1, backend.block_bytes // 2 // (dtype.itemsize * max(1, row_map.n_columns)))
-    for block in input_blocks(source, options, min(most_rows, block_rows(source, backend))):
-        out = np.empty((len(block), row_map.n_columns), dtype)
-        with source.owner.active(), backend.active():
-            write_block(backend, block, source, row_map, options, out)
-        yield replace(block, values=out)
-
-
-def _collect(row_map: RowMap, dtype: np.dtype, kept: Source | None, options: Options, source: Source) -> Array:
-    if source.n_rows is None:
-        parts = [block.values for block in stream(source, row_map, options)]
-        result = np.concatenate([np.empty((0, row_map.n_columns), dtype), *parts]).astype(dtype, copy=False)
-    else:
-        rows = kept or source
-        backend = backend_to_map(rows, row_map, options)
-        with source.owner.active(), backend.active():
-            xp = backend.xp if backend.name == source.device else np
-            result = xp.empty((source.n_rows, row_map.n_columns), dtype)
-            for block in input_blocks(rows, options, block_rows(rows, backend)):
-                write_block(backend, block, rows, row_map, options, result[block.rows])
-    if source.device == "cpu" or on_device(result):
-        return result
-    with source.owner.active(), (home := open_backend(source.device)).active():
-        return home.put(result)
-
-
-def backend_to_map(source: Source, row_map: RowMap, options: Options) -> Backend:
-    def seconds(backend: Backend) -> float:
-        if isinstance(row_map, Scores):
-            return _seconds(backend.costs, workload_of(source), row_map.n_columns, measures=False)
-        return _seconds(backend.costs, workload_of(source), len(row_map.model.components), measures=True)
-
-    try:
-        return quicker_backend(source, options, seconds)
-    except NoGpuError:
-        if not row_map.model.plan.device.startswith("cuda"):
-            raise
-        return open_backend("cpu", options.memory_limit)  # a model fitted on a GPU runs without one
+def side_by_side(
+    applications: Sequence[Application], rows: Rows, max_rows: float = np.inf
+) -> Iterator[tuple[Block, list[Array]]]:
+    """In one read: each stored block, and on the host what each application makes of it."""
+    dtype = rows.source.dtype
+    row_bytes = sum(each.row_map.empty(1, dtype).nbytes for each in applications)
+    affordable = rows.backend.block_bytes // 2 // max(1, row_bytes)
+    for block in rows.stored_blocks(max(1, int(min(max_rows, affordable, rows.block_rows())))):
+        results = [each.row_map.empty(len(block), dtype) for each in applications]
+        with rows.active():
+            for each, out in zip(applications, results, strict=True):
+                each.write(rows, block, out)
+        yield block, results
 
 
 @lru_cache(maxsize=64)  # pricing takes longer than a small transform
-def _seconds(costs: Costs, data: Workload, n_results: int, measures: bool) -> float:
-    work = costs.distances(data, n_results) if measures else costs.project(data, n_results, to_host=True)
+def _seconds(costs: Costs, data: Workload, n_results: int, measures_distances: bool) -> float:
+    work = costs.distances(data, n_results) if measures_distances else costs.project(data, n_results, to_host=True)
     return work.seconds
-
-
-def input_blocks(source: Source, options: Options, max_rows: int) -> Iterator[Block]:
-    blocks = source.blocks(max_rows)
-    return tracked(blocks, source.expected_rows, "Transforming") if options.progress else blocks
-
-
-def write_block(backend: Backend, block: Block, source: Source, row_map: RowMap, options: Options, out: Array) -> None:
-    """Clean input costs no check: only results that are not finite lead to a look at it."""
-    if row_map.write(backend, block.values, out, careful=False):
-        return
-    parts = shares(block, n_cleaners(source, backend))
-    if len(parts) <= 1:
-        _mend(backend, block, source, row_map, options, out)
-        return
-
-    def mend_alone(part: Block) -> None:
-        results = out[part.start - block.start :][: len(part)]
-        _mend(open_backend("cpu", backend.memory // len(parts)), part, source, row_map, options, results)
-
-    with (team := Team()):
-        team.map(partial(on_one_thread, mend_alone), parts)
-
-
-def _mend(backend: Backend, block: Block, source: Source, row_map: RowMap, options: Options, out: Array) -> None:
-    for piece in block.pieces(block_rows(source, backend, CLEANED_BLOCK_BYTES)):
-        results = out[piece.start - block.start :][: len(piece)]
-        gaps = incomplete_rows(piece, source, allow_nan=options.missing != "raise")
-        if gaps is None:
-            row_map.write(backend, piece.values, results, careful=True)
-        elif options.missing == "mean" and not isinstance(row_map, Reconstruction):
-            row_map.write(backend, filled(piece.values, row_map.model.mean), results, careful=True)
-        else:
-            results[namespace(results).asarray(gaps)] = np.nan

@@ -1,4 +1,4 @@
-"""Passes over the columns of wide data, a slab at a time."""
+"""The passes of the wide solver, which read all of the rows and a few of the columns at a time."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,37 +6,50 @@ from functools import cached_property
 from operator import iadd
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from pca_gpu.backends.base import Centring, State
+from pca_gpu.backends.base import State
+from pca_gpu.core.accuracy import accuracy_for
 from pca_gpu.core.arrays import Array, to_host
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.errors import check_size
+from pca_gpu.core.maps import Centring, centring_for
 from pca_gpu.core.moments import Moments
+from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
-from pca_gpu.passes.data import Data
-from pca_gpu.passes.missing import filled, only_rows
-from pca_gpu.solvers.problem import centring_for, check_size
-from pca_gpu.sources.abilities import ColumnReadable
+from pca_gpu.passes.rows import Rows, only_kept
+from pca_gpu.passes.steps import through
+
+WIDTH_PER_ROW = 6  # of a panel, so that adding its n x n products to the total is cheap beside forming them
+ALIGNED_COLUMNS = 16
 
 
 class Columns:
     """The centred, scaled and weighted data ``Z``. Its column moments are a by-product of the first pass."""
 
-    def __init__(self, data: Data) -> None:
-        data.find_fill()
-        self.data, self.backend, self.kept = data, data.backend, data.kept_rows()
-        self.n_rows = data.source.n_rows or 0 if self.kept is None else int(self.kept.sum())
-        count = self.n_rows if data.weights is None else float(data.weights[self.kept].sum())
-        check_size(self.n_rows, count, data.source.n_features, data.options)
-        origin, offset, squares, noise = self.backend.xp.zeros((4, data.source.n_features))
-        self._moments = Moments(self.n_rows, count, origin, offset, squares, noise, "diagonal")
+    def __init__(self, rows: Rows, options: Options) -> None:
+        self.backend = rows.backend
         self.precision = Precision.FLOAT64  # of the latest Gram matrix
-        self._measured = False
+        self.n_dropped = 0
+        self._rows = rows
+        self._options = options
+        keep = self._kept_rows() if options.missing == "drop" else None
+        self._steps = [adapted for step in rows.steps if (adapted := step.for_columns(keep))]
+
+        # A block of no columns shows which rows count, and for how much.
+        source = rows.source
+        counted = self._stepped(np.empty((source.n_rows or 0, 0)), slice(0, 0))
+        self.n_rows = len(counted)
+        check_size(self.n_rows, counted.total_weight, source.n_features, options, self.n_dropped)
+        origin, offset, squares, noise = self.backend.xp.zeros((4, source.n_features))
+        self._moments = Moments(self.n_rows, counted.total_weight, origin, offset, squares, noise, "diagonal")
+        self._is_measured = False
 
     @cached_property
     def moments(self) -> Moments:
         """Of the columns, on the host. Only after a pass."""
-        assert self._measured
+        assert self._is_measured
         return self._moments.moved(to_host)
 
     def gram(self, precision: Precision, without: Array) -> Array:
@@ -44,15 +57,14 @@ class Columns:
         backend = self.backend
         used = set()
 
-        def add(total: Array, slab: Block, centring: Centring) -> Array:
-            panel = backend.panel(slab, centring, precision.real)
+        def add(total: Array, piece: Block, centring: Centring) -> Array:
+            panel = backend.panel(piece, centring, precision.real)
             if len(without):
                 panel -= without.T @ (without @ panel)
             used.add(backend.add_row_gram(total, panel, precision))
             return total
 
-        # A slab several times as wide as it is tall makes the n x n additions cheap beside the product.
-        width = min(6 * self.n_rows, 1 + backend.block_bytes // (8 * self.n_rows))
+        width = min(WIDTH_PER_ROW * self.n_rows, 1 + backend.block_bytes // (8 * self.n_rows))
         totals = self._fold(lambda: backend.xp.zeros((self.n_rows, self.n_rows)), add, width)
         self.precision = min(used)
         return backend.symmetric(backend.merged(iadd, totals))
@@ -61,44 +73,53 @@ class Columns:
         """Write ``mixes @ Z`` to `out`. Both are on the device."""
         matrix = self.backend.xp.ascontiguousarray(mixes.T, precision.real)
 
-        def write(_: None, slab: Block, centring: Centring) -> None:
-            product = self.backend.transposed_product(slab, centring, matrix)
-            out[:, slab.start : slab.start + len(product)] = product.T
+        def write(_: None, piece: Block, centring: Centring) -> None:
+            out[:, piece.columns] = self.backend.transposed_product(piece, centring, matrix).T
 
         self._fold(lambda: None, write)
 
+    def _kept_rows(self) -> NDArray[np.bool_]:
+        parts = []
+        with self._rows.reading():
+            for block in self._rows.blocks():
+                parts.append(np.ones(len(block), bool) if block.keep is None else block.keep)
+                self.n_dropped += block.n_dropped
+        return np.concatenate(parts)
+
     def _fold(
-        self, start: Callable[[], State], step: Callable[[State, Block, Centring], State], width: int = 1
+        self, start: Callable[[], State], step: Callable[[State, Block, Centring], State], least_width: int = 1
     ) -> list[State]:
-        data, backend, n = self.data, self.backend, self.n_rows
+        """One pass, which gives `step` each piece of the columns with their centring."""
+        rows, backend, n_rows = self._rows, self.backend, self.n_rows
 
-        def on_slab(state: State, piece: Block) -> State:
-            with np.errstate(over="ignore", invalid="ignore"):  # float32 may overflow, which the solver notices
-                return step(state, *self._slab(piece))
+        @np.errstate(over="ignore", invalid="ignore")  # float32 may overflow, which the solver notices
+        def on_piece(state: State, transposed: Block) -> State:
+            piece = self._stepped(transposed.values.T, transposed.rows)
+            piece = replace(piece, values=backend.put(piece.values))
+            return step(state, piece, self._centring(piece))
 
-        width = max(width, 2 * backend.panel_bytes // (8 * n))
-        width -= width % 16 if width > 16 else 0  # so that each row of a panel is aligned
-        with data.reading():
-            per_block = max(1, backend.block_bytes // (data.source.dtype.itemsize * (data.source.n_rows or 1)))
-            if data.source.device == backend.name != "cpu":
-                per_block = width  # used in place
-            assert isinstance(data.source, ColumnReadable)
-            blocks = data.opened(data.source.column_blocks(per_block), data.source.n_features, "columns")
-            lanes = backend.fold(blocks, start, on_slab, width, 16 * n * n + 8 * n * width)
-        self._measured = True
-        return lanes
+        width = max(least_width, backend.panel_bytes // (4 * n_rows))
+        if width > ALIGNED_COLUMNS:
+            width -= width % ALIGNED_COLUMNS
+        column_bytes = rows.source.dtype.itemsize * (rows.source.n_rows or 1)
+        is_in_place = rows.source.device == backend.name != "cpu"
+        with rows.reading():
+            blocks = rows.stored_column_blocks(width if is_in_place else max(1, backend.block_bytes // column_bytes))
+            states = backend.fold(blocks, start, on_piece, width, 16 * n_rows**2 + 8 * n_rows * width)
+        self._is_measured = True
+        return states
 
-    def _slab(self, piece: Block) -> tuple[Block, Centring]:
-        """The columns that a piece of the transpose holds, on the device. Its `start` is the first of them."""
-        values, columns, whole = piece.values.T, piece.rows, self._moments
-        slab = Block(values.tocsr() if issparse(values) else values, piece.start, weights=self.data.weights)
-        if self.kept is not None and self.n_rows < len(slab):
-            slab = only_rows(slab, self.kept)
-        if self.data.fill is not None and self.data.n_filled:
-            slab = replace(slab, values=filled(slab.values, self.data.fill[columns]))
-        slab = replace(slab, values=self.backend.put(slab.values))
-        if not self._measured:
-            found = self.backend.column_moments(slab)
-            whole.origin[columns], whole.offset[columns] = found.origin, found.offset
-            whole.spread[columns], whole.noise[columns] = found.spread, found.noise
-        return slab, centring_for(whole.moved(lambda array: array[columns]), self.data.options)
+    def _stepped(self, values: Array, columns: slice) -> Block:
+        block = Block(values.tocsr() if issparse(values) else values, columns=columns)
+        return only_kept(through(self._steps, block, self._rows.source))
+
+    def _centring(self, piece: Block) -> Centring:
+        whole, columns = self._moments, piece.columns
+        if not self._is_measured:
+            resolution = accuracy_for(self._rows.source.dtype).resolution
+            found = self.backend.column_moments(piece).without_rounding_columns(resolution)
+            whole.origin[columns] = found.origin
+            whole.offset[columns] = found.offset
+            whole.spread[columns] = found.spread
+            whole.noise[columns] = found.noise
+        return centring_for(whole.moved(lambda vector: vector[columns]), self._options)

@@ -1,6 +1,6 @@
 """Finding, dropping and filling the missing cells (NaN) of a block, on whichever device holds it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.core.arrays import Floats, Matrix, namespace, to_host, unpacked
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.observed import Observed
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.wrappers import first_row
 
@@ -56,7 +57,19 @@ def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
         values = values.take(rows, axis=0)  # several times as fast as indexing, on short rows
     else:
         values = values[namespace(values).asarray(rows)]
-    return replace(block, values=values, weights=None if block.weights is None else block.weights[keep], carried=None)
+    weights = None if block.weights is None else block.weights[keep]
+    gaps = None if block.gaps is None else block.gaps[keep]
+    return Block(values, block.start, weights, gaps=gaps, columns=block.columns)
+
+
+def empty_rows(block: Block) -> NDArray[np.bool_] | None:
+    """Which rows have every cell missing; None if none has."""
+    values = unpacked(block.values)
+    if issparse(values):  # a cell that is not stored is zero
+        empty = np.bincount(_row_of_entries(values)[np.isnan(values.data)], minlength=len(block)) == values.shape[1]
+    else:
+        empty = to_host(namespace(values).isnan(values).all(axis=1))
+    return empty if empty.any() else None
 
 
 def filled(values: Matrix, fill: Floats) -> Matrix:
@@ -67,28 +80,6 @@ def filled(values: Matrix, fill: Floats) -> Matrix:
         return type(values)((data, values.indices, values.indptr), values.shape)
     xp = namespace(values)
     return xp.where(xp.isnan(values), xp.asarray(fill), values)
-
-
-@dataclass(frozen=True)
-class Observed:
-    """Each column's mean over the cells that are not missing, and their total weight."""
-
-    mean: Floats
-    weight: Floats
-    n_missing: int = 0
-
-    def merge(self, other: "Observed") -> "Observed":
-        weight = self.weight + other.weight
-        mean = self.mean + (other.mean - self.mean) * (other.weight / np.maximum(weight, 1e-300))
-        return Observed(np.where(self.weight > 0, mean, other.mean), weight, self.n_missing + other.n_missing)
-
-    def complete_mean(self) -> Floats:
-        if not self.weight.all():
-            raise ValueError(
-                f"Column {int(np.argmin(self.weight))} has no values, so missing='mean' has no mean to fill it with. "
-                "Leave the column out."
-            )
-        return self.mean
 
 
 def observed(block: Block) -> Observed:

@@ -12,6 +12,7 @@ from pca_gpu.analysis.diagnostics.subspace import rank
 from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.estimator.core import Core
+from pca_gpu.passes.steps import through
 from pca_gpu.plots.labels import Labels, as_series
 from pca_gpu.sources.abilities import carrying
 from pca_gpu.sources.base import Source
@@ -77,8 +78,10 @@ class Survey:
             self._rate = min(1.0, SAMPLE_MARGIN * SAMPLE_ROWS / source.n_rows)
 
         source = carrying(source) if ids or isinstance(color, str) else source
+        self._source = source
+        self._steps = self.monitor.steps(pca._options(), checks=True)
         max_rows = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(8, source.row_bytes)))
-        for block, scores, found in measured_blocks(self.monitor, pca.whiten, pca._options(), source, max_rows):
+        for block, (scores, found) in measured_blocks(self.monitor, pca.whiten, pca._options(), source, max_rows):
             self._add(block, scores, self.monitor.judge(found))
         self._check_label_count(isinstance(self._color, pl.Series) and len(self._color) != self.n_rows)
         if not self.n_complete:
@@ -132,7 +135,8 @@ class Survey:
     def _add_outliers(self, block: Block, rows: np.ndarray, severity: Floats, measures: Columns) -> None:
         least = self.outliers[-1].severity if len(self.outliers) == N_OUTLIERS else -1
         for row in map(int, rows[severity[rows] > least]):
-            values = to_dense(to_host(block.values[row : row + 1])).copy()
+            stored = Block(to_dense(to_host(block.values[row : row + 1])).copy(), block.start + row)
+            values = through(self._steps, stored, self._source).values
             ids = tuple(block.carried[row, name] for name in self.ids)
             self.outliers.append(Outlier(block.start + row, severity[row], values, ids, _rows_of(measures, row)))
         self.outliers = sorted(self.outliers, key=lambda outlier: -outlier.severity)[:N_OUTLIERS]

@@ -148,7 +148,7 @@ def _causes(survey: Survey, outlier: Outlier) -> list[str]:
     if len(moved):
         return [f"{_listing([labels[column] for column in moved], MOST_CAUSES)}, constant in the fit"]
     worse = int(np.argmax(survey.excess(outlier.measures)))
-    parts = contributions(survey.monitor, outlier.values, survey.pca.missing)[worse][0]
+    parts = contributions(survey.monitor, outlier.values)[worse][0]
     shares = parts / parts.sum()
     leading = np.argsort(-shares, kind="stable")[:MOST_CAUSES]
     leading = leading[shares[leading] >= LEAST_CAUSE]

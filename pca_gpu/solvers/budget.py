@@ -6,15 +6,12 @@ import numpy as np
 
 from pca_gpu.backends.costs import Costs, Work
 from pca_gpu.core.arrays import Floats
+from pca_gpu.core.errors import NotConvergedError
 
 BLOCK = 16  # vectors in a step
 SMALL_BLOCK = 8  # more steps, but fewer products in all
 RESOLVED = 1e-2  # the relative residual at which an eigenvalue has come clear of the others
 FIRST_REVIEW, WINDOW = 5, 3  # steps
-
-
-class NotConvergedError(RuntimeError):
-    """The iteration would take more steps or more memory than it may."""
 
 
 def basis_size(n_wanted: int, block: int = BLOCK) -> int:

@@ -5,7 +5,8 @@ import numpy as np
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import beside, to_host
 from pca_gpu.solvers import factor, graded
-from pca_gpu.solvers.problem import Problem, Spectrum
+from pca_gpu.solvers.problem import Problem
+from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
 from pca_gpu.solvers.symmetric import eigenpairs
 
 
@@ -28,7 +29,7 @@ def solve(problem: Problem, backend: Backend) -> Spectrum:
         matrix = matrix[live[:, None], live]
 
     pairs = graded.eigenpairs(to_host(matrix)) if is_graded else eigenpairs(matrix, problem, backend, problem.n_needed)
-    spectrum = problem.spectrum(pairs, noisy=True)
-    if spectrum.accurate or problem.spectrum(pairs).accurate:
+    spectrum = spectrum_of(problem, pairs, noisy=True)
+    if spectrum.accurate or spectrum_of(problem, pairs).accurate:
         return spectrum  # any doubt lies in the moments, where no solver can lift it
     return factor.solve(problem)

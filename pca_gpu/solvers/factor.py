@@ -3,26 +3,31 @@
 import numpy as np
 from scipy.linalg import lapack
 
+from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Floats, to_host
-from pca_gpu.core.moments import FLOAT64_NOISE
-from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum
+from pca_gpu.core.linalg import thin_svd
+from pca_gpu.solvers.problem import Problem
+from pca_gpu.solvers.spectrum import Eigenpairs, Spectrum, spectrum_of
 
 
 def solve(problem: Problem) -> Spectrum:
-    moments, live = problem.moments.moved(to_host), problem.live
-    root = moments.spread[:, live] if moments.form == "factor" else _cholesky(moments.scatter[np.ix_(live, live)])
-    rows = [root / problem.scale[live], np.zeros((max(0, root.shape[1] - len(root)), root.shape[1]))]
-    root = np.concatenate(rows if problem.mean_row is None else [problem.mean_row[None, live], *rows])
+    live = problem.live
+    root = problem.moments.moved(to_host).as_factor().spread[:, live] / problem.scale[live]
+    if problem.mean_row is not None:
+        root = np.concatenate([problem.mean_row[None, live], root])
+    root = np.pad(root, [(0, max(0, root.shape[1] - len(root))), (0, 0)])  # so that there is a vector for each column
 
-    _, sizes, vectors = np.linalg.svd(root, full_matrices=False)
+    _, sizes, vectors = thin_svd(root)
     slack = EIGH_ERROR * sizes.max(initial=0)
     pairs = Eigenpairs(_values(problem, sizes, vectors), vectors, slack * (2 * sizes + slack))
-    spectrum = problem.spectrum(pairs, noisy=True)
-    if spectrum.accurate or problem.spectrum(pairs).accurate:
+    spectrum = spectrum_of(problem, pairs, noisy=True)
+    if spectrum.accurate or spectrum_of(problem, pairs).accurate:
         return spectrum
 
-    sizes, vectors = _jacobi_svd(root)
-    return problem.spectrum(Eigenpairs(_values(problem, sizes, vectors), vectors, EIGH_ERROR * sizes**2), noisy=True)
+    sizes, vectors = _jacobi_svd(root)  # slower, but for columns of very different scales more accurate
+    return spectrum_of(
+        problem, Eigenpairs(_values(problem, sizes, vectors), vectors, EIGH_ERROR * sizes**2), noisy=True
+    )
 
 
 def _values(problem: Problem, sizes: Floats, vectors: Floats) -> Floats:
@@ -33,14 +38,6 @@ def _values(problem: Problem, sizes: Floats, vectors: Floats) -> Floats:
     unscaled = vectors / problem.scale
     values = np.einsum("ij,ij->i", unscaled @ to_host(problem.moments.scatter), unscaled)
     return np.maximum(values, 0) + (0 if problem.mean_row is None else (vectors @ problem.mean_row) ** 2)
-
-
-def _cholesky(scatter: Floats) -> Floats:
-    """A factor that is accurate for each column at its own scale, with no rows for what is only rounding."""
-    norms = np.sqrt(np.maximum(scatter.diagonal(), 0))
-    safe = np.where(norms > 0, norms, 1)
-    upper, pivots, rank, _ = lapack.dpstrf(scatter / safe / safe[:, None], tol=2 * FLOAT64_NOISE)
-    return np.triu(upper[:rank])[:, np.argsort(pivots)] * norms
 
 
 def _jacobi_svd(matrix: Floats) -> tuple[Floats, Floats]:

@@ -3,8 +3,10 @@
 import numpy as np
 from scipy.linalg import lapack
 
+from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Floats
-from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem
+from pca_gpu.solvers.problem import Problem
+from pca_gpu.solvers.spectrum import Eigenpairs
 
 MOST_COLUMNS = 64  # beyond this, the SVD of a factor is as quick
 

@@ -5,23 +5,25 @@ from contextlib import suppress
 import numpy as np
 
 from pca_gpu._util.memory import format_bytes
+from pca_gpu.core.accuracy import EIGH_ERROR, Accuracy
 from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
-from pca_gpu.core.options import accuracy_for
+from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
 from pca_gpu.passes.columns import Columns
-from pca_gpu.solvers.problem import EIGH_ERROR, TAIL_SLACK, Eigenpairs, Problem, Spectrum
+from pca_gpu.solvers.problem import Problem
+from pca_gpu.solvers.spectrum import TAIL_SLACK, Eigenpairs, Spectrum, spectrum_of
 from pca_gpu.solvers.symmetric import eigenpairs
 
 COMPONENT_COPIES = 5  # in memory while they are finished
 FLOAT32_ERROR = 1e-7  # of the Gram matrix, relative to its diagonal
 
 
-def solve(columns: Columns, precision: Precision) -> Spectrum | None:
+def solve(columns: Columns, options: Options, accuracy: Accuracy, precision: Precision) -> Spectrum | None:
     """The spectrum, or None if the products overflowed or underflowed."""
-    data, xp = columns.data, columns.backend.xp
+    xp = columns.backend.xp
     gram = columns.gram(precision, xp.empty((0, columns.n_rows)))
     diagonal = to_host(gram.diagonal())
-    problem = Problem(columns.moments, data.options, accuracy_for(data.source.dtype))
+    problem = Problem(columns.moments, options, accuracy)
     is_coarse = precision < Precision.FLOAT64
     if is_coarse and not abs(diagonal.sum() - problem.total) <= 1e-4 * problem.total:
         return None
@@ -45,7 +47,7 @@ def solve(columns: Columns, precision: Precision) -> Spectrum | None:
             uncertainty[:] = np.inf
         uncertainty[len(values) : problem.most - problem.options.center] = np.inf  # too coarse to call anything null
     later = np.concatenate([pairs.values[n_kept:], pairs.later])
-    return problem.spectrum(Eigenpairs(refined, components, uncertainty, later, pairs.rest_norm))
+    return spectrum_of(problem, Eigenpairs(refined, components, uncertainty, later, pairs.rest_norm))
 
 
 def _components(
@@ -71,7 +73,7 @@ def _eigenpairs_in_stages(gram: Array, problem: Problem, columns: Columns, preci
 
     Eigenvalues lost in the rounding of the largest are found from the Gram matrix of what the larger ones leave.
     """
-    rank = min(columns.n_rows - problem.options.center, problem.n_live)
+    rank = problem.most_rank
     xp = namespace(gram)
     values, mixes = np.empty(0), xp.empty((0, len(gram)))
 

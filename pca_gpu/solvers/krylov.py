@@ -1,81 +1,103 @@
 """Many rows and many columns: block Lanczos on the data itself, one pass for each step."""
 
-import operator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from pca_gpu.backends.base import Centring
-from pca_gpu.core.arrays import Array, Floats, namespace, to_host
+from pca_gpu.core.accuracy import EIGH_ERROR
+from pca_gpu.core.arrays import Array, Floats, namespace
+from pca_gpu.core.maps import centring_for
 from pca_gpu.core.precision import Precision
-from pca_gpu.passes.data import Data
+from pca_gpu.passes.accumulate import normal_product
+from pca_gpu.passes.rows import Rows
 from pca_gpu.solvers.budget import Budget
 from pca_gpu.solvers.lanczos import Goal, Operator, leading_eigenpairs
-from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem, Spectrum, centring_for
+from pca_gpu.solvers.problem import Problem
+from pca_gpu.solvers.spectrum import Eigenpairs, Spectrum, spectrum_of
 from pca_gpu.solvers.symmetric import RESIDUAL_SHARE
 
 FLOAT32_ERROR = 3e-7  # of a product, relative to the largest singular value
 FLOAT32_SQUARES = (1e-25, 1e25)  # a column's, within which float32 products neither underflow nor overflow
+FLOAT32_TAIL = 1e-3  # of the total variance: the least that float32 products can measure what is left over to
+SMALL_CELLS = 1 << 23  # up to here, float64 components are converged as far as a direct solver would take them
 FLOAT32_MEAN = 3  # standard deviations; a sparse product with a larger mean in it cancels too many of float32's digits
 
 
-def suits_float32(problem: Problem, data: Data) -> bool:
+def suits_float32(problem: Problem, rows: Rows) -> bool:
     moments = problem.moments
     squares = moments.squares[problem.live]
     in_range = ((squares > FLOAT32_SQUARES[0]) & (squares < FLOAT32_SQUARES[1]) | (squares == 0)).all()
-    if data.source.density is None or not problem.options.center:
+    if rows.source.density is None or not problem.options.center:
         return bool(in_range)
     return bool(in_range and (moments.count * moments.mean[problem.live] ** 2 <= FLOAT32_MEAN**2 * squares).all())
 
 
-def solve(problem: Problem, data: Data, precision: Precision, budget: Budget, block: int) -> Spectrum:
-    """The spectrum, in stages. Each finds the eigenvalues that stand clear of its largest one's rounding error, and
-    the next works in the space that is left.
-    """
-    backend, xp = data.backend, data.backend.xp
-    centring = centring_for(problem.moments, problem.options).moved(backend.put)
+def solve(problem: Problem, rows: Rows, precision: Precision, budget: Budget, block: int) -> Spectrum:
+    backend, xp = rows.backend, rows.backend.xp
     size = problem.n_live
+    if not size:
+        return spectrum_of(problem, Eigenpairs(np.empty(0), np.empty((0, 0)), 0))
+    centring = centring_for(problem.moments, problem.options).moved(backend.put)
     live = slice(None) if size == len(problem.live) else backend.put(np.flatnonzero(problem.live))
-    tolerance = RESIDUAL_SHARE * problem.accuracy.tolerance
-    values, vectors, residuals = np.empty(0), xp.empty((0, size)), np.empty(0)
 
-    def apply(rows: Array) -> Array:
-        columns = xp.ascontiguousarray(problem.on_all_columns(rows).T, precision.real)
-        return data.reduce(partial(_scatter_times, centring, columns), operator.add)[live].T
+    def apply(vectors: Array) -> Array:
+        columns = xp.ascontiguousarray(problem.on_all_columns(vectors).T, precision.real)
+        return normal_product(rows, centring, columns)[live].T
+
+    operator = Operator(apply, xp.empty((0, size)), backend)
+    if precision == Precision.FLOAT32:
+        return _in_float32(problem, operator, budget, block)
+    is_small = problem.moments.n_rows * size <= SMALL_CELLS
+    return _in_stages(problem, operator, budget, block, to_last_digit=is_small and not problem.accuracy.is_single)
+
+
+def _in_float32(problem: Problem, operator: Operator, budget: Budget, block: int) -> Spectrum:
+    goal = Goal(problem.n_needed, lambda _: RESIDUAL_SHARE * problem.accuracy.tolerance)
+    with operator.backend.light_algebra():
+        pairs = leading_eigenpairs(operator, goal, problem.rng, budget, block)
+    rounding = FLOAT32_ERROR * np.sqrt(pairs.values[0] * pairs.values)
+    spectrum = spectrum_of(problem, replace(pairs, uncertainty=pairs.uncertainty + rounding))
+    # float32 is too coarse to call anything null, or to measure what little variance may be left.
+    if not spectrum.values.all() or spectrum.tail < FLOAT32_TAIL * problem.total:
+        return replace(spectrum, error=1.0, accurate=False)
+    return spectrum
+
+
+def _in_stages(problem: Problem, operator: Operator, budget: Budget, block: int, to_last_digit: bool) -> Spectrum:
+    """Each stage finds the eigenvalues that stand clear of its largest one's rounding, and the next leaves them out."""
+    xp = operator.backend.xp
+    tolerance = RESIDUAL_SHARE * problem.accuracy.tolerance
+    values = np.empty(0)
+    residuals = np.empty(0)
 
     def n_wanted(found: Floats) -> int:
         return max(1, problem.n_needed(np.concatenate([values, found])) - len(values))
 
-    def clear(found: Floats) -> Array:
+    def are_clear(found: Floats) -> Array:
         return EIGH_ERROR * found[0] <= tolerance * found
 
-    def null(found: Floats) -> bool:
+    def are_null(found: Floats) -> bool:
         return len(values) > 0 and found[0] <= problem.null_floor(values[0]) / 100
 
     def residual_bound(found: Floats) -> float:
-        # What will be deflated must be right to the last digit.
-        return 1 if null(found) else tolerance if precision == "float32" or clear(found).all() else 0
+        if are_null(found):
+            return 1
+        # What a later stage leaves out must be right to the last digit.
+        return tolerance if are_clear(found).all() and not to_last_digit else 0
 
-    while size:
-        with backend.light_algebra():
-            goal = Goal(n_wanted, residual_bound)
-            stage = leading_eigenpairs(Operator(apply, vectors, backend), goal, problem.rng, budget, block)
-        if precision == "float32":
-            rounding = FLOAT32_ERROR * np.sqrt(stage.values[0] * stage.values)
-            spectrum = problem.spectrum(replace(stage, uncertainty=stage.uncertainty + rounding))
-            # float32 is too coarse to call anything null, or to measure what little variance may be left.
-            coarse = not spectrum.values.all() or spectrum.tail < 1e-3 * problem.total
-            return replace(spectrum, error=1.0) if coarse else spectrum
-        last = null(stage.values) or clear(stage.values).all()
-        count = len(stage.values) if last else np.count_nonzero(clear(stage.values))
-        # One more product makes the small entries accurate at their own scale, as deflation needs.
-        directions = stage.vectors if last else _orthonormal_in_order(apply(stage.vectors[:count]), vectors)
-        values, vectors = np.concatenate([values, stage.values[:count]]), xp.concatenate([vectors, directions])
+    while True:
+        with operator.backend.light_algebra():
+            stage = leading_eigenpairs(operator, Goal(n_wanted, residual_bound), problem.rng, budget, block)
+        is_last = are_null(stage.values) or are_clear(stage.values).all()
+        count = len(stage.values) if is_last else np.count_nonzero(are_clear(stage.values))
+        directions = stage.vectors
+        if not is_last:  # one more product makes the small entries accurate at their own scale
+            directions = _orthonormal_in_order(operator.apply(stage.vectors[:count]), operator.locked)
+        values = np.concatenate([values, stage.values[:count]])
         residuals = np.concatenate([residuals, np.asarray(stage.uncertainty)[:count]])
-        if last:
-            return problem.spectrum(replace(stage, values=values, vectors=vectors, uncertainty=residuals))
-    return problem.spectrum(Eigenpairs(values, vectors, 0))  # every column is constant
+        operator = replace(operator, locked=xp.concatenate([operator.locked, directions]))
+        if is_last:
+            return spectrum_of(problem, replace(stage, values=values, vectors=operator.locked, uncertainty=residuals))
 
 
 def _orthonormal_in_order(rows: Array, earlier: Array) -> Array:
@@ -88,8 +110,3 @@ def _orthonormal_in_order(rows: Array, earlier: Array) -> Array:
             basis[i] /= abs(basis[i]).max()
         basis[i] /= xp.sqrt(basis[i] @ basis[i])
     return basis[len(earlier) :]
-
-
-def _scatter_times(centring: Centring, vectors: Array, data: Data) -> Array:
-    product = data.backend.normal_product(data.blocks(), centring, vectors)
-    return product if data.is_whole else to_host(product)

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pca_gpu.backends.base import Backend
+from pca_gpu.core import linalg
+from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
-from pca_gpu.solvers.budget import BLOCK, Budget, NotConvergedError, basis_size
-from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs
+from pca_gpu.core.errors import NotConvergedError
+from pca_gpu.solvers.budget import BLOCK, Budget, basis_size
+from pca_gpu.solvers.spectrum import Eigenpairs
 
 
 @dataclass(frozen=True)
@@ -153,9 +156,9 @@ def _orthonormal(rows: Array, bases: list[Array], rng: np.random.Generator) -> A
     while True:
         norms = xp.sqrt((rows * rows).sum(axis=1, keepdims=True))
         rows = _without(rows / xp.maximum(norms, 1e-300), bases)
-        sizes, mixes = np.linalg.eigh(to_host(rows @ rows.T))
+        sizes, mixes = linalg.eigh(to_host(rows @ rows.T))
         if sizes[0] <= 1e-12:  # too near dependence for the Gram matrix, which is rare enough to leave to the host
-            vectors, sizes, _ = np.linalg.svd(to_host(rows).T, full_matrices=False)
+            vectors, sizes, _ = linalg.thin_svd(to_host(rows).T)
             lacking = sizes < 1e-14
             vectors[:, lacking] = rng.standard_normal((np.count_nonzero(lacking), rows.shape[1])).T
             rows = beside(rows, vectors.T.copy())

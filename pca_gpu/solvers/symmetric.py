@@ -9,13 +9,17 @@ import numpy as np
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.costs import Costs, Work
 from pca_gpu.backends.cpu.costs import CpuCosts
+from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Array, Floats
+from pca_gpu.core.errors import NotConvergedError
 from pca_gpu.solvers import lanczos, tridiagonal
-from pca_gpu.solvers.budget import BLOCK, Budget, NotConvergedError, fewest_steps, step_work
-from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs, Problem
+from pca_gpu.solvers.budget import BLOCK, Budget, fewest_steps, step_work
+from pca_gpu.solvers.problem import Problem
+from pca_gpu.solvers.spectrum import Eigenpairs
 
 THREADED_FROM = 1500  # rows of the matrix
 RESIDUAL_SHARE = 0.3  # of the tolerance
+DIRECT_SECONDS = 0.01  # a decomposition that nobody waits for
 USUAL_STEPS = 1.5  # times the fewest
 
 
@@ -54,8 +58,13 @@ def eigenpairs(matrix: Array, problem: Problem, backend: Backend, n_wanted: Call
     tolerance = RESIDUAL_SHARE * problem.accuracy.tolerance
     seconds = {name: work.seconds for name, work in methods(backend.costs, size, count).items()}
     method = min(seconds, key=seconds.__getitem__)
-    if method != "direct":
-        with suppress(NotConvergedError), backend.light_algebra() if size < THREADED_FROM else nullcontext():
+    # An iteration gets the eigenvalues right, but leaves float64 vectors short of their last digits.
+    is_quick = seconds["direct"] < DIRECT_SECONDS and not problem.accuracy.is_single
+    if method != "direct" and not is_quick:
+        with (
+            suppress(NotConvergedError, np.linalg.LinAlgError),
+            backend.light_algebra() if size < THREADED_FROM else nullcontext(),
+        ):
             if method == "vector":
                 return tridiagonal.leading_eigenpairs(matrix, count, tolerance, problem.rng, seconds["direct"])
             matrix = backend.put(matrix)

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.linalg import blas, eigh_tridiagonal
 
+from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Floats
-from pca_gpu.solvers.budget import BLOCK, NotConvergedError
-from pca_gpu.solvers.problem import EIGH_ERROR, Eigenpairs
+from pca_gpu.core.errors import NotConvergedError
+from pca_gpu.solvers.budget import BLOCK
+from pca_gpu.solvers.spectrum import Eigenpairs
 
 LEAST_RATIO = 1e-6  # to the largest eigenvalue; under it, rounding hides the rest of the spectrum
 SYMV_ERROR = 1e-7  # of a float32 product, relative to the largest eigenvalue

@@ -15,14 +15,15 @@ from benchmarks import data
 from benchmarks.gpu import model
 from pca_gpu import PCA, plan
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.base import Centring
 from pca_gpu.backends.costs import Workload
+from pca_gpu.core.errors import NotConvergedError
+from pca_gpu.core.maps import Centring
 from pca_gpu.core.precision import Precision
 from pca_gpu.fitting.costs import work_of
 from pca_gpu.fitting.planner import request_for
 from pca_gpu.passes.devices import workload_of
 from pca_gpu.solvers import lanczos
-from pca_gpu.solvers.budget import BLOCK, Budget, NotConvergedError
+from pca_gpu.solvers.budget import BLOCK, Budget
 from pca_gpu.sources import as_source
 from tests.cuda.stand_in import installed
 from tests.cuda.test_cuda_batches import on_gpu
@@ -33,7 +34,7 @@ RATE_OF = {"bytes up": "link", "bytes down": "link", "device bytes": "memory", "
 @pytest.fixture
 def machine(monkeypatch):
     """With the known answer checked already, and no sample of rows to download."""
-    monkeypatch.setattr("pca_gpu.fitting.driver.probed", lambda plan, *_: plan)
+    monkeypatch.setattr("pca_gpu.fitting.run.probed", lambda plan, *_: plan)
     with installed(float64_slowdown=2) as machine:
         assert import_module("pca_gpu.backends.cuda.digits").are_usable(open_backend("cuda").card)
         yield machine

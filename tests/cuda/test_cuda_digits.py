@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pca_gpu import PCA, load
 from pca_gpu.backends import open_backend
+from pca_gpu.core.accuracy import SINGLE
 from pca_gpu.core.arrays import to_host
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.options import SINGLE
 from pca_gpu.core.precision import Precision
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
@@ -83,7 +83,7 @@ def test_the_estimate_covers_the_error(gpu, kind, n, d, precision, share, standa
 @pytest.mark.parametrize("k", [5, None])
 def test_a_fit_keeps_the_promise(monkeypatch, kind, k):
     X = KINDS[kind](9_000, 136, np.random.default_rng(1)).astype("f4")
-    monkeypatch.setattr("pca_gpu.fitting.driver.probed", lambda plan, *_: plan)
+    monkeypatch.setattr("pca_gpu.fitting.run.probed", lambda plan, *_: plan)
     with installed() as machine:
         pca = PCA(k, svd_solver="covariance_eigh", device="cuda").fit(X)
         assert machine.counts["int8"] > X.size * X.shape[1]

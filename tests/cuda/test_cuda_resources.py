@@ -11,9 +11,9 @@ from scipy import sparse
 
 from pca_gpu import PCA
 from pca_gpu.backends import NoGpuError, open_backend
-from pca_gpu.backends.base import Affine
 from pca_gpu.core.arrays import to_host
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Affine
 from pca_gpu.core.precision import Precision
 from tests.cuda.stand_in import installed
 from tests.reference import assert_exact, planted

@@ -11,9 +11,9 @@ from scipy import sparse
 from sklearn import clone
 
 from pca_gpu import PCA
-from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.core.arrays import to_host
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.sources import as_source
 from tests.cuda.stand_in import installed
 from tests.reference import assert_exact, assert_same_model

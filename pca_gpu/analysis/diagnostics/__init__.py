@@ -1,6 +1,5 @@
 """Outliers: each row's Hotelling T² within the components, and its squared prediction error (SPE) outside them."""
 
-import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pca_gpu.analysis.diagnostics.monitor import ALARMS, COLUMNS, Monitor
-from pca_gpu.analysis.empty_rows import unless_empty
-from pca_gpu.core.arrays import Floats, float_dtype
+from pca_gpu.core.arrays import Floats
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
-from pca_gpu.passes.apply import Scores, backend_to_map, input_blocks, write_block
-from pca_gpu.passes.data import block_rows
-from pca_gpu.passes.tasks import blocks_from, reduced, task_for
+from pca_gpu.passes import executors
+from pca_gpu.passes.apply import Application, side_by_side
+from pca_gpu.passes.row_maps import Scores
+from pca_gpu.passes.rows import Rows
 from pca_gpu.sources.base import Source
 
 if TYPE_CHECKING:
@@ -37,52 +36,31 @@ def diagnose(pca: "FittedState", source: Source, alpha: float) -> "pl.DataFrame"
 
 def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
     """What `monitor` measures, for all rows, on the host."""
-    parts = reduced(source, task_for(source, partial(_measure, monitor), pca._options()), operator.add)
+    parts = Application(monitor, pca._options()).to_host(source)
     return parts[0] if len(parts) == 1 else np.concatenate([part.T for part in parts], axis=1).T
-
-
-def _measure(monitor: Monitor, options: Options, source: Source) -> list[Floats]:
-    backend = backend_to_map(source, monitor, options)
-    row_map = unless_empty(monitor, options)
-    parts = [monitor.empty(source.n_rows or 0)]
-    with source.owner.active(), backend.active():
-        for block in input_blocks(source, options, block_rows(source, backend)):
-            if source.n_rows is None:
-                out = monitor.empty(len(block))
-                parts.append(out)
-            else:
-                out = parts[0][block.rows]
-            write_block(backend, block, source, row_map, options, out)
-    return parts
 
 
 def measured_blocks(
     monitor: Monitor, whiten: bool, options: Options, source: Source, max_rows: float = np.inf
-) -> Iterator[tuple[Block, Floats, Floats]]:
-    """In one read: each block of input, its scores as `transform` gives them, and what `monitor` measures."""
-    scoring = Scores(monitor.model, whiten)
-    dtype = float_dtype(source.dtype)
-    backend = backend_to_map(source, monitor, options)
-    result_row_bytes = dtype.itemsize * scoring.n_columns + np.float64().itemsize * monitor.n_columns
-    max_rows = min(max_rows, block_rows(source, backend), max(1, backend.block_bytes // 2 // result_row_bytes))
-    for block in input_blocks(source, options, int(max_rows)):
-        scores = np.empty((len(block), scoring.n_columns), dtype)
-        found = monitor.empty(len(block))
-        with source.owner.active(), backend.active():
-            write_block(backend, block, source, scoring, options, scores)
-            write_block(backend, block, source, unless_empty(monitor, options), options, found)
-        yield block, scores, found
+) -> Iterator[tuple[Block, list[Floats]]]:
+    """In one read: each block of input, with its scores as `transform` gives them and what `monitor` measures."""
+    applications = _scoring_and_measuring(monitor, whiten, options)
+    return side_by_side(applications, applications[1].rows(source), max_rows)
 
 
-def diagnosed_blocks(pca: "FittedState", source: Source, alpha: float = 0.01) -> Iterator[Block]:
+def diagnosed_blocks(pca: "FittedState", options: Options, alpha: float, source: Source) -> Iterator[Block]:
     """Blocks of scores, whose `carried` frames have gained the columns of `PCA.diagnose`."""
-    source = pca._rows(source)
-    job = partial(_diagnosed, monitor_for(pca, source.dtype, alpha), pca.whiten)
-    return blocks_from(source, job, pca._options(), pca.n_components_ + len(COLUMNS))
+    monitor = monitor_for(pca, source.dtype, alpha)
+    job = partial(_diagnosed, monitor, pca.whiten, options)
+    return executors.map_blocks(Application(monitor, options).rows(source), job, pca.n_components_ + len(COLUMNS))
 
 
-def _diagnosed(monitor: Monitor, whiten: bool, options: Options, source: Source) -> Iterator[Block]:
-    for block, scores, found in measured_blocks(monitor, whiten, options, source):
+def _scoring_and_measuring(monitor: Monitor, whiten: bool, options: Options) -> list[Application]:
+    return [Application(Scores(monitor.model, whiten), options), Application(monitor, options)]
+
+
+def _diagnosed(monitor: Monitor, whiten: bool, options: Options, rows: Rows) -> Iterator[Block]:
+    for block, (scores, found) in side_by_side(_scoring_and_measuring(monitor, whiten, options), rows):
         frame = _to_frame(monitor, options, found)
         if block.carried is not None and block.carried.width:
             if taken := [name for name in COLUMNS if name in block.carried.columns]:

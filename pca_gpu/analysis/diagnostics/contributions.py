@@ -1,28 +1,25 @@
 """Each feature's part in a row's T² and SPE."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pca_gpu.analysis.diagnostics.monitor import Monitor
 from pca_gpu.analysis.diagnostics.subspace import rank
 from pca_gpu.backends.cpu.small import centre
-from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
+from pca_gpu.core.arrays import Array, Floats, row_range, to_dense, to_host
 from pca_gpu.core.blocks import Block
-from pca_gpu.passes.data import CLEANED_BLOCK_BYTES
-from pca_gpu.passes.missing import filled, incomplete_rows
+from pca_gpu.passes.rows import COPIED_BLOCK_BYTES
+from pca_gpu.passes.steps import Step, through
 from pca_gpu.sources.base import Source
 
 MOST_CELLS = 10_000_000  # each is a line of a frame, which at this size takes about half a gigabyte
 
 
-def contributions(monitor: Monitor, rows: Array, missing: str) -> tuple[Floats, Floats]:
+def contributions(monitor: Monitor, rows: Array) -> tuple[Floats, Floats]:
     """For dense host rows, two matrices of their shape, whose rows add up to T² and to SPE."""
     model = monitor.model
     subspace = monitor.subspace(careful=True)
-    if missing == "mean" and rows.dtype.kind == "f":
-        is_empty = np.isnan(rows).all(axis=1, keepdims=True)
-        rows = np.where(is_empty, np.nan, filled(rows, model.mean))
     centred = centre(rows, model.centring, "float64")
     n_axes = rank(model)
     with np.errstate(all="ignore"):
@@ -36,23 +33,23 @@ def contributions(monitor: Monitor, rows: Array, missing: str) -> tuple[Floats, 
         return (scores[:, :n_axes] @ model.components[:n_axes]) ** 2, squares
 
 
-def chosen_rows(source: Source, rows: int | Sequence[int] | None, allow_nan: bool) -> tuple[np.ndarray, Array]:
-    """The numbers of the rows, or of all, and their values as a dense host array. It reads no further than the last."""
+def chosen_rows(source: Source, rows: int | Sequence[int] | None, steps: list[Step]) -> tuple[np.ndarray, Array]:
+    """The numbers of the rows, or of all, and their values after the steps. It reads no further than the last."""
     if rows is None:
         _check_size(source.n_rows or 0, source)
-        values = _read_rows(source, None, allow_nan)
+        values = _read_rows(source, None, steps)
         return np.arange(len(values)), values
     numbers = _checked_numbers(rows, source)
     _check_size(len(numbers), source)
     wanted = np.unique(numbers)
-    return numbers, _read_rows(source, wanted, allow_nan)[np.searchsorted(wanted, numbers)]
+    return numbers, _read_rows(source, wanted, steps)[np.searchsorted(wanted, numbers)]
 
 
-def _read_rows(source: Source, wanted: np.ndarray | None, allow_nan: bool) -> Array:
+def _read_rows(source: Source, wanted: np.ndarray | None, steps: list[Step]) -> Array:
     """The rows with these rising numbers, or all of them."""
     parts = [np.empty((0, source.n_features), np.bool_)]  # which joins any dtype without widening it
     n_read = 0
-    block_rows = max(1, int(CLEANED_BLOCK_BYTES // max(np.float64().itemsize, source.row_bytes)))
+    block_rows = max(1, int(COPIED_BLOCK_BYTES // max(np.float64().itemsize, source.row_bytes)))
     with source.owner.active():
         for block in source.blocks(block_rows):
             n_read = block.rows.stop
@@ -62,16 +59,25 @@ def _read_rows(source: Source, wanted: np.ndarray | None, allow_nan: bool) -> Ar
             else:
                 numbers = wanted[(wanted >= block.start) & (wanted < n_read)]
             if len(numbers):
-                values = to_dense(to_host(block.values[numbers - block.start]))
-                for place in np.flatnonzero(~np.isfinite(values).all(axis=1)):
-                    # This raises the usual error for a cell that is not allowed.
-                    incomplete_rows(Block(values[place : place + 1], int(numbers[place])), source, allow_nan)
-                parts.append(values)
+                parts += _after(steps, block, numbers, source)
             if wanted is not None and n_read > wanted.max(initial=0):
                 break
     if wanted is not None and (wanted >= n_read).any():
         raise ValueError(f"There is no row {wanted[-1]}: the input has {n_read} rows, counted from 0.")
     return np.concatenate(parts)
+
+
+def _after(steps: list[Step], block: Block, numbers: np.ndarray, source: Source) -> Iterator[Array]:
+    """These rows of a block, dense and on the host. Each run of them goes alone, so that errors name the right row."""
+    for run in np.split(numbers, 1 + np.flatnonzero(np.diff(numbers) > 1)):
+        first = int(run[0])
+        values = row_range(block.values, first - block.start, first - block.start + len(run))
+        stepped = through(steps, Block(to_dense(to_host(values)), first), source)
+        yield (
+            np.array(stepped.values)
+            if stepped.gaps is None
+            else np.where(stepped.gaps[:, None], np.nan, stepped.values)
+        )
 
 
 def _checked_numbers(rows: int | Sequence[int], source: Source) -> np.ndarray:

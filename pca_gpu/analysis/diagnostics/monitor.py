@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,19 +10,18 @@ from pca_gpu.analysis.diagnostics.limits import Limits, check_alpha, rounding_li
 from pca_gpu.analysis.diagnostics.subspace import rank, subspace_of
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.distances import Subspace
+from pca_gpu.core.accuracy import Accuracy, accuracy_for
 from pca_gpu.core.arrays import Array, Floats, Matrix, float_dtype
-from pca_gpu.core.model import Model
-from pca_gpu.core.options import DOUBLE, Accuracy, accuracy_for
+from pca_gpu.passes.row_maps import RowMap
 
 ALARMS = ("t2_alarm", "spe_alarm")
 COLUMNS = ("t2", "spe", *ALARMS)
 
 
 @dataclass(frozen=True)
-class Monitor:
+class Monitor(RowMap):
     """The row map of a model's distances, for rows stored as `dtype`, and the judge of what they mean."""
 
-    model: Model
     accuracy: Accuracy  # of the fit
     dtype: np.dtype
     alpha: float
@@ -35,13 +35,13 @@ class Monitor:
 
     def subspace(self, careful: bool = False) -> Subspace:
         # A constant column has moved only if that shows both in these rows' dtype and in the fit's.
-        fitted_step = float(np.finfo(np.float64 if self.accuracy == DOUBLE else np.float32).eps)
+        fitted_step = float(np.finfo(np.float32 if self.accuracy.is_single else np.float64).eps)
         dtype = np.dtype(np.float64) if careful else float_dtype(self.dtype)
         return subspace_of(self.model, dtype, max(self._storage_step, fitted_step))
 
-    def empty(self, n_rows: int) -> Floats:
+    def empty(self, n_rows: int, stored: np.dtype, xp: Any = np) -> Floats:
         """What `write` fills: float64, since squares outgrow float32, and by columns, as a frame keeps them."""
-        return np.empty((self.n_columns, n_rows)).T
+        return xp.empty((self.n_columns, n_rows)).T
 
     def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
         return backend.distances(values, self.subspace(careful), out.T)

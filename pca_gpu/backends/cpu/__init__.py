@@ -1,7 +1,7 @@
 """The CPU back end: each block's rows are split evenly over a team of threads."""
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from operator import iadd
@@ -12,14 +12,16 @@ from scipy.sparse import issparse
 
 from pca_gpu._util.memory import default_host_limit
 from pca_gpu._util.threads import serial_blas, thread_count
-from pca_gpu.backends.base import Affine, Backend, Centring, State
+from pca_gpu.backends.base import Backend, State
 from pca_gpu.backends.cpu import eigen, small
 from pca_gpu.backends.cpu.costs import CpuCosts
-from pca_gpu.backends.cpu.team import Team, shares
+from pca_gpu.backends.cpu.team import Team, split
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import assemble
+from pca_gpu.core import linalg
 from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense, to_host
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
 
@@ -70,7 +72,7 @@ class CpuBackend(Backend):
         most_lanes = max(1, min(self.threads, self.memory // 2 // max(state_bytes, 1)))
         with self.active(), ExitStack() as held:
             for block in blocks:
-                parts = shares(block.on_host(), most_lanes, state_bytes, cell_operations)
+                parts = split(block.on_host(), most_lanes, state_bytes, cell_operations)
                 if len(parts) > 1 >= len(states):
                     held.enter_context(serial_blas())  # between blocks too
                 states[: len(parts)] = self._team.map(run, range(len(parts)), parts)
@@ -188,6 +190,7 @@ class CpuBackend(Backend):
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
         with serial_blas(eigen.is_serial(len(matrix), n_wanted is not None, self.threads)):
             if n_wanted and eigen.few_are_quicker(len(matrix), self.threads):
-                return eigen.few_eigenvectors(matrix, n_wanted)
-            values, vectors = np.linalg.eigh(matrix)
+                with suppress(np.linalg.LinAlgError):
+                    return eigen.few_eigenvectors(matrix, n_wanted)
+            values, vectors = linalg.eigh(matrix)
             return values[::-1], vectors.T[::-1]

@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.backends.base import Centring
 from pca_gpu.backends.cpu import sparse
 from pca_gpu.core.arrays import Array, Floats
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Centring
 from pca_gpu.kernels.cross import Normal, add_cross, new_total
 
 

@@ -4,12 +4,13 @@ from math import isfinite
 
 import numpy as np
 
-from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.backends.distances import Subspace
-from pca_gpu.backends.shifts import NotFiniteError, ShiftedSums, choose_shift
+from pca_gpu.backends.shifts import ShiftedSums, choose_shift
 from pca_gpu.core.arrays import Array, Matrix, to_dense
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.moments import FLOAT64_NOISE, Moments
+from pca_gpu.core.errors import NotFiniteError
+from pca_gpu.core.maps import Affine, Centring
+from pca_gpu.core.moments import Moments, float64_noise
 
 SMALL_CELLS = 1 << 19
 RUN_CELLS = 1 << 16  # that stay in the cache through several steps
@@ -63,7 +64,7 @@ def moments(block: Block) -> Moments:
     if weights is not None:
         rows *= np.sqrt(weights)[:, None]
     scatter = rows.T @ rows
-    noise = FLOAT64_NOISE * scatter.diagonal()
+    noise = float64_noise(len(rows)) * scatter.diagonal()
     if not centres_rows:
         scatter -= offset[:, None] * offset * count
     return Moments(len(rows), count, origin, offset, scatter, noise)

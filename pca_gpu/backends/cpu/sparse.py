@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.backends.cpu.small import deviations
 from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.kernels import sparse as kernels
 
 

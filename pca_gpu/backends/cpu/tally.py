@@ -8,9 +8,10 @@ from scipy.sparse import issparse
 
 from pca_gpu.backends.cpu.sparse import shifted
 from pca_gpu.backends.cpu.team import Team
-from pca_gpu.backends.shifts import NotFiniteError, ShiftedSums, choose_shift
+from pca_gpu.backends.shifts import ShiftedSums, choose_shift
 from pca_gpu.core.arrays import Floats, to_dense
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.kernels import sparse
 from pca_gpu.kernels.gram import add_gram, new_gram
 from pca_gpu.kernels.sums import column_sums

@@ -18,7 +18,7 @@ SPARSE_COST = 8  # of a stored entry, in dense cells
 READ_OPERATIONS, SHARE_OPERATIONS, STATE_OPERATIONS = 50, 2e7, 6
 
 
-def shares(block: Block, most: int, state_bytes: int = 0, cell_operations: float | None = None) -> list[Block]:
+def split(block: Block, most: int, state_bytes: int = 0, cell_operations: float | None = None) -> list[Block]:
     """The block in equal parts. Each has a cost that threads cannot share, so the best number is a root of the work.
 
     Unless `cell_operations` says otherwise, the work is taken to be a Gram matrix.

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from pca_gpu._util.threads import thread_count
-from pca_gpu.backends.base import Affine, Backend, Centring, RowBuffer, State
+from pca_gpu.backends.base import Backend, RowBuffer, State
 from pca_gpu.backends.costs import Workload
 from pca_gpu.backends.cuda import blas, calibration, distances, eigen, launches, projection, sparse, transfers
 from pca_gpu.backends.cuda.buffer import DeviceRowBuffer
@@ -26,6 +26,7 @@ from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import SAMPLE_ROWS, ShiftedSums, assemble, choose_shift
 from pca_gpu.core.arrays import Array, Floats, Matrix, is_sparse, on_device, to_host, unpacked
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
 

@@ -15,6 +15,7 @@ from pca_gpu.backends.cuda import sizes
 from pca_gpu.backends.cuda.rates import Rates
 from pca_gpu.backends.cuda.sizes import Budgets, Slabs, ceil_div
 from pca_gpu.backends.cuda.variants import real_for
+from pca_gpu.core.blocks import MOST_CELLS
 from pca_gpu.core.precision import Precision
 
 CALL_SECONDS = 10e-6  # to launch a kernel or start a copy from Python
@@ -347,7 +348,7 @@ class CudaCosts(Costs):
 
     def _block_rows(self, data: Workload) -> int:
         if data.place == "device" and data.density is None:
-            return max(1, sizes.MOST_CELLS // data.n_features)
+            return max(1, MOST_CELLS // data.n_features)
         return max(1, int(self.budgets.block // max(8, data.n_bytes / data.n_rows)))
 
     def _n_blocks(self, data: Workload) -> int:

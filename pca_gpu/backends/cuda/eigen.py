@@ -10,6 +10,7 @@ from cupy_backends.cuda.libs import cusolver
 
 from pca_gpu.backends.cpu.eigen import STEEP
 from pca_gpu.backends.cuda.sizes import GPU_EIGH_SIZES
+from pca_gpu.core import linalg
 from pca_gpu.core.arrays import Array, Floats, to_host
 
 WORKSPACE_MATRICES = 6  # the scaled matrix, the vectors, and cuSOLVER's workspace
@@ -36,7 +37,7 @@ def _eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Fl
             pass
         except (np.linalg.LinAlgError, cusolver.CUSOLVERError) as error:
             warnings.warn(f"cuSOLVER failed ({error}), so the CPU solved instead.", RuntimeWarning, stacklevel=2)
-    return np.linalg.eigh(to_host(matrix).astype(np.float64, copy=False))
+    return linalg.eigh(to_host(matrix).astype(np.float64, copy=False))
 
 
 def _checked_eigh(matrix: Array) -> tuple[Floats, Array]:

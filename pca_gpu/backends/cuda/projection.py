@@ -6,12 +6,13 @@ from functools import partial
 import cupy
 import numpy as np
 
-from pca_gpu.backends.base import Affine, Backend
+from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cuda import blas, launches, sizes, sparse
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
 from pca_gpu.core.arrays import Array, Matrix, on_device
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Affine
 
 
 def upload(backend: Backend, affine: Affine, real: np.dtype) -> Affine:

@@ -8,11 +8,11 @@ entries of those columns first.
 import cupy
 import numpy as np
 
-from pca_gpu.backends.base import Affine, Centring
 from pca_gpu.backends.cuda import blas, launches
 from pca_gpu.backends.cuda.feeding import Piece
 from pca_gpu.backends.shifts import ShiftedSums
 from pca_gpu.core.arrays import Array
+from pca_gpu.core.maps import Affine, Centring
 
 
 def column_sums(piece: Piece, total_weight: float) -> ShiftedSums:

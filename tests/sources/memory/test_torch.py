@@ -192,11 +192,11 @@ def test_a_gpu_buffer_may_be_refilled_for_each_batch(pretence):
 
 
 def test_partial_fit_keeps_its_state_on_the_gpu(pretence):
-    pca = PCA(4)
-    for batch in torch.from_numpy(X).split(200):
+    pca, rows = PCA(4), planted(600, 300, dtype="f4")
+    for batch in torch.from_numpy(rows).split(200):
         pca.partial_fit(batch.as_subclass(OnStandIn))
-    assert pretence.counts["bytes down"] < 12 * 12 * 8
-    assert_exact(pca, X)
+    assert pretence.counts["bytes down"] < 300 * 300 * 8 / 4
+    assert_exact(pca, rows)
 
 
 @pytest.fixture

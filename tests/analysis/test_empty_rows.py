@@ -7,7 +7,6 @@ from scipy import stats
 from scipy.sparse import csr_array
 
 from pca_gpu import PCA
-from pca_gpu.analysis import empty_rows
 from tests.reference import planted
 
 pl = pytest.importorskip("polars")
@@ -22,7 +21,7 @@ KINDS = {"dense": np.asarray, "sparse": csr_array, "blocks": lambda rows: iter(n
 
 @pytest.fixture
 def pca(device, monkeypatch):
-    monkeypatch.setattr(empty_rows, "PIECE_CELLS", 400)
+    monkeypatch.setattr("pca_gpu.passes.rows.COPIED_BLOCK_BYTES", 3_200)
     return PCA(2, missing="mean", device=device).fit(X)
 
 

@@ -13,7 +13,7 @@ from pca_gpu import PCA, load
 
 X = np.random.default_rng(0).standard_normal((200, 5)) * np.arange(1, 6) + 100
 GAPPY = np.where(np.random.default_rng(1).random(X.shape) < 0.05, np.nan, X)
-VERSION_1 = Path(__file__).parent / "fixtures" / "model-v1.npz"
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "model-v1.npz"
 TEN_POINTS = np.array(
     [[2.5, 0.5, 2.2, 1.9, 3.1, 2.3, 2, 1, 1.5, 1.1], [2.4, 0.7, 2.9, 2.2, 3.0, 2.7, 1.6, 1.1, 1.6, 0.9]]
 ).T

@@ -1,6 +1,6 @@
 """The two Lanczos iterations, on matrices with planted eigenvalues."""
 
-from contextlib import suppress
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from pca_gpu.backends import open_backend
+from pca_gpu.core.errors import NotConvergedError
 from pca_gpu.solvers import lanczos, tridiagonal
-from pca_gpu.solvers.budget import BLOCK, SMALL_BLOCK, Budget, NotConvergedError
+from pca_gpu.solvers.budget import BLOCK, SMALL_BLOCK, Budget
 
 CPU = open_backend("cpu")
 SIZE = 400
@@ -60,10 +61,17 @@ def test_one_vector_never_passes_over_a_copy(k, place, gap, seed):
 
 
 def test_one_vector_never_passes_over_a_near_twin_of_the_last_but_one():
+    """It may decline, and then the fit solves directly."""
     values = np.r_[2, 1.6, 1.2, 1, 1 - 1.6e-7, 0.99, np.linspace(0.8, 0.01, SIZE - 6)]
+    outcomes = Counter()
     for seed in range(100):
-        with suppress(NotConvergedError):
+        try:
             assert_allclose(by_vector(values, 5, seed).values, values[:5], rtol=3e-7)
+            outcomes["solved"] += 1
+        except NotConvergedError as error:
+            outcomes[str(error)] += 1
+    assert outcomes["solved"] >= 50
+    assert outcomes.keys() <= {"solved", "An eigenvalue is repeated"}
 
 
 def test_the_second_run_is_what_finds_a_copy(monkeypatch):

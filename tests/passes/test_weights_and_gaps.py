@@ -131,7 +131,7 @@ def test_what_cannot_be_mended(route, missing):
 @pytest.mark.parametrize("missing", ["drop", "mean"])
 @pytest.mark.parametrize("kind", [np.asarray, csr_array, lambda X: iter(np.array_split(X, 3))])
 def test_threads_that_clean_their_own_rows(monkeypatch, missing, kind):
-    monkeypatch.setattr("pca_gpu.passes.data.thread_count", lambda: 5)
+    monkeypatch.setattr("pca_gpu.passes.executors.thread_count", lambda: 5)
     X, weights = planted(120_000, 16), np.arange(120_000) % 3
     X[::7, 2] = X[5::1001, 9] = X[:50_000, 4] = np.nan
     pca = PCA(4, missing=missing, device="cpu").fit(kind(X), sample_weight=weights)

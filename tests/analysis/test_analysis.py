@@ -105,14 +105,14 @@ def test_blocks_carry_scores_ids_and_diagnostics(frame, device):
     frame = frame.cast(pl.Float32)
     source = read(frame.with_columns(id=pl.int_range(569).cast(pl.String).str.zfill(4)))
     pca = PCA(3, standardize=True, whiten=True).fit(source).set_params(device=device, memory_limit="200KB")
-    blocks = list(diagnosed_blocks(pca, source.carrying(), alpha=0.05))
+    blocks = list(diagnosed_blocks(pca, pca._options(), 0.05, source.carrying()))
     scores, carried = np.concatenate([block.values for block in blocks]), pl.concat(block.carried for block in blocks)
     assert len(blocks) > 1 and scores.dtype == np.float32
     np.testing.assert_array_equal(scores, pca.transform(source))
     assert carried["id"][7] == "0007"
     np.testing.assert_allclose(carried.drop("id").to_numpy(), pca.diagnose(frame, 0.05).to_numpy(), rtol=1e-5)
     with pytest.raises(ValueError, match="has a column 't2'"):
-        next(diagnosed_blocks(pca, read(frame.with_columns(t2=pl.lit("mine"))).carrying()))
+        next(diagnosed_blocks(pca, pca._options(), 0.01, read(frame.with_columns(t2=pl.lit("mine"))).carrying()))
 
 
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array, lambda X: iter(np.array_split(X, 5))])

@@ -1,0 +1,53 @@
+"""The promise in docs/accuracy.md, as numbers."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+EIGH_ERROR = 1e-15  # of a float64 eigenvalue or singular value, relative to the largest
+SVD_FLOOR = 1e-14  # of the largest singular value: the error allowed in any other
+READ_ONCE_FLOOR = 1e-14  # of the largest eigenvalue: the error allowed in any other, for input that is read once
+STRICT_NULL_RATIO = 1e-26  # of the largest eigenvalue: under this, not even an SVD tells one from rounding
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The promise for one kind of input."""
+
+    tolerance: float  # relative, for each kept eigenvalue
+    null_ratio: float  # an eigenvalue this far under the largest, with columns scaled alike, may count as zero
+    resolution: float = 0.0  # a spread that is this small beside the mean is only the values' own rounding
+
+    @property
+    def is_single(self) -> bool:
+        """Whether float32 holds the values exactly."""
+        return self.tolerance >= SINGLE.tolerance
+
+    @property
+    def wild_from(self) -> float:
+        """How many times the ordinary spread a value may lie out before a float64 scatter matrix loses the others."""
+        return float(np.sqrt(self.tolerance / READ_ONCE_FLOOR))
+
+    def joined(self, other: "Accuracy") -> "Accuracy":
+        """For two sets of rows together: the looser promise, but a strict one if either has it."""
+        looser = self if self.tolerance >= other.tolerance else other
+        return looser.strict() if self.is_strict or other.is_strict else looser
+
+    @property
+    def is_strict(self) -> bool:
+        return self.null_ratio <= STRICT_NULL_RATIO
+
+    def strict(self) -> "Accuracy":
+        """For a solver that never squares the data's whole range."""
+        return replace(self, null_ratio=STRICT_NULL_RATIO)
+
+
+SINGLE = Accuracy(1e-5, 1e-12)
+DOUBLE = Accuracy(1e-8, 1e-14, resolution=2 * float(np.finfo(np.float64).eps))
+WHOLE = replace(DOUBLE, resolution=0.0)  # integers of 32 and 64 bits
+
+
+def accuracy_for(dtype: np.dtype) -> Accuracy:
+    if dtype.kind == "f":
+        return SINGLE if dtype.itemsize <= 4 else DOUBLE
+    return SINGLE if dtype.itemsize <= 2 else WHOLE

@@ -1,0 +1,120 @@
+"""Where a pass runs: on this thread, on a team of threads, or on the workers that hold the partitions of a cluster.
+
+A job is a function of `Rows`, and is the same for all three. Within one job the back end may use threads of its own,
+or a CUDA stream. Jobs and their results must pickle.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pca_gpu._util.threads import on_one_thread, thread_count
+from pca_gpu.backends import open_backend
+from pca_gpu.backends.base import Backend
+from pca_gpu.backends.cpu.team import Team, split
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
+from pca_gpu.passes.rows import COPIED_BLOCK_BYTES, Rows
+from pca_gpu.passes.steps import Step
+from pca_gpu.sources.abilities import Partitioned, StreamsResults
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.wrappers import Partition
+
+Result = TypeVar("Result")
+Job = Callable[[Rows], Result]
+Merge = Callable[[Result, Result], Result]
+COPIES_PER_THREAD = 4  # of a block, while the steps work on it
+
+
+def reduce(rows: Rows, job: Job[Result], merge: Merge[Result], state_bytes: int = 0) -> Result:
+    """One pass, whose results are merged in a fixed order. `state_bytes` is the memory that one job needs."""
+    if isinstance(rows.source, Partitioned):
+        return _on_cluster(rows, job, merge)
+    with rows.active(), rows.reading():
+        n_threads = threads_for_steps(rows, state_bytes) if rows.are_copied else 1
+        return _in_threads(rows, job, merge, n_threads) if n_threads > 1 else job(rows)
+
+
+def map_rows(rows: Rows, job: Job[Array], n_columns: int, dtype: np.dtype) -> Any:
+    """The rows that `job` gives, one for each row, as the kind of array that the input was."""
+    source = rows.source
+    if isinstance(source, Partitioned):
+        return source.map_rows(_Task(job, rows.steps, rows.backend_for), n_columns, dtype)
+    with source.owner.active():
+        return source.owner.hand_back(job(rows))
+
+
+def map_blocks(rows: Rows, job: Job[Iterator[Block]], n_columns: int) -> Iterator[Block]:
+    """The blocks that `job` gives, in order. From a Dask collection only these come here, and not its rows."""
+    if isinstance(rows.source, StreamsResults):
+        return rows.source.map_blocks(_Task(partial(_listed, job), rows.steps, rows.backend_for), n_columns)
+    return job(rows)
+
+
+def threads_for_steps(rows: Rows, state_bytes: int = 0) -> int:
+    """How many host threads can each hold copies of their own rows, and some state."""
+    if not rows.backend.name == rows.source.device == "cpu":
+        return 1
+    return max(1, min(thread_count(), rows.backend.memory // (COPIES_PER_THREAD * COPIED_BLOCK_BYTES + state_bytes)))
+
+
+def each_part(rows: Rows, block: Block, job: Job[Result], n_threads: int, team: Team) -> list[Result]:
+    """Split a stored block among threads, so that the steps run in parallel too."""
+    task = _Task(job, rows.steps, lambda _: open_backend("cpu", rows.backend.memory // n_threads))
+    return team.map(task, [Partition.of_block(rows.source, part) for part in split(block, n_threads) or [block]])
+
+
+@dataclass(frozen=True)
+class _Task:
+    """A job as one partition runs it: on one thread, and with no progress bar."""
+
+    job: Job[Any]
+    steps: list[Step]
+    backend_for: Callable[[Source], Backend]
+
+    def __call__(self, partition: Source) -> Any:
+        return on_one_thread(self._run, Rows(partition, self.steps, self.backend_for, is_whole=False))
+
+    def _run(self, rows: Rows) -> Any:
+        with rows.active(), rows.reading():
+            return self.job(rows)
+
+
+def _in_threads(rows: Rows, job: Job[Result], merge: Merge[Result], n_threads: int) -> Result:
+    total: list[Result] = []
+    n_rows = 0
+    with (team := Team()):
+        for block in rows.stored_blocks(rows.block_rows()):
+            total = [team.reduce(merge, total + each_part(rows, block, job, n_threads, team))]
+            n_rows += len(block)
+        rows.finish(n_rows)
+        nothing = Block(np.empty((0, rows.source.n_features)))
+        return (total or each_part(rows, nothing, job, 1, team))[0]
+
+
+def _on_cluster(rows: Rows, job: Job[Result], merge: Merge[Result]) -> Result:
+    assert isinstance(rows.source, Partitioned)
+    rows.n_passes += 1
+    if any(step.counts_rows for step in rows.steps):
+        rows.source = rows.source.counted()
+        rows.finish(rows.source.n_rows or 0)
+    task = _Task(partial(_with_device, job), rows.steps, rows.backend_for)
+    result, rows.worker_device = rows.source.reduce(task, partial(_merge_with_devices, merge))
+    return result
+
+
+def _listed(job: Job[Iterator[Block]], rows: Rows) -> list[Block]:
+    return list(job(rows))
+
+
+def _with_device(job: Job[Result], rows: Rows) -> tuple[Result, str]:
+    return job(rows), rows.device
+
+
+def _merge_with_devices(
+    merge: Merge[Result], first: tuple[Result, str], second: tuple[Result, str]
+) -> tuple[Result, str]:
+    return merge(first[0], second[0]), second[1] if first[1] == "cpu" else first[1]

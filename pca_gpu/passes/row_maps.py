@@ -1,0 +1,72 @@
+"""What a model can make of each row."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.arrays import Array, Matrix, float_dtype, namespace
+from pca_gpu.core.maps import Affine
+from pca_gpu.core.model import Model
+from pca_gpu.core.options import Options
+from pca_gpu.passes.steps import FillGaps, FindGaps, Step, steps_for
+
+
+@dataclass(frozen=True)
+class RowMap(ABC):
+    """Gives a row of results for each row of input. It must pickle."""
+
+    model: Model
+    measures_distances = True  # rather than multiply by a matrix
+
+    @property
+    @abstractmethod
+    def n_columns(self) -> int: ...
+
+    @abstractmethod
+    def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
+        """Fill `out`, and say whether all of it is finite. If `careful`, compute in float64."""
+
+    def steps(self, options: Options, checks: bool) -> list[Step]:
+        """Those that the input goes through first. A row that they leave with a gap gets NaN."""
+        fill = FillGaps(self.model.mean, fills_empty_rows=not self.measures_distances)
+        return steps_for(options, fill=fill if options.missing == "mean" else None, checks=checks)
+
+    def empty(self, n_rows: int, stored: np.dtype, xp: Any = np) -> Array:
+        """Room for the results of rows stored in this dtype."""
+        return xp.empty((n_rows, self.n_columns), float_dtype(stored))
+
+
+@dataclass(frozen=True)
+class Scores(RowMap):
+    whiten: bool
+    measures_distances = False
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.model.components)
+
+    def affine(self, dtype: np.dtype) -> Affine:
+        return self.model.projection(self.whiten, dtype)
+
+    def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
+        affine = self.affine(np.dtype(np.float64) if careful else float_dtype(values.dtype))
+        if not affine.matrix.size:
+            out[...] = namespace(out).asarray(affine.bias)
+            return False  # no product has looked at the input
+        return backend.project(values, affine, out)
+
+
+class Reconstruction(Scores):
+    @property
+    def n_columns(self) -> int:
+        return len(self.model.mean)
+
+    def affine(self, dtype: np.dtype) -> Affine:
+        return self.model.reconstruction(self.whiten, dtype)
+
+    def steps(self, options: Options, checks: bool) -> list[Step]:
+        """Its input is scores, which the data's steps do not apply to."""
+        return [FindGaps(are_allowed=options.missing != "raise")] if checks else []

@@ -1,0 +1,126 @@
+"""The one way in which data is read: from a source, through the steps, to a back end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from pca_gpu._util.progress import tracked
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import MOST_CELLS, Block
+from pca_gpu.core.errors import NotFiniteError
+from pca_gpu.passes.missing import incomplete_rows, only_rows
+from pca_gpu.passes.steps import Step, through
+from pca_gpu.sources.abilities import ColumnReadable, Rereadable
+from pca_gpu.sources.base import Source
+
+COPIED_BLOCK_BYTES = 16 << 20  # small enough that the allocator recycles the copies that steps make
+
+
+@dataclass
+class Rows:
+    """An input as the arithmetic sees it. An executor runs each pass over it."""
+
+    source: Source
+    steps: list[Step]
+    backend_for: Callable[[Source], Backend]  # it must pickle, since each partition chooses its own
+    progress_label: str | None = None  # it may have a place for the number of the pass
+    is_whole: bool = True  # False for one partition of a larger input
+    n_passes: int = field(default=0, init=False)
+    n_dropped: int = field(default=0, init=False)  # for their gaps, by the latest pass on this machine
+    worker_device: str | None = field(default=None, init=False)  # a GPU, if any partition used one
+    _readers: list[Any] = field(default_factory=list, init=False)
+
+    @cached_property
+    def backend(self) -> Backend:
+        return self.backend_for(self.source)
+
+    @property
+    def device(self) -> str:
+        """Where the passes ran."""
+        return self.worker_device or self.backend.name
+
+    @property
+    def are_copied(self) -> bool:
+        return any(step.copies for step in self.steps)
+
+    def block_rows(self, small: bool = False) -> int:
+        """How many rows to hand to the back end at a time."""
+        source, backend = self.source, self.backend
+        if source.device == backend.name != "cpu" and source.density is None and not small:
+            return max(1, MOST_CELLS // source.n_features)
+        n_bytes = min(backend.block_bytes, COPIED_BLOCK_BYTES) if small else backend.block_bytes
+        return max(1, int(n_bytes // max(8, source.row_bytes)))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The context in which to work on blocks."""
+        with self.source.owner.active(), self.backend.active():
+            yield
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """One pass of a fit. If its sums meet a value that is not finite, this says where that is."""
+        self.n_passes += 1
+        try:
+            yield
+        except NotFiniteError:
+            self._find_bad_value()
+            raise ValueError("The values are too large to add up in float64. Divide the data by a constant.") from None
+        finally:
+            while self._readers:  # a traceback would keep a reader and its thread alive
+                getattr(self._readers.pop(), "close", object)()
+
+    def stored_blocks(self, max_rows: int) -> Iterator[Block]:
+        """The source's own blocks, for whoever copies them or hands them on to other `Rows`."""
+        return self._watched(self.source.blocks(max_rows), self.source.expected_rows, "rows")
+
+    def blocks(self, max_rows: int | None = None) -> Iterator[Block]:
+        """Every row, after the steps."""
+        n_rows = 0
+        for block in self.stored_blocks(max_rows or self.block_rows(small=self.are_copied)):
+            n_rows += len(block)
+            yield through(self.steps, block.on_host() if self.backend.name == "cpu" else block, self.source)
+        self.finish(n_rows)
+
+    def kept_blocks(self) -> Iterator[Block]:
+        """Only the rows that the steps keep. No block is empty."""
+        self.n_dropped = 0
+        for block in self.blocks():
+            self.n_dropped += block.n_dropped
+            if len(block := only_kept(block)):
+                yield block
+
+    def stored_column_blocks(self, max_columns: int) -> Iterator[Block]:
+        """The blocks of the source's transpose, for `Columns`, which applies the steps to them."""
+        assert isinstance(self.source, ColumnReadable)
+        return self._watched(self.source.column_blocks(max_columns), self.source.n_features, "columns")
+
+    def sample(self, n_rows: int) -> Array:
+        """About so many rows, dense and on the host, after the steps that treat all rows alike."""
+        assert isinstance(self.source, Rereadable)
+        steps = [step for step in self.steps if step.suits_samples]
+        return through(steps, Block(self.source.sample(n_rows)), self.source).values
+
+    def finish(self, n_rows: int) -> None:
+        if self.is_whole:
+            for step in self.steps:
+                step.finish(n_rows)
+
+    def _watched(self, blocks: Iterator[Block], total: int | None, unit: str) -> Iterator[Block]:
+        self._readers.append(blocks)
+        if self.progress_label:
+            self._readers.append(tracked(blocks, total, self.progress_label.format(self.n_passes), unit))
+        return self._readers[-1]
+
+    def _find_bad_value(self) -> None:
+        if isinstance(self.source, Rereadable):
+            for block in self.blocks(self.block_rows(small=True)):
+                if block.gaps is None:  # otherwise a step has looked already
+                    incomplete_rows(block, self.source, allow_nan=False)
+
+
+def only_kept(block: Block) -> Block:
+    return block if block.keep is None else only_rows(block, block.keep)

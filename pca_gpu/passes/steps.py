@@ -1,0 +1,158 @@
+"""What is done to each block between the source and the arithmetic. `steps_for` lists the steps in their order."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.options import Options
+from pca_gpu.passes.missing import empty_rows, filled, incomplete_rows
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.wrappers import first_row
+
+
+class Step(ABC):
+    """A map from a block to a block of the same shape, on whichever device holds it. It must pickle.
+
+    A step leaves a row out by clearing its place in `Block.keep`, so that later steps still know each row's number.
+    The wide solver passes blocks of all the rows and only some `Block.columns`, and a probe passes a sample.
+    """
+
+    copies = False  # whether it copies the values, so that blocks should be small and spread over threads
+    suits_samples = True  # False if it needs to know where a block stands in the input
+    counts_rows = False  # whether it needs that exactly, which may cost a cluster a pass
+
+    @abstractmethod
+    def __call__(self, block: Block, source: Source) -> Block: ...
+
+    def finish(self, n_rows: int) -> None:  # noqa: B027 (most steps have nothing to check)
+        """Called with the number of rows in the whole input, once that is known."""
+
+    def for_columns(self, keep: NDArray[np.bool_] | None) -> "Step | None":
+        """The step that does the same to blocks of columns, given which rows a pass over the rows has kept."""
+        return self
+
+
+def steps_for(
+    options: Options, weights: Floats | None = None, fill: "FillGaps | None" = None, checks: bool = True
+) -> list[Step]:
+    """The steps of a fit or a transform.
+
+    Without `checks`, no time is spent on values that are not finite. They then show in the results, and the pass goes
+    back to them with `checks`.
+    """
+    steps: list[Step] = []
+    if weights is not None:
+        steps.append(Weigh(weights))
+    if checks:
+        steps.append(FindGaps(are_allowed=options.missing != "raise"))
+    if checks and options.missing == "drop":
+        steps.append(DropGaps())
+    if checks and fill:
+        steps.append(fill)
+    return steps
+
+
+def through(steps: list[Step], block: Block, source: Source) -> Block:
+    for step in steps:
+        block = step(block, source)
+    return block
+
+
+@dataclass(frozen=True, eq=False)
+class Weigh(Step):
+    """Gives each row its weight, and leaves out those that have none."""
+
+    weights: Floats
+    suits_samples = False
+    counts_rows = True
+
+    @cached_property
+    def copies(self) -> bool:  # type: ignore[override]
+        return not self.weights.all()
+
+    def __call__(self, block: Block, source: Source) -> Block:
+        start = first_row(source) + block.start
+        weights = self.weights[start : start + len(block)]
+        if len(weights) < len(block):
+            self.finish(start + len(block))
+        return replace(block, weights=weights).keeping(weights > 0)
+
+    def finish(self, n_rows: int) -> None:
+        if n_rows != len(self.weights):
+            raise ValueError("sample_weight needs one weight for each row, but its length differs from the row count.")
+
+
+@dataclass(frozen=True)
+class FindGaps(Step):
+    """Marks the rows that have a missing cell. Infinity, or a missing cell that is not allowed, is an error."""
+
+    are_allowed: bool
+    suits_samples = False
+
+    @property
+    def copies(self) -> bool:  # type: ignore[override]
+        return self.are_allowed
+
+    def __call__(self, block: Block, source: Source) -> Block:
+        return replace(block, gaps=incomplete_rows(block, source, self.are_allowed))
+
+    def for_columns(self, keep: NDArray[np.bool_] | None) -> None:
+        """A pass over the rows has looked for the gaps, or else they will show in the sums."""
+
+
+class DropGaps(Step):
+    def __call__(self, block: Block, source: Source) -> Block:
+        return block if block.gaps is None else block.keeping(~block.gaps)
+
+    def for_columns(self, keep: NDArray[np.bool_] | None) -> Step | None:
+        return None if keep is None else _KeepRows(keep)
+
+
+@dataclass(frozen=True, eq=False)
+class _KeepRows(Step):
+    keep: NDArray[np.bool_]
+
+    def __call__(self, block: Block, source: Source) -> Block:
+        return block.keeping(self.keep)
+
+
+@dataclass(frozen=True, eq=False)
+class FillGaps(Step):
+    """Puts each column's mean in its gaps."""
+
+    means: Floats
+    fills_empty_rows: bool = True  # such a row lies at the very centre, and would seem the most ordinary of all
+
+    def __call__(self, block: Block, source: Source) -> Block:
+        if block.gaps is None and block.columns is None:
+            return block
+        means = self.means if block.columns is None else self.means[block.columns]
+        left = None if self.fills_empty_rows else empty_rows(block)
+        return replace(block, values=filled(block.values, means), gaps=left)
+
+
+def checked_weights(sample_weight: Any, n_rows: int | None) -> Floats | None:
+    """Frequency weights as a float64 host vector."""
+    if sample_weight is None:
+        return None
+    if hasattr(sample_weight, "cpu"):  # a PyTorch tensor
+        sample_weight = sample_weight.cpu()
+    weights = np.asarray(to_host(sample_weight), np.float64)
+    if weights.ndim == 0 and n_rows is not None:
+        weights = np.full(n_rows, weights)
+    if weights.ndim != 1 or n_rows not in (None, len(weights)):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}, but needs one weight for each of the {n_rows or 'input'} rows."
+        )
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(
+            "sample_weight has a negative or non-finite entry. Weights are frequencies: rescale them so that each "
+            "says how many times its row counts."
+        )
+    return weights

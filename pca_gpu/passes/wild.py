@@ -1,0 +1,89 @@
+"""Wild values: those so far beyond a column's ordinary spread that their squares drown the other rows' in rounding.
+
+A sentinel such as 999999999 is the usual kind. In one column alone it does no harm, because every solver keeps each
+column's own scale. In two or more, it hides the differences between those columns.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pca_gpu.backends import open_backend
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.arrays import Array, Floats, is_sparse, on_device, to_dense, to_host
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Affine
+from pca_gpu.passes.missing import only_rows
+
+SAMPLE_ROWS = 32
+MOST_SUSPECTS = 32  # rows of a block that are looked at cell by cell
+
+
+@np.errstate(all="ignore")
+def ordinary_spread(sample: Array) -> Floats:
+    """About each column's range without its wild values, however many those are; infinite if the sample is constant.
+
+    It is the median gap between the distinct values, times their number.
+    """
+    gaps = np.diff(np.sort(sample.astype(np.float64), axis=0), axis=0, append=np.inf)
+    gaps = np.sort(np.where(gaps > 0, gaps, np.inf), axis=0)
+    n_gaps = np.isfinite(gaps).sum(axis=0)
+    return gaps[np.maximum(n_gaps - 1, 0) // 2, np.arange(gaps.shape[1])] * (n_gaps + 1)
+
+
+def is_wild(distances: Floats, limits: Floats) -> bool:
+    """Whether some row of `distances` is beyond the `limits` in two columns or more."""
+    return bool((np.count_nonzero(distances > limits, axis=-1) >= 2).any())
+
+
+@dataclass(frozen=True)
+class _Ordinary:
+    centre: Floats
+    limits: Floats  # how far from it a value is wild
+
+
+class WildScreen:
+    """Finds the blocks that hold wild values, in rows that cannot be read again."""
+
+    def __init__(self, backend: Backend, wild_from: float) -> None:
+        self._backend = backend
+        self._wild_from = wild_from
+        self._ordinary: _Ordinary | None = None  # of the latest block that was
+
+    @np.errstate(all="ignore")
+    def finds_any(self, block: Block) -> bool:
+        sample = _host_rows(block, np.arange(0, len(block), -(-len(block) // SAMPLE_ROWS)))
+        centre = np.sort(sample, axis=0)[len(sample) // 2].astype(np.float64)
+        own = _Ordinary(centre, self._wild_from * ordinary_spread(sample))
+        earlier = self._ordinary or own
+        limits = np.minimum(own.limits, earlier.limits)
+        if is_wild(np.abs(centre - earlier.centre), limits):
+            return True
+        suspects = self._suspects(block, _Ordinary(centre, limits))
+        if len(suspects) and is_wild(np.abs(_host_rows(block, suspects) - centre), limits):
+            return True
+        self._ordinary = _Ordinary(centre, np.where(np.isfinite(own.limits), own.limits, limits))
+        return False
+
+    def _suspects(self, block: Block, ordinary: _Ordinary) -> Array:
+        """The rows that lie far out along either of two directions, found by one thin product."""
+        n_features = len(ordinary.centre)
+        directions = np.stack([np.ones(n_features), np.random.default_rng(0).standard_normal(n_features)], axis=1)
+        real = np.float32 if block.values.dtype.itemsize <= 2 or block.values.dtype == np.float32 else np.float64
+        matrix = (directions / ordinary.limits[:, None]).astype(real)
+        affine = Affine(ordinary.centre.astype(real), matrix, np.zeros(2, real))
+        backend = self._backend if on_device(block.values) or self._backend.name == "cpu" else open_backend("cpu")
+        scores = backend.xp.empty((len(block), 2), real)
+        backend.project(block.values, affine, scores)
+        if float(abs(scores).max()) < 1:
+            return np.empty(0, np.intp)
+        distances = np.abs(to_host(scores)).max(axis=1)
+        suspects = np.flatnonzero(~(distances < 1))
+        # Spread over the whole range, since the farthest may all be wild in one column only.
+        return np.sort(suspects[np.argsort(-distances[suspects])][:: 1 + len(suspects) // MOST_SUSPECTS])
+
+
+def _host_rows(block: Block, numbers: Array) -> Array:
+    if not is_sparse(block.values):
+        return to_host(block.values[numbers])
+    return to_dense(only_rows(block, np.isin(np.arange(len(block)), numbers)).values)

@@ -1,0 +1,172 @@
+"""The last step of every solver: order the eigenpairs, keep those wanted, and estimate how far they can be trusted."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pca_gpu.core.accuracy import EIGH_ERROR, READ_ONCE_FLOOR, SVD_FLOOR
+from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
+from pca_gpu.core.rounding import correlated_squares
+from pca_gpu.solvers.problem import Problem
+
+TIE = 1e-6  # entries this close to a component's largest compete with it to set the sign
+TAIL_SLACK = 100  # the variance left over is held to a looser bound than the eigenvalues kept
+FLOAT64_TAIL_NOISE = 1e-12  # of the total; with less noise than this, no finer products could improve the tail
+NULL_MARGIN = 4  # a value is called null this far under the level at which the promise allows that
+
+
+@dataclass(frozen=True)
+class Eigenpairs:
+    """What a solver found, in descending order."""
+
+    values: Floats
+    vectors: Array  # in rows, on the host or on a GPU
+    uncertainty: Floats | float  # of the values, from the solver alone
+    later: Floats = field(default_factory=lambda: np.empty(0))  # rough values that come next
+    rest_norm: float = 0.0  # the root sum of squares of all those after that
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The kept eigenpairs of a problem's scatter matrix, in order."""
+
+    problem: Problem
+    values: Floats
+    vectors: Floats  # in rows
+    tail: float  # the sum of the other eigenvalues
+    tail_shape: Floats  # the sums of their squares and of their cubes, as shares of `tail`
+    error: float  # the estimated relative error of the worst
+    accurate: bool  # whether that keeps the promise
+    accurate_if_read_once: bool  # whether it keeps the wider one for rows that cannot be read again
+
+
+@dataclass(frozen=True)
+class _Estimates:
+    """For each eigenvalue, in order."""
+
+    values: Floats
+    errors: Floats  # absolute
+    largest: Floats  # what the largest eigenvalue would be if all columns had the scale of this one's
+
+
+def spectrum_of(problem: Problem, pairs: Eigenpairs, noisy: bool = False) -> Spectrum:
+    """If `noisy`, the rounding in the problem's moments counts as error, beside the solver's own."""
+    vectors = problem.on_all_columns(pairs.vectors)
+    found, order = _estimates(problem, pairs, vectors, noisy)
+    count = min(problem.n_kept(found.values), len(found.values))
+    is_complete = len(found.values) >= problem.most
+    tail = float(found.values[count:].sum() if is_complete else max(problem.total - found.values[:count].sum(), 0))
+
+    tail_error = 0.0
+    noise = float((problem.moments.noise / problem.scale**2).sum()) if noisy else 0.0
+    if count < problem.most and noise > FLOAT64_TAIL_NOISE * problem.total:
+        absolute = (float(found.errors[count:].sum()) if is_complete else noise) / TAIL_SLACK
+        tail_error = 1.0 if absolute > tail else absolute / max(tail, 1e-300)
+
+    tolerance = problem.accuracy.tolerance
+    error = _worst_error(problem, found, count)
+    accurate = once = error <= tolerance
+    if not accurate:
+        svd_floor = 2 * SVD_FLOOR * np.sqrt(found.values) * np.sqrt(found.largest)
+        accurate = _worst_error(problem, found, count, svd_floor) <= tolerance
+        once = accurate or _worst_error(problem, found, count, READ_ONCE_FLOOR * found.values[0]) <= tolerance
+    return Spectrum(
+        problem,
+        found.values[:count],
+        _components(problem, vectors, order[:count], count),
+        tail,
+        _tail_shape(np.concatenate([found.values[count:], pairs.later]), pairs.rest_norm, tail),
+        error=min(max(error, tail_error), 1.0),
+        accurate=accurate and tail_error <= tolerance,
+        accurate_if_read_once=once,
+    )
+
+
+def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Array, noisy: bool) -> tuple[_Estimates, Array]:
+    """The values with the null ones made 0, and the order that sorts them."""
+    moments, values = problem.moments, pairs.values
+    # Each of these is averaged over the columns, weighted by the squares of a vector's entries.
+    per_column = [problem.null_scales]
+    if noisy:
+        per_column.append(moments.noise / problem.scale**2)
+    if noisy and moments.rounding is not None:
+        per_column.append(correlated_squares(moments.rounding, moments.squares, moments.n_rows) / problem.scale**2)
+    typical, *sources_of_error = to_host(beside(vectors, np.array(per_column)) @ (vectors * vectors).T)
+
+    boost = max(1, values[0] / typical[0]) if problem.options.center and len(values) and typical[0] else 1
+    largest = boost * typical
+    noise = sources_of_error[0] if noisy else 0.0
+    # No solver knows a singular value better than float64 knows the largest.
+    errors = pairs.uncertainty + noise + EIGH_ERROR * np.sqrt(np.maximum(values, 0)) * np.sqrt(largest)
+    if len(sources_of_error) > 1:  # see core/rounding.py
+        errors += 2 * np.sqrt(np.maximum(values, 0) * sources_of_error[1] * _cluster_sizes(problem, pairs))
+
+    level = problem.accuracy.null_ratio * largest
+    if moments.form == "factor":  # a part of it may have come from a scatter matrix
+        level = np.maximum(level, NULL_MARGIN * noise)
+    is_beyond_rank = np.arange(len(values)) >= problem.most_rank
+    is_null = (values <= level / NULL_MARGIN) | is_beyond_rank
+    values = np.where(is_null, 0, values)
+    errors = np.where(is_beyond_rank | (is_null & (errors <= level)), 0, errors)
+
+    order = (-values).argsort(kind="stable")
+    columns = [column[order] for column in (values, errors, largest)]
+    if min(problem.most, problem.n_live) <= len(values) < problem.most:  # each constant column is a null component
+        columns = [np.pad(column, (0, problem.most - len(values))) for column in columns]
+    return _Estimates(*columns), order
+
+
+def _cluster_sizes(problem: Problem, pairs: Eigenpairs) -> Array:
+    """How many eigenvalues nearly equal each. Random errors move m equal ones sqrt(m) times as far as one."""
+    ordered = np.sort(np.concatenate([pairs.values, pairs.later]))
+    reach = problem.accuracy.tolerance * np.abs(pairs.values)
+    return np.searchsorted(ordered, pairs.values + reach, "right") - np.searchsorted(ordered, pairs.values - reach)
+
+
+@np.errstate(over="ignore")
+def _worst_error(problem: Problem, found: _Estimates, count: int, allowed: Floats | float = 0.0) -> float:
+    """The relative error of the values kept, and of any other that might belong among them, where over `allowed`."""
+    options = problem.options
+    if options.fixed_count == 0:
+        return 0.0
+    least_kept = found.values[count - 1] if count and not options.keeps_all else 0.0
+    if options.min_eigenvalue is not None and count != options.fixed_count:
+        least_kept = problem.threshold
+    relative = found.errors / np.maximum(found.values, max(least_kept, 1e-300))
+    counts = (found.values + found.errors >= least_kept) & (found.errors > allowed)
+    return float(relative.max(where=counts, initial=0))
+
+
+def _components(problem: Problem, vectors: Array, order: Array, count: int) -> Floats:
+    """The kept vectors on the host, followed if need be by those of the constant columns."""
+    is_in_order = (order == np.arange(len(order))).all()
+    kept = to_host(_with_fixed_signs(vectors[: len(order)] if is_in_order else vectors[order]))
+    if count == len(kept):
+        return kept
+    units = np.zeros((count - len(kept), len(problem.live)))
+    units[np.arange(len(units)), np.flatnonzero(~problem.live)[: len(units)]] = 1
+    return np.concatenate([kept, units])
+
+
+def _with_fixed_signs(vectors: Array) -> Array:
+    """A contiguous copy in which each row's first entry of the largest magnitude, to within a tie, is positive."""
+    xp = namespace(vectors)
+    signed = xp.empty(vectors.shape)
+    step = 64 if xp is np else max(1, len(vectors))  # so many rows stay in a CPU's cache
+    for first in range(0, len(vectors), step):
+        rows = signed[first : first + step]
+        rows[...] = vectors[first : first + step]
+        sizes = xp.abs(rows)
+        leaders = (sizes >= (1 - TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
+        rows *= xp.sign(rows[xp.arange(len(rows)), leaders])[:, None]
+    return signed
+
+
+def _tail_shape(known: Floats, rest_norm: float, tail: float) -> Floats:
+    """The eigenvalues that are not `known` are taken as equal ones with the right sum and sum of squares."""
+    if not tail:
+        return np.ones(2)
+    shares = known / tail
+    rest = max(1 - float(shares.sum()), 1e-300)
+    rest_squares = min(rest_norm / tail, rest) ** 2
+    return np.array([shares @ shares + rest_squares, shares**2 @ shares + rest_squares**2 / rest])
