@@ -27,7 +27,6 @@ from pca_gpu.core.precision import Precision
 
 PIECE_CELLS = 1 << 24
 SHARED_BY_BLAS = 1 << 17  # cells; from here, its threads spend more on passing rows about than they save
-SQUAT_BYTES = 64 << 20
 _STRIPS: WeakKeyDictionary[Affine, Array] = WeakKeyDictionary()
 
 
@@ -86,21 +85,14 @@ class CpuBackend(Backend):
         blocks, total = iter(blocks), None
         for block in blocks:
             n_features = block.values.shape[1]
-            plain = small.is_small(block.values) or (precision == "float64" and self._is_squat(block.values))
-            if not plain or (total and total.n_rows * n_features > 8 * small.SMALL_CELLS):
+            if not small.is_small(block.values) or (total and total.n_rows * n_features > 8 * small.SMALL_CELLS):
                 rest = self._compiled_moments(chain([block], blocks), n_features, precision)
             else:
-                with serial_blas(len(block) * n_features > SHARED_BY_BLAS and small.is_small(block.values)):
+                with serial_blas(len(block) * n_features > SHARED_BY_BLAS):
                     rest = small.moments(block.on_host())
             total = total.merge(rest) if total else rest
         assert total is not None
         return total if total.precision == precision else replace(total, precision=precision)
-
-    def _is_squat(self, values: Matrix) -> bool:
-        """Whether the products are so brief that they had better share the eigensolver's threads."""
-        n_rows, n_features = values.shape
-        suits = not issparse(values) and values.itemsize > 1 and n_features >= eigen.THREADED
-        return suits and n_rows <= 12 * n_features and 8 * values.size <= min(SQUAT_BYTES, self.block_bytes // 2)
 
     def _compiled_moments(self, blocks: Iterable[Block], n_features: int, precision: Precision) -> Moments:
         from pca_gpu.backends.cpu.tally import Tally, total_gram
