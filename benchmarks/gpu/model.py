@@ -74,7 +74,7 @@ def gathered_batches(costs, batch, n_batches, precision):
             costs.calls(2) + costs.get(4 * wild.SAMPLE_ROWS * batch.n_features) + 3 * costs.put(8 * batch.n_features)
         )
         sample += Work.of("Python and NumPy", SORT_SECONDS * wild.SAMPLE_ROWS * batch.n_features)
-        screening = sample + costs.project(gathered, 2, to_host=False) + costs.calls(2) + costs.get(4)
+        screening = sample + costs.project(gathered, 1, to_host=False) + costs.calls(2) + costs.get(4)
         return screening + costs.moments(gathered, precision) + merging + Work.of("Python and NumPy", FIT_SECONDS)
 
     return n_batches * per_batch + full * update(room) + (update(rest) if rest else Work())

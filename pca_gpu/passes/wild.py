@@ -5,11 +5,13 @@ column's own scale. In two or more, it hides the differences between those colum
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
-from pca_gpu.backends import open_backend
+from pca_gpu._util.threads import serial_blas
 from pca_gpu.backends.base import Backend
+from pca_gpu.core.accuracy import accuracy_for
 from pca_gpu.core.arrays import Array, Floats, is_sparse, on_device, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Affine
@@ -66,21 +68,30 @@ class WildScreen:
         return False
 
     def _suspects(self, block: Block, ordinary: _Ordinary) -> Array:
-        """The rows that lie far out along either of two directions, found by one thin product."""
-        n_features = len(ordinary.centre)
-        directions = np.stack([np.ones(n_features), np.random.default_rng(0).standard_normal(n_features)], axis=1)
-        real = np.float32 if block.values.dtype.itemsize <= 2 or block.values.dtype == np.float32 else np.float64
-        matrix = (directions / ordinary.limits[:, None]).astype(real)
-        affine = Affine(ordinary.centre.astype(real), matrix, np.zeros(2, real))
-        backend = self._backend if on_device(block.values) or self._backend.name == "cpu" else open_backend("cpu")
-        scores = backend.xp.empty((len(block), 2), real)
-        backend.project(block.values, affine, scores)
-        if float(abs(scores).max()) < 1:
+        """The rows that lie far out along one direction, which a single product finds."""
+        values = block.values
+        real = np.float32 if accuracy_for(values.dtype).is_single else np.float64
+        weights = (_direction(len(ordinary.centre)) / ordinary.limits).astype(real)
+        centre = ordinary.centre.astype(real)
+        if on_device(values):
+            scores = self._backend.xp.empty((len(block), 1), real)
+            self._backend.project(values, Affine(centre, weights[:, None], np.zeros(1, real)), scores)
+        else:
+            with serial_blas():
+                scores = values @ weights - centre @ weights
+        distances = abs(scores).ravel()
+        if float(distances.max()) < 1:
             return np.empty(0, np.intp)
-        distances = np.abs(to_host(scores)).max(axis=1)
+        distances = to_host(distances)
         suspects = np.flatnonzero(~(distances < 1))
         # Spread over the whole range, since the farthest may all be wild in one column only.
         return np.sort(suspects[np.argsort(-distances[suspects])][:: 1 + len(suspects) // MOST_SUSPECTS])
+
+
+@lru_cache(maxsize=8)
+def _direction(n_features: int) -> Floats:
+    """Positive, so that equal sentinels add up, and uneven, so that opposite ones do not cancel."""
+    return np.random.default_rng(0).uniform(1, 10, n_features)
 
 
 def _host_rows(block: Block, numbers: Array) -> Array:

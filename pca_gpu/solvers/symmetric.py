@@ -19,7 +19,7 @@ from pca_gpu.solvers.spectrum import Eigenpairs
 
 THREADED_FROM = 1500  # rows of the matrix
 RESIDUAL_SHARE = 0.3  # of the tolerance
-DIRECT_SECONDS = 0.01  # a decomposition that nobody waits for
+DIRECT_SECONDS = 0.006  # a decomposition that nobody waits for
 USUAL_STEPS = 1.5  # times the fewest
 
 
