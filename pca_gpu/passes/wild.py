@@ -6,6 +6,7 @@ column's own scale. In two or more, it hides the differences between those colum
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,7 @@ class WildScreen:
     def _suspects(self, block: Block, ordinary: _Ordinary) -> Array:
         """The rows that lie far out along one direction, which a single product finds."""
         values = block.values
-        real = np.float32 if accuracy_for(values.dtype).is_single else np.float64
+        real: Any = np.float32 if accuracy_for(values.dtype).is_single else np.float64
         weights = (_direction(len(ordinary.centre)) / ordinary.limits).astype(real)
         centre = ordinary.centre.astype(real)
         if on_device(values):
