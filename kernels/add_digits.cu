@@ -12,7 +12,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     add_digits(const int32* __restrict__ products, int n_slabs, int64 pitch, int n_digits, int n_columns,
                const double* __restrict__ steps, const double* __restrict__ middles, const double* __restrict__ sums,
                double n_rows, double* __restrict__ gram) {
-  const int i = blockIdx.y, j = blockIdx.x * THREADS + threadIdx.x;
+  const int i = blockIdx.x;  // a grid's second axis would hold only 65,535 rows
+  const int j = blockIdx.y * THREADS + threadIdx.x;
   if (j > i) return;
   double total = 0;
 #pragma unroll 2

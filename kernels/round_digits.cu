@@ -10,7 +10,8 @@
 //   BYTES     is for 8-bit values and whole shifts. The step is 1, and the one digit is the value less its type's middle.
 //
 // A block owns COLUMNS columns of CHUNK_ROWS rows. A thread owns one column, and DEPTH adjacent rows at a time, whose
-// digits it stores as one word of 16 bytes for each place.
+// digits it stores as one word of 16 bytes for each place. The grid has one axis, since a second one would hold only
+// 65,535 chunks. Blocks that are next to each other share their rows.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
@@ -47,8 +48,10 @@ __device__ inline double step_for(double peak, int n_digits) {
 // What `minus` lost to rounding (Knuth's two-sum). Four digits are finer than a float's own last bit.
 template <class Number>
 __device__ float lost(Number value, float shift, float difference) {
-  const float from_shift = subtract(difference, float(value));
-  return subtract(subtract(float(value), subtract(difference, from_shift)), subtract(from_shift, -shift));
+  const float added = subtract(0, shift);  // a plain minus sign would flush a subnormal shift to zero
+  const float from_added = subtract(difference, float(value));
+  const float from_value = subtract(difference, from_added);
+  return subtract(subtract(float(value), from_value), subtract(from_added, added));
 }
 
 template <class Number>
@@ -68,9 +71,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   __shared__ double shared[THREADS];
   __shared__ int32 any_work;
   const Seat seat(THREADS, COLUMNS, column_major);
-  const int column = blockIdx.x * COLUMNS + seat.column;
+  const int column_groups = (n_columns + COLUMNS - 1) / COLUMNS;
+  const int column = blockIdx.x % column_groups * COLUMNS + seat.column;
+  const int chunk_in_piece = blockIdx.x / column_groups;
   const int chunks_per_slab = (slab_rows + CHUNK_ROWS - 1) / CHUNK_ROWS;
-  const int slab = blockIdx.y / chunks_per_slab, chunk = blockIdx.y % chunks_per_slab;
+  const int slab = chunk_in_piece / chunks_per_slab;
+  const int chunk = chunk_in_piece % chunks_per_slab;
   const int64 place = int64(slab) * n_columns + column;
 
   bool working = column < n_columns;
@@ -139,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
           words[digit].at[i / 4] |= (bytes >> 8 * digit & 0xff) << 8 * (i % 4);
       }
 
-      const int64 to = (int64(slab) * gridDim.x * COLUMNS + column) * n_digits * slab_rows + first;
+      const int64 to = (int64(slab) * column_groups * COLUMNS + column) * n_digits * slab_rows + first;
 #pragma unroll
       for (int digit = 0; digit < MOST_DIGITS; digit++)
         if (digit < n_digits) *reinterpret_cast<Word*>(digits + to + int64(digit) * slab_rows) = words[digit];
@@ -153,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   if (leads && chunk == 0) steps[place] = step;
   const auto report = [&](int kind, double value, double unit) {
     const double total = seat.column_total(value, shared);
-    if (leads) sums[(int64(blockIdx.y) * N_SUMS + kind) * n_columns + column] = total * unit * step;
+    if (leads) sums[(int64(chunk_in_piece) * N_SUMS + kind) * n_columns + column] = total * unit * step;
   };
   report(SUM, double(sum), 1);
   report(SQUARES, widen(squares), step);

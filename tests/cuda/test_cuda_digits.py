@@ -137,6 +137,17 @@ def test_the_longest_slab_of_the_largest_digits_does_not_overflow(gpu, monkeypat
     assert_allclose(gpu.moments([Block(gpu.put(X))], Precision.INT8).squares, 1 - 2.0**-18, rtol=1e-14)
 
 
+@pytest.mark.parametrize("precision", [Precision.INT8, Precision.INT8X2])
+def test_no_grid_outgrows_its_second_axis(monkeypatch, precision):
+    """On a card that axis holds 65,535 blocks, which are fewer than the chunks of an image of 135 million pixels."""
+    monkeypatch.setattr("tests.cuda.stand_in.raw_kernel.MOST_BLOCKS", (2**31 - 1, 12))
+    X = np.random.default_rng(0).integers(0, 256, (30_000, 20)).astype("u1" if precision == "int8" else "i2")
+    with installed():
+        moments = open_backend("cuda").moments([Block(X)], precision)
+        assert moments.precision == precision
+        assert_allclose(to_host(moments.covariance()), np.cov(X.T), rtol=0, atol=1e-9)
+
+
 @pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, lambda X: X[::-1, ::2]])
 @pytest.mark.parametrize("dtype", ["i2", "f2", "f4", "i8", "f8"])
 @pytest.mark.parametrize("precision", ROUNDED)

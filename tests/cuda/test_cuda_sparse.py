@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn import clone
 
 from pca_gpu import PCA
+from pca_gpu.backends import open_backend
 from pca_gpu.core.arrays import to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Affine, Centring
@@ -108,3 +109,21 @@ def test_gaps_in_a_resident_matrix(device, missing):
     assert_allclose(pca.transform(resident(X)).get(), known.transform(X), atol=1e-9)
     with pytest.raises(ValueError, match=rf"NaN.* row 0, column {X.indices[0]}"):
         PCA(3).fit(resident(X))
+
+
+def test_the_parts_of_a_resident_matrix_may_be_strided(gpu):
+    X = entries((400, 30))
+    rows = resident(X)
+    rows.data = gpu.xp.asarray(X.data.repeat(2))[::2]
+    rows.indices = gpu.xp.asarray(X.indices.repeat(2))[::2]
+    assert_exact(PCA(3).fit(rows), X)
+
+
+def test_pieces_shrink_when_the_sort_has_no_room():
+    X = entries((4_000, 400), 0.01)
+    with installed() as machine:
+        gpu = open_backend("cuda")
+        (block,) = gpu.keep([Block(sparse.csr_array(X))], X.shape[0], X.dtype, dense=False)
+        assert gpu.memory > 0  # as planned before someone else takes it
+        machine.memory = machine.usage["now"] + 20 * X.nnz
+        assert_allclose(gpu.column_moments(block).variance().get(), X.toarray().var(axis=0, ddof=1), rtol=1e-12)

@@ -210,7 +210,7 @@ class CudaBackend(Backend):
 
             def add(piece: Piece) -> None:
                 nonlocal total
-                total += sparse.normal_product(piece, centring, scaled) * centring.gain[:, None]
+                total += sparse.normal_product(self.card, piece, centring, scaled) * centring.gain[:, None]
 
             for block in blocks:
                 real = real_for(block.values.dtype, vectors.dtype)

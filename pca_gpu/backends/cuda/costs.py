@@ -156,7 +156,7 @@ class CudaCosts(Costs):
             n_pieces, n_rows = self._pieces(data, 0, self.budgets.long_piece, stays_sparse=True)
             piece = replace(data, n_rows=n_rows)
             transposing = Work() if data.place == "device" else self._transpose(piece)  # a kept block keeps its own
-            n_calls = 10 if real == FLOAT64 else 14
+            n_calls = 12 if real == FLOAT64 else 16
             centring = self.calls(n_calls, 10 * vector_bytes + 12 * n_rows * n_vectors)
             per_piece = transposing + 2 * self._sparse_product(piece, real, n_vectors) + centring
         else:

@@ -79,7 +79,7 @@ class Feeder:
                 with self._piece(block, slice(first, first + n_rows)) as piece:
                     work(piece)
                 first += n_rows
-            except cupy.cuda.memory.OutOfMemoryError:
+            except MemoryError:  # CuPy's own kind, or the plain one that its sort raises
                 if n_rows == 1:
                     raise
                 self.transfers.finish_downloads()

@@ -23,9 +23,11 @@ def view_bfloat16(bits: Array) -> BFloat16Rows:
 
 
 def view_sparse(rows: Any) -> SparseRows:
-    """The same for a CuPy CSR matrix with no repeated entry."""
-    columns = rows.indices.astype(np.int32, copy=False)
-    return SparseRows(rows.data, columns, rows.indptr.astype(np.int64, copy=False), rows.shape[1])
+    """The same for a CuPy CSR matrix with no repeated entry. CuPy lets its parts be strided, but our kernels do not."""
+    entries = cupy.ascontiguousarray(rows.data)
+    columns = cupy.ascontiguousarray(rows.indices, np.int32)
+    row_starts = cupy.ascontiguousarray(rows.indptr, np.int64)
+    return SparseRows(entries, columns, row_starts, rows.shape[1])
 
 
 @contextmanager

@@ -221,7 +221,7 @@ def _round_digits(values: Array, shift: Array, mode: str, n_digits: int, slabs: 
     packed = row_step == 1 and column_step % pack == 0 and values.data.ptr % (pack * values.itemsize) == 0
     layout = (row_step, column_step, np.int32(is_column_major(values)), np.int32(packed))
     settings = map(np.int32, (ROUNDING_MODES.index(mode), n_digits, slabs.rows))
-    grid = (ceil_div(n_columns, DIGIT_COLUMNS), slabs.count * ceil_div(slabs.rows, CHUNK_ROWS))
+    grid = (ceil_div(n_columns, DIGIT_COLUMNS) * slabs.count * ceil_div(slabs.rows, CHUNK_ROWS),)
     arguments = (values, n_rows, np.int32(n_columns), *layout, shift, *settings, *rest)
     _kernel("round_digits", stored, real)(grid, (THREADS,), arguments)
 
@@ -232,7 +232,7 @@ def add_digits(products: Array, steps: Array, middles: Array, sums: Array, n_row
     n_digits = width // DIGIT_COLUMNS // ceil_div(n_columns, DIGIT_COLUMNS)
     layout = (np.int32(n_slabs), width, np.int32(n_digits), np.int32(n_columns))
     arguments = (products, *layout, steps, middles, sums, float(n_rows), gram)
-    _kernel("add_digits")((ceil_div(n_columns, THREADS), n_columns), (THREADS,), arguments)
+    _kernel("add_digits")((n_columns, ceil_div(n_columns, THREADS)), (THREADS,), arguments)
 
 
 def _column_grid(card: Card, shape: tuple[int, int], most_columns: int) -> tuple[tuple[int, int], np.int32]:

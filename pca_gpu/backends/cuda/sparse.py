@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 
 from pca_gpu.backends.cuda import blas, launches
+from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Piece
 from pca_gpu.backends.shifts import ShiftedSums
 from pca_gpu.core.arrays import Array
@@ -24,7 +25,7 @@ def column_sums(piece: Piece, total_weight: float) -> ShiftedSums:
     return ShiftedSums(len(rows), total_weight, shift, sums[:, 0], squares[:, 0])
 
 
-def normal_product(piece: Piece, centring: Centring, vectors: Array) -> Array:
+def normal_product(card: Card, piece: Piece, centring: Centring, vectors: Array) -> Array:
     """``Z.T @ (Z @ vectors)`` for the centred and weighted rows ``Z``, which are not scaled."""
     rows = piece.values
     shift = centring.origin.astype(vectors.dtype, copy=False).astype(np.float64, copy=False) * rows.full_columns
@@ -35,8 +36,17 @@ def normal_product(piece: Piece, centring: Centring, vectors: Array) -> Array:
         scores *= piece.roots[:, None] ** 2
     scores = scores.astype(vectors.dtype, copy=False)
     product = launches.sparse_product(rows.transposed, scores, row_shifts=shift)
-    product -= mean[:, None] * scores.sum(axis=0, dtype=np.float64)
+    product -= mean[:, None] * _totals(card, scores)
     return product
+
+
+def _totals(card: Card, scores: Array) -> Array:
+    """The column sums, in float64. CuPy's `sum` would leave a matrix of so few columns to a single multiprocessor."""
+    sums_and_squares = cupy.zeros((2, scores.shape[1]))
+    zeros = sums_and_squares[0]  # until the sums are added to it
+    partial_sums = launches.centre(card, scores, origin=zeros, summed=True)
+    launches.add_slabs(partial_sums, sums_and_squares)
+    return sums_and_squares[0]
 
 
 def project(piece: Piece, affine: Affine) -> Array:

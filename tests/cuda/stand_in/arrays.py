@@ -236,6 +236,9 @@ def _made(function):
 
 
 def argsort(a):
+    """Thrust allocates the sort's workspace, and a failure there is not CuPy's OutOfMemoryError."""
+    if machine.usage["now"] + 2 * (a.nbytes + 8 * a.size) > machine.memory:
+        raise MemoryError("std::bad_alloc")
     machine.counts["device bytes"] += SORT_TRAFFIC * a.size - a.nbytes - 8 * a.size
     return compute(np.argsort, a, kind="stable")
 
