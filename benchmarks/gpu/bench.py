@@ -1,13 +1,14 @@
 """Timing on a GPU, the card's limits, and data whose spectrum is known."""
 
+import sys
 from dataclasses import dataclass, field
-from itertools import count
 from time import perf_counter
 
 import cupy
 import cupyx
 import numpy as np
 
+from benchmarks.gpu import peers
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.cuda import calibration
 from pca_gpu.core.arrays import to_host
@@ -16,6 +17,10 @@ OURS = "pca_gpu"
 SECONDS_EACH = 0.3
 TOLERANCE = 1e-5
 RUN_CELLS = 1 << 26  # converted to float64 at a time
+
+
+class SkippedError(Exception):
+    """The machine lacks something that a job needs."""
 
 
 @dataclass
@@ -58,7 +63,7 @@ class Dataset:
         n_rows, n_columns = self.shape
         is_tall = n_rows >= n_columns
         lines = self.rows if is_tall else self.rows.T
-        mean = self.rows.mean(axis=0, dtype=np.float64)
+        mean = peers.column_means(self.rows, np.float64)
         gram = cupy.zeros((min(self.shape),) * 2)
         step = max(1, RUN_CELLS // lines.shape[1])
         for first in range(0, len(lines), step):
@@ -79,7 +84,7 @@ class Bench:
             calibration.cache_file(self.backend.card).unlink()
             calibration._measured.clear()
         self.costs = self.backend.costs
-        self._seeds = count()
+        self._rng = (np if tiny else cupy).random.default_rng(0)  # the stand-in has no generator
 
     def size(self, full):
         """A number of rows or columns, cut down for a rehearsal."""
@@ -100,11 +105,19 @@ class Bench:
         return Dataset(rows.astype(dtype, copy=False))
 
     def _normal(self, *shape):
-        """Drawn on the card, where a billion numbers take no time. The stand-in has no generator."""
-        seed = next(self._seeds)
-        if self.tiny:
-            return cupy.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
-        return cupy.random.default_rng(seed).standard_normal(shape, np.float32)
+        """Drawn on the card, where a billion numbers take no time."""
+        return cupy.asarray(self._rng.standard_normal(shape, np.float32))
+
+    def require_torch(self):
+        """A rehearsal makes do with host tensors."""
+        if not peers.has_torch(on_gpu=not self.tiny):
+            raise SkippedError("it needs PyTorch, built for CUDA")
+
+    def free_memory(self):
+        """CuPy and PyTorch each hold on to what they have used, and neither can take it from the other."""
+        cupy.get_default_memory_pool().free_all_blocks()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
 
     def time(self, call):
         """What a warm-up call returned, and the best time of the calls after it."""

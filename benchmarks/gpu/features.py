@@ -1,6 +1,5 @@
 """The features around a plain fit: diagnostics, PyTorch tensors, weights, gaps, sparse scores and files."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -51,7 +50,7 @@ def likelihood(bench, n_columns):
 
 
 def tensors(bench, dtype, batch_rows):
-    """A rehearsal has host tensors only."""
+    bench.require_torch()
     import torch
 
     data = bench.dataset(768, 1)
@@ -102,7 +101,7 @@ def npy_file(bench):
 JOBS = [
     *((distances, *case) for case in [("device", 16), ("device", 256), ("host", 256)]),
     (likelihood, 256),
-    *((tensors, dtype, 8_192) for dtype in ("float32", "bfloat16") if find_spec("torch")),
+    *((tensors, dtype, 8_192) for dtype in ("float32", "bfloat16")),
     *((weights_or_gaps, missing) for missing in ("raise", "drop", "mean")),
     (sparse_transform, 100_000, 2_000, 0.02),
     (npy_file,),

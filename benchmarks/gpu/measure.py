@@ -6,14 +6,17 @@ from dataclasses import asdict
 from time import perf_counter
 
 from benchmarks.gpu import crossovers, features, races
-from benchmarks.gpu.bench import Bench, table
+from benchmarks.gpu.bench import Bench, SkippedError, table
 
 
 def measure(options):
     """Write the results to ``options.out``, and return the exit status."""
     options.out.mkdir(parents=True, exist_ok=True)
-    deadline, bench = perf_counter() + options.seconds, Bench(options.tiny)
-    results, problems, failed = [], [], False
+    deadline = perf_counter() + options.seconds
+    bench = Bench(options.tiny)
+    results = []
+    problems = []
+    failed = False
 
     for job, *arguments in (*races.MAIN, *crossovers.JOBS, *races.OTHERS, *features.JOBS):
         name = " ".join(map(str, (job.__name__, *arguments)))
@@ -23,10 +26,13 @@ def measure(options):
             problems.append(f"Out of time: {name}")
         else:
             try:
+                bench.free_memory()
                 results.append(job(bench, *arguments))
                 if not results[-1].accurate:
                     failed = True
                     problems.append(f"INACCURATE: {results[-1].job}")
+            except SkippedError as reason:
+                problems.append(f"Skipped {name}: {reason}")
             except Exception:
                 failed = True
                 problems.append(f"FAILED: {name}\n```\n{traceback.format_exc()}```")

@@ -9,12 +9,30 @@ from sklearn import decomposition
 BASELINE = "plain CuPy"
 TF32 = "torch, TF32 and eigh"
 ADDMM = "torch addmm_"
+SUMS_TO_FILL_A_GPU = 1 << 18
+
+
+def has_torch(on_gpu):
+    if not find_spec("torch"):
+        return False
+    import torch
+
+    return not on_gpu or torch.cuda.is_available()
+
+
+def column_means(X, dtype=None):
+    """In two stages. ``X.mean(axis=0)`` would leave a narrow matrix to a few multiprocessors, which cuML does not."""
+    n_rows, n_columns = X.shape
+    n_groups = min(n_rows, max(1, SUMS_TO_FILL_A_GPU // n_columns))
+    n_grouped = n_rows - n_rows % n_groups
+    group_sums = X[:n_grouped].reshape(-1, n_groups, n_columns).sum(axis=0, dtype=dtype)
+    return (group_sums.sum(axis=0) + X[n_grouped:].sum(axis=0, dtype=dtype)) / n_rows
 
 
 def baseline_fit(X, n_components):
     """cuML's algorithm in plain CuPy, not cuML itself: mean, centre in place, a full GEMM, a full eigh, restore."""
     X = cupy.asarray(X)
-    mean = X.mean(axis=0)
+    mean = column_means(X)
     X -= mean
     values, _ = cupy.linalg.eigh((X.T @ X if len(X) >= X.shape[1] else X @ X.T) / (len(X) - 1))
     X += mean
@@ -24,7 +42,7 @@ def baseline_fit(X, n_components):
 def baseline_fit_transform(X, n_components):
     """From host memory and back, with one upload."""
     X = cupy.asarray(X)
-    X -= X.mean(axis=0)
+    X -= column_means(X)
     values, vectors = cupy.linalg.eigh(X.T @ X / (len(X) - 1))
     (X @ vectors[:, -n_components:]).get()
     return values[::-1][:n_components]
@@ -49,10 +67,12 @@ def baseline_distances(X, mean, components, variances):
 
 def baseline_partial_fit(batches, n_components):
     """Raw sums in float64, which is the least that anyone could do for each batch."""
-    count, sums, products = 0, 0, 0
+    count = sums = products = 0
     for batch in batches:
         batch = cupy.asarray(batch).astype(np.float64)
-        count, sums, products = count + len(batch), sums + batch.sum(axis=0), products + batch.T @ batch
+        count += len(batch)
+        sums = sums + batch.sum(axis=0)
+        products = products + batch.T @ batch
     return cupy.linalg.eigh((products - sums[:, None] * sums / count) / (count - 1))[0][::-1][:n_components]
 
 
@@ -108,9 +128,9 @@ def fits(X, n_components, with_libraries):
     chosen = {}
     if with_libraries and isinstance(X, np.ndarray):
         chosen["scikit-learn"] = scikit_learn_fit
-    if with_libraries and find_spec("torch"):
+    if with_libraries and has_torch(on_gpu=True):
         chosen["torch.pca_lowrank"] = torch_fit
-    if find_spec("torch") and not isinstance(X, np.ndarray):
+    if has_torch(on_gpu=True) and not isinstance(X, np.ndarray):
         chosen[TF32] = tf32_fit
     if find_spec("cuml"):
         chosen["cuML"] = cuml_fit

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 from scipy import sparse
@@ -90,7 +89,8 @@ def fit_transform(bench, place, fits_on_card=True):
 
 
 def activations(bench, n_columns):
-    """Batches of bfloat16 tensors. A rehearsal has host tensors only."""
+    """Batches of bfloat16 tensors."""
+    bench.require_torch()
     import torch
 
     batch_rows = 16 if bench.tiny else model.BATCH_ROWS
@@ -190,7 +190,7 @@ def sparse_fit(bench, n_rows, n_columns, density):
 # The speed targets, with one job of each kind first.
 MAIN = [
     *((fit, "device", *case) for case in [(768,), (16, 8), (256,), (4096,)]),
-    *((activations, n_columns) for n_columns in (768, 4096) if find_spec("torch")),
+    *((activations, n_columns) for n_columns in (768, 4096)),
     (fit_transform, "host"),
     (wide, "device", 2_500, 400_000),
     (sparse_fit, 1_000_000, 2_000, 0.05),
