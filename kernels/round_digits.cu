@@ -37,11 +37,23 @@ __device__ inline float magnitude(float value) { return fabsf(value); }
 __device__ inline double magnitude(double value) { return fabs(value); }
 __device__ inline double multiply(double value, double factor) { return value * factor; }
 
+// These two work on the bits of a double, since most GPUs are slow at its arithmetic.
+constexpr int MANTISSA_BITS = 52;
+constexpr int64 EXPONENT_BIAS = 1023;
+
+__device__ inline double power_of_two(int exponent) {
+  return __longlong_as_double((EXPONENT_BIAS + exponent) << MANTISSA_BITS);
+}
+
+__device__ inline double reciprocal_of_step(double step) {
+  return __longlong_as_double((2 * EXPONENT_BIAS << MANTISSA_BITS) - __double_as_longlong(step));
+}
+
 // The least power of two in whose multiples `peak` fits the digits.
 __device__ inline double step_for(double peak, int n_digits) {
-  const double share = __longlong_as_double(int64(1023 - 8 * (n_digits - 1)) << 52) * (1.0 / 127);
+  const double share = power_of_two(-8 * (n_digits - 1)) * (1.0 / 127);
   const double least = peak * share > LEAST_STEP ? peak * share : LEAST_STEP;
-  const int64 mantissa = (int64(1) << 52) - 1;
+  const int64 mantissa = (int64(1) << MANTISSA_BITS) - 1;  // adding it carries into the exponent, if any of its bits is set
   return __longlong_as_double((__double_as_longlong(least) + mantissa) & ~mantissa);
 }
 
@@ -97,8 +109,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   Real peak = 0, squares = 0, error_sum = 0, cross = 0, error_squares = 0;
   if (working) {
     const Real shift = to_real(shifts[column]);
-    const Real scale = to_real(__longlong_as_double((int64(2046) << 52) - __double_as_longlong(step)));  // 1 / step
-    const Real limit = Real(2130706432);  // what four digits hold. A wrong guess must not overflow an int32.
+    const Real scale = to_real(reciprocal_of_step(step));
+    const Real limit = Real(127 << 24);  // what four digits hold. A wrong guess must not overflow an int32.
     const int middle = mode != BYTES ? 0 : middle_of(values) - int(shift);
     const int end = at_most(slab_rows, int64(chunk + 1) * CHUNK_ROWS);
 
@@ -127,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         // NaN if the value is not finite, which the sums then show.
         Real error = (scaled - rounded) + multiply(lost(value, shift, shifted), scale);
         int32 whole = magnitude(rounded) <= limit ? int32(rounded) : 0;
-        if (n_digits > 3 && magnitude(error) < 256) {
+        if (n_digits > 3 && magnitude(error) < 256) {  // the last digit has room for what the subtraction lost
           whole += int32(nearest(error));
           error -= nearest(error);
         }

@@ -17,7 +17,7 @@ from pca_gpu.backends.cuda import blas, calibration, distances, eigen, launches,
 from pca_gpu.backends.cuda.buffer import DeviceRowBuffer
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.costs import CudaCosts
-from pca_gpu.backends.cuda.feeding import Feeder, Piece
+from pca_gpu.backends.cuda.feeding import Feeder, Piece, sparse_parts
 from pca_gpu.backends.cuda.gram import Gram
 from pca_gpu.backends.cuda.packed import SparseRows
 from pca_gpu.backends.cuda.sizes import SHARE_OF_FREE_MEMORY, Budgets, ceil_div
@@ -69,10 +69,12 @@ class CudaBackend(Backend):
         return self.budgets.panel
 
     def prepare(self, data: Workload) -> None:
-        if data.n_bytes >= CALIBRATE_FROM_BYTES <= self.memory / 2 and not calibration.cached(self.card):
+        if data.n_bytes < CALIBRATE_FROM_BYTES or calibration.cached(self.card):
+            return
+        if self.memory >= 2 * CALIBRATE_FROM_BYTES:  # which leaves room for the measurements' own arrays
             with suppress(MemoryError), self.active():
                 calibration.calibrate(self.card)
-            vars(self).pop("costs", None)
+            vars(self).pop("costs", None)  # they were cached with the assumed rates
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -123,14 +125,13 @@ class CudaBackend(Backend):
     def moments(self, blocks: Iterable[Block], precision: Precision, read_once: bool = False) -> Moments:
         with self.active():
             gram = None
-            counts, tables = [], []
+            counts = []  # for each block: its rows, and their total weight
+            tables = []  # for each block: its shift, then its sums
             for block in blocks:
                 n_columns = block.values.shape[1]
                 gram = gram or Gram(self._feeder(), cupy.zeros((n_columns, n_columns)), read_once)
                 chosen = gram.precision_for(block, precision)
-                shift = self._shift(block, real_for(block.values.dtype, np.float32 if chosen.digits else chosen.real))
-                if chosen == Precision.INT8:
-                    shift = cupy.rint(shift)
+                shift = self._shift_for_products(block, chosen)
                 tables += [shift[None], gram.add(block, shift, chosen)]
                 counts.append((len(block), block.total_weight))
             assert gram is not None
@@ -138,19 +139,21 @@ class CudaBackend(Backend):
 
             # One download brings every vector to the host, where the many small steps on them cost no launches.
             found = to_host(cupy.concatenate([*tables, gram.matrix.diagonal()[None]]))
+            diagonal = found[-1]
             is_rounded = any(used.digits for used in gram.used)
-            parts = [
-                ShiftedSums(*count, shift, sums, squares, np.array(errors) if is_rounded else None)
-                for count, (shift, sums, squares, *errors) in zip(
-                    counts, np.split(found[:-1], len(counts)), strict=True
-                )
-            ]
-            return assemble(parts, gram.matrix, found[-1], min(gram.used))
+            parts = []
+            for (n_rows, weight), table in zip(counts, np.split(found[:-1], len(counts)), strict=True):
+                shift, sums, squares = table[:3]
+                errors = table[3:] if is_rounded else None
+                parts.append(ShiftedSums(n_rows, weight, shift, sums, squares, errors))
+            return assemble(parts, gram.matrix, diagonal, min(gram.used))
 
     def add_row_gram(self, total: Array, panel: Array, precision: Precision) -> Precision:
         with self.active():
-            gram, columns = Gram(self._feeder(), total), Block(panel.T)
-            gram.add(columns, cupy.zeros(len(panel)), gram.precision_for(columns, precision))
+            gram = Gram(self._feeder(), total)
+            columns = Block(panel.T)
+            no_shift = cupy.zeros(len(panel))  # the panel is centred already
+            gram.add(columns, no_shift, gram.precision_for(columns, precision))
             return min(gram.used)
 
     def symmetric(self, total: Array) -> Array:
@@ -161,12 +164,13 @@ class CudaBackend(Backend):
         with self.active():
             if self._stays_sparse(piece.values, 1, launches.FLOAT64):
                 return self._sparse_column_moments(piece)
-            shift, sums = self._shift(piece, launches.FLOAT64), cupy.zeros((2, piece.values.shape[1]))
+            shift = self._shift(piece, launches.FLOAT64)
+            sums = cupy.zeros((2, piece.values.shape[1]))  # of the values, and of their squares
 
             def add(part: Piece) -> None:
                 launches.add_slabs(launches.centre(self.card, part.values, shift, roots=part.roots, summed=True), sums)
 
-            self._feeder().feed(piece, add, 0)
+            self._feeder().feed(piece, add, scratch_per_row=0)
             return ShiftedSums(len(piece), piece.total_weight, shift, sums[0], sums[1]).moments()
 
     def _sparse_column_moments(self, block: Block) -> Moments:
@@ -176,13 +180,12 @@ class CudaBackend(Backend):
             weight = len(piece.values) if block.weights is None else block.weights[piece.rows].sum()
             parts.append(sparse.column_sums(piece, float(weight)).moments())
 
-        self._feeder().feed_sparse(block, add, 8)
+        self._feeder().feed_sparse(block, add, scratch_per_row=8)  # a row's weight
         return reduce(Moments.merge, parts)
 
     def panel(self, piece: Block, centring: Centring, real: np.dtype) -> Array:
         with self.active():
-            column_major = not is_sparse(piece.values) and launches.is_column_major(piece.values)
-            panel = cupy.empty(piece.values.shape, real_for(piece.values.dtype, real), "F" if column_major else "C")
+            panel = cupy.empty(piece.values.shape, real_for(piece.values.dtype, real), _order_of(piece.values))
             centring = centring.moved(lambda vector: cupy.ascontiguousarray(vector, np.float64))
 
             def fill(part: Piece) -> None:
@@ -196,7 +199,7 @@ class CudaBackend(Backend):
                     panel=panel[part.rows],
                 )
 
-            self._feeder().feed(piece, fill, 0)
+            self._feeder().feed(piece, fill, scratch_per_row=0)
             return panel.astype(real, copy=False)
 
     def multiply(self, left: Array, right: Array) -> Array:
@@ -204,9 +207,10 @@ class CudaBackend(Backend):
 
     def normal_product(self, blocks: Iterable[Block], centring: Centring, vectors: Array) -> Array:
         with self.active():
-            centring, vectors = centring.moved(self.put), self.put(vectors)
+            centring = centring.moved(self.put)
+            vectors = self.put(vectors)
             total = cupy.zeros(vectors.shape)
-            scaled = None
+            scaled = None  # the vectors times the gains, which sparse rows leave to them
 
             def add(piece: Piece) -> None:
                 nonlocal total
@@ -217,7 +221,8 @@ class CudaBackend(Backend):
                 if self._stays_sparse(block.values, vectors.shape[1], real):
                     if scaled is None or scaled.dtype != real:
                         scaled = cupy.ascontiguousarray(vectors * centring.gain[:, None], real)
-                    self._feeder().feed_sparse(block, add, 12 * vectors.shape[1])
+                    score_bytes = 8 + 4  # in float64, and rounded to float32
+                    self._feeder().feed_sparse(block, add, scratch_per_row=score_bytes * vectors.shape[1])
                 else:
                     total += super().normal_product([block], centring, vectors)
             return total
@@ -227,14 +232,14 @@ class CudaBackend(Backend):
             return True
         with self.active():
             if self._stays_sparse(values, out.shape[1], launches.FLOAT64, transposed=False):
-                resident = self._kept(affine, projection.upload, launches.FLOAT64)
+                resident = self._resident_copy(affine, projection.upload, launches.FLOAT64)
                 return projection.project_sparse(self._feeder(), values, resident, out)
-            resident = self._kept(affine, projection.upload, real_for(values.dtype, affine.matrix.dtype))
+            resident = self._resident_copy(affine, projection.upload, real_for(values.dtype, affine.matrix.dtype))
             return projection.project(self._feeder(), values, resident, out)
 
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         with self.active():
-            resident = self._kept(subspace, distances.upload, real_for(values.dtype, subspace.precision))
+            resident = self._resident_copy(subspace, distances.upload, real_for(values.dtype, subspace.precision))
             return distances.measure(self._feeder(), values, resident, out)
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Array]:
@@ -246,6 +251,12 @@ class CudaBackend(Backend):
             return False
         density = values.nnz / (values.shape[0] * values.shape[1])
         return self.costs.stays_sparse(density, n_vectors, real, transposed)
+
+    def _shift_for_products(self, block: Block, precision: Precision) -> Array:
+        """One that the kernels hold exactly. Before rounding to digits, they subtract it in float32 if they can."""
+        real = real_for(block.values.dtype, np.float32 if precision.digits else precision.real)
+        shift = self._shift(block, real)
+        return cupy.rint(shift) if precision == Precision.INT8 else shift
 
     def _shift(self, block: Block, real: np.dtype) -> Array:
         if isinstance(block.values, SparseRows):
@@ -259,8 +270,7 @@ class CudaBackend(Backend):
         whole = None
         for block in blocks:
             if whole is None:
-                column_major = not is_sparse(block.values) and launches.is_column_major(block.values)
-                whole = cupy.empty((n_rows, block.values.shape[1]), device_dtype(dtype), "F" if column_major else "C")
+                whole = cupy.empty((n_rows, block.values.shape[1]), device_dtype(dtype), _order_of(block.values))
             self._feeder().copy(block, whole[block.rows])
         return whole
 
@@ -269,10 +279,10 @@ class CudaBackend(Backend):
             return rows
         if not issparse(rows):  # a list may mix dense blocks with sparse ones
             return self.put(rows)
-        columns = self.put(rows.indices.astype(np.int32, copy=False))
-        return SparseRows(self.put(rows.data), columns, self.put(rows.indptr.astype(np.int64)), rows.shape[1])
+        entries, columns, row_starts = map(self.put, sparse_parts(rows))
+        return SparseRows(entries, columns, row_starts, rows.shape[1])
 
-    def _kept(self, model: Affine | Subspace, upload: Callable[..., Any], real: np.dtype) -> Any:
+    def _resident_copy(self, model: Affine | Subspace, upload: Callable[..., Any], real: np.dtype) -> Any:
         copies = _resident.setdefault(model, {})
         if (self.name, real) not in copies:
             copy = upload(self, model, real)
@@ -286,3 +296,8 @@ class CudaBackend(Backend):
     def _allowed(self, available: int) -> int:
         share = int(SHARE_OF_FREE_MEMORY * available)
         return share if self._memory_limit is None else min(share, self._memory_limit)
+
+
+def _order_of(values: Matrix) -> str:
+    """The layout for a dense copy."""
+    return "F" if not is_sparse(values) and launches.is_column_major(values) else "C"

@@ -12,6 +12,7 @@ from pca_gpu.backends.cuda.launches import steps
 from pca_gpu.core.arrays import Array
 
 # By the operands' dtype: their type, the result's type, the type to compute in, and 0 and 1 in that type.
+# cuBLAS takes those two by their addresses, as the beta and alpha of ``out = alpha * product + beta * out``.
 TYPES = {
     np.dtype(np.int8): (runtime.CUDA_R_8I, runtime.CUDA_R_32I, cublas.CUBLAS_COMPUTE_32I, np.arange(2, dtype="i4")),
     np.dtype(np.float32): (runtime.CUDA_R_32F, runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F, np.arange(2, dtype="f4")),
@@ -36,6 +37,7 @@ def multiply(left: Array, right: Array, out: Array) -> None:
     zero = constants.ctypes.data
     one = zero + constants.itemsize
     n_rows, n_columns = out.shape[-2:]
+    n_products = len(out) if out.ndim == 3 else 1
     # cuBLAS sees row-major memory as its transpose, so it is asked for out.T = right.T @ left.T.
     first_operation, first_pitch, first_step = _layout(right)
     second_operation, second_pitch, second_step = _layout(left)
@@ -46,7 +48,7 @@ def multiply(left: Array, right: Array, out: Array) -> None:
         *(right.data.ptr, operand_type, first_pitch, first_step),
         *(left.data.ptr, operand_type, second_pitch, second_step, zero),
         *(out.data.ptr, result_type, out_pitch, out_step),
-        *(len(out) if out.ndim == 3 else 1, compute_type, cublas.CUBLAS_GEMM_DEFAULT),
+        *(n_products, compute_type, cublas.CUBLAS_GEMM_DEFAULT),
     )
 
 

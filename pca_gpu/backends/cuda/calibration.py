@@ -23,6 +23,7 @@ from pca_gpu.backends.cuda.rates import Rates
 TRIALS = 3  # the best counts, since another process may be using the card
 REPEATS = 4  # in a trial, so that the wait at its end is a small part of it
 MOST_PROCESSORS = 128  # the problems grow with the card, up to this size
+MEBIBYTE = 1 << 20
 
 _measured: dict[int, Rates | None] = {}
 
@@ -38,10 +39,18 @@ def cached(card: Card) -> Rates | None:
     if card.index not in _measured:
         _measured[card.index] = None
         with suppress(OSError, TypeError, ValueError):  # a file that is missing or damaged is measured again
-            stored = {name: float(rate) for name, rate in dict(json.loads(cache_file(card).read_text())).items()}
-            if all(0 < rate < np.inf or (name, rate) == ("int8", 0) for name, rate in stored.items()):
-                _measured[card.index] = Rates(**stored)
+            _measured[card.index] = _read(cache_file(card))
     return _measured[card.index]
+
+
+def _read(file: Path) -> Rates:
+    stored = dict(json.loads(file.read_text()))
+    rates = {name: float(rate) for name, rate in stored.items()}
+    for name, rate in rates.items():
+        lacks_integers = name == "int8" and rate == 0
+        if not (0 < rate < np.inf or lacks_integers):
+            raise ValueError(f"The rate of {name} cannot be {rate}.")
+    return Rates(**rates)
 
 
 def calibrate(card: Card) -> Rates:
@@ -62,14 +71,15 @@ def cache_file(card: Card) -> Path:
 
 def _measure(card: Card) -> Rates:
     scale = min(card.n_processors, MOST_PROCESSORS)
+    has_integers = card.assumed_rates.int8 and digits.are_usable(card)
     return Rates(
-        memory=_memory_rate(scale << 20),
-        float32=_product_rate(np.float32, 32 * scale),
-        float64=_product_rate(np.float64, 16 * scale),
-        int8=_product_rate(np.int8, 32 * scale) if card.assumed_rates.int8 and digits.are_usable(card) else 0,
-        gather=_gather_rate(256 * scale),
-        link=_link_rate(scale << 18),
-        eigh_columns=_eigh_rate(4 * scale),
+        memory=_memory_rate(n_bytes=scale * MEBIBYTE),
+        float32=_product_rate(np.float32, size=32 * scale),
+        float64=_product_rate(np.float64, size=16 * scale),
+        int8=_product_rate(np.int8, size=32 * scale) if has_integers else 0,
+        gather=_gather_rate(size=256 * scale),
+        link=_link_rate(n_bytes=scale * MEBIBYTE // 4),
+        eigh_columns=_eigh_rate(size=4 * scale),
     )
 
 

@@ -19,10 +19,11 @@ from pca_gpu.core.arrays import Array, to_host
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.rounding import correlated_squares, error_noise, suits_any_spectrum
 
-HEADROOM = 1.5  # over a sample's peaks. With the step rounded up too, few slabs of light-tailed data go beyond it.
-FINEST = (Precision.INT8X3, Precision.INT8X4)
+# A sample's peaks are multiplied by this. With the step rounded up too, few slabs of light-tailed data go beyond it.
+HEADROOM = 1.5
+READ_ONCE_PRECISIONS = (Precision.INT8X3, Precision.INT8X4)  # two digits are too coarse to suit any spectrum
 
-_verdicts: dict[int, bool] = {}
+_verdicts: dict[int, bool] = {}  # by card: whether integer products work
 
 
 @dataclass(frozen=True)
@@ -34,19 +35,23 @@ class Digits:
     digits: Array  # [slab][column and digit][row]
     steps: Array  # [slab][column]
     sums: Array  # the rows that round_digits.cu lists
-    middles: Array = launches.NULL  # what the digits of 8-bit values lack
+    middles: Array = launches.NULL  # for 8-bit values: what to add to a digit to get the shifted value
 
 
-def rounded(values: Array, shift: Array, precision: Precision, samples: bool) -> Digits:
-    """If it `samples`, the steps are guessed from some of the rows. Otherwise all are read first, for the finest."""
+def rounded(values: Array, shift: Array, precision: Precision, may_sample: bool) -> Digits:
+    """The digits of ``values - shift``.
+
+    A column's step must suit its peak. Guessing the peaks from a sample saves a read, at the price of coarser steps.
+    """
     n_rows, n_columns = values.shape
     slabs = Slabs.of_digits(n_rows, n_columns, precision.digits)
-    rounding = Rounding(values, shift, precision.digits, slabs)
+    rounding = Rounding.allocated(values, shift, precision.digits, slabs)
     middles = launches.NULL
     if precision == Precision.INT8:
         rounding.run("bytes")
-        middles = (0 if values.dtype == np.int8 else 128) - shift
-    elif not samples or n_rows < 2 * SAMPLE_ROWS:
+        middle_of_type = 0 if values.dtype == np.int8 else 128
+        middles = middle_of_type - shift
+    elif not may_sample or n_rows < 2 * SAMPLE_ROWS:
         rounding.run("guess", launches.peaks(values, shift), headroom=1)
     else:
         guesses = launches.peaks(values[:: n_rows // SAMPLE_ROWS], shift)
@@ -62,8 +67,9 @@ class ReadOnceCheck:
 
     def __init__(self) -> None:
         self._n_rows = 0
-        self._totals: Array = 0  # the centred squares, and the four sums of errors
-        self._piece: Array = 0
+        # Each has five rows: the centred squares, then the four sums of errors.
+        self._totals: Array = 0  # of the pieces that were added
+        self._piece: Array = 0  # of the piece that was last checked
 
     def passes(self, piece: Digits) -> bool:
         """This waits for the GPU."""
@@ -72,9 +78,7 @@ class ReadOnceCheck:
             mean = sums / piece.n_rows
             centred = np.maximum(squares - mean * sums, 0)
             self._piece = np.stack([centred, error_sum, cross - mean * error_sum, error_squares, coarse_squares])
-            totals = self._totals + self._piece
-            correlated = correlated_squares(totals[1:4], totals[0], self._n_rows + piece.n_rows)
-            return suits_any_spectrum(correlated, error_noise(totals[3], totals[4]), totals[0])
+            return _is_fine_enough(self._totals + self._piece, self._n_rows + piece.n_rows)
 
     def count(self, n_rows: int, is_rounded: bool) -> None:
         """Add the piece that was last checked. If it went in unrounded, it brings no error."""
@@ -84,6 +88,12 @@ class ReadOnceCheck:
         self._totals = self._totals + self._piece
 
 
+def _is_fine_enough(totals: Array, n_rows: int) -> bool:
+    squares, error_sum, cross, error_squares, coarse_squares = totals
+    correlated = correlated_squares(np.stack([error_sum, cross, error_squares]), squares, n_rows)
+    return suits_any_spectrum(correlated, error_noise(error_squares, coarse_squares), squares)
+
+
 def add_products(card: Card, piece: Digits, gram: Array) -> bool:
     """Add to the lower triangle of `gram`. If cuBLAS refuses, leave it as it was and return False."""
     try:
@@ -91,7 +101,7 @@ def add_products(card: Card, piece: Digits, gram: Array) -> bool:
     except cublas.CUBLASError as error:
         _give_up(card, f"cuBLAS refused them: {error}")
         return False
-    launches.add_digits(products, piece.steps, piece.middles, piece.sums[0], piece.n_rows, gram)
+    launches.add_digits(products, piece.steps, gram, middles=piece.middles, sums=piece.sums[0], n_rows=piece.n_rows)
     return True
 
 
@@ -107,7 +117,8 @@ def are_usable(card: Card) -> bool:
     if card.index not in _verdicts:
         slabs = Slabs(count=2, rows=2048, width=48, strip_rows=32)
         digits = np.random.default_rng(0).integers(-128, 128, (slabs.count, slabs.width, slabs.rows), np.int8)
-        digits[:, 0] = -128  # these sums have more digits than a float32 holds
+        # These rows' products are large and odd, so a float32 on the way would round them.
+        digits[:, 0] = -128
         digits[:, 1] = 127
         digits[:, :2, 0] = 1
         known = digits.astype(np.float64) @ digits.astype(np.float64).mT

@@ -29,7 +29,8 @@ def upload(backend: Backend, subspace: Subspace, real: np.dtype) -> DeviceSubspa
     def put(values: Array) -> Array:
         return backend.put(np.ascontiguousarray(values, real))
 
-    centring, pack = subspace.centring, 16 // real.itemsize
+    centring = subspace.centring
+    pack = 16 // real.itemsize  # values in one load
     n_columns, n_scores = subspace.whitening.shape
     whitening = np.pad(subspace.whitening, [(0, 0), (0, -n_scores % pack)])
     shift = subspace.mean.astype(real).astype(np.float64)
@@ -57,10 +58,11 @@ def measure(feeder: Feeder, values: Matrix, subspace: DeviceSubspace, out: Array
     scratch_per_row = download_per_row + (n_scores + (0 if is_narrow(matrix) else n_columns)) * matrix.itemsize
 
     def measure_rows(piece: Piece) -> None:
-        n_rows, fitted = len(piece.values), launches.NULL
+        n_rows = len(piece.values)
         result = out[:, piece.rows] if on_device(out) else cupy.empty((len(out), n_rows), out.dtype)
         scores = cupy.empty((n_rows, n_scores), matrix.dtype)
         project_piece(feeder.card, piece.values, subspace.scoring, scores, not_finite)
+        fitted = launches.NULL
         if subspace.axes is not None:
             fitted = cupy.empty((n_rows, n_columns), matrix.dtype)
             blas.multiply(scores, subspace.axes, fitted)

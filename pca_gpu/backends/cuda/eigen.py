@@ -14,7 +14,7 @@ from pca_gpu.core import linalg
 from pca_gpu.core.arrays import Array, Floats, to_host
 
 WORKSPACE_MATRICES = 6  # the scaled matrix, the vectors, and cuSOLVER's workspace
-TOLERANCE = 1e-10
+TOLERANCE = 1e-10  # far above float64's rounding, and far below what a failed solve leaves
 
 
 def leading_eigh(
@@ -42,7 +42,8 @@ def _eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Fl
 
 def _checked_eigh(matrix: Array) -> tuple[Floats, Array]:
     # cuSOLVER has crashed on huge values. A power of two scales exactly.
-    scale = 2.0 ** (int(np.frexp(float(cupy.abs(matrix).max()))[1]) - 1)
+    _, exponent = np.frexp(float(cupy.abs(matrix).max()))
+    scale = 2.0 ** (int(exponent) - 1)
     matrix = matrix / scale
     with cupyx.errstate(linalg="raise"):
         values, vectors = cupy.linalg.eigh(matrix)

@@ -60,7 +60,10 @@ class Feeder:
         replace(self, scratch_bytes=self.budgets.long_piece)._feed(block, work, scratch_per_row, download_per_row)
 
     def copy(self, block: Block, target: Array) -> None:
-        self.feed(block, lambda piece: target.__setitem__(piece.rows, unpacked(piece.values)), 0)
+        def write(piece: Piece) -> None:
+            target[piece.rows] = unpacked(piece.values)
+
+        self.feed(block, write, scratch_per_row=0)
 
     def _feed(self, block: Block, work: Callable[[Piece], None], scratch_per_row: int, download_per_row: int) -> None:
         if on_device(block.values) and block.values.device.id != self.card.index:
@@ -69,12 +72,9 @@ class Feeder:
                 f"Pass device='cuda:{block.values.device.id}'."
             )
         transfer_per_row = max(_upload_per_row(block), download_per_row)
-        budgets = (self.scratch_bytes, scratch_per_row), (self.budgets.transfer, transfer_per_row)
         first = 0
         while first < len(block):
-            left = len(block) - first
-            most = min(left, self._most_rows, *(n_bytes // per_row for n_bytes, per_row in budgets if per_row))
-            n_rows = ceil_div(left, ceil_div(left, max(most, 1)))
+            n_rows = self._next_length(len(block) - first, scratch_per_row, transfer_per_row)
             try:
                 with self._piece(block, slice(first, first + n_rows)) as piece:
                     work(piece)
@@ -87,13 +87,24 @@ class Feeder:
                 self._most_rows = n_rows // 2
         self.transfers.release_originals()
 
+    def _next_length(self, n_left: int, scratch_per_row: int, transfer_per_row: int) -> int:
+        """The rows of one piece, if those that are left are cut into as few equal pieces as the budgets allow."""
+        most = self._most_rows
+        if scratch_per_row:
+            most = min(most, self.scratch_bytes // scratch_per_row)
+        if transfer_per_row:
+            most = min(most, self.budgets.transfer // transfer_per_row)
+        n_pieces = ceil_div(n_left, max(most, 1))
+        return ceil_div(n_left, n_pieces)
+
     @contextmanager
     def _piece(self, block: Block, rows: slice) -> Iterator[Piece]:
         values = row_range(block.values, rows.start, rows.stop)
+        parts = []  # what has to be uploaded
         if issparse(values):
-            parts = [values.data, values.indices.astype(np.int32, copy=False), values.indptr.astype(np.int64)]
-        else:
-            parts = [] if on_device(values) else [values]
+            parts += sparse_parts(values)
+        elif not on_device(values):
+            parts.append(values)
         if block.weights is not None:
             parts.append(np.sqrt(block.weights[rows], dtype=np.float64))
         if not parts:
@@ -108,11 +119,20 @@ class Feeder:
             yield Piece(values, roots, rows)
 
 
+def sparse_parts(rows: Matrix) -> list[Array]:
+    """The entries, columns and row starts of SciPy's CSR rows, with the index types that the kernels read."""
+    return [rows.data, rows.indices.astype(np.int32, copy=False), rows.indptr.astype(np.int64)]
+
+
 def _upload_per_row(block: Block) -> int:
-    values, weight = block.values, 0 if block.weights is None else 8
-    if issparse(values):
-        return weight + 8 + ceil_div(values.nnz, max(len(block), 1)) * (values.dtype.itemsize + 4)
-    return weight if on_device(values) else weight + values.shape[1] * values.itemsize
+    values = block.values
+    weight_bytes = 0 if block.weights is None else 8
+    if on_device(values):
+        return weight_bytes
+    if issparse(values):  # a 64-bit start for the row, and a 32-bit column for each entry
+        n_entries = ceil_div(values.nnz, max(len(block), 1))
+        return weight_bytes + 8 + n_entries * (values.dtype.itemsize + 4)
+    return weight_bytes + values.shape[1] * values.itemsize
 
 
 def empty_panel(like: Array, n_rows: int, real: np.dtype) -> Array:

@@ -27,10 +27,11 @@ class Gram:
     def precision_for(self, block: Block, wanted: Precision) -> Precision:
         """`wanted`, or the nearest that this block and this card allow."""
         dtype = block.values.dtype
-        is_single = real_for(dtype, np.float32) == np.float32
+        is_single = real_for(dtype, np.float32) == np.float32  # whether a float32 holds every value
         if wanted.digits and block.weights is None and digits.are_usable(self.feeder.card):
             if dtype.itemsize == 1:
                 return Precision.INT8
+            # The check for rows that are read once keeps only the promise for float32 input.
             if wanted != Precision.INT8 and (is_single or not self.read_once):
                 return wanted
         return Precision.FLOAT32 if wanted <= Precision.FLOAT32 and is_single else Precision.FLOAT64
@@ -52,16 +53,20 @@ class Gram:
     def _add_digits(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> None:
         """Rows that cannot be read again get more digits, and at last float64, until their rounding is fine enough."""
         is_checked = self.read_once and precision != Precision.INT8
-        tried = [finer for finer in digits.FINEST if finer >= precision] if is_checked else [precision]
-        is_rounded = any(self._try_digits(piece, shift, each, sums) for each in tried)
+        candidates = [precision]
+        if is_checked:
+            candidates = [finer for finer in digits.READ_ONCE_PRECISIONS if finer >= precision]
+        is_rounded = any(self._try_digits(piece, shift, each, sums) for each in candidates)  # stops at the first
         if not is_rounded:
             self._add_floats(piece, shift, Precision.FLOAT64, sums)
         if is_checked:
             self._check.count(len(piece.values), is_rounded)
 
     def _try_digits(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> bool:
+        """Add the piece and return True, or else change nothing."""
         # A sample would miss the peaks of mostly empty columns, and rows that are read once need the finest steps.
-        rounded = digits.rounded(piece.values, shift, precision, samples=not (piece.was_sparse or self.read_once))
+        may_sample = not (piece.was_sparse or self.read_once)
+        rounded = digits.rounded(piece.values, shift, precision, may_sample)
         if self.read_once and precision != Precision.INT8 and not self._check.passes(rounded):
             return False
         if not digits.add_products(self.feeder.card, rounded, self.matrix):

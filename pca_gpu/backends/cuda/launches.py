@@ -3,6 +3,7 @@
 CuPy passes a Python int as 64 bits and does not look at the kernel's signature, so every `int` is an `np.int32` here.
 """
 
+from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.sizes import (
-    CHUNK_ROWS,
     DIGIT_COLUMNS,
     NARROW_THREADS,
     Slabs,
@@ -25,16 +25,18 @@ from pca_gpu.core.arrays import Array, Packed
 if TYPE_CHECKING:
     from pca_gpu.backends.cuda.packed import SparseRows
 
-NULL = np.uint64(0)
+NULL = np.uint64(0)  # a null pointer, for an array that a kernel can do without
 FLOAT64 = np.dtype(np.float64)
+BLOCKS_PER_PROCESSOR = 12  # four waves of the three that a multiprocessor holds at once
 
 # As in the kernels.
-THREADS, DEPTH = 256, 8
+THREADS = 256
+DEPTH = 8
 PROJECT_THREADS = 128
 DISTANCE_THREADS = 128
 SPARSE_RUN = 8
 ROUNDING_MODES = ("measure", "guess", "correct", "bytes")
-N_SUMS = 6
+N_SUMS = 6  # for each column: of the rounded values, of their squares, and four that measure the rounding errors
 
 
 @cache
@@ -60,7 +62,8 @@ def is_column_major(matrix: Array) -> bool:
 
 
 def choose_shift(sample: Array, real: np.dtype) -> Array:
-    (n_rows, n_columns), shift = sample.shape, cupy.empty(sample.shape[1])
+    n_rows, n_columns = sample.shape
+    shift = cupy.empty(n_columns)
     arguments = (cupy.ascontiguousarray(sample, FLOAT64), np.int32(n_rows), n_columns, shift)
     _kernel("choose_shift", real=real)((ceil_div(n_columns, THREADS),), (THREADS,), arguments)
     return shift
@@ -124,7 +127,8 @@ def centre(
     column_major = is_column_major(values)
     grid, block_columns = _column_grid(card, values.shape, 4 if column_major else 128)
     slabs = cupy.empty((grid[1], 2, values.shape[1]), FLOAT64) if summed else NULL
-    real, panel_steps = (FLOAT64, [0, 0]) if panel is NULL else (panel.dtype, steps(panel))
+    real = FLOAT64 if panel is NULL else panel.dtype
+    panel_steps = [0, 0] if panel is NULL else steps(panel)
     layout = (*values.shape, *steps(values), block_columns, np.int32(column_major))
     arguments = (values, *layout, origin, offset, gain, roots, panel, *panel_steps, slabs)
     _kernel("centre", stored, real)(grid, (THREADS,), arguments)
@@ -158,6 +162,7 @@ def densify(entries: Array, columns: Array, row_starts: Array, shape: tuple[int,
 
 
 def copy_rows(card: Card, values: Array, limit: float, out: Array, refused: Array) -> None:
+    """Copy to a C-contiguous `out`, and set `refused` unless every magnitude is under `limit`."""
     real = real_for(values.dtype, np.float32)
     values, stored = _stored(values)
     grid, block_columns = _column_grid(card, values.shape, 128)
@@ -176,10 +181,12 @@ def sparse_product(
 ) -> Array:
     """The product in float64, for a C-contiguous `matrix`."""
     n_results = matrix.shape[1]
-    across = min(n_results, 16)
-    # The threads that share a row's entries: as many as each get a few runs of them.
-    depth = min(THREADS // across, 1 << (rows.nnz // len(rows) // (4 * SPARSE_RUN)).bit_length())
-    grid = (ceil_div(len(rows), THREADS // across // depth), ceil_div(n_results, across))
+    across = min(n_results, 16)  # the threads that share a row, each for one column of the result
+    # So many such groups share the row's entries that each gets two to four runs of them.
+    runs_per_row = rows.nnz // len(rows) // SPARSE_RUN
+    depth = min(THREADS // across, 1 << (runs_per_row // 4).bit_length())
+    block_rows = THREADS // across // depth
+    grid = (ceil_div(len(rows), block_rows), ceil_div(n_results, across))
     out = cupy.empty((len(rows), n_results))
     data = (rows.entries, rows.columns, rows.row_starts, len(rows), column_shifts, row_shifts, np.int32(squared))
     arguments = (*data, matrix, np.int32(n_results), bias, np.int32(across), np.int32(depth), out)
@@ -191,42 +198,56 @@ def peaks(values: Array, shift: Array) -> Array:
     """The largest magnitude in each column of ``values - shift``."""
     found = cupy.zeros(values.shape[1])
     whole = Slabs(count=1, rows=len(values), width=0, strip_rows=0)
-    _round_digits(values, shift, "measure", 0, whole, (NULL, 1.0, found.view(np.uint64), NULL, NULL, NULL))
+    Rounding(values, shift, 0, whole, peak_bits=found.view(np.uint64)).run("measure")
     return found
 
 
+@dataclass(frozen=True)
 class Rounding:
-    """The arrays that round_digits.cu fills for one piece."""
+    """One piece, and the arrays that round_digits.cu fills for it."""
 
-    def __init__(self, values: Array, shift: Array, n_digits: int, slabs: Slabs) -> None:
+    values: Array
+    shift: Array
+    n_digits: int
+    slabs: Slabs
+    peak_bits: Array  # [slab][column]: float64 peaks as integers, since only those have an atomic maximum
+    digits: Array = NULL  # [slab][column and digit][row]
+    steps: Array = NULL  # [slab][column]
+    chunk_sums: Array = NULL  # [chunk of rows][kind of sum][column]
+
+    @classmethod
+    def allocated(cls, values: Array, shift: Array, n_digits: int, slabs: Slabs) -> "Rounding":
         n_columns = values.shape[1]
-        self._launch = (values, shift, n_digits, slabs)
-        self._peaks = cupy.zeros((slabs.count, n_columns), np.uint64)
-        self.digits = cupy.empty((slabs.count, slabs.width, slabs.rows), np.int8)
-        self.steps = cupy.empty((slabs.count, n_columns))
-        self.chunk_sums = cupy.empty((slabs.count * ceil_div(slabs.rows, CHUNK_ROWS), N_SUMS, n_columns))
+        return cls(
+            values,
+            shift,
+            n_digits,
+            slabs,
+            peak_bits=cupy.zeros((slabs.count, n_columns), np.uint64),
+            digits=cupy.empty((slabs.count, slabs.width, slabs.rows), np.int8),
+            steps=cupy.empty((slabs.count, n_columns)),
+            chunk_sums=cupy.empty((slabs.n_chunks, N_SUMS, n_columns)),
+        )
 
     def run(self, mode: str, guesses: Array = NULL, headroom: float = 1) -> None:
-        values, shift, n_digits, slabs = self._launch
-        arrays = (guesses, float(headroom), self._peaks, self.digits, self.steps, self.chunk_sums)
-        _round_digits(values, shift, mode, n_digits, slabs, arrays)
+        """The kernel's first comment explains each of the `ROUNDING_MODES`."""
+        real = real_for(self.values.dtype, np.float32)
+        values, stored = _stored(self.values)
+        n_rows, n_columns = values.shape
+        row_step, column_step = steps(values)
+        pack = 16 // real.itemsize
+        aligned = values.data.ptr % (pack * values.itemsize) == 0 and column_step % pack == 0
+        packed = aligned and row_step == 1
+        layout = (row_step, column_step, np.int32(is_column_major(values)), np.int32(packed))
+        settings = (np.int32(ROUNDING_MODES.index(mode)), np.int32(self.n_digits), np.int32(self.slabs.rows))
+        inputs = (values, n_rows, np.int32(n_columns), *layout, self.shift, *settings, guesses, float(headroom))
+        outputs = (self.peak_bits, self.digits, self.steps, self.chunk_sums)
+        grid = (ceil_div(n_columns, DIGIT_COLUMNS) * self.slabs.n_chunks,)
+        _kernel("round_digits", stored, real)(grid, (THREADS,), (*inputs, *outputs))
 
 
-def _round_digits(values: Array, shift: Array, mode: str, n_digits: int, slabs: Slabs, rest: tuple[Any, ...]) -> None:
-    real = real_for(values.dtype, np.float32)
-    values, stored = _stored(values)
-    n_rows, n_columns = values.shape
-    row_step, column_step = steps(values)
-    pack = 16 // real.itemsize
-    packed = row_step == 1 and column_step % pack == 0 and values.data.ptr % (pack * values.itemsize) == 0
-    layout = (row_step, column_step, np.int32(is_column_major(values)), np.int32(packed))
-    settings = map(np.int32, (ROUNDING_MODES.index(mode), n_digits, slabs.rows))
-    grid = (ceil_div(n_columns, DIGIT_COLUMNS) * slabs.count * ceil_div(slabs.rows, CHUNK_ROWS),)
-    arguments = (values, n_rows, np.int32(n_columns), *layout, shift, *settings, *rest)
-    _kernel("round_digits", stored, real)(grid, (THREADS,), arguments)
-
-
-def add_digits(products: Array, steps: Array, middles: Array, sums: Array, n_rows: int, gram: Array) -> None:
+def add_digits(products: Array, steps: Array, gram: Array, *, middles: Array, sums: Array, n_rows: int) -> None:
+    """Add the digits' `products` to the lower triangle of `gram`. The rest matters only for 8-bit values."""
     n_slabs, width, _ = products.shape
     n_columns = len(gram)
     n_digits = width // DIGIT_COLUMNS // ceil_div(n_columns, DIGIT_COLUMNS)
@@ -241,4 +262,5 @@ def _column_grid(card: Card, shape: tuple[int, int], most_columns: int) -> tuple
     block_columns = min(n_columns, most_columns)
     across = ceil_div(n_columns, block_columns)
     chunks = ceil_div(n_rows, THREADS // block_columns * DEPTH)
-    return (across, min(chunks, ceil_div(12 * card.n_processors, across))), np.int32(block_columns)
+    down = min(chunks, ceil_div(BLOCKS_PER_PROCESSOR * card.n_processors, across))
+    return (across, down), np.int32(block_columns)

@@ -47,7 +47,7 @@ class SparseRows(Packed):
         self.dtype = entries.dtype
         self.itemsize = entries.itemsize
         self.device = entries.device
-        self.nnz = len(entries)  # for a slice, only its share of them
+        self.nnz = len(entries)  # for a slice an estimate, since counting would mean a wait
         self._is_slice = False
 
     def __getitem__(self, rows: slice) -> "SparseRows":
@@ -75,7 +75,7 @@ class SparseRows(Packed):
 
     @cached_property
     def transposed(self) -> "SparseRows":
-        """Each column's entries in the order of their rows, since CuPy's sort is stable."""
+        """The columns as rows. Each one's entries stay in order, since CuPy's sort is stable."""
         rows = self.trimmed()
         order = cupy.argsort(rows.columns)
         row_numbers = cupy.searchsorted(rows.row_starts[1:], order, side="right").astype(np.int32)

@@ -18,7 +18,8 @@ SORT_BYTES = 32  # of scratch memory for each sparse entry that is transposed
 
 GPU_EIGH_SIZES = range(129, 25_000)  # below, LAPACK is done sooner than cuSOLVER's launches; above, cuSOLVER has failed
 FLOAT32_TERMS = 2048  # the most products to add up in float32 before going on in float64
-NARROW_THREADS, NARROW_DEPTH = 192, 6  # as in narrow_gram.cu
+NARROW_THREADS = 192  # as in narrow_gram.cu
+NARROW_DEPTH = 6  # the same
 NARROW_TILES = 16  # along each side of narrow_gram.cu's matrix, at most: a thread has to own each tile of the triangle
 NARROW_PROJECT_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
 STRIP_ROWS = 128  # a multiple of cuBLAS's own tiles
@@ -57,7 +58,12 @@ class Budgets:
             # As a power of two it seldom moves with what is free, nor do the results' last bits.
             return min(most, 1 << (max(memory // divisor, 1).bit_length() - 1))
 
-        return cls(share(32, TRANSFER_BYTES), share(4, BLOCK_BYTES), share(8, PANEL_BYTES), share(4, LONG_PIECE_BYTES))
+        return cls(
+            transfer=share(32, TRANSFER_BYTES),
+            block=share(4, BLOCK_BYTES),
+            panel=share(8, PANEL_BYTES),
+            long_piece=share(4, LONG_PIECE_BYTES),
+        )
 
 
 def is_narrow_gram(n_columns: int, real: np.dtype, weighted: bool) -> bool:
@@ -113,6 +119,11 @@ class Slabs:
         width = n_digits * round_up(n_columns, DIGIT_COLUMNS)
         strip_rows = round_up(max(DIGIT_STRIP_ROWS, ceil_div(width, MOST_STRIPS)), n_digits * 64)
         return cls(count, round_up(ceil_div(n_rows, count), DIGIT_ROWS), width, min(strip_rows, width))
+
+    @property
+    def n_chunks(self) -> int:
+        """How many runs of rows round_digits.cu gives a block each."""
+        return self.count * ceil_div(self.rows, CHUNK_ROWS)
 
     @property
     def strips(self) -> list[tuple[int, int]]:

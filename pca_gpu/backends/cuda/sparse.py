@@ -17,8 +17,10 @@ from pca_gpu.core.maps import Affine, Centring
 
 
 def column_sums(piece: Piece, total_weight: float) -> ShiftedSums:
-    rows, columns = piece.values, piece.values.transposed
-    shift = cupy.where(rows.full_columns, rows[:1].dense()[0].astype(np.float64), 0.0)
+    rows = piece.values
+    columns = rows.transposed
+    first_row = rows[:1].dense()[0].astype(np.float64)
+    shift = cupy.where(rows.full_columns, first_row, 0.0)
     weights = cupy.ones(len(rows)) if piece.roots is launches.NULL else piece.roots**2
     sums = launches.sparse_product(columns, weights[:, None], row_shifts=shift)
     squares = launches.sparse_product(columns, weights[:, None], row_shifts=shift, squared=True)
@@ -28,8 +30,9 @@ def column_sums(piece: Piece, total_weight: float) -> ShiftedSums:
 def normal_product(card: Card, piece: Piece, centring: Centring, vectors: Array) -> Array:
     """``Z.T @ (Z @ vectors)`` for the centred and weighted rows ``Z``, which are not scaled."""
     rows = piece.values
-    shift = centring.origin.astype(vectors.dtype, copy=False).astype(np.float64, copy=False) * rows.full_columns
-    mean = (centring.origin - shift) + centring.offset
+    rounded_origin = centring.origin.astype(vectors.dtype, copy=False)  # the kernel subtracts in this type
+    shift = rounded_origin.astype(np.float64, copy=False) * rows.full_columns
+    mean = (centring.origin - shift) + centring.offset  # of the shifted rows
     bias = blas.product(-mean[None], vectors.astype(np.float64, copy=False))
     scores = launches.sparse_product(rows, vectors, column_shifts=shift, bias=bias)
     if piece.roots is not launches.NULL:

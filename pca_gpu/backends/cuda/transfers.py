@@ -47,9 +47,11 @@ class Transfers:
     """The rings and streams for one GPU, to be used by one thread at a time."""
 
     def __init__(self) -> None:
-        self._up, self._down = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
-        self._uploads, self._downloads = (deque(Slot() for _ in range(N_SLOTS)) for _ in range(2))
-        self._reads_originals = False
+        self._up = cupy.cuda.Stream(non_blocking=True)
+        self._down = cupy.cuda.Stream(non_blocking=True)
+        self._uploads = deque(Slot() for _ in range(N_SLOTS))
+        self._downloads = deque(Slot() for _ in range(N_SLOTS))
+        self._reads_originals = False  # whether an upload may be reading the caller's own pinned memory
         self._is_idle = True
         self._copiers: ThreadPoolExecutor | None = None
         self._n_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -60,6 +62,7 @@ class Transfers:
 
         The originals may be overwritten after `release_originals`.
         """
+        # The arrays lie one after the other in a single buffer, so that one copy takes them all.
         dtypes = [device_dtype(array.dtype) for array in arrays]
         orders = ["F" if array.ndim == 2 and is_column_major(array) else "C" for array in arrays]
         sizes = (ceil_div(a.size * t.itemsize, ALIGNMENT) * ALIGNMENT for a, t in zip(arrays, dtypes, strict=True))
@@ -69,13 +72,13 @@ class Transfers:
         slot = self._next(self._uploads)
         slot.copied.synchronize()
         if len(arrays) == 1 and arrays[0].dtype == dtypes[0] and is_pinned(arrays[0]):
-            address, n_copied = arrays[0].ctypes.data, arrays[0].nbytes
+            source = arrays[0]
             self._reads_originals = True
         else:
             slot.reserve(n_bytes)
             for array, dtype, start, order in places:
                 self._copy(np.ndarray(array.shape, dtype, slot.pinned, start, order=order), array)  # type: ignore[arg-type]
-            address, n_copied = slot.pinned.ctypes.data, n_bytes
+            source = slot.pinned[:n_bytes]
 
         self._up.wait_event(slot.computed)
         if slot.on_device is None or slot.on_device.size < n_bytes:
@@ -83,7 +86,7 @@ class Transfers:
             with using(self._up):  # CuPy's pool reuses memory on the stream that allocated it
                 slot.on_device = cupy.empty(n_bytes, np.uint8)
         memory = slot.on_device.data
-        runtime.memcpyAsync(memory.ptr, address, n_copied, runtime.memcpyHostToDevice, self._up.ptr)
+        runtime.memcpyAsync(memory.ptr, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, self._up.ptr)
         self._up.record(slot.copied)
 
         compute = cupy.cuda.get_current_stream()
@@ -104,7 +107,8 @@ class Transfers:
         slot = self._next(self._downloads)
         self._deliver(slot)
         slot.reserve(result.nbytes)
-        slot.on_device, slot.destination = result, destination
+        slot.on_device = result  # kept alive until it has been copied
+        slot.destination = destination
         cupy.cuda.get_current_stream().record(slot.computed)
         self._down.wait_event(slot.computed)
         pinned = slot.pinned.ctypes.data
@@ -131,6 +135,7 @@ class Transfers:
             slot.on_device = None
 
     def _next(self, ring: deque[Slot]) -> Slot:
+        """The slot that was used longest ago."""
         self._is_idle = False
         ring.rotate(-1)
         return ring[-1]
