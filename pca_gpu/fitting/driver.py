@@ -48,7 +48,8 @@ def fit_batch(source: Source, options: Options, weights: Floats | None) -> Fit:
     with started(source, options, weights, batch=True) as run:
         plan = run.planner.first
         totals = Attempts(run).totals(plan)
-    return Fit(totals, options, run.accuracy, _as_run(plan, run, totals.precision), source.n_features).checked()
+        added = Fit(totals, options, run.accuracy, _as_run(plan, run, totals.precision), source.n_features)
+        return added.checked()  # while the GPU that holds the totals is still the current one
 
 
 @contextmanager

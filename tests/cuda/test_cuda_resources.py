@@ -222,3 +222,13 @@ def test_a_second_gpu():
             second.project(first.put(rows(1, 8)), identity(8, 1), np.empty((4096, 1), "f4"))
         with pytest.raises(NoGpuError, match="Choose from 'cuda:0', 'cuda:1'"):
             open_backend("cuda:2")
+
+
+@pytest.mark.parametrize("solver", ["auto", "full"])
+def test_batches_on_a_gpu_that_is_not_the_current_one(solver):
+    X = planted(400, 12)
+    with installed(n_gpus=2):
+        pca = PCA(3, svd_solver=solver, device="cuda:1")
+        for batch in np.split(X, 2):
+            pca.partial_fit(batch)
+        assert_exact(pca, X)
