@@ -19,6 +19,8 @@ from pca_gpu.core.precision import Precision
 
 State = TypeVar("State")
 LARGEST_GATHERED = 1e100  # the squares of smaller values cannot overflow
+PRODUCT_BYTES_PER_ENTRY = 32  # of the vectors in a `normal_product`: a thread holds about four float64 copies
+LEAST_PIECE_ROWS = 32  # with fewer, adding a piece's product to the total costs as much as forming it
 
 
 class RowBuffer:
@@ -132,15 +134,17 @@ class Backend(ABC):
 
     def normal_product(self, blocks: Iterable[Block], centring: Centring, vectors: Array) -> Array:
         """``Z.T @ (Z @ vectors)`` on this device, for the panel ``Z`` of all rows, in the precision of `vectors`."""
-        centring, resident = centring.moved(self.put), self.put(vectors)
+        centring = centring.moved(self.put)
+        resident = self.put(vectors)
 
         def add(total: Array, piece: Block) -> Array:
             panel = self.panel(piece, centring, vectors.dtype)
             total += self.multiply(panel.T, self.multiply(panel, resident))
             return total
 
-        piece_rows = max(32, self.panel_bytes // (8 * len(vectors)))
-        totals = self.fold(blocks, lambda: self.xp.zeros(vectors.shape), add, piece_rows, 32 * vectors.size)
+        piece_rows = max(LEAST_PIECE_ROWS, self.panel_bytes // (8 * len(vectors)))
+        state_bytes = PRODUCT_BYTES_PER_ENTRY * vectors.size
+        totals = self.fold(blocks, lambda: self.xp.zeros(vectors.shape), add, piece_rows, state_bytes)
         return self.merged(iadd, totals) if totals else self.xp.zeros(vectors.shape)
 
     def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:

@@ -12,7 +12,8 @@ def doctor() -> None:
     findings = examine()
     facts = []
     for finding in findings:
-        verdict = "ok" if finding.ok else "FAILED" if finding.essential else "absent"
+        fault = "FAILED" if finding.essential else "absent"
+        verdict = "ok" if finding.ok else fault
         facts.append((f"{verdict:<6}  {finding.subject}", finding.detail))
         if not finding.ok:
             facts += [("", line) for line in finding.remedy.splitlines()]

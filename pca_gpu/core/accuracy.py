@@ -42,8 +42,8 @@ class Accuracy:
         return replace(self, null_ratio=STRICT_NULL_RATIO)
 
 
-SINGLE = Accuracy(1e-5, 1e-12)
-DOUBLE = Accuracy(1e-8, 1e-14, resolution=2 * float(np.finfo(np.float64).eps))
+SINGLE = Accuracy(tolerance=1e-5, null_ratio=1e-12)  # for values that float32 holds exactly
+DOUBLE = Accuracy(tolerance=1e-8, null_ratio=1e-14, resolution=2 * float(np.finfo(np.float64).eps))
 WHOLE = replace(DOUBLE, resolution=0.0)  # integers of 32 and 64 bits
 
 

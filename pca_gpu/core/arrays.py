@@ -12,6 +12,8 @@ Floats: TypeAlias = NDArray[np.float64]
 Array: TypeAlias = Any  # dense, NumPy or CuPy
 Matrix: TypeAlias = Any  # an Array of any real dtype and layout, a SciPy CSR array in canonical form, or `Packed`
 
+TINY = 1e-300  # the least divisor, so that 0 / 0 gives 0
+
 
 class Packed(ABC):
     """Rows on a GPU in a form that only our kernels read: bfloat16, or compressed sparse rows."""
@@ -87,5 +89,7 @@ def row_range(matrix: Matrix, start: int, stop: int) -> Matrix:
     pointers = matrix.indptr[start : stop + 1]
     entries = slice(pointers[0], pointers[-1])
     rows = type(matrix)((len(pointers) - 1, matrix.shape[1]), dtype=matrix.dtype)
-    rows.data, rows.indices, rows.indptr = matrix.data[entries], matrix.indices[entries], pointers - pointers[0]
+    rows.data = matrix.data[entries]
+    rows.indices = matrix.indices[entries]
+    rows.indptr = pointers - pointers[0]
     return rows

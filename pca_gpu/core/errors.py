@@ -3,6 +3,7 @@
 from pca_gpu.core.options import Options
 
 TOO_LARGE = "The variances are too large for float64. Divide the data by a constant."
+LEAST_COUNT = 2 - 1e-9  # two rows, less what rounding may take from a sum of weights
 
 
 class TooFewRowsError(ValueError):
@@ -32,7 +33,7 @@ def check_size(n_rows: int, count: float, n_features: int, options: Options, n_d
             f"PCA needs at least 2 rows, but missing='drop' left out {n_dropped:,} that have a missing value, and "
             f"kept {n_rows}. Leave out the columns that are mostly empty, or pass missing='mean'."
         )
-    if count < 2 - 1e-9:
+    if count < LEAST_COUNT:
         if count == n_rows:
             raise TooFewRowsError(
                 f"PCA needs at least 2 rows that are complete and of non-zero weight, but got {n_rows} sample(s)."

@@ -11,6 +11,7 @@ from pca_gpu.core.plan import Plan
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.
 FLOAT32_SHARE = 1e-4
+FLOAT32_SIZES = (1e-20, 1e20)  # of deviations and means: well inside float32's range, so that sums stay in it too
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +90,13 @@ class Model:
     @cached_property
     def _in_float32_range(self) -> bool:
         variances = self.variance[self.variance > 0]
-        return bool(((variances > 1e-40) & (variances < 1e40)).all() and (np.abs(self.mean) < 1e20).all())
+        smallest, largest = FLOAT32_SIZES
+        in_range = (variances > smallest**2) & (variances < largest**2)
+        return bool(in_range.all() and (np.abs(self.mean) < largest).all())
 
     @cached_property
     def _float32_suffices(self) -> bool:
+        # What each component's variance would be if its columns were uncorrelated. Far less means cancellation.
         typical = np.einsum("ij,ij,j->i", self.components, self.components, self.variance * self.centring.gain**2)
         resolved = (self.explained_variance == 0) | (self.explained_variance >= FLOAT32_SHARE * typical)
         return self._in_float32_range and bool(resolved.all())
@@ -100,7 +104,8 @@ class Model:
     def covariance(self, power: float = 1) -> Floats:
         """A power of the probabilistic PCA model's covariance. Directions with no variance are left at zero."""
         variances = np.append(np.maximum(self.explained_variance, self.noise_variance), self.noise_variance)
-        variances = np.power(variances, power, out=np.zeros_like(variances), where=variances > 0)
-        matrix = (self.components.T * (variances[:-1] - variances[-1])) @ self.components
-        matrix[np.diag_indices_from(matrix)] += variances[-1]
+        powers = np.power(variances, power, out=np.zeros_like(variances), where=variances > 0)
+        noise = powers[-1]
+        matrix = (self.components.T * (powers[:-1] - noise)) @ self.components
+        matrix[np.diag_indices_from(matrix)] += noise
         return matrix

@@ -15,11 +15,13 @@ from pca_gpu.core.precision import Precision
 Form: TypeAlias = Literal["scatter", "factor", "diagonal"]
 
 FLOAT64_NOISE = 1e-15  # what rounding leaves in a float64 scatter matrix, relative to its diagonal
+LONG_SUM_ROWS = 64  # from here that noise grows as the root of the number of rows
+MOST_NOISE_GROWTH = 8  # longer sums are taken in parts
 
 
 def float64_noise(n_rows: int) -> float:
     """The same for a long sum. Each term that follows a wild one rounds at that one's size, and such errors add up."""
-    return FLOAT64_NOISE * min(8, max(1, sqrt(n_rows) / 8))
+    return FLOAT64_NOISE * min(MOST_NOISE_GROWTH, max(1, sqrt(n_rows / LONG_SUM_ROWS)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,14 +92,15 @@ class Moments:
         """The moments of both sets of rows together (Chan's update). Neither is changed."""
         if len(other.origin) != len(self.origin):
             raise ValueError(f"Cannot merge moments of {len(self.origin)} and of {len(other.origin)} columns.")
+        if (self.form == "diagonal") != (other.form == "diagonal"):
+            raise ValueError("Cannot merge moments that hold cross products with moments that do not.")
+        # Moving the heavier mean toward the lighter is the smaller change, and so rounds the least.
         heavy, light = (self, other) if self.count >= other.count else (other, self)
         count = heavy.count + light.count
         step = (light.origin - heavy.origin) + (light.offset - heavy.offset)
-        between = step * sqrt(heavy.count * light.count / count)
+        between = step * sqrt(heavy.count * light.count / count)  # its outer product is the scatter of the means
         noise = heavy.noise + light.noise
         form = "factor" if "factor" in (heavy.form, light.form) else heavy.form  # squaring a factor would lose digits
-        if (heavy.form == "diagonal") != (light.form == "diagonal"):
-            raise ValueError("Cannot merge moments that hold cross products with moments that do not.")
         if form == "diagonal":
             spread = heavy.spread + light.spread + between * between
         elif form == "factor":
@@ -113,13 +116,13 @@ class Moments:
         origin, offset = split_sum(heavy.origin, heavy.offset + step * (light.count / count))
         roundings = [part.rounding for part in (heavy, light) if part.rounding is not None]
         return Moments(
-            heavy.n_rows + light.n_rows,
-            count,
-            origin,
-            offset,
-            spread,
-            noise,
-            form,
+            n_rows=heavy.n_rows + light.n_rows,
+            count=count,
+            origin=origin,
+            offset=offset,
+            spread=spread,
+            noise=noise,
+            form=form,
             rounding=np.sum(roundings, axis=0) if roundings else None,
             precision=min(heavy.precision, light.precision),
         )
@@ -147,7 +150,9 @@ class Moments:
 
     def moved(self, move: Callable[[Array], Array]) -> "Moments":
         """The same moments, with each array passed through `move`."""
-        names = ("origin", "offset", "spread", "noise", *(() if self.rounding is None else ("rounding",)))
+        names = ["origin", "offset", "spread", "noise"]
+        if self.rounding is not None:
+            names.append("rounding")
         return replace(self, **{name: move(getattr(self, name)) for name in names})
 
     def with_spread(self, move: Callable[[Array], Array]) -> "Moments":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pca_gpu.core.arrays import Floats
+from pca_gpu.core.arrays import TINY, Floats
 
 
 class EmptyColumnError(ValueError):
@@ -31,7 +31,7 @@ class Observed:
 
     def merge(self, other: "Observed") -> "Observed":
         weight = self.weight + other.weight
-        mean = self.mean + (other.mean - self.mean) * (other.weight / np.maximum(weight, 1e-300))
+        mean = self.mean + (other.mean - self.mean) * (other.weight / np.maximum(weight, TINY))
         return Observed(np.where(self.weight > 0, mean, other.mean), weight, self.n_missing + other.n_missing)
 
     def complete_mean(self) -> Floats:

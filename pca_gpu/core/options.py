@@ -11,7 +11,7 @@ import numpy as np
 
 from pca_gpu._util.memory import parse_bytes
 
-ITERATIVE = ("randomized", "arpack")
+ITERATIVE = ("randomized", "arpack")  # the values of `svd_solver` that ask for the Krylov solver
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,19 @@ def _is_amount(value: Any) -> bool:
     return isinstance(value, float | int | Real) and not isinstance(value, bool) and 0 <= float(value) < np.inf
 
 
+def _is_n_components(value: Any) -> bool:
+    if value is None or _is_count(value):
+        return True
+    return bool(0 < value < 1 if _is_amount(value) else value == "mle")
+
+
 def _one_of(*choices: str) -> tuple[Callable[[Any], bool], str]:
     return lambda value: isinstance(value, str) and value in choices, "one of " + ", ".join(map(repr, choices))
 
 
 _FLAG = (lambda value: isinstance(value, bool | np.bool_), "True or False")
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "n_components": (
-        lambda value: value is None or _is_count(value) or (0 < value < 1 if _is_amount(value) else value == "mle"),
-        "a count, a share of the variance strictly between 0 and 1, 'mle' or None",
-    ),
+    "n_components": (_is_n_components, "a count, a share of the variance strictly between 0 and 1, 'mle' or None"),
     "min_eigenvalue": (lambda value: value is None or _is_amount(value), "a number from 0 up, or None"),
     "standardize": _FLAG,
     "scale_ddof": (lambda value: _is_count(value) and value <= 1, "0 or 1"),
@@ -87,7 +90,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 _COPIED = [field.name for field in fields(Options) if field.name not in ("n_components", "memory_limit", "seed")]
 _values_of = itemgetter(*_RULES, "memory_limit")
-_latest: list[tuple[tuple[Any, ...], Options]] = []
+_latest: list[tuple[tuple[Any, ...], Options]] = []  # the values that were checked last, and their options
 
 
 def checked_options(params: dict[str, Any]) -> Options:
@@ -96,7 +99,8 @@ def checked_options(params: dict[str, Any]) -> Options:
     for seen, options in _latest:  # the checks take as long as a small transform
         if all(map(is_, values, seen)):
             return options
-    _latest[:] = [(values, options := _checked(params))]
+    options = _checked(params)
+    _latest[:] = [(values, options)]
     return options
 
 
@@ -104,11 +108,19 @@ def _checked(params: dict[str, Any]) -> Options:
     for name, (allows, expected) in _RULES.items():
         if not allows(params[name]):
             raise ValueError(f"The {name!r} parameter of PCA must be {expected}. Got {params[name]!r} instead.")
-    count, limit, state = params["n_components"], params["memory_limit"], params["random_state"]
+    limit = params["memory_limit"]
+    state = params["random_state"]
     return Options(
-        n_components=int(count) if isinstance(count, Integral) else float(count) if isinstance(count, Real) else count,
+        n_components=_as_builtin(params["n_components"]),
         memory_limit=None if limit is None else parse_bytes(limit),
         # The start of an iterative solver does not change its answer, so a generator is left untouched.
         seed=int(state) if _is_count(state) else 0,
         **{name: params[name] for name in _COPIED},
     )
+
+
+def _as_builtin(n_components: Any) -> int | float | str | None:
+    """A NumPy number as Python's own, since the engine tells a count from a share by its type."""
+    if isinstance(n_components, Integral):
+        return int(n_components)
+    return float(n_components) if isinstance(n_components, Real) else n_components

@@ -43,7 +43,7 @@ class Plan:
 
     def __str__(self) -> str:
         error = "" if self.estimated_error is None else f", estimated error {self.estimated_error:.0e}"
-        passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
+        passes = "1 pass" if self.passes == 1 else f"{self.passes} passes"
         return (
             f"{self.solver} on {self.device}, {self.precision} products, {passes}, {format_bytes(self.memory)}{error}"
         )

@@ -27,27 +27,38 @@ class Totals:
     has_wild_values: bool = False  # if so, `joint` is a factor
 
     def merge(self, other: "Totals") -> "Totals":
-        facts = (
-            self.n_dropped + other.n_dropped,
-            self.n_filled + other.n_filled,
-            self.has_wild_values or other.has_wild_values,
+        joint, fill = self._merged_joint(other)
+        return Totals(
+            joint,
+            fill,
+            n_dropped=self.n_dropped + other.n_dropped,
+            n_filled=self.n_filled + other.n_filled,
+            has_wild_values=self.has_wild_values or other.has_wild_values,
         )
-        if self.joint is None or other.joint is None:
-            only = other if self.joint is None else self
-            return Totals(only.joint, only.fill, *facts)
+
+    def _merged_joint(self, other: "Totals") -> tuple[Moments | None, Floats | None]:
+        """The `joint` and the `fill` of both sets of rows."""
+        if self.joint is None:
+            return other.joint, other.fill
+        if other.joint is None:
+            return self.joint, self.fill
         if self.fill is None and other.fill is None:
-            return Totals(self.joint.merge(other.joint), None, *facts)
-        (first, first_fill), (second, second_fill) = self._marked(), other._marked()
+            return self.joint.merge(other.joint), None
+        # Both must have the same stand-in before they merge, and the mean of all their values is the best one.
+        first, first_fill = self._marked()
+        second, second_fill = other._marked()
         fill = _observed(first, first_fill).merge(_observed(second, second_fill)).mean
-        return Totals(_refilled(first, fill - first_fill).merge(_refilled(second, fill - second_fill)), fill, *facts)
+        return _refilled(first, fill - first_fill).merge(_refilled(second, fill - second_fill)), fill
 
     @property
     def moments(self) -> Moments | None:
         """The moments with each gap filled by its column's mean. Only their matrix may be on a GPU."""
         if self.joint is None or self.fill is None:
             return self.joint
-        joint = _refilled(self.joint, _observed(self.joint, self.fill).complete_mean() - self.fill)
-        return _map_columns(joint, lambda array: array[..., : len(joint.origin) // 2].copy())
+        n_features = len(self.fill)
+        mean = _observed(self.joint, self.fill).complete_mean()
+        joint = _refilled(self.joint, mean - self.fill)
+        return _map_columns(joint, lambda array: array[..., :n_features].copy())
 
     @property
     def precision(self) -> Precision:
@@ -60,6 +71,7 @@ class Totals:
         return replace(self, joint=self.joint.with_spread(move))
 
     def _marked(self) -> tuple[Moments, Floats]:
+        """`joint` with marker columns, and `fill`. Rows with no gaps get markers that are all 0."""
         assert self.joint is not None
         if self.fill is not None:
             return self.joint, self.fill
@@ -83,10 +95,13 @@ def with_all_markers(joint: Moments, marked: NDArray[np.intp]) -> Moments:
 
 
 def _observed(joint: Moments, fill: Floats) -> Observed:
+    """The means of the cells that are not gaps. A marker's mean is the share of its column that is."""
     n_features = len(fill)
-    share = np.maximum((1 - joint.origin[n_features:]) - joint.offset[n_features:], 0)
-    excess = (joint.origin[:n_features] - fill) + joint.offset[:n_features]
-    return Observed(fill + np.divide(excess, share, out=np.zeros(n_features), where=share > 0), share * joint.count)
+    present = np.maximum((1 - joint.origin[n_features:]) - joint.offset[n_features:], 0)
+    # A filled cell adds nothing to the mean's distance from `fill`, so all of that comes from the cells present.
+    distance = (joint.origin[:n_features] - fill) + joint.offset[:n_features]
+    mean = fill + np.divide(distance, present, out=np.zeros(n_features), where=present > 0)
+    return Observed(mean, present * joint.count)
 
 
 def _refilled(joint: Moments, change: Floats) -> Moments:
@@ -107,6 +122,6 @@ def _refilled(joint: Moments, change: Floats) -> Moments:
 def _map_columns(moments: Moments, linear: Callable[[Floats], Floats]) -> Moments:
     """The moments of rows that went through `linear`, which acts on the last axis."""
     mapped = moments.moved(linear)
-    return (
-        replace(mapped, spread=np.ascontiguousarray(linear(mapped.spread.T))) if moments.form == "scatter" else mapped
-    )
+    if moments.form != "scatter":
+        return mapped
+    return replace(mapped, spread=np.ascontiguousarray(linear(mapped.spread.T)))  # it has columns on both axes

@@ -20,7 +20,7 @@ from pca_gpu.solvers.budget import Budget
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import Spectrum
 
-MOST_PASSES = 2000
+MOST_PASSES = 2000  # of an iteration, even where no direct solver can take over
 MOST_NOISE = 0.1  # beside the diagonal; with more, float32 products have overflowed or underflowed
 THIN_TAIL = 1e-9  # of the total variance: what is left over is then near the rounding of the scatter matrix
 INFLATED = 30  # times a column's ordinary spread; a larger deviation comes from wild values
@@ -43,6 +43,7 @@ class Attempts:
         self._is_strict = False
 
     def make(self, plan: Plan) -> Attempt:
+        """Run the plan's passes, and then its solver."""
         if plan.solver == "gram":
             return self._from_row_gram(plan)
         if plan.solver == "krylov":
@@ -52,11 +53,13 @@ class Attempts:
     def totals(self, plan: Plan) -> Totals:
         """One pass, to the scatter matrix or its factor."""
         run = self._run
-        run.fill_gaps_with(None)  # moments mark their gaps, so that later rows can still move the mean that fills them
+        run.set_steps()  # moments mark their gaps, so that later rows can still move the mean that fills them
         read_once = run.request.job.data.read_once
-        measure: accumulate.Measure = partial(accumulate.scatter, plan.precision, read_once)
+        measure: accumulate.Measure
         if plan.solver == "qr":
             measure = accumulate.factor
+        else:
+            measure = partial(accumulate.scatter, plan.precision, read_once)
         if read_once:
             measure = partial(accumulate.screened, measure, run.accuracy.wild_from)
         totals = accumulate.totals_of(run.rows, measure, covariance_bytes(run.rows.source.n_features, run.options))
@@ -102,18 +105,25 @@ class Attempts:
         return Attempt(spectrum, totals.precision, totals)
 
     def _from_row_gram(self, plan: Plan) -> Attempt:
-        options, columns = self._run.options, self._columns
+        options = self._run.options
+        columns = self._columns
         spectrum = gram.solve(columns, options, self._accuracy, plan.precision)
         if spectrum is None and options.matmul_precision == "float32":
             spectrum = gram.solve(columns, options, self._accuracy, Precision.FLOAT64)
         return Attempt(spectrum, columns.precision, Totals(n_dropped=columns.n_dropped, n_filled=self._n_filled))
 
     def _by_iteration(self, plan: Plan) -> Attempt:
-        rows, totals = self._run.rows, self._column_totals
+        rows = self._run.rows
+        totals = self._column_totals
         problem = self._problem(totals)
         precision = plan.precision if krylov.suits_float32(problem, rows) else Precision.FLOAT64
-        most_vectors = rows.backend.memory / (16 * problem.n_live or 1)
-        budget = Budget(self._most_steps(plan), plan.seconds / plan.passes, rows.backend.costs, most_vectors)
+        vector_bytes = 8 * problem.n_live
+        budget = Budget(
+            steps=self._most_steps(plan),
+            step_seconds=plan.seconds / plan.passes,
+            costs=rows.backend.costs,
+            vectors=rows.backend.memory / max(1, 2 * vector_bytes),  # the basis is copied when it grows or restarts
+        )
         spectrum = krylov.solve(problem, rows, precision, budget, plan.block)
         return Attempt(spectrum, precision, replace(totals, joint=None, n_filled=self._n_filled))
 
@@ -137,7 +147,7 @@ class Attempts:
     def _fill_gaps(self) -> None:
         """For solvers that cannot fill gaps afterwards."""
         if self._n_filled:
-            self._run.fill_gaps_with(self._observed.complete_mean())
+            self._run.set_steps(self._observed.complete_mean())
 
     @property
     def _n_filled(self) -> int:
@@ -149,6 +159,7 @@ class Attempts:
 
 
 def _is_in_range(totals: Totals) -> bool:
+    """Whether the products neither overflowed nor underflowed."""
     if totals.joint is None or totals.precision != Precision.FLOAT32:
         return True
     return bool(totals.joint.noise.max() <= MOST_NOISE * totals.joint.squares.max() < np.inf)

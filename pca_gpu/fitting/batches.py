@@ -67,10 +67,12 @@ class Batches:
         # A copy of the estimator, or a batch that was refused, may have used the buffer's next rows.
         if buffer is None or buffer.n_used != n_waiting or not buffer.takes(rows):
             del buffer  # so that its memory can serve the next
-            counted, n_waiting = self.fit, 0
-            if (buffer := _new_buffer(counted, rows)) is None:
-                return None
-        return Batches(counted, buffer, n_waiting + len(rows)) if buffer.append(rows) else None
+            counted = self.fit
+            n_waiting = 0
+            buffer = _new_buffer(counted, rows)
+        if buffer is None or not buffer.append(rows):
+            return None
+        return Batches(counted, buffer, n_waiting + len(rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batches, (self.fit,)

@@ -14,8 +14,11 @@ QR_MEMORY = 3  # of a factor and its SVD, in what the covariance solver takes
 GRAM_COPIES = 6  # of the n x n matrix: each thread's, their sum, and the eigensolver's workspace
 BLOCKS_IN_MEMORY = 4  # one being read, one being cleaned, and what the threads make of them
 GOOD_SPECTRUM_SLACK = 1.3  # over the fewest steps, for a spectrum that is hoped to fall off well
+# A direct solver is dear, beside a few Krylov passes, with fewer rows or more features than these.
 TALL_ROWS_PER_FEATURE = 10
 MANY_FEATURES = 1024
+COLUMN_VECTORS = 8  # of the wide solver: each column's moments, scale and the like
+STEP_COPIES = 8  # of a block of vectors, during a Krylov step
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ def krylov_steps(job: Job, block: int) -> float:
 
 
 def _krylov_count(job: Job) -> int:
+    """A count that is not given is taken to be large, so that an iteration is not chosen on a false hope."""
     return job.options.fixed_count or min(job.data.n_rows, job.data.n_features) // 4
 
 
@@ -104,18 +108,19 @@ def memory_of(plan: Plan, job: Job, costs: Costs) -> int:
         case "qr":
             state = QR_MEMORY * covariance_bytes(n_features, job.options)
         case "gram":
-            vectors = (COMPONENT_COPIES * job.n_components + 8) * n_features
+            vectors = (COMPONENT_COPIES * job.n_components + COLUMN_VECTORS) * n_features
             state = 8 * (GRAM_COPIES * n_rows**2 + vectors) + costs.product_bytes(n_rows, plan.precision)
         case "krylov":
             n_held = min(n_features, basis_size(job.n_components) + plan.block)
-            state = 8 * n_features * (2 * n_held + 8 * plan.block)
+            state = 8 * n_features * (2 * n_held + STEP_COPIES * plan.block)  # the basis is copied at a restart
     blocks = min(BLOCKS_IN_MEMORY * costs.block_bytes, 8 * job.data.n_cells, costs.memory // 2)
     return state + blocks + (kept_bytes(job.data) if plan.keeps_rows else 0)
 
 
 def covariance_bytes(n_features: int, options: Options) -> int:
     """The scatter matrix, its scaled copy and the solver's workspace; with gaps, the markers' products too."""
-    return 8 * (16 if options.missing == "mean" else 6) * n_features**2
+    n_matrices = 16 if options.missing == "mean" else 6
+    return 8 * n_matrices * n_features**2
 
 
 def kept_bytes(data: Workload) -> int:

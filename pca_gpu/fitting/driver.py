@@ -30,6 +30,7 @@ def preview(source: Source, options: Options) -> Plan:
 
 
 def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
+    """The totals and the model of all the rows."""
     with _started_fit(source, options, weights) as run:
         return _solve(run)
 
@@ -48,7 +49,8 @@ def fit_batch(source: Source, options: Options, weights: Floats | None) -> Fit:
     with started(source, options, weights, batch=True) as run:
         plan = run.planner.first
         totals = Attempts(run).totals(plan)
-        added = Fit(totals, options, run.accuracy, _as_run(plan, run, totals.precision), source.n_features)
+        plan = _as_it_ran(replace(plan, precision=totals.precision), run)
+        added = Fit(totals, options, run.accuracy, plan, source.n_features)
         return added.checked()  # while the GPU that holds the totals is still the current one
 
 
@@ -56,7 +58,8 @@ def fit_batch(source: Source, options: Options, weights: Floats | None) -> Fit:
 def _started_fit(source: Source, options: Options, weights: Floats | None, scores: bool = False) -> Iterator[Run]:
     check_width(source.n_features, options)
     if source.n_rows is not None:  # refused before any row is read
-        check_size(source.n_rows, source.n_rows if weights is None else np.inf, source.n_features, options)
+        count = source.n_rows if weights is None else np.inf  # the sum of the weights is checked after the pass
+        check_size(source.n_rows, count, source.n_features, options)
     try:
         with started(source, options, weights, scores=scores) as run:
             yield run
@@ -65,7 +68,8 @@ def _started_fit(source: Source, options: Options, weights: Floats | None, score
 
 
 def _solve(run: Run) -> Fit:
-    run.find_length()
+    """Make attempts until one stands. Each is more accurate than the last, or is direct where that one iterated."""
+    run.learn_length()
     attempts = Attempts(run)
     plan = run.ready_for(run.planner.first)
     while True:
@@ -77,7 +81,8 @@ def _solve(run: Run) -> Fit:
             plan = run.ready_for(run.planner.first_direct, may_iterate=False)
             continue
         plan = replace(plan, precision=attempt.precision)
-        if (better := _better_plan(run, attempts, plan, attempt)) is None:
+        better = _better_plan(run, attempts, plan, attempt)
+        if better is None:
             return _fit_of(run, plan, attempt)
         plan = better
 
@@ -85,10 +90,10 @@ def _solve(run: Run) -> Fit:
 def _better_plan(run: Run, attempts: Attempts, plan: Plan, attempt: Attempt) -> Plan | None:
     """What to try next, or None if the attempt stands."""
     spectrum = attempt.spectrum
-    if spectrum is None:
+    if spectrum is None:  # the products overflowed or underflowed
         return run.planner.finer(plan, excess=np.inf)
     if not run.request.can_reread or run.options.matmul_precision == "float32":
-        return None
+        return None  # there is no second chance, or the caller has given up the promise
     if not spectrum.accurate:
         if finer := run.planner.finer(plan, excess=spectrum.error / run.accuracy.tolerance):
             return finer
@@ -104,9 +109,10 @@ def _better_plan(run: Run, attempts: Attempts, plan: Plan, attempt: Attempt) -> 
 
 def _fit_of(run: Run, plan: Plan, attempt: Attempt) -> Fit:
     assert attempt.spectrum is not None
-    model = model_of(attempt.spectrum, _as_run(plan, run, attempt.precision), attempt.totals)
-    return Fit.solved(model, attempt.totals if attempt.totals.joint else None, run.options, run.accuracy)
+    model = model_of(attempt.spectrum, _as_it_ran(plan, run), attempt.totals)
+    totals = attempt.totals if attempt.totals.joint else None
+    return Fit.solved(model, totals, run.options, run.accuracy)
 
 
-def _as_run(plan: Plan, run: Run, precision: Precision) -> Plan:
-    return replace(plan, device=run.rows.device, precision=precision, passes=run.rows.n_passes)
+def _as_it_ran(plan: Plan, run: Run) -> Plan:
+    return replace(plan, device=run.rows.device, passes=run.rows.n_passes)

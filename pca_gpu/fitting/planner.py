@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import product
 
 from pca_gpu._util.memory import format_bytes
 from pca_gpu.backends.base import Backend
@@ -18,6 +19,7 @@ from pca_gpu.sources.base import Source
 ALWAYS_COVARIANCE = 128  # features; up to here the d x d matrix is so cheap that a fit always keeps it
 FEW_SHARE = 0.25  # of the features: so many leading components are seldom too small for the coarse precisions
 RISK_PER_PRECISION = 0.01  # of two plans that take about as long, this prefers the more accurate
+MISS_MARGIN = 2  # after a miss, aim this far inside the tolerance, since another miss would cost another pass
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,11 @@ class Planner:
 
     @cached_property
     def first(self) -> Plan:
+        """The plan to start with."""
         if self.plans:
             return _best(self.plans, self.request)
-        data, least = self.request.job.data, min(self._all, key=lambda plan: plan.memory)
+        data = self.request.job.data
+        least = min(self._all, key=lambda plan: plan.memory)
         is_batch = data.read_once and self.request.can_reread
         advice = "use fit, not partial_fit" if is_batch else "pass svd_solver='auto' and a small integer n_components"
         raise MemoryError(
@@ -102,14 +106,14 @@ class Planner:
     def finer(self, plan: Plan, excess: float) -> Plan | None:
         """What to try after `plan` missed the tolerance by a factor of `excess`; None if nothing is more accurate."""
         finer = [other for other in self.alike(plan) if other.precision > plan.precision]
-        # With a margin of 2, since another miss would cost another pass.
-        allowed = plan.precision.typical_error / (2 * excess)
+        if not finer:
+            return self.qr() if plan.solver == "covariance" else None
+        allowed = plan.precision.typical_error / (MISS_MARGIN * excess)
         enough = [other for other in finer if other.precision.typical_error <= allowed]
-        if finer:
-            return enough[0] if enough else max(finer, key=lambda other: other.precision)
-        return self.qr() if plan.solver == "covariance" else None
+        return enough[0] if enough else max(finer, key=lambda other: other.precision)
 
     def qr(self) -> Plan:
+        """The last resort for tall data, which never squares it."""
         plan = next(plan for plan in self._all if plan.solver == "qr")
         if plan.memory > self._memory:
             raise MemoryError(
@@ -128,6 +132,7 @@ def wants_few(job: Job) -> bool:
 
 
 def _best(plans: list[Plan], request: Request) -> Plan:
+    """Of the plans that suit the request, the quickest once the risk of a second attempt is counted."""
     job = request.job
     if job.options.svd_solver in ITERATIVE and request.can_reread:
         plans = [plan for plan in plans if plan.solver == "krylov"] or plans
@@ -151,25 +156,23 @@ def _priced_plans(request: Request, device: str, costs: Costs) -> tuple[Plan, ..
     job = request.job
     plans = []
     for solver in _solvers(request):
-        for precision in _precisions(solver, job, costs):
-            for block in costs.krylov_blocks(job.data) if solver == "krylov" else [0]:
-                plan = Plan(device, solver, precision, passes=0, memory=0, block=block)
-                plans.append(plan)
-                if _gains_from_keeping(solver, request, costs):
-                    plans.append(replace(plan, keeps_rows=True))
-    return tuple(
-        replace(
-            plan,
-            passes=passes_of(plan, job),
-            memory=memory_of(plan, job, costs),
-            seconds=work_of(plan, job, costs).seconds,
-        )
-        for plan in plans
-    )
+        blocks = costs.krylov_blocks(job.data) if solver == "krylov" else [0]
+        for precision, block in product(_precisions(solver, job, costs), blocks):
+            plan = Plan(device, solver, precision, passes=0, memory=0, block=block)
+            plans.append(plan)
+            if _gains_from_keeping(solver, request, costs):
+                plans.append(replace(plan, keeps_rows=True))
+    return tuple(_priced(plan, job, costs) for plan in plans)
+
+
+def _priced(plan: Plan, job: Job, costs: Costs) -> Plan:
+    seconds = work_of(plan, job, costs).seconds
+    return replace(plan, passes=passes_of(plan, job), memory=memory_of(plan, job, costs), seconds=seconds)
 
 
 def _solvers(request: Request) -> list[Solver]:
-    data, options = request.job.data, request.job.options
+    data = request.job.data
+    options = request.job.options
     solvers: list[Solver] = ["qr"] if options.svd_solver == "full" else ["covariance", "qr"]
     if request.keeps_moments:
         return solvers
@@ -184,7 +187,8 @@ def _solvers(request: Request) -> list[Solver]:
 
 def _precisions(solver: Solver, job: Job, costs: Costs) -> list[Precision]:
     """Those that have a chance of keeping the promise, or the one that was asked for."""
-    data, options = job.data, job.options
+    data = job.data
+    options = job.options
     if solver == "qr" or options.matmul_precision == "float64":
         return [Precision.FLOAT64]
     if options.matmul_precision == "float32":
@@ -205,9 +209,9 @@ def _coarsest(job: Job) -> Precision:
         return Precision.INT8X3 if data.cell_bytes <= 2 else Precision.INT8X4
     if not is_single:
         return Precision.INT8X4
-    return (
-        Precision.FLOAT32 if job.options.keeps_all else Precision.INT8X2
-    )  # two digits seldom resolve a whole spectrum
+    if job.options.keeps_all:  # two digits seldom resolve a whole spectrum
+        return Precision.FLOAT32
+    return Precision.INT8X2
 
 
 def _gains_from_keeping(solver: Solver, request: Request, costs: Costs) -> bool:

@@ -18,11 +18,13 @@ from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.sources.abilities import Rereadable
 
+# A sample has so many rows that its smallest eigenvalues are near those of the whole input.
 LEAST_ROWS = 2048
 ROWS_PER_FEATURE = 4
-FIXED_SECONDS = 6e-4
+FIXED_SECONDS = 6e-4  # of a probe, beside its arithmetic
 # The share of the fit's time that a probe may take. It is worth more where a wrong guess is likely.
-SHARE_FOR_FEW, SHARE_FOR_MANY = 0.03, 0.2
+SHARE_FOR_FEW = 0.03
+SHARE_FOR_MANY = 0.2
 FLOAT32_VARIANCES = (1e-30, 1e30)  # within which float32 products neither underflow nor overflow
 
 
@@ -35,7 +37,7 @@ def probed(plan: Plan, planner: Planner, rows: Rows) -> Plan:
     assert isinstance(source, Rereadable)
     cpu = open_backend("cpu", job.options.memory_limit)
     n_rows = max(LEAST_ROWS, ROWS_PER_FEATURE * source.n_features)
-    data = Workload(n_rows, source.n_features, np.dtype(np.float64), 8, bytes_per_second=source.bytes_per_second)
+    data = Workload(n_rows, source.n_features, np.dtype(np.float64), cell_bytes=8, bytes_per_second=source.bytes_per_second)
     work = cpu.costs.moments(data, Precision.FLOAT64) + cpu.costs.eigh(source.n_features, all_vectors=False)
     share = SHARE_FOR_FEW if wants_few(job) else SHARE_FOR_MANY
     if FIXED_SECONDS + work.seconds + source.sample_seconds > share * plan.seconds:
@@ -48,13 +50,14 @@ def probed(plan: Plan, planner: Planner, rows: Rows) -> Plan:
 def _plan_for(sample: Array, planner: Planner, plan: Plan, cpu: Backend) -> Plan:
     job = planner.request.job
     sample = sample[np.isfinite(sample).all(axis=1)]
-    if len(sample) <= 2 * sample.shape[1]:
+    if len(sample) <= 2 * sample.shape[1]:  # too few rows are left to show the smallest eigenvalues
         return plan
     moments = cpu.moments([Block(sample)], Precision.FLOAT64)
     if not np.isfinite(moments.squares).all():
         return plan
     variances = moments.variance()[moments.squares > 0]
-    suits_float32 = ((variances > FLOAT32_VARIANCES[0]) & (variances < FLOAT32_VARIANCES[1])).all()
+    smallest, largest = FLOAT32_VARIANCES
+    suits_float32 = ((variances > smallest) & (variances < largest)).all()
 
     too_coarse = None
     for other in planner.alike(plan):

@@ -39,6 +39,11 @@ def _backend_for(describe: Callable[[Source], Request], source: Source) -> Backe
 
 
 class Run:
+    """One fit's `rows` and `planner`. Both follow when the source is replaced by a copy.
+
+    `describe` gives a source's `Request`, and `stack` holds a copy on disk until the fit ends.
+    """
+
     def __init__(
         self, source: Source, describe: Callable[[Source], Request], weights: Floats | None, stack: ExitStack
     ) -> None:
@@ -49,8 +54,8 @@ class Run:
         self._weights = weights
         self._stack = stack
         label = "Fitting, pass {}" if self.options.progress else None
-        self.rows = Rows(source, [], partial(_backend_for, describe), label)
-        self.fill_gaps_with(None)
+        self.rows = Rows(source, steps=[], backend_for=partial(_backend_for, describe), progress_label=label)
+        self.set_steps()
 
     @property
     def planner(self) -> Planner:
@@ -62,14 +67,15 @@ class Run:
         accuracy = accuracy_for(self.rows.source.dtype)
         return accuracy.strict() if self.has_wild_values else accuracy
 
-    def fill_gaps_with(self, means: Floats | None) -> None:
-        """Set the steps. With no means, gaps that are allowed and not dropped reach the pass."""
-        # A bad value in rows that all count shows in the sums, and can be looked for then if they can be read again.
-        all_count = self.options.missing == "raise" and (self._weights is None or self._weights.all())
-        checks = not (all_count and isinstance(self.rows.source, Rereadable))
-        self.rows.steps = steps_for(self.options, self._weights, None if means is None else FillGaps(means), checks)
+    def set_steps(self, means: Floats | None = None) -> None:
+        """The `means` fill the gaps. With none, gaps that are allowed and not dropped reach the pass."""
+        # If every row counts, a bad value shows in the sums, and can be looked for then if the rows can be read again.
+        every_row_counts = self.options.missing == "raise" and (self._weights is None or self._weights.all())
+        can_check_later = every_row_counts and isinstance(self.rows.source, Rereadable)
+        fill = None if means is None else FillGaps(means)
+        self.rows.steps = steps_for(self.options, self._weights, fill, checks=not can_check_later)
 
-    def find_length(self) -> None:
+    def learn_length(self) -> None:
         """Only reading shows whether a stream of many features is tall or wide."""
         source = self.rows.source
         if self.request.can_reread or self.request.keeps_moments or source.n_features <= LOOK_AHEAD_FROM:
@@ -83,23 +89,26 @@ class Run:
         """Make the copy that `plan` needs. With it another plan may be better, so this returns the one to run."""
         if not plan.keeps_rows and self._needs_spool(plan):
             self._spool()
-            plan = self.planner.first if may_iterate else self.planner.first_direct or plan
+            replanned = self.planner.first if may_iterate else self.planner.first_direct
+            plan = replanned or plan
         plan = probed(plan, self.planner, self.rows)
         if plan.keeps_rows and not isinstance(self.rows.source, KeptRows):
-            self._keep()
+            self._keep_on_device()
         if self._needs_spool(plan):
             self._spool()
         return plan
 
     def _needs_spool(self, plan: Plan) -> bool:
-        ability = {"gram": ColumnReadable, "krylov": Rereadable}.get(plan.solver, Source)
-        return not isinstance(self.rows.source, ability)
+        if plan.solver == "gram":
+            return not isinstance(self.rows.source, ColumnReadable)
+        return plan.solver == "krylov" and not isinstance(self.rows.source, Rereadable)
 
     def _spool(self) -> None:
+        """Copy the rows to disk, and read them from there."""
         with self.rows.reading():
             self._read_from(self._stack.enter_context(spooled(self.rows.source, self.rows.block_rows())))
 
-    def _keep(self) -> None:
+    def _keep_on_device(self) -> None:
         """This counts as part of the first pass. If someone else has taken the memory, each pass streams the rows."""
         with suppress(MemoryError), self.rows.reading():
             self.rows.source = kept_on_device(self.rows)
@@ -108,4 +117,4 @@ class Run:
     def _read_from(self, source: Source) -> None:
         self.rows.source = source
         self.request = self._describe(source)
-        self.fill_gaps_with(None)
+        self.set_steps()

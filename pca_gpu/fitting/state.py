@@ -25,8 +25,10 @@ from pca_gpu.solvers.spectrum import Spectrum
 
 
 def model_of(spectrum: Spectrum, plan: Plan, totals: Totals) -> Model:
+    """The eigenvalues of the scatter matrix become variances here."""
     problem = spectrum.problem
-    moments, options = problem.moments, problem.options
+    moments = problem.moments
+    options = problem.options
     if not len(spectrum.values) and options.fixed_count != 0:
         raise TooFewRowsError(
             f"No component has a variance of min_eigenvalue={options.min_eigenvalue} or more. Lower it."
@@ -54,7 +56,10 @@ def model_of(spectrum: Spectrum, plan: Plan, totals: Totals) -> Model:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """It never changes, so a failed update leaves it whole. Only `model` is worked out late."""
+    """The totals of some rows, and their `model`, which is solved when it is first read.
+
+    A fit never changes, so a failed update leaves it whole.
+    """
 
     totals: Totals | None  # None where the solver formed no d x d state
     options: Options
@@ -65,12 +70,13 @@ class Fit:
     @classmethod
     def solved(cls, model: Model, totals: Totals | None, options: Options, accuracy: Accuracy) -> "Fit":
         fit = cls(totals, options, accuracy, model.plan, len(model.mean))
-        vars(fit)["model"] = model
+        vars(fit)["model"] = model  # where `cached_property` keeps it
         return fit
 
     @cached_property
     def model(self) -> Model:
-        totals, backend = self._open_totals(), self._home()
+        totals = self._open_totals()
+        backend = self._home()
         with backend.active():
             spectrum = covariance.solve(Problem.of(totals, self.n_features, self.options, self.accuracy), backend)
         is_coarse = self.plan.precision < Precision.INT8 and self.options.matmul_precision == "auto"
@@ -88,7 +94,9 @@ class Fit:
 
     def merge(self, other: "Fit") -> "Fit":
         """The fit of both sets of rows, with the options of `other` and on its device."""
-        mine, theirs, backend = self._open_totals(), other._open_totals(), other._home()
+        mine = self._open_totals()
+        theirs = other._open_totals()
+        backend = other._home()
         if self._home().name != backend.name:
             mine = mine.moved(to_host)
         plan = replace(other.plan, precision=min(self.plan.precision, other.plan.precision))
@@ -109,6 +117,7 @@ class Fit:
         return self
 
     def _open_totals(self) -> Totals:
+        """The totals, if more rows can be added to them."""
         if self.totals is None:
             raise ValueError(
                 "This model was fitted without the d x d moments that more rows would be added to. "

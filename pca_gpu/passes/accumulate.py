@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from pca_gpu.backends.base import Backend
+from pca_gpu.backends.base import PRODUCT_BYTES_PER_ENTRY, Backend
 from pca_gpu.core.arrays import Array, float_dtype, namespace, to_dense, to_host
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.maps import Centring
@@ -24,6 +24,9 @@ from pca_gpu.passes.wild import WildScreen
 Measure = Callable[[Backend, Iterator[Block]], Totals]
 BLOCKS_PER_CALL = 256  # a back end keeps a few vectors for each block until its call returns
 FILL_SAMPLE_ROWS = 256  # whose mean stands in for the gaps of a piece
+# A piece has at least so many rows for each column, so that merging its matrix is cheap beside forming it.
+FACTOR_ROWS_PER_FEATURE = 8
+MARKED_ROWS_PER_FEATURE = 4
 
 
 def totals_of(rows: Rows, measure: Measure, state_bytes: int = 0) -> Totals:
@@ -38,15 +41,20 @@ def observed_means(rows: Rows) -> Observed:
 
 def normal_product(rows: Rows, centring: Centring, vectors: Array) -> Array:
     """One pass: ``Z.T @ (Z @ vectors)`` for the centred rows ``Z``."""
-    return executors.reduce(rows, partial(_normal_product, centring, vectors), operator.add, 32 * vectors.size)
+    state_bytes = PRODUCT_BYTES_PER_ENTRY * vectors.size
+    return executors.reduce(rows, partial(_normal_product, centring, vectors), operator.add, state_bytes)
 
 
-# The measures
+# The measures: each turns the blocks of one pass into totals.
 
 
 def scatter(precision: Precision, read_once: bool, backend: Backend, blocks: Iterator[Block]) -> Totals:
-    groups = (chain([first], islice(blocks, BLOCKS_PER_CALL - 1)) for first in blocks)
-    return reduce(Totals.merge, (Totals(backend.moments(group, precision, read_once)) for group in groups), Totals())
+    """The mean and the scatter matrix."""
+    totals = Totals()
+    for first in blocks:
+        group = chain([first], islice(blocks, BLOCKS_PER_CALL - 1))
+        totals = totals.merge(Totals(backend.moments(group, precision, read_once)))
+    return totals
 
 
 def factor(backend: Backend, blocks: Iterator[Block]) -> Totals:
@@ -60,8 +68,7 @@ def factor(backend: Backend, blocks: Iterator[Block]) -> Totals:
         return replace(columns, spread=triangle, noise=FLOAT64_NOISE * columns.noise, form="factor")
 
     def piece_rows(n_features: int) -> int:
-        # Many more rows than columns, so that merging two triangles is cheap beside forming one.
-        return max(backend.panel_bytes // (8 * n_features), 8 * n_features)
+        return max(backend.panel_bytes // (8 * n_features), FACTOR_ROWS_PER_FEATURE * n_features)
 
     return _merged(backend, blocks, factor_of, piece_rows).moved(backend.put)
 
@@ -95,6 +102,7 @@ def screened(measure: Measure, wild_from: float, backend: Backend, blocks: Itera
 def _merged(
     backend: Backend, blocks: Iterator[Block], measure: Callable[[Block], Moments], piece_rows: Callable[[int], int]
 ) -> Totals:
+    """The totals of `measure` over all pieces. `piece_rows` gives their length from the number of columns."""
     first = next(blocks, None)
     if first is None:
         return Totals()
@@ -110,7 +118,9 @@ def _merged(
 
 
 def _totals(measure: Measure, rows: Rows) -> Totals:
-    backend, n_features = rows.backend, rows.source.n_features
+    """Complete rows go straight to `measure`. Those with gaps are measured apart, with their markers."""
+    backend = rows.backend
+    n_features = rows.source.n_features
     incomplete = Totals()
 
     def complete_blocks() -> Iterator[Block]:
@@ -119,7 +129,7 @@ def _totals(measure: Measure, rows: Rows) -> Totals:
             if block.gaps is None or not block.gaps.any():
                 yield block
                 continue
-            piece_rows = max(backend.panel_bytes // (4 * n_features), 4 * n_features)
+            piece_rows = max(backend.panel_bytes // (4 * n_features), MARKED_ROWS_PER_FEATURE * n_features)
             for piece in only_rows(block, block.gaps).pieces(piece_rows):
                 incomplete = incomplete.merge(_with_gaps_marked(piece, partial(measure, backend)))
             if not block.gaps.all():
@@ -137,15 +147,23 @@ def _with_gaps_marked(piece: Block, measure: Callable[[Iterator[Block]], Totals]
     dtype = float_dtype(piece.values.dtype)
     gaps = xp.isnan(piece.values)
     marked = np.flatnonzero(to_host(gaps.any(axis=0)))
-    # The stand-in need only be near the mean.
-    found = observed(only_rows(piece, np.arange(len(piece)) % (1 + len(piece) // FILL_SAMPLE_ROWS) == 0))
-    fill = (found if found.weight.all() and piece.weights is None else observed(piece)).mean.astype(dtype)
+    fill = _stand_in(piece).astype(dtype)
     markers = gaps if len(marked) == len(fill) else gaps[:, xp.asarray(marked)]
     values = xp.concatenate([xp.where(gaps, xp.asarray(fill), piece.values), markers.astype(dtype)], axis=1)
     measured = measure(iter([replace(piece, values=values)])).moved(to_host)
     assert measured.joint is not None
     joint = with_all_markers(measured.joint, marked)
     return replace(measured, joint=joint, fill=fill.astype(np.float64), n_filled=int(gaps.sum()))
+
+
+def _stand_in(piece: Block) -> Array:
+    """A value near each column's mean. A sample serves, unless there are weights or it leaves a column empty."""
+    if piece.weights is None:
+        stride = 1 + len(piece) // FILL_SAMPLE_ROWS
+        sampled = observed(only_rows(piece, np.arange(len(piece)) % stride == 0))
+        if sampled.weight.all():
+            return sampled.mean
+    return observed(piece).mean
 
 
 def _observed_means(rows: Rows) -> Observed:

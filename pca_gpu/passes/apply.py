@@ -33,7 +33,7 @@ class Application:
 
     def to_array(self, source: Source, kept: Source | None = None) -> Any:
         """All the results, as the kind of array that the input was. `kept` is a copy of its rows to read instead."""
-        job = partial(self._collect, source.dtype, kept, False)
+        job = partial(self._collect, dtype=source.dtype, kept=kept)
         return executors.map_rows(self.rows(source), job, self.row_map.n_columns, float_dtype(source.dtype))
 
     def to_host(self, source: Source) -> list[Array]:
@@ -45,6 +45,7 @@ class Application:
         return executors.map_blocks(self.rows(source), self.result_blocks, self.row_map.n_columns)
 
     def rows(self, source: Source) -> Rows:
+        """The input, with no checks yet. See `write`."""
         steps = self.row_map.steps(self.options, checks=False)
         return Rows(source, steps, self._backend_for, "Transforming" if self.options.progress else None)
 
@@ -52,19 +53,21 @@ class Application:
         return (replace(block, values=results) for block, (results,) in side_by_side([self], rows))
 
     def write(self, rows: Rows, stored: Block, out: Array) -> None:
-        """Clean input costs no check: only results that are not finite lead to a look at it."""
+        """Write one block's results. Only if some are not finite is it searched for bad values, and written again."""
         block = through(rows.steps, stored, rows.source)
         if self.row_map.write(rows.backend, block.values, out, careful=False):
             return
         checked = Rows(rows.source, self.row_map.steps(self.options, checks=True), lambda _: rows.backend)
         job = partial(self._write_carefully, out, first_row(rows.source) + stored.start)
-        if (n_threads := executors.threads_for_steps(checked)) > 1:
-            with (team := Team()):
+        n_threads = executors.threads_for_steps(checked)
+        if n_threads > 1:
+            with Team() as team:
                 executors.each_part(checked, stored, job, n_threads, team)
         else:
             job(replace(checked, source=Partition.of_block(rows.source, stored)))
 
     def _write_carefully(self, out: Array, out_start: int, part: Rows) -> None:
+        """Write the results of `part` to `out`, whose first row is number `out_start` of the whole input."""
         out = out[first_row(part.source) - out_start :]
         for block in part.blocks(part.block_rows(small=True)):
             results = out[block.rows]
@@ -74,24 +77,32 @@ class Application:
             if block.gaps is not None:
                 results[namespace(results).asarray(block.gaps)] = np.nan
 
-    def _collect(self, dtype: np.dtype, kept: Source | None, on_host: bool, rows: Rows) -> Array:
-        home = "cpu" if on_host else rows.source.device
-        n_rows = rows.source.n_rows
-        if n_rows is None:
-            parts = [self.row_map.empty(0, dtype), *(block.values for block in self.result_blocks(rows))]
-            results = np.concatenate(parts, dtype=parts[0].dtype)
+    def _collect(self, rows: Rows, dtype: np.dtype, kept: Source | None = None, on_host: bool = False) -> Array:
+        """The results of one partition, or of all the input, on the device that holds it. `dtype` is the input's."""
+        device = "cpu" if on_host else rows.source.device
+        if rows.source.n_rows is None:
+            results = self._concatenated(rows, dtype)
         else:
-            results = self._filled(self.rows(kept) if kept else rows, dtype, home)
-        if home == "cpu" or on_device(results):
+            results = self._written_in_place(self.rows(kept) if kept else rows, dtype, device)
+        if device == "cpu" or on_device(results):
             return results
-        with (backend := open_backend(home)).active():
+        backend = open_backend(device)
+        with backend.active():
             return backend.put(results)
 
-    def _filled(self, rows: Rows, dtype: np.dtype, home: str) -> Array:
+    def _concatenated(self, rows: Rows, dtype: np.dtype) -> Array:
+        """The results of a stream, whose length is not known."""
+        no_rows = self.row_map.empty(0, dtype)
+        parts = [block.values for block in self.result_blocks(rows)]
+        return np.concatenate([no_rows, *parts], dtype=no_rows.dtype)
+
+    def _written_in_place(self, rows: Rows, dtype: np.dtype, device: str) -> Array:
+        """The results on `device` if that does the arithmetic, and otherwise on the host."""
         n_rows = rows.source.n_rows or 0
+        xp = rows.backend.xp if rows.backend.name == device else np
         n_written = 0
         with rows.backend.active():
-            results = self.row_map.empty(n_rows, dtype, rows.backend.xp if rows.backend.name == home else np)
+            results = self.row_map.empty(n_rows, dtype, xp)
             for block in rows.stored_blocks(rows.block_rows()):
                 n_written += len(block)
                 if n_written <= n_rows:
@@ -103,7 +114,7 @@ class Application:
         return results
 
     def _listed(self, dtype: np.dtype, rows: Rows) -> list[Array]:
-        return [self._collect(dtype, None, True, rows)]
+        return [self._collect(rows, dtype, on_host=True)]
 
     def _backend_for(self, source: Source) -> Backend:
         row_map = self.row_map
@@ -127,7 +138,8 @@ def side_by_side(
     dtype = rows.source.dtype
     row_bytes = sum(each.row_map.empty(1, dtype).nbytes for each in applications)
     affordable = rows.backend.block_bytes // 2 // max(1, row_bytes)
-    for block in rows.stored_blocks(max(1, int(min(max_rows, affordable, rows.block_rows())))):
+    block_rows = max(1, int(min(max_rows, affordable, rows.block_rows())))
+    for block in rows.stored_blocks(block_rows):
         results = [each.row_map.empty(len(block), dtype) for each in applications]
         with rows.active():
             for each, out in zip(applications, results, strict=True):

@@ -22,7 +22,7 @@ from pca_gpu.passes.rows import Rows, only_kept
 from pca_gpu.passes.steps import through
 
 WIDTH_PER_ROW = 6  # of a panel, so that adding its n x n products to the total is cheap beside forming them
-ALIGNED_COLUMNS = 16
+ALIGNED_COLUMNS = 16  # a panel's width is a multiple of this, which suits vector loads
 
 
 class Columns:
@@ -90,7 +90,9 @@ class Columns:
         self, start: Callable[[], State], step: Callable[[State, Block, Centring], State], least_width: int = 1
     ) -> list[State]:
         """One pass, which gives `step` each piece of the columns with their centring."""
-        rows, backend, n_rows = self._rows, self.backend, self.n_rows
+        rows = self._rows
+        backend = self.backend
+        n_rows = self.n_rows
 
         @np.errstate(over="ignore", invalid="ignore")  # float32 may overflow, which the solver notices
         def on_piece(state: State, transposed: Block) -> State:
@@ -102,10 +104,10 @@ class Columns:
         if width > ALIGNED_COLUMNS:
             width -= width % ALIGNED_COLUMNS
         column_bytes = rows.source.dtype.itemsize * (rows.source.n_rows or 1)
-        is_in_place = rows.source.device == backend.name != "cpu"
+        block_columns = width if rows.are_on_device else max(1, backend.block_bytes // column_bytes)
+        state_bytes = 8 * (2 * n_rows**2 + n_rows * width)  # a total, a product to add to it, and a panel
         with rows.reading():
-            blocks = rows.stored_column_blocks(width if is_in_place else max(1, backend.block_bytes // column_bytes))
-            states = backend.fold(blocks, start, on_piece, width, 16 * n_rows**2 + 8 * n_rows * width)
+            states = backend.fold(rows.stored_column_blocks(block_columns), start, on_piece, width, state_bytes)
         self._is_measured = True
         return states
 
@@ -114,7 +116,9 @@ class Columns:
         return only_kept(through(self._steps, block, self._rows.source))
 
     def _centring(self, piece: Block) -> Centring:
-        whole, columns = self._moments, piece.columns
+        """That of the piece's columns, which the first pass measures here."""
+        whole = self._moments
+        columns = piece.columns
         if not self._is_measured:
             resolution = accuracy_for(self._rows.source.dtype).resolution
             found = self.backend.column_moments(piece).without_rounding_columns(resolution)

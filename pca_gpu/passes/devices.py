@@ -12,28 +12,34 @@ from pca_gpu.sources.base import Source
 
 GPU_WORTH_SECONDS = 0.02  # less work than this on the CPU, and CuPy is not even imported
 LEAST_GPU_BYTES = 1 << 28  # with less free, another process has the GPU
+# A stream of unknown length is taken to be long and tall.
+STREAM_ROWS = 10**6
+STREAM_ROWS_PER_FEATURE = 100
 
 
 def workload_of(source: Source, weighted: bool = False, read_once: bool = False) -> Workload:
-    """A stream of unknown length is taken to be long."""
-    n_rows = 100 * source.n_features + 10**6 if source.expected_rows is None else source.expected_rows
+    """What the cost model needs to know of a source."""
+    n_rows = source.expected_rows
+    if n_rows is None:
+        n_rows = STREAM_ROWS + STREAM_ROWS_PER_FEATURE * source.n_features
     matrix = source.matrix if source.device != "cpu" and isinstance(source, InMemory) else None
     return Workload(
-        max(1, n_rows),
-        source.n_features,
-        source.dtype,
-        matrix.itemsize if isinstance(matrix, Packed) else source.dtype.itemsize,
-        source.density,
-        "host" if source.device == "cpu" else "device",
-        source.bytes_per_second,
-        read_once,
-        weighted,
+        n_rows=max(1, n_rows),
+        n_features=source.n_features,
+        dtype=source.dtype,
+        cell_bytes=matrix.itemsize if isinstance(matrix, Packed) else source.dtype.itemsize,
+        density=source.density,
+        place="host" if source.device == "cpu" else "device",
+        bytes_per_second=source.bytes_per_second,
+        read_once=read_once,
+        weighted=weighted,
     )
 
 
 def quicker_backend(source: Source, options: Options, seconds: Callable[[Backend], float]) -> Backend:
     """The device that was asked for, the GPU that holds the data, or else the one on which `seconds` is less."""
-    device, limit = options.device, options.memory_limit
+    device = options.device
+    limit = options.memory_limit
     if isinstance(source, Partitioned):
         return open_backend("cpu", limit)  # it only merges and solves; each worker chooses its own
     if source.device != "cpu" and device in ("auto", "cuda"):

@@ -56,9 +56,10 @@ def map_blocks(rows: Rows, job: Job[Iterator[Block]], n_columns: int) -> Iterato
 
 def threads_for_steps(rows: Rows, state_bytes: int = 0) -> int:
     """How many host threads can each hold copies of their own rows, and some state."""
-    if not rows.backend.name == rows.source.device == "cpu":
+    if rows.backend.name != "cpu" or rows.source.device != "cpu":
         return 1
-    return max(1, min(thread_count(), rows.backend.memory // (COPIES_PER_THREAD * COPIED_BLOCK_BYTES + state_bytes)))
+    thread_bytes = COPIES_PER_THREAD * COPIED_BLOCK_BYTES + state_bytes
+    return max(1, min(thread_count(), rows.backend.memory // thread_bytes))
 
 
 def each_part(rows: Rows, block: Block, job: Job[Result], n_threads: int, team: Team) -> list[Result]:
@@ -84,15 +85,17 @@ class _Task:
 
 
 def _in_threads(rows: Rows, job: Job[Result], merge: Merge[Result], n_threads: int) -> Result:
-    total: list[Result] = []
+    total: list[Result] = []  # empty until there is a result, which is then its one item
     n_rows = 0
-    with (team := Team()):
+    with Team() as team:
         for block in rows.stored_blocks(rows.block_rows()):
             total = [team.reduce(merge, total + each_part(rows, block, job, n_threads, team))]
             n_rows += len(block)
         rows.finish(n_rows)
-        nothing = Block(np.empty((0, rows.source.n_features)))
-        return (total or each_part(rows, nothing, job, 1, team))[0]
+        if total:
+            return total[0]
+        no_rows = Block(np.empty((0, rows.source.n_features)))
+        return each_part(rows, no_rows, job, 1, team)[0]
 
 
 def _on_cluster(rows: Rows, job: Job[Result], merge: Merge[Result]) -> Result:
@@ -117,4 +120,8 @@ def _with_device(job: Job[Result], rows: Rows) -> tuple[Result, str]:
 def _merge_with_devices(
     merge: Merge[Result], first: tuple[Result, str], second: tuple[Result, str]
 ) -> tuple[Result, str]:
-    return merge(first[0], second[0]), second[1] if first[1] == "cpu" else first[1]
+    """The merged results, and a GPU if either used one."""
+    first_result, first_device = first
+    second_result, second_device = second
+    device = second_device if first_device == "cpu" else first_device
+    return merge(first_result, second_result), device

@@ -1,13 +1,13 @@
 """Finding, dropping and filling the missing cells (NaN) of a block, on whichever device holds it."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import Floats, Matrix, namespace, to_host, unpacked
+from pca_gpu.core.arrays import TINY, Array, Floats, Matrix, namespace, to_host, unpacked
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.observed import Observed
 from pca_gpu.sources.base import Source
@@ -19,40 +19,56 @@ def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np
     if block.values.dtype.kind != "f":
         return None
     block = replace(block, values=unpacked(block.values))
-    values, xp = block.values, namespace(block.values)
-    with np.errstate(all="ignore"):  # a row's sum is the quickest sign of trouble
-        by_product = xp is np and values.dtype.itemsize >= 4
-        sums = values @ np.ones(values.shape[1], values.dtype) if by_product else values.sum(axis=1)
-    suspects = ~to_host(xp.isfinite(sums))
+    suspects = _rows_with_no_finite_sum(block.values)
     if not suspects.any():
         return None
-    rows, found = only_rows(block, suspects).values, np.flatnonzero(suspects)
-    cells = rows.data if issparse(rows) else rows
-    refused = xp.isinf(cells) if allow_nan else ~xp.isfinite(cells)
-    if bool(refused.any()):
-        place = int(xp.argmax(refused))
-        row, column = (
-            (int(_row_of_entries(rows)[place]), int(rows.indices[place]))
-            if issparse(rows)
-            else divmod(place, rows.shape[1])
-        )
-        where = source.locate(first_row(source) + block.start + int(found[row]), column)
+    numbers = np.flatnonzero(suspects)
+    rows = only_rows(block, suspects).values
+
+    if refused := _first_refused_cell(rows, allow_nan):
+        row, column = refused
+        where = source.locate(first_row(source) + block.start + int(numbers[row]), column)
         if np.isnan(float(rows[row, column])):
             raise ValueError(
                 f"Input contains NaN, a missing value, at {where}. Pass missing='drop' to leave out incomplete "
                 "rows or missing='mean' to fill the gaps (--missing on the command line)."
             )
         raise ValueError(f"Input contains infinity at {where}. Replace it with a number, or with NaN if it is missing.")
-    gaps = xp.isnan(cells)
+
+    # A sum of finite values can overflow too, so not every suspect has a gap.
     if issparse(rows):
-        suspects[found] = np.bincount(_row_of_entries(rows)[gaps], minlength=len(found)) > 0
+        suspects[numbers] = _sparse_gap_counts(rows) > 0
     else:
-        suspects[found] = to_host(gaps.any(axis=1))
+        suspects[numbers] = to_host(namespace(rows).isnan(rows).any(axis=1))
     return suspects if suspects.any() else None
 
 
+def _rows_with_no_finite_sum(values: Matrix) -> NDArray[np.bool_]:
+    """A row's sum is the quickest sign of trouble."""
+    xp = namespace(values)
+    suits_blas = xp is np and values.dtype.itemsize >= 4
+    with np.errstate(all="ignore"):
+        sums = values @ np.ones(values.shape[1], values.dtype) if suits_blas else values.sum(axis=1)
+    return ~to_host(xp.isfinite(sums))
+
+
+def _first_refused_cell(rows: Matrix, allow_nan: bool) -> tuple[int, int] | None:
+    """Its row and column."""
+    xp = namespace(rows)
+    cells = rows.data if issparse(rows) else rows
+    refused = xp.isinf(cells) if allow_nan else ~xp.isfinite(cells)
+    if not bool(refused.any()):
+        return None
+    place = int(xp.argmax(refused))
+    if issparse(rows):
+        return int(_row_of_entries(rows)[place]), int(rows.indices[place])
+    return divmod(place, rows.shape[1])
+
+
 def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
-    values, rows = unpacked(block.values), np.flatnonzero(keep)
+    """A copy of the rows to `keep`."""
+    values = unpacked(block.values)
+    rows = np.flatnonzero(keep)
     if isinstance(values, np.ndarray) and values.flags.c_contiguous:
         values = values.take(rows, axis=0)  # several times as fast as indexing, on short rows
     else:
@@ -66,7 +82,7 @@ def empty_rows(block: Block) -> NDArray[np.bool_] | None:
     """Which rows have every cell missing; None if none has."""
     values = unpacked(block.values)
     if issparse(values):  # a cell that is not stored is zero
-        empty = np.bincount(_row_of_entries(values)[np.isnan(values.data)], minlength=len(block)) == values.shape[1]
+        empty = _sparse_gap_counts(values) == values.shape[1]
     else:
         empty = to_host(namespace(values).isnan(values).all(axis=1))
     return empty if empty.any() else None
@@ -83,29 +99,52 @@ def filled(values: Matrix, fill: Floats) -> Matrix:
 
 
 def observed(block: Block) -> Observed:
-    values, n_features = unpacked(block.values), block.values.shape[1]
+    """Each column's mean over the cells that are not missing."""
+    values = unpacked(block.values)
     weights = np.ones(len(block)) if block.weights is None else block.weights
+    return _observed_sparse(values, weights) if issparse(values) else _observed_dense(values, weights)
+
+
+def _observed_dense(values: Array, weights: Floats) -> Observed:
     xp = namespace(values)
-    if issparse(values):
-        gaps, entry_weights = np.isnan(values.data), weights[_row_of_entries(values)]
-        full = np.bincount(values.indices, minlength=n_features) == len(block)
-        unstored = np.where(full, 0, weights.sum() - np.bincount(values.indices, entry_weights, n_features))
-        weight = unstored + np.bincount(values.indices, entry_weights * ~gaps, n_features)
+    gaps = xp.isnan(values)
+    row_weights = xp.asarray(weights)
+    column_weights = row_weights @ (~gaps).astype(np.float64)
 
-        def total(about: Any) -> Any:
-            deviations = np.where(gaps, 0, values.data - about[values.indices])
-            return np.bincount(values.indices, entry_weights * deviations, n_features) - unstored * about
-    else:
-        gaps, row_weights = xp.isnan(values), xp.asarray(weights)
-        weight = row_weights @ (~gaps).astype(np.float64)
+    def sum_about(centre: Array) -> Array:
+        return row_weights @ xp.where(gaps, 0.0, values - centre)
 
-        def total(about: Any) -> Any:
-            return row_weights @ xp.where(gaps, 0.0, values - about)
+    return Observed(to_host(_mean(sum_about, column_weights)), to_host(column_weights), int(gaps.sum()))
 
-    mean = xp.zeros(n_features)
+
+def _observed_sparse(values: Matrix, weights: Floats) -> Observed:
+    """A cell that is not stored is a zero that was observed."""
+    n_rows, n_features = values.shape
+    columns = values.indices
+    gaps = np.isnan(values.data)
+    entry_weights = weights[_row_of_entries(values)]
+    is_full = np.bincount(columns, minlength=n_features) == n_rows  # its zeros' weight must be 0, not a rounding error
+    zeros_weights = np.where(is_full, 0, weights.sum() - np.bincount(columns, entry_weights, n_features))
+    column_weights = zeros_weights + np.bincount(columns, entry_weights * ~gaps, n_features)
+
+    def sum_about(centre: Array) -> Array:
+        deviations = np.where(gaps, 0, values.data - centre[columns])
+        return np.bincount(columns, entry_weights * deviations, n_features) - zeros_weights * centre
+
+    return Observed(_mean(sum_about, column_weights), column_weights, int(gaps.sum()))
+
+
+def _mean(sum_about: Callable[[Array], Array], column_weights: Array) -> Array:
+    """`sum_about` gives each column's weighted sum of deviations from a centre."""
+    xp = namespace(column_weights)
+    mean = xp.zeros(len(column_weights))
     for _ in range(2):  # the second round makes a constant column's mean exactly that constant
-        mean = mean + total(mean) / xp.maximum(weight, 1e-300)
-    return Observed(to_host(mean), to_host(weight), int(gaps.sum()))
+        mean = mean + sum_about(mean) / xp.maximum(column_weights, TINY)
+    return mean
+
+
+def _sparse_gap_counts(rows: Matrix) -> NDArray[np.intp]:
+    return np.bincount(_row_of_entries(rows)[np.isnan(rows.data)], minlength=rows.shape[0])
 
 
 def _row_of_entries(rows: Matrix) -> NDArray[np.intp]:

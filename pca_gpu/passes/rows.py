@@ -46,10 +46,16 @@ class Rows:
     def are_copied(self) -> bool:
         return any(step.copies for step in self.steps)
 
+    @property
+    def are_on_device(self) -> bool:
+        """Whether the GPU that does the arithmetic holds them already, and so reads them in place."""
+        return self.source.device != "cpu" and self.source.device == self.backend.name
+
     def block_rows(self, small: bool = False) -> int:
-        """How many rows to hand to the back end at a time."""
-        source, backend = self.source, self.backend
-        if source.device == backend.name != "cpu" and source.density is None and not small:
+        """How many rows to hand to the back end at a time. Blocks that will be copied should be `small`."""
+        source = self.source
+        backend = self.backend
+        if self.are_on_device and source.density is None and not small:
             return max(1, MOST_CELLS // source.n_features)
         n_bytes = min(backend.block_bytes, COPIED_BLOCK_BYTES) if small else backend.block_bytes
         return max(1, int(n_bytes // max(8, source.row_bytes)))
@@ -71,7 +77,9 @@ class Rows:
             raise ValueError("The values are too large to add up in float64. Divide the data by a constant.") from None
         finally:
             while self._readers:  # a traceback would keep a reader and its thread alive
-                getattr(self._readers.pop(), "close", object)()
+                reader = self._readers.pop()
+                if hasattr(reader, "close"):
+                    reader.close()
 
     def stored_blocks(self, max_rows: int) -> Iterator[Block]:
         """The source's own blocks, for whoever copies them or hands them on to other `Rows`."""
@@ -90,7 +98,8 @@ class Rows:
         self.n_dropped = 0
         for block in self.blocks():
             self.n_dropped += block.n_dropped
-            if len(block := only_kept(block)):
+            block = only_kept(block)
+            if len(block):
                 yield block
 
     def stored_column_blocks(self, max_columns: int) -> Iterator[Block]:
@@ -105,11 +114,13 @@ class Rows:
         return through(steps, Block(self.source.sample(n_rows)), self.source).values
 
     def finish(self, n_rows: int) -> None:
+        """Tell the steps how many rows the whole input has."""
         if self.is_whole:
             for step in self.steps:
                 step.finish(n_rows)
 
     def _watched(self, blocks: Iterator[Block], total: int | None, unit: str) -> Iterator[Block]:
+        """`blocks`, with a progress bar if one is wanted. `reading` closes both."""
         self._readers.append(blocks)
         if self.progress_label:
             self._readers.append(tracked(blocks, total, self.progress_label.format(self.n_passes), unit))

@@ -127,10 +127,11 @@ class FillGaps(Step):
     """Puts each column's mean in its gaps."""
 
     means: Floats
-    fills_empty_rows: bool = True  # such a row lies at the very centre, and would seem the most ordinary of all
+    # Distances leave a row with no values as a gap. Filled, it would lie at the centre and seem the most ordinary.
+    fills_empty_rows: bool = True
 
     def __call__(self, block: Block, source: Source) -> Block:
-        if block.gaps is None and block.columns is None:
+        if block.gaps is None and block.columns is None:  # nobody has looked for the gaps of a block of columns
             return block
         means = self.means if block.columns is None else self.means[block.columns]
         left = None if self.fills_empty_rows else empty_rows(block)

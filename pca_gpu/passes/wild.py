@@ -6,6 +6,7 @@ column's own scale. In two or more, it hides the differences between those colum
 
 from dataclasses import dataclass
 from functools import lru_cache
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Affine
 from pca_gpu.passes.missing import only_rows
 
-SAMPLE_ROWS = 32
+SAMPLE_ROWS = 32  # enough to show a column's ordinary spread
 MOST_SUSPECTS = 32  # rows of a block that are looked at cell by cell
 
 
@@ -26,12 +27,13 @@ MOST_SUSPECTS = 32  # rows of a block that are looked at cell by cell
 def ordinary_spread(sample: Array) -> Floats:
     """About each column's range without its wild values, however many those are; infinite if the sample is constant.
 
-    It is the median gap between the distinct values, times their number.
+    It is the median spacing of the distinct values, times their number.
     """
-    gaps = np.diff(np.sort(sample.astype(np.float64), axis=0), axis=0, append=np.inf)
-    gaps = np.sort(np.where(gaps > 0, gaps, np.inf), axis=0)
-    n_gaps = np.isfinite(gaps).sum(axis=0)
-    return gaps[np.maximum(n_gaps - 1, 0) // 2, np.arange(gaps.shape[1])] * (n_gaps + 1)
+    spacings = np.diff(np.sort(sample.astype(np.float64), axis=0), axis=0, append=np.inf)
+    spacings = np.sort(np.where(spacings > 0, spacings, np.inf), axis=0)
+    n_spacings = np.isfinite(spacings).sum(axis=0)
+    medians = spacings[np.maximum(n_spacings - 1, 0) // 2, np.arange(spacings.shape[1])]
+    return medians * (n_spacings + 1)
 
 
 def is_wild(distances: Floats, limits: Floats) -> bool:
@@ -51,11 +53,13 @@ class WildScreen:
     def __init__(self, backend: Backend, wild_from: float) -> None:
         self._backend = backend
         self._wild_from = wild_from
-        self._ordinary: _Ordinary | None = None  # of the latest block that was
+        self._ordinary: _Ordinary | None = None  # of the latest block that had no wild value
 
     @np.errstate(all="ignore")
     def finds_any(self, block: Block) -> bool:
-        sample = _host_rows(block, np.arange(0, len(block), -(-len(block) // SAMPLE_ROWS)))
+        """Whether the block as a whole is wild beside the one before it, or some of its rows are beside the others."""
+        stride = ceil(len(block) / SAMPLE_ROWS)
+        sample = _host_rows(block, np.arange(0, len(block), stride))
         centre = np.sort(sample, axis=0)[len(sample) // 2].astype(np.float64)
         own = _Ordinary(centre, self._wild_from * ordinary_spread(sample))
         earlier = self._ordinary or own
@@ -86,7 +90,8 @@ class WildScreen:
         distances = to_host(distances)
         suspects = np.flatnonzero(~(distances < 1))
         # Spread over the whole range, since the farthest may all be wild in one column only.
-        return np.sort(suspects[np.argsort(-distances[suspects])][:: 1 + len(suspects) // MOST_SUSPECTS])
+        farthest_first = suspects[np.argsort(-distances[suspects])]
+        return np.sort(farthest_first[:: 1 + len(suspects) // MOST_SUSPECTS])
 
 
 @lru_cache(maxsize=8)

@@ -39,8 +39,9 @@ class Team:
         self._workers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
         self._depth = 0
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> "Team":
         self._depth += 1
+        return self
 
     def __exit__(self, *_: object) -> None:
         self._depth -= 1
