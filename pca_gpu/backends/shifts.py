@@ -6,21 +6,22 @@ shift from each piece of data first, and `assemble` corrects for the shifts afte
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 
 import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_dense
+from pca_gpu.core.arrays import TINY, Array, Floats, beside, namespace, to_dense
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.moments import FLOAT64_NOISE, Moments, float64_noise
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.rounding import error_noise
 
-SAMPLE_ROWS = 64
-NOISE_PER_GAP = 4  # measured gaps on the diagonal, times this, have bounded the eigenvalue error
-ROUNDED_GAP = 1e-4  # the squares that check integer products are summed in float32, so only a wider gap is a fault
+SAMPLE_ROWS = 64  # the most that a shift is taken from; their mean is well within a standard deviation of the piece's
+NOISE_PER_MISMATCH = 4  # the mismatch measured on the diagonal, times this, has bounded the eigenvalue error
+ROUNDED_MISMATCH = 1e-4  # the squares that check integer products are summed in float32, so only more is a fault
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class ShiftedSums:
         _check_finite(self.sums)
         offset = self.sums / self.count
         spread = self.squares - self.sums * offset
-        return Moments(self.n_rows, self.count, self.shift, offset, spread, FLOAT64_NOISE * self.squares, "diagonal")
+        noise = FLOAT64_NOISE * self.squares
+        return Moments(self.n_rows, self.count, self.shift, offset, spread=spread, noise=noise, form="diagonal")
 
 
 def _check_finite(sums: Array) -> None:
@@ -57,22 +59,27 @@ def choose_shift(piece: Block, real: DTypeLike = np.float64) -> Array:
     of two near its standard deviation, so that small integers stay small integers and multiply exactly.
     """
     xp = namespace(piece.values)
-    size = min(SAMPLE_ROWS, 4 + len(piece) // 32)
-    if piece.weights is None:
-        sample = piece.values[:: -(-len(piece) // size)]
-    else:
-        quantiles = (np.arange(size) + 0.5) / size * piece.total_weight
-        sample = piece.values[xp.asarray(np.searchsorted(np.cumsum(piece.weights), quantiles))]
     with np.errstate(all="ignore"):
-        sample = to_dense(sample).astype(np.float64)
+        sample = to_dense(_sample(piece)).astype(np.float64)
         deviations = sample - sample[0]
         offset = deviations.sum(axis=0) / len(sample)
         deviation = xp.sqrt(((deviations - offset) ** 2).sum(axis=0) / len(sample))
         grid = xp.exp2(xp.floor(xp.log2(deviation)))
-        shift = xp.where(xp.isfinite(grid) & (grid > 0), xp.rint((sample[0] + offset) / grid) * grid, sample[0])
+        varies = xp.isfinite(grid) & (grid > 0)
+        shift = xp.where(varies, xp.rint((sample[0] + offset) / grid) * grid, sample[0])
         if issparse(piece.values):  # a mostly empty column is near enough to zero, and stays sparse
             shift[np.abs(shift) <= 2 * deviation] = 0
         return shift.astype(real).astype(np.float64)
+
+
+def _sample(piece: Block) -> Array:
+    """Rows that are evenly spread over the piece's weight. A short piece gives few, so that they stay cheap."""
+    size = min(SAMPLE_ROWS, 4 + len(piece) // 32)
+    if piece.weights is None:
+        return piece.values[:: ceil(len(piece) / size)]
+    quantiles = (np.arange(size) + 0.5) / size * piece.total_weight
+    numbers = np.searchsorted(np.cumsum(piece.weights), quantiles)
+    return piece.values[namespace(piece.values).asarray(numbers)]
 
 
 @np.errstate(all="ignore")
@@ -90,16 +97,7 @@ def assemble(parts: Sequence[ShiftedSums], gram: Array, diagonal: Floats, precis
     shifts = np.stack([part.shift for part in parts]) - origin
     means = shifts + sums / counts
     offset = (means * counts).sum(axis=0) / count
-
-    # The sums of squares were taken apart from the products, so the gap between the two measures the products' error.
-    squares = np.sum([part.squares for part in parts], axis=0)
-    gap = (np.abs(diagonal - squares) / np.maximum(squares, 1e-300)).max()
-    errors = [part.errors for part in parts if part.errors is not None]
-    if errors:
-        noise = (gap if not gap <= ROUNDED_GAP else FLOAT64_NOISE) * squares
-    else:
-        least = max(precision.typical_error, float64_noise(n_rows))  # a few columns' gaps can be small by luck
-        noise = np.maximum(NOISE_PER_GAP * gap, least) * squares
+    noise = _product_noise(parts, diagonal, precision)
 
     # Centre each piece on its own mean, and add the scatter between those means.
     within = sums / np.sqrt(counts)
@@ -109,9 +107,21 @@ def assemble(parts: Sequence[ShiftedSums], gram: Array, diagonal: Floats, precis
     gram += left.T @ right
     diagonal = diagonal + (factors[0] * factors[1]).sum(axis=0)
 
-    moments = Moments(n_rows, count, origin, offset, gram, np.maximum(noise, FLOAT64_NOISE * diagonal))
-    moments = replace(moments, precision=precision)
+    noise = np.maximum(noise, FLOAT64_NOISE * diagonal)
+    moments = Moments(n_rows, count, origin, offset, spread=gram, noise=noise, precision=precision)
+    errors = [part.errors for part in parts if part.errors is not None]
     return _unrounded(moments, diagonal, np.stack(errors), shifts - offset) if errors else moments
+
+
+def _product_noise(parts: Sequence[ShiftedSums], diagonal: Floats, precision: Precision) -> Floats:
+    """The sums of squares were taken apart from the products, so their mismatch measures the products' error."""
+    squares = np.sum([part.squares for part in parts], axis=0)
+    mismatch = (np.abs(diagonal - squares) / np.maximum(squares, TINY)).max()
+    if any(part.errors is not None for part in parts):  # integer products are exact, unless something is at fault
+        return (FLOAT64_NOISE if mismatch <= ROUNDED_MISMATCH else mismatch) * squares
+    n_rows = sum(part.n_rows for part in parts)
+    least = max(precision.typical_error, float64_noise(n_rows))  # a few columns' mismatch can be small by luck
+    return np.maximum(NOISE_PER_MISMATCH * mismatch, least) * squares
 
 
 def _unrounded(moments: Moments, diagonal: Floats, errors: Floats, shifts: Floats) -> Moments:

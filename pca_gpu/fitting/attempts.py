@@ -55,11 +55,9 @@ class Attempts:
         run = self._run
         run.set_steps()  # moments mark their gaps, so that later rows can still move the mean that fills them
         read_once = run.request.job.data.read_once
-        measure: accumulate.Measure
+        measure: accumulate.Measure = partial(accumulate.scatter, plan.precision, read_once)
         if plan.solver == "qr":
             measure = accumulate.factor
-        else:
-            measure = partial(accumulate.scatter, plan.precision, read_once)
         if read_once:
             measure = partial(accumulate.screened, measure, run.accuracy.wild_from)
         totals = accumulate.totals_of(run.rows, measure, covariance_bytes(run.rows.source.n_features, run.options))

@@ -37,7 +37,9 @@ def probed(plan: Plan, planner: Planner, rows: Rows) -> Plan:
     assert isinstance(source, Rereadable)
     cpu = open_backend("cpu", job.options.memory_limit)
     n_rows = max(LEAST_ROWS, ROWS_PER_FEATURE * source.n_features)
-    data = Workload(n_rows, source.n_features, np.dtype(np.float64), cell_bytes=8, bytes_per_second=source.bytes_per_second)
+    data = Workload(
+        n_rows, source.n_features, np.dtype(np.float64), cell_bytes=8, bytes_per_second=source.bytes_per_second
+    )
     work = cpu.costs.moments(data, Precision.FLOAT64) + cpu.costs.eigh(source.n_features, all_vectors=False)
     share = SHARE_FOR_FEW if wants_few(job) else SHARE_FOR_MANY
     if FIXED_SECONDS + work.seconds + source.sample_seconds > share * plan.seconds:

@@ -42,8 +42,9 @@ class Columns:
         counted = self._stepped(np.empty((source.n_rows or 0, 0)), slice(0, 0))
         self.n_rows = len(counted)
         check_size(self.n_rows, counted.total_weight, source.n_features, options, self.n_dropped)
-        origin, offset, squares, noise = self.backend.xp.zeros((4, source.n_features))
-        self._moments = Moments(self.n_rows, counted.total_weight, origin, offset, squares, noise, "diagonal")
+        origin, offset, spread, noise = self.backend.xp.zeros((4, source.n_features))
+        count = counted.total_weight
+        self._moments = Moments(self.n_rows, count, origin, offset, spread=spread, noise=noise, form="diagonal")
         self._is_measured = False
 
     @cached_property

@@ -125,7 +125,7 @@ def _observed_sparse(values: Matrix, weights: Floats) -> Observed:
     entry_weights = weights[_row_of_entries(values)]
     is_full = np.bincount(columns, minlength=n_features) == n_rows  # its zeros' weight must be 0, not a rounding error
     zeros_weights = np.where(is_full, 0, weights.sum() - np.bincount(columns, entry_weights, n_features))
-    column_weights = zeros_weights + np.bincount(columns, entry_weights * ~gaps, n_features)
+    column_weights: Array = zeros_weights + np.bincount(columns, entry_weights * ~gaps, n_features)
 
     def sum_about(centre: Array) -> Array:
         deviations = np.where(gaps, 0, values.data - centre[columns])

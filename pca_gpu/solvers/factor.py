@@ -18,16 +18,15 @@ def solve(problem: Problem) -> Spectrum:
     root = np.pad(root, [(0, max(0, root.shape[1] - len(root))), (0, 0)])  # so that there is a vector for each column
 
     _, sizes, vectors = thin_svd(root)
-    slack = EIGH_ERROR * sizes.max(initial=0)
+    slack = EIGH_ERROR * sizes.max(initial=0)  # in each singular value
     pairs = Eigenpairs(_values(problem, sizes, vectors), vectors, slack * (2 * sizes + slack))
     spectrum = spectrum_of(problem, pairs, noisy=True)
     if spectrum.accurate or spectrum_of(problem, pairs).accurate:
-        return spectrum
+        return spectrum  # any doubt lies in the moments, where no solver can lift it
 
     sizes, vectors = _jacobi_svd(root)  # slower, but for columns of very different scales more accurate
-    return spectrum_of(
-        problem, Eigenpairs(_values(problem, sizes, vectors), vectors, EIGH_ERROR * sizes**2), noisy=True
-    )
+    pairs = Eigenpairs(_values(problem, sizes, vectors), vectors, EIGH_ERROR * sizes**2)
+    return spectrum_of(problem, pairs, noisy=True)
 
 
 def _values(problem: Problem, sizes: Floats, vectors: Floats) -> Floats:

@@ -11,50 +11,74 @@ from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
 from pca_gpu.passes.columns import Columns
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import TAIL_SLACK, Eigenpairs, Spectrum, spectrum_of
+from pca_gpu.solvers.spectrum import NULL_MARGIN, TAIL_SLACK, Eigenpairs, Spectrum, spectrum_of
 from pca_gpu.solvers.symmetric import eigenpairs
 
 COMPONENT_COPIES = 5  # in memory while they are finished
 FLOAT32_ERROR = 1e-7  # of the Gram matrix, relative to its diagonal
+TRACE_MISMATCH = 1e-4  # with the total variance; a wider one is no rounding, but an overflow or an underflow
+ROUNDING_MARGIN = 10  # an eigenvalue is clear if the rounding takes at most one part in this of its tolerance
+CHOLESKY_GROWTH = 10  # of errors; rows that are further from orthogonal need a QR decomposition
 
 
 def solve(columns: Columns, options: Options, accuracy: Accuracy, precision: Precision) -> Spectrum | None:
     """The spectrum, or None if the products overflowed or underflowed."""
     xp = columns.backend.xp
-    gram = columns.gram(precision, xp.empty((0, columns.n_rows)))
-    diagonal = to_host(gram.diagonal())
+    gram = columns.gram(precision, without=xp.empty((0, columns.n_rows)))
+    trace = to_host(gram.diagonal()).sum()
     problem = Problem(columns.moments, options, accuracy)
     is_coarse = precision < Precision.FLOAT64
-    if is_coarse and not abs(diagonal.sum() - problem.total) <= 1e-4 * problem.total:
+    if is_coarse and not abs(trace - problem.total) <= TRACE_MISMATCH * problem.total:
         return None
+
     pairs = _eigenpairs_in_stages(gram, problem, columns, precision)
+    n_kept = _n_kept(problem, pairs.values)
+    values = pairs.values[:n_kept]
+    mixes = pairs.vectors[:n_kept]
+    n_found = len(values)  # the other components kept are null
+    lengths, components = _components(columns, problem, precision, mixes, n_kept)
 
-    n_nulls = problem.most - len(pairs.values) if len(pairs.values) < problem.n_needed(pairs.values) else 0
-    n_kept = min(problem.n_needed(np.pad(pairs.values, (0, n_nulls))), problem.n_live)
-    values, mixes = pairs.values[:n_kept], pairs.vectors[:n_kept]
-    sizes, components = _components(columns, problem, precision, mixes, n_kept)
-
-    # The rows' lengths have only the square of the Gram matrix's error, so the gap between the two measures it.
-    refined, uncertainty = np.zeros(n_kept), np.zeros(n_kept)
-    refined[: len(values)] = sizes[: len(values)] ** 2
-    uncertainty[: len(values)] = np.abs(refined[: len(values)] - values) + EIGH_ERROR * values
+    # A mixture's squared length is its eigenvalue, with only the square of the Gram matrix's error. So the difference
+    # between the two measures that error.
+    refined = np.zeros(n_kept)
+    refined[:n_found] = lengths[:n_found] ** 2
+    uncertainty = np.zeros(n_kept)
+    uncertainty[:n_found] = np.abs(refined[:n_found] - values) + EIGH_ERROR * values
     if is_coarse:
-        error = max(precision.typical_error, FLOAT32_ERROR if precision.real == np.float32 else 0)
-        uncertainty[: len(values)] += error * to_host(mixes**2 @ gram.diagonal())
-        tail = problem.total - refined.sum()
-        tail_error = min(error, FLOAT32_ERROR) * problem.total
-        if n_kept < problem.most - 1 and tail_error > TAIL_SLACK * problem.accuracy.tolerance * tail:
+        uncertainty[:n_found] += _product_error(precision) * to_host(mixes**2 @ gram.diagonal())
+        uncertainty[n_found : problem.most_components - options.center] = np.inf  # too coarse to call anything null
+        if _loses_tail(problem, refined, precision):
             uncertainty[:] = np.inf
-        uncertainty[len(values) : problem.most - problem.options.center] = np.inf  # too coarse to call anything null
     later = np.concatenate([pairs.values[n_kept:], pairs.later])
     return spectrum_of(problem, Eigenpairs(refined, components, uncertainty, later, pairs.rest_norm))
+
+
+def _n_kept(problem: Problem, values: Floats) -> int:
+    """How many components to form. If `values` are too few, all the other eigenvalues are null."""
+    if len(values) < problem.n_needed(values):
+        values = np.pad(values, (0, problem.most_components - len(values)))
+    return min(problem.n_needed(values), problem.n_live)
+
+
+def _product_error(precision: Precision) -> float:
+    return max(precision.typical_error, FLOAT32_ERROR if precision.real == np.float32 else 0)
+
+
+def _loses_tail(problem: Problem, kept: Floats, precision: Precision) -> bool:
+    """Whether the variance that the `kept` eigenvalues leave over is too little for this precision to measure."""
+    if len(kept) >= problem.most_components - 1:
+        return False
+    tail = problem.total - kept.sum()
+    tail_error = min(_product_error(precision), FLOAT32_ERROR) * problem.total
+    return bool(tail_error > TAIL_SLACK * problem.accuracy.tolerance * tail)
 
 
 def _components(
     columns: Columns, problem: Problem, precision: Precision, mixes: Array, count: int
 ) -> tuple[Floats, Array]:
-    """The mixtures of the rows, made orthonormal, and their lengths. Random directions stand for null components."""
-    backend, n_features = columns.backend, len(problem.live)
+    """The lengths of the mixtures of the rows, and those made orthonormal. Null components get random directions."""
+    backend = columns.backend
+    n_features = len(problem.live)
     if (need := 8 * COMPONENT_COPIES * count * n_features) > backend.memory:
         raise MemoryError(f"{count} components need {format_bytes(need)}. Ask for fewer, or raise memory_limit.")
     rows = backend.xp.empty((count, n_features))
@@ -62,10 +86,10 @@ def _components(
         columns.combine(precision, mixes, rows[: len(mixes)])
     if len(mixes) < count:
         rows[len(mixes) :] = backend.put(problem.rng.standard_normal((count - len(mixes), n_features)) * problem.live)
-    sizes, components = _orthonormal_in_order(rows)
+    lengths, components = _orthonormal_in_order(rows)
     if problem.n_live < n_features:
         components *= backend.put(problem.live)
-    return sizes, components
+    return lengths, components
 
 
 def _eigenpairs_in_stages(gram: Array, problem: Problem, columns: Columns, precision: Precision) -> Eigenpairs:
@@ -75,24 +99,32 @@ def _eigenpairs_in_stages(gram: Array, problem: Problem, columns: Columns, preci
     """
     rank = problem.most_rank
     xp = namespace(gram)
-    values, mixes = np.empty(0), xp.empty((0, len(gram)))
+    values = np.empty(0)
+    mixes = xp.empty((0, len(gram)))
 
     def n_wanted(found: Floats) -> int:
         return min(problem.n_needed(np.concatenate([values, found])), rank) - len(values)
 
     while len(values) < rank:
         stage = eigenpairs(gram, problem, columns.backend, n_wanted)
-        found, vectors = np.maximum(stage.values[: rank - len(values)], 0), stage.vectors
-        rounding, floor = EIGH_ERROR * found[0], problem.null_floor(values[0] if len(values) else found[0])
-        clear = int(np.count_nonzero((10 * rounding <= problem.accuracy.tolerance * found) & (found > floor / 4)))
-        done = clear >= min(n_wanted(found), len(found)) or (found[clear] <= floor / 4 and rounding <= floor)
-        values, mixes = np.concatenate([values, found[:clear]]), xp.concatenate([mixes, beside(gram, vectors[:clear])])
-        if len(mixes) > clear:  # a later stage is orthogonal to the earlier ones only to its own precision
+        found = np.maximum(stage.values[: rank - len(values)], 0)
+        rounding = EIGH_ERROR * found[0]
+        null_floor = problem.null_floor(values[0] if len(values) else found[0])
+        is_null = found <= null_floor / NULL_MARGIN
+        is_clear = (ROUNDING_MARGIN * rounding <= problem.accuracy.tolerance * found) & ~is_null
+        n_clear = int(np.count_nonzero(is_clear))
+        # No later stage is needed if all that are wanted are clear, or if the next is null beyond doubt.
+        is_last = n_clear >= min(n_wanted(found), len(found)) or (is_null[n_clear] and rounding <= null_floor)
+
+        values = np.concatenate([values, found[:n_clear]])
+        mixes = xp.concatenate([mixes, beside(gram, stage.vectors[:n_clear])])
+        if len(mixes) > n_clear:  # a later stage is orthogonal to the earlier ones only to its own precision
             mixes = xp.linalg.qr(mixes.T)[0].T
-        if done or precision < Precision.FLOAT64:
-            return Eigenpairs(values, mixes, 0, np.concatenate([found[clear:], stage.later]), stage.rest_norm)
-        gram = columns.gram(precision, mixes)
-    return Eigenpairs(values, mixes, 0)
+        if is_last or precision < Precision.FLOAT64:
+            later = np.concatenate([found[n_clear:], stage.later])
+            return Eigenpairs(values, mixes, uncertainty=0, later=later, rest_norm=stage.rest_norm)
+        gram = columns.gram(precision, without=mixes)
+    return Eigenpairs(values, mixes, uncertainty=0)
 
 
 def _orthonormal_in_order(rows: Array) -> tuple[Floats, Array]:
@@ -104,7 +136,7 @@ def _orthonormal_in_order(rows: Array) -> tuple[Floats, Array]:
     with suppress(np.linalg.LinAlgError):
         lower = np.linalg.cholesky(products / norms / norms[:, None])
         inverse = np.linalg.inv(lower)
-        if np.abs(inverse).max() < 10:  # near enough to orthogonal for Cholesky
+        if np.abs(inverse).max() < CHOLESKY_GROWTH:
             return norms * lower.diagonal(), beside(rows, inverse / norms) @ rows
     vectors, triangle = namespace(rows).linalg.qr(rows.T)
     return np.abs(to_host(triangle.diagonal())), vectors.T

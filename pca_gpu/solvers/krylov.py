@@ -21,19 +21,23 @@ FLOAT32_SQUARES = (1e-25, 1e25)  # a column's, within which float32 products nei
 FLOAT32_TAIL = 1e-3  # of the total variance: the least that float32 products can measure what is left over to
 SMALL_CELLS = 1 << 23  # up to here, float64 components are converged as far as a direct solver would take them
 FLOAT32_MEAN = 3  # standard deviations; a sparse product with a larger mean in it cancels too many of float32's digits
+SURELY_NULL = 100  # times under the null floor, a whole stage's eigenvalues need no more steps
 
 
 def suits_float32(problem: Problem, rows: Rows) -> bool:
     moments = problem.moments
     squares = moments.squares[problem.live]
-    in_range = ((squares > FLOAT32_SQUARES[0]) & (squares < FLOAT32_SQUARES[1]) | (squares == 0)).all()
+    smallest, largest = FLOAT32_SQUARES
+    in_range = (((squares > smallest) & (squares < largest)) | (squares == 0)).all()
     if rows.source.density is None or not problem.options.center:
         return bool(in_range)
     return bool(in_range and (moments.count * moments.mean[problem.live] ** 2 <= FLOAT32_MEAN**2 * squares).all())
 
 
 def solve(problem: Problem, rows: Rows, precision: Precision, budget: Budget, block: int) -> Spectrum:
-    backend, xp = rows.backend, rows.backend.xp
+    """Iterate on the live columns, with `block` vectors in each pass."""
+    backend = rows.backend
+    xp = backend.xp
     size = problem.n_live
     if not size:
         return spectrum_of(problem, Eigenpairs(np.empty(0), np.empty((0, 0)), 0))
@@ -77,7 +81,7 @@ def _in_stages(problem: Problem, operator: Operator, budget: Budget, block: int,
         return EIGH_ERROR * found[0] <= tolerance * found
 
     def are_null(found: Floats) -> bool:
-        return len(values) > 0 and found[0] <= problem.null_floor(values[0]) / 100
+        return len(values) > 0 and found[0] <= problem.null_floor(values[0]) / SURELY_NULL
 
     def residual_bound(found: Floats) -> float:
         if are_null(found):
@@ -92,7 +96,7 @@ def _in_stages(problem: Problem, operator: Operator, budget: Budget, block: int,
         count = len(stage.values) if is_last else np.count_nonzero(are_clear(stage.values))
         directions = stage.vectors
         if not is_last:  # one more product makes the small entries accurate at their own scale
-            directions = _orthonormal_in_order(operator.apply(stage.vectors[:count]), operator.locked)
+            directions = _gram_schmidt(operator.apply(stage.vectors[:count]), operator.locked)
         values = np.concatenate([values, stage.values[:count]])
         residuals = np.concatenate([residuals, np.asarray(stage.uncertainty)[:count]])
         operator = replace(operator, locked=xp.concatenate([operator.locked, directions]))
@@ -100,8 +104,8 @@ def _in_stages(problem: Problem, operator: Operator, budget: Budget, block: int,
             return spectrum_of(problem, replace(stage, values=values, vectors=operator.locked, uncertainty=residuals))
 
 
-def _orthonormal_in_order(rows: Array, earlier: Array) -> Array:
-    """Gram-Schmidt, which unlike a Householder QR leaves small entries their relative accuracy."""
+def _gram_schmidt(rows: Array, earlier: Array) -> Array:
+    """`rows`, made orthonormal after the `earlier` ones. Unlike a Householder QR, this keeps small entries accurate."""
     xp = namespace(rows)
     basis = xp.concatenate([earlier, rows])
     for i in range(len(earlier), len(basis)):

@@ -11,10 +11,17 @@ import numpy as np
 from pca_gpu.backends.base import Backend
 from pca_gpu.core import linalg
 from pca_gpu.core.accuracy import EIGH_ERROR
-from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
+from pca_gpu.core.arrays import TINY, Array, Floats, beside, namespace, to_host
 from pca_gpu.core.errors import NotConvergedError
-from pca_gpu.solvers.budget import BLOCK, Budget, basis_size
+from pca_gpu.solvers.budget import BLOCK, Budget, Progress, basis_size
 from pca_gpu.solvers.spectrum import Eigenpairs
+
+LEAST_SPARE = 3 * BLOCK  # vectors that a restart keeps beyond those wanted, which speed up the last of them
+COPY_MARGIN = 10  # times the residual allowed; eigenvalues this close may be copies of one
+# For rows of unit length:
+DEPENDENT_GRAM = 1e-12  # an eigenvalue of their Gram matrix under this is too inexact to divide by
+LACKING_SIZE = 1e-14  # a singular value under this is only rounding
+WELL_CONDITIONED = 0.01  # with no eigenvalue under this, one round leaves them orthonormal
 
 
 @dataclass(frozen=True)
@@ -37,10 +44,10 @@ class Goal:
 class _Basis:
     """Orthonormal rows, and the lower triangle of the operator projected on them."""
 
-    def __init__(self, backend: Backend, size: int, most: float) -> None:
+    def __init__(self, backend: Backend, size: int, most_rows: float) -> None:
         self.count = 0
         self._backend = backend
-        self._most = most
+        self._most_rows = most_rows
         self._rows = backend.xp.empty((0, size))
         self._projected = np.empty((0, 0))
         self._coupled = 0  # the first row that the next block's images have a part along
@@ -51,7 +58,8 @@ class _Basis:
 
     def extend(self, new: Array, images: Array, capacity: int) -> Array:
         """Add rows, given what the operator makes of them, and return the part of that outside the basis."""
-        start, end = self.count, self.count + len(new)
+        start = self.count
+        end = start + len(new)
         if end > len(self._rows):
             self._grow(capacity)
         self._rows[start:end] = new
@@ -64,7 +72,7 @@ class _Basis:
         return images - parts @ self._rows[near]
 
     def _grow(self, capacity: int) -> None:
-        if capacity > self._most:
+        if capacity > self._most_rows:
             raise NotConvergedError("The components asked for need more memory than memory_limit allows")
         rows = self._backend.xp.empty((capacity, self._rows.shape[1]))
         rows[: self.count] = self.rows
@@ -81,6 +89,7 @@ class _Basis:
         return beside(self._rows, mixes) @ self.rows
 
     def restart(self, values: Floats, mixes: Floats) -> None:
+        """Keep only these Ritz pairs."""
         kept = len(values)
         self._rows[:kept] = self.mixed(mixes)
         self._projected[:kept, :kept] = np.diag(values)
@@ -91,59 +100,70 @@ class _Basis:
 def leading_eigenpairs(
     operator: Operator, goal: Goal, rng: np.random.Generator, budget: Budget, block: int = BLOCK
 ) -> Eigenpairs:
-    locked, backend = operator.locked, operator.backend
+    """Each step applies the operator to the newest block of vectors. What is new in their images is the next block."""
+    locked = operator.locked
     size = locked.shape[1]
-    room = size - len(locked)
-    basis = _Basis(backend, size, budget.vectors)
-    new = _orthonormal(backend.put(rng.standard_normal((min(block, room), size))), [locked], rng)
-    wanted = 1
-    probes = None
+    dimension = size - len(locked)  # of the space to search
+    basis = _Basis(operator.backend, size, budget.vectors)
+    new = _orthonormal(operator.backend.put(rng.standard_normal((min(block, dimension), size))), [locked], rng)
+    n_wanted = 1
+    first_images = None
     unit = 0.0  # a power of two near the largest eigenvalue, which keeps the squares of the images in range
     budget.start()
     while True:
         images = _without(operator.apply(_without(new, [locked])), [locked])
+        budget.spent += 1
         unit = unit or 2.0 ** int(np.frexp(float(abs(images).max()))[1])
         images = images / unit
-        budget.spent += 1
-        probes = images if probes is None else probes
-        outside = basis.extend(new, images, min(room, max(basis.count, basis_size(wanted, block)) + block))
-        newest = len(new)
-        left = room - basis.count
-        new = _orthonormal(outside[:left], [locked, basis.rows], rng) if left else new[:0]
+        if first_images is None:
+            first_images = images
 
-        if budget.check_is_due or basis.count >= min(room, basis_size(wanted, block)):
+        capacity = min(dimension, max(basis.count, basis_size(n_wanted, block)) + block)
+        outside = basis.extend(new, images, capacity)
+        n_left = dimension - basis.count
+        new = _orthonormal(outside[:n_left], [locked, basis.rows], rng) if n_left else new[:0]
+
+        if budget.check_is_due or basis.count >= min(dimension, basis_size(n_wanted, block)):
             values, mixes = basis.ritz_pairs()
-            wanted = min(goal.n_wanted(values * unit), room)
-            found = values[:wanted]
+            n_wanted = min(goal.n_wanted(values * unit), dimension)
+            found = values[:n_wanted]
             # Only the newest block's images leave the basis, so they alone make up every residual.
-            residuals = np.linalg.norm(mixes[:wanted, -newest:] @ to_host(outside @ new.T), axis=1)
+            residuals = np.linalg.norm(mixes[:n_wanted, -len(images) :] @ to_host(outside @ new.T), axis=1)
             allowed = np.maximum(goal.tolerance(found * unit) * found, EIGH_ERROR * values[0])
-            if not left or (wanted <= basis.count and (residuals <= allowed).all()):
+            if not n_left or (n_wanted <= basis.count and (residuals <= allowed).all()):
                 break
-            budget.review(found, residuals, allowed, wanted, basis.count, block)
+            budget.review(Progress(found, residuals, allowed, n_wanted, basis.count), block)
 
-        if basis_size(wanted, block) <= basis.count < room - len(new):
-            kept = wanted + max(wanted // 2, 3 * BLOCK)
-            basis.restart(values[:kept], mixes[:kept])
+        # A full basis was checked just now. It is restarted, unless one more block completes the space.
+        if basis_size(n_wanted, block) <= basis.count < dimension - len(new):
+            n_kept = n_wanted + max(n_wanted // 2, LEAST_SPARE)
+            basis.restart(values[:n_kept], mixes[:n_kept])
 
-    if basis.count < room and _may_hide_copies(found, allowed, block):
-        return leading_eigenpairs(operator, goal, rng, budget, block=wanted)
-    vectors = basis.mixed(mixes[: wanted + BLOCK])
+    if basis.count < dimension and _may_hide_copies(found, allowed, block):
+        return leading_eigenpairs(operator, goal, rng, budget, block=n_wanted)
+    vectors = basis.mixed(mixes[: n_wanted + BLOCK])
     # What these leave of the first, random block's images measures the rest (Hutchinson's estimate).
-    rest = np.sqrt(float((_without(probes, [vectors]) ** 2).sum()) * room / len(probes))
-    doubt = residuals + EIGH_ERROR * values[0]
-    later = values[wanted : len(vectors)]
-    return Eigenpairs(found * unit, vectors[:wanted], doubt * unit, later * unit, rest * unit)
+    rest_norm = np.sqrt(float((_without(first_images, [vectors]) ** 2).sum()) * dimension / len(first_images))
+    return Eigenpairs(
+        values=found * unit,
+        vectors=vectors[:n_wanted],
+        uncertainty=(residuals + EIGH_ERROR * values[0]) * unit,
+        later=values[n_wanted : len(vectors)] * unit,
+        rest_norm=rest_norm * unit,
+    )
 
 
 def _may_hide_copies(values: Floats, allowed: Floats, block: int) -> bool:
     """A block finds no more copies of a repeated eigenvalue than it has vectors."""
-    first, last = values[: max(0, len(values) - block)], values[block - 1 : -1]
-    margin = 10 * allowed[: len(first)]
+    # The ends of each run of `block` values. A run of equal ones matters if a smaller value was kept after it.
+    first = values[: max(0, len(values) - block)]
+    last = values[block - 1 : -1]
+    margin = COPY_MARGIN * allowed[: len(first)]
     return bool(((first - last <= margin) & (last - values[-1] > margin)).any())
 
 
 def _without(rows: Array, bases: list[Array]) -> Array:
+    """`rows`, less their parts along the orthonormal rows of each basis."""
     for basis in bases:
         if len(basis):
             rows = rows - (rows @ basis.T) @ basis
@@ -155,15 +175,15 @@ def _orthonormal(rows: Array, bases: list[Array], rng: np.random.Generator) -> A
     xp = namespace(rows)
     while True:
         norms = xp.sqrt((rows * rows).sum(axis=1, keepdims=True))
-        rows = _without(rows / xp.maximum(norms, 1e-300), bases)
+        rows = _without(rows / xp.maximum(norms, TINY), bases)
         sizes, mixes = linalg.eigh(to_host(rows @ rows.T))
-        if sizes[0] <= 1e-12:  # too near dependence for the Gram matrix, which is rare enough to leave to the host
+        if sizes[0] <= DEPENDENT_GRAM:  # rare enough to leave to the host
             vectors, sizes, _ = linalg.thin_svd(to_host(rows).T)
-            lacking = sizes < 1e-14
+            lacking = sizes < LACKING_SIZE
             vectors[:, lacking] = rng.standard_normal((np.count_nonzero(lacking), rows.shape[1])).T
             rows = beside(rows, vectors.T.copy())
             continue
         rows = beside(rows, (mixes / np.sqrt(sizes)).T) @ rows
         removed = len(rows) - sizes.sum()  # what was taken out brings in the bases' own rounding, which must not grow
-        if sizes[0] > max(0.01, 4 * removed):
+        if sizes[0] > max(WELL_CONDITIONED, 4 * removed):
             return rows

@@ -14,6 +14,10 @@ from pca_gpu.core.options import Options
 from pca_gpu.core.totals import Totals
 
 TINY_TOTAL = 1e-280  # a total variance under this may have lost some columns to underflow
+LOST_SQUARES = 1e-290  # a sum of squares this small has lost its digits, or is that of a constant column
+LOST_OFFSET = 1e-140  # a mean this near its origin, but not on it, shows that the column is not constant
+MEAN_ROUNDING = 1e-16  # of the uncentred squares: what the rounding of the mean adds to a column's scale
+HUGE = 1e300  # stands for an overflow in a sum that must stay finite
 
 
 class Problem:
@@ -26,7 +30,7 @@ class Problem:
     mean_row : without centring, the row whose outer product the matrix gains; otherwise None.
     diagonal, total : the matrix's diagonal, and its sum.
     live : which columns have any variance. The others have no part in a component that does.
-    most : the most components that there can be, null ones included.
+    most_components : the most components that there can be, null ones included.
     most_rank : the most that can have variance.
     """
 
@@ -47,16 +51,16 @@ class Problem:
             raise ValueError("The variances are too small for float64. Multiply the data by a constant.")
         self.live = self.diagonal > 0
         self.n_live = int(np.count_nonzero(self.live))
-        self.most = min(moments.n_rows, len(self.scale))
+        self.most_components = min(moments.n_rows, len(self.scale))
         self.most_rank = min(moments.n_rows - options.center, self.n_live)
 
     @classmethod
     def of(cls, totals: Totals, n_features: int, options: Options, accuracy: Accuracy) -> "Problem":
         moments = totals.moments
-        if moments is None or moments.n_rows < 2:
-            check_size(
-                moments.n_rows if moments else 0, moments.count if moments else 0, n_features, options, totals.n_dropped
-            )
+        if moments is None:
+            check_size(0, 0, n_features, options, totals.n_dropped)
+        elif moments.n_rows < 2:  # checked here too, so that the error can tell of the rows that were dropped
+            check_size(moments.n_rows, moments.count, n_features, options, totals.n_dropped)
         assert moments is not None
         return cls(moments, options, accuracy)
 
@@ -80,36 +84,38 @@ class Problem:
     def _count_asked_for(self, leading: Floats) -> int:
         wanted = self.options.n_components
         if isinstance(wanted, int):
-            return min(wanted, self.most)
+            return min(wanted, self.most_components)
         if isinstance(wanted, float):
-            return min(max(self._count_for_share(leading, wanted), 1), self.most)
+            return min(max(self._count_for_share(leading, wanted), 1), self.most_components)
         if wanted == "mle" and len(leading) == len(self.scale):
             from pca_gpu.solvers.mle import likeliest_rank  # which loads scipy.special
 
-            return min(likeliest_rank(leading, self.moments.count), self.most)
-        return self.most
+            return min(likeliest_rank(leading, self.moments.count), self.most_components)
+        return self.most_components
 
     def _count_for_share(self, leading: Floats, share: float) -> int:
         reaches = np.cumsum(leading) > share * self.total
         if reaches.any():
             return 1 + int(np.argmax(reaches))
+        # More are needed, unless the null ones have begun.
         return len(leading) + 1 if leading.all() else int(np.count_nonzero(leading))
 
     def n_needed(self, leading: Floats) -> int:
         """How many eigenvalues must be accurate: with a threshold, the first one under it too."""
         count = self.n_kept(leading) + (self.options.min_eigenvalue is not None)
-        return max(1, min(count, self.options.fixed_count or self.most))
+        return max(1, min(count, self.options.fixed_count or self.most_components))
 
     @cached_property
     def null_scales(self) -> Floats:
         """For each column, the variance that `Accuracy.null_ratio` is a share of."""
-        accuracy, moments = self.accuracy, self.moments
-        scales = self.squares if self.options.center else self.squares + 1e-16 * self.diagonal  # the mean's rounding
+        accuracy = self.accuracy
+        moments = self.moments
+        scales = self.squares if self.options.center else self.squares + MEAN_ROUNDING * self.diagonal
         if not accuracy.resolution:
             return scales
         with np.errstate(over="ignore"):  # variance that is only the rounding of the stored values is null too
             stored = moments.count * (accuracy.resolution * moments.mean / self.scale) ** 2
-            return scales + np.where(self.live, np.minimum(stored / accuracy.null_ratio, 1e300), 0)
+            return scales + np.where(self.live, np.minimum(stored / accuracy.null_ratio, HUGE), 0)
 
     def null_floor(self, largest: float) -> float:
         """A level under which any eigenvalue may count as zero."""
@@ -130,5 +136,5 @@ class Problem:
 
 def _underflowed(moments: Moments) -> bool:
     """Whether some column varies, but by so little that its squares were lost."""
-    offsets = np.abs(moments.offset[moments.squares < 1e-290])
-    return bool(((offsets > 0) & (offsets < 1e-140)).any())
+    offsets = np.abs(moments.offset[moments.squares < LOST_SQUARES])
+    return bool(((offsets > 0) & (offsets < LOST_OFFSET)).any())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pca_gpu.core.accuracy import EIGH_ERROR, READ_ONCE_FLOOR, SVD_FLOOR
-from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
+from pca_gpu.core.arrays import TINY, Array, Floats, beside, namespace, to_host
 from pca_gpu.core.rounding import correlated_squares
 from pca_gpu.solvers.problem import Problem
 
@@ -13,6 +13,7 @@ TIE = 1e-6  # entries this close to a component's largest compete with it to set
 TAIL_SLACK = 100  # the variance left over is held to a looser bound than the eigenvalues kept
 FLOAT64_TAIL_NOISE = 1e-12  # of the total; with less noise than this, no finer products could improve the tail
 NULL_MARGIN = 4  # a value is called null this far under the level at which the promise allows that
+CACHED_ROWS = 64  # so many components stay in a CPU's cache while their signs are fixed
 
 
 @dataclass(frozen=True)
@@ -54,37 +55,45 @@ def spectrum_of(problem: Problem, pairs: Eigenpairs, noisy: bool = False) -> Spe
     vectors = problem.on_all_columns(pairs.vectors)
     found, order = _estimates(problem, pairs, vectors, noisy)
     count = min(problem.n_kept(found.values), len(found.values))
-    is_complete = len(found.values) >= problem.most
+    is_complete = len(found.values) >= problem.most_components
     tail = float(found.values[count:].sum() if is_complete else max(problem.total - found.values[:count].sum(), 0))
-
-    tail_error = 0.0
-    noise = float((problem.moments.noise / problem.scale**2).sum()) if noisy else 0.0
-    if count < problem.most and noise > FLOAT64_TAIL_NOISE * problem.total:
-        absolute = (float(found.errors[count:].sum()) if is_complete else noise) / TAIL_SLACK
-        tail_error = 1.0 if absolute > tail else absolute / max(tail, 1e-300)
+    tail_error = _tail_error(problem, found, count, tail) if noisy else 0.0
 
     tolerance = problem.accuracy.tolerance
     error = _worst_error(problem, found, count)
-    accurate = once = error <= tolerance
-    if not accurate:
+    accurate = error <= tolerance
+    if not accurate:  # the promise also allows any error that an SVD would make
         svd_floor = 2 * SVD_FLOOR * np.sqrt(found.values) * np.sqrt(found.largest)
         accurate = _worst_error(problem, found, count, svd_floor) <= tolerance
-        once = accurate or _worst_error(problem, found, count, READ_ONCE_FLOOR * found.values[0]) <= tolerance
+    accurate_if_read_once = accurate
+    if not accurate:
+        accurate_if_read_once = _worst_error(problem, found, count, READ_ONCE_FLOOR * found.values[0]) <= tolerance
     return Spectrum(
-        problem,
-        found.values[:count],
-        _components(problem, vectors, order[:count], count),
-        tail,
-        _tail_shape(np.concatenate([found.values[count:], pairs.later]), pairs.rest_norm, tail),
+        problem=problem,
+        values=found.values[:count],
+        vectors=_components(problem, vectors, order[:count], count),
+        tail=tail,
+        tail_shape=_tail_shape(np.concatenate([found.values[count:], pairs.later]), pairs.rest_norm, tail),
         error=min(max(error, tail_error), 1.0),
         accurate=accurate and tail_error <= tolerance,
-        accurate_if_read_once=once,
+        accurate_if_read_once=accurate_if_read_once,
     )
+
+
+def _tail_error(problem: Problem, found: _Estimates, count: int, tail: float) -> float:
+    """The relative error that the moments' rounding leaves in the variance not kept, over its slack."""
+    noise = float((problem.moments.noise / problem.scale**2).sum())
+    if count >= problem.most_components or not noise > FLOAT64_TAIL_NOISE * problem.total:
+        return 0.0
+    is_complete = len(found.values) >= problem.most_components
+    absolute = (float(found.errors[count:].sum()) if is_complete else noise) / TAIL_SLACK
+    return 1.0 if absolute > tail else absolute / max(tail, TINY)
 
 
 def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Array, noisy: bool) -> tuple[_Estimates, Array]:
     """The values with the null ones made 0, and the order that sorts them."""
-    moments, values = problem.moments, pairs.values
+    moments = problem.moments
+    values = pairs.values
     # Each of these is averaged over the columns, weighted by the squares of a vector's entries.
     per_column = [problem.null_scales]
     if noisy:
@@ -98,7 +107,7 @@ def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Array, noisy: bool)
     noise = sources_of_error[0] if noisy else 0.0
     # No solver knows a singular value better than float64 knows the largest.
     errors = pairs.uncertainty + noise + EIGH_ERROR * np.sqrt(np.maximum(values, 0)) * np.sqrt(largest)
-    if len(sources_of_error) > 1:  # see core/rounding.py
+    if noisy and moments.rounding is not None:  # the values were rounded to integers; see core/rounding.py
         errors += 2 * np.sqrt(np.maximum(values, 0) * sources_of_error[1] * _cluster_sizes(problem, pairs))
 
     level = problem.accuracy.null_ratio * largest
@@ -110,10 +119,11 @@ def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Array, noisy: bool)
     errors = np.where(is_beyond_rank | (is_null & (errors <= level)), 0, errors)
 
     order = (-values).argsort(kind="stable")
-    columns = [column[order] for column in (values, errors, largest)]
-    if min(problem.most, problem.n_live) <= len(values) < problem.most:  # each constant column is a null component
-        columns = [np.pad(column, (0, problem.most - len(values))) for column in columns]
-    return _Estimates(*columns), order
+    arrays = [array[order] for array in (values, errors, largest)]
+    most = problem.most_components
+    if min(most, problem.n_live) <= len(values) < most:  # each constant column is a null component
+        arrays = [np.pad(array, (0, most - len(values))) for array in arrays]
+    return _Estimates(*arrays), order
 
 
 def _cluster_sizes(problem: Problem, pairs: Eigenpairs) -> Array:
@@ -132,9 +142,9 @@ def _worst_error(problem: Problem, found: _Estimates, count: int, allowed: Float
     least_kept = found.values[count - 1] if count and not options.keeps_all else 0.0
     if options.min_eigenvalue is not None and count != options.fixed_count:
         least_kept = problem.threshold
-    relative = found.errors / np.maximum(found.values, max(least_kept, 1e-300))
-    counts = (found.values + found.errors >= least_kept) & (found.errors > allowed)
-    return float(relative.max(where=counts, initial=0))
+    relative = found.errors / np.maximum(found.values, max(least_kept, TINY))
+    matters = (found.values + found.errors >= least_kept) & (found.errors > allowed)
+    return float(relative.max(where=matters, initial=0))
 
 
 def _components(problem: Problem, vectors: Array, order: Array, count: int) -> Floats:
@@ -152,7 +162,7 @@ def _with_fixed_signs(vectors: Array) -> Array:
     """A contiguous copy in which each row's first entry of the largest magnitude, to within a tie, is positive."""
     xp = namespace(vectors)
     signed = xp.empty(vectors.shape)
-    step = 64 if xp is np else max(1, len(vectors))  # so many rows stay in a CPU's cache
+    step = CACHED_ROWS if xp is np else max(1, len(vectors))
     for first in range(0, len(vectors), step):
         rows = signed[first : first + step]
         rows[...] = vectors[first : first + step]
@@ -167,6 +177,6 @@ def _tail_shape(known: Floats, rest_norm: float, tail: float) -> Floats:
     if not tail:
         return np.ones(2)
     shares = known / tail
-    rest = max(1 - float(shares.sum()), 1e-300)
+    rest = max(1 - float(shares.sum()), TINY)
     rest_squares = min(rest_norm / tail, rest) ** 2
     return np.array([shares @ shares + rest_squares, shares**2 @ shares + rest_squares**2 / rest])

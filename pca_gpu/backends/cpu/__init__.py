@@ -1,4 +1,7 @@
-"""The CPU back end: each block's rows are split evenly over a team of threads."""
+"""The CPU back end: each block's rows are split evenly over a team of threads.
+
+Each operation sends small inputs to `small.py`, and imports the compiled kernels only for the others.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -12,7 +15,7 @@ from scipy.sparse import issparse
 
 from pca_gpu._util.memory import default_host_limit
 from pca_gpu._util.threads import serial_blas, thread_count
-from pca_gpu.backends.base import Backend, State
+from pca_gpu.backends.base import PRODUCT_BYTES_PER_ENTRY, Backend, State
 from pca_gpu.backends.cpu import eigen, small
 from pca_gpu.backends.cpu.costs import CpuCosts
 from pca_gpu.backends.cpu.team import Team, split
@@ -25,9 +28,15 @@ from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
 
+# A kernel is called on pieces: long beside the cost of a call, yet with copies and temporary arrays of bounded size.
 PIECE_CELLS = 1 << 24
-SHARED_BY_BLAS = 1 << 17  # cells; from here, its threads spend more on passing rows about than they save
-_STRIPS: WeakKeyDictionary[Affine, Array] = WeakKeyDictionary()
+APPLIED_PIECE_CELLS = PIECE_CELLS // 4  # for scores and distances
+LEAST_PIECE_ROWS = 4096
+PANEL_BYTES = 8 << 20  # so that a panel is still in the cache when it is multiplied
+SERIAL_BLAS_FROM = 1 << 17  # cells of a small block; from here, BLAS's threads cost more than they save
+LONG_STREAM = 8  # times `SMALL_CELLS`; after so many cells in small blocks, the kernels repay their loading
+MOST_THREADS_FOR_SERIAL_ALGEBRA = 8  # with more, it would cost more than the spinning of BLAS's idle threads does
+_STRIPS: WeakKeyDictionary[Affine, Array] = WeakKeyDictionary()  # each matrix in the form that `project` reads
 
 
 class CpuBackend(Backend):
@@ -37,17 +46,17 @@ class CpuBackend(Backend):
     def __init__(self, memory_limit: int | None = None) -> None:
         self.memory = memory_limit or default_host_limit()
         self.threads = thread_count()
-        self.description = f"cpu ({self.threads} thread{'s' * (self.threads > 1)})"
+        self.description = "cpu (1 thread)" if self.threads == 1 else f"cpu ({self.threads} threads)"
         self.costs = CpuCosts(self.threads, self.memory)
         self.block_bytes = self.costs.block_bytes
-        self.panel_bytes = min(8 << 20, self.block_bytes // self.threads)
+        self.panel_bytes = min(PANEL_BYTES, self.block_bytes // self.threads)
         self._team = Team()
 
     def active(self) -> AbstractContextManager[object]:
         return self._team
 
     def light_algebra(self) -> AbstractContextManager[object]:
-        return serial_blas(self.threads <= 8)  # with more, serial algebra would cost more than the spinning does
+        return serial_blas(self.threads <= MOST_THREADS_FOR_SERIAL_ALGEBRA)
 
     def put(self, values: Matrix) -> Matrix:
         return to_host(values)
@@ -61,19 +70,21 @@ class CpuBackend(Backend):
         state_bytes: int = 0,
         cell_operations: float | None = None,
     ) -> list[State]:
-        def run(lane: int, share: Block) -> State:
-            state = states[lane] if lane < len(states) else start()
-            for piece in share.pieces(max_rows):
+        """`cell_operations` is what `step` spends on each cell, which decides how many threads are worth starting."""
+        states: list[State] = []
+
+        def run(thread: int, part: Block) -> State:
+            state = states[thread] if thread < len(states) else start()
+            for piece in part.pieces(max_rows):
                 state = step(state, piece)
             return state
 
-        states: list[State] = []
-        most_lanes = max(1, min(self.threads, self.memory // 2 // max(state_bytes, 1)))
+        most_threads = max(1, min(self.threads, self.memory // 2 // max(state_bytes, 1)))
         with self.active(), ExitStack() as held:
             for block in blocks:
-                parts = split(block.on_host(), most_lanes, state_bytes, cell_operations)
-                if len(parts) > 1 >= len(states):
-                    held.enter_context(serial_blas())  # between blocks too
+                parts = split(block.on_host(), most_threads, state_bytes, cell_operations)
+                if len(parts) > 1 and len(states) <= 1:  # from the first block that is split, and between blocks too
+                    held.enter_context(serial_blas())
                 states[: len(parts)] = self._team.map(run, range(len(parts)), parts)
         return states
 
@@ -82,37 +93,37 @@ class CpuBackend(Backend):
             return self._team.reduce(merge, states)
 
     def moments(self, blocks: Iterable[Block], precision: Precision, read_once: bool = False) -> Moments:
-        blocks, total = iter(blocks), None
+        blocks = iter(blocks)
+        total: Moments | None = None
         for block in blocks:
             n_features = block.values.shape[1]
-            if not small.is_small(block.values) or (total and total.n_rows * n_features > 8 * small.SMALL_CELLS):
-                rest = self._compiled_moments(chain([block], blocks), n_features, precision)
+            is_long = total is not None and total.n_rows * n_features > LONG_STREAM * small.SMALL_CELLS
+            if is_long or not small.is_small(block.values):  # the kernels take this block and all the others
+                more = self._compiled_moments(chain([block], blocks), n_features, precision)
             else:
-                with serial_blas(len(block) * n_features > SHARED_BY_BLAS):
-                    rest = small.moments(block.on_host())
-            total = total.merge(rest) if total else rest
+                with serial_blas(len(block) * n_features > SERIAL_BLAS_FROM):
+                    more = small.moments(block.on_host())
+            total = total.merge(more) if total else more
         assert total is not None
         return total if total.precision == precision else replace(total, precision=precision)
 
     def _compiled_moments(self, blocks: Iterable[Block], n_features: int, precision: Precision) -> Moments:
         from pca_gpu.backends.cpu.tally import Tally, total_gram
 
-        piece_rows = max(4096, PIECE_CELLS // n_features)
+        piece_rows = max(LEAST_PIECE_ROWS, PIECE_CELLS // n_features)
+        gram_bytes = 8 * n_features**2
         with self.active(), self.light_algebra():
-            tallies = self.fold(
-                blocks, lambda: Tally(precision.value, n_features), Tally.add, piece_rows, 8 * n_features**2
-            )
+            tallies = self.fold(blocks, lambda: Tally(precision.value, n_features), Tally.add, piece_rows, gram_bytes)
             gram = total_gram(tallies, self._team)
-            return assemble(
-                [part for tally in tallies for part in tally.parts], gram, gram.diagonal().copy(), precision
-            )
+            sums = [part for tally in tallies for part in tally.parts]
+            return assemble(sums, gram, gram.diagonal().copy(), precision)
 
     def column_moments(self, piece: Block) -> Moments:
         if small.is_small(piece.values):
             return small.column_sums(piece).moments()
         from pca_gpu.backends.cpu.tally import shifted_sums
 
-        return shifted_sums(piece, "float64", None).moments()
+        return shifted_sums(piece, "float64", gram=None).moments()
 
     def panel(self, piece: Block, centring: Centring, real: np.dtype) -> Array:
         if small.is_small(piece.values):
@@ -133,10 +144,12 @@ class CpuBackend(Backend):
             return super().normal_product(blocks, centring, vectors)
         from pca_gpu.backends.cpu.products import NormalProduct
 
-        product, count = NormalProduct(centring, vectors), vectors.shape[1]
-        piece_rows = max(1, self.panel_bytes // (8 * count))  # of scores
-        lanes = self.fold(blocks, product.start, product.add, piece_rows, 32 * vectors.size, 4 * count)
-        return product.finished(self.merged(iadd, lanes))
+        product = NormalProduct(centring, vectors)
+        piece_rows = max(1, self.panel_bytes // (8 * product.n_vectors))  # so that their scores fill a panel
+        state_bytes = PRODUCT_BYTES_PER_ENTRY * vectors.size
+        cell_operations = 4 * product.n_vectors  # a multiplication and an addition in each of two products
+        totals = self.fold(blocks, product.start, product.add, piece_rows, state_bytes, cell_operations)
+        return product.finished(self.merged(iadd, totals))
 
     def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
         if small.is_small(piece.values) or issparse(piece.values):
@@ -152,18 +165,19 @@ class CpuBackend(Backend):
         if issparse(values):
             from pca_gpu.backends.cpu import sparse
 
-            def step(finite: bool, piece: Block) -> bool:
-                return sparse.project(piece.values, affine, out[piece.rows]) and finite
+            def write(piece: Block) -> bool:
+                return sparse.project(piece.values, affine, out[piece.rows])
         else:
             from pca_gpu.kernels.project import project, strips_of
 
-            strips = _STRIPS[affine] if affine in _STRIPS else _STRIPS.setdefault(affine, strips_of(affine.matrix))
+            if affine not in _STRIPS:
+                _STRIPS[affine] = strips_of(affine.matrix)
+            strips = _STRIPS[affine]
 
-            def step(finite: bool, piece: Block) -> bool:
-                return project(piece.values, affine.shift, strips, affine.bias, out[piece.rows]) and finite
+            def write(piece: Block) -> bool:
+                return project(piece.values, affine.shift, strips, affine.bias, out[piece.rows])
 
-        piece_rows = max(4096, PIECE_CELLS // 4 // (out.shape[1] if issparse(values) else values.shape[1]))
-        return all(self.fold([Block(values)], lambda: True, step, piece_rows, 0, 2 * out.shape[1]))
+        return self._write_pieces(values, write, n_results=out.shape[1], cell_operations=2 * out.shape[1])
 
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         values = to_host(values)
@@ -172,12 +186,21 @@ class CpuBackend(Backend):
         from pca_gpu.backends.cpu.distances import writer
 
         write = writer(subspace, issparse(values))
+        n_results = subspace.whitening.shape[1]
+        return self._write_pieces(values, lambda piece: write(piece.values, out[:, piece.rows]), n_results)
 
-        def step(finite: bool, piece: Block) -> bool:
-            return write(piece.values, out[:, piece.rows]) and finite
+    def _write_pieces(
+        self, values: Matrix, write: Callable[[Block], bool], n_results: int, cell_operations: float | None = None
+    ) -> bool:
+        """Call `write` on every piece, and say whether it found all of its results finite."""
 
-        width = subspace.whitening.shape[1] if issparse(values) else values.shape[1]
-        return all(self.fold([Block(values)], lambda: True, step, max(4096, PIECE_CELLS // 4 // width)))
+        def step(were_finite: bool, piece: Block) -> bool:
+            return write(piece) and were_finite
+
+        width = n_results if issparse(values) else values.shape[1]  # of the widest dense array in the work
+        piece_rows = max(LEAST_PIECE_ROWS, APPLIED_PIECE_CELLS // width)
+        state_bytes = 0
+        return all(self.fold([Block(values)], lambda: True, step, piece_rows, state_bytes, cell_operations))
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
         with serial_blas(eigen.is_serial(len(matrix), n_wanted is not None, self.threads)):

@@ -6,7 +6,7 @@ from pca_gpu.backends.costs import Costs, Work, Workload
 from pca_gpu.backends.cpu.small import SMALL_CELLS
 from pca_gpu.core.precision import Precision
 
-THREAD_BLOCK_BYTES = 64 << 20
+THREAD_BLOCK_BYTES = 64 << 20  # so much work makes the hand-over of a block to a thread cheap
 FLOAT64_PER_THREAD = 4e10  # operations a second in matrix products; twice as many in float32
 SPARSE_PER_THREAD = 1.8e9  # multiply-adds a second on stored entries, each counted once for both of its products
 BYTES_PER_THREAD = 1e10  # read from memory in a second
@@ -16,6 +16,8 @@ EIGH_OVERHEAD_ROWS = 700  # a small decomposition is as slow, for each n**2, as 
 THIN_FLOAT64 = 4e10  # operations a second on the thin matrices of an iteration, which threads do not speed up
 QR_COST = 10  # of a triangular factor, in float64 Gram matrices
 PASS_SECONDS = 8e-4  # to start and merge the threads of one Krylov pass
+STEP_SECONDS = 1.5e-4  # of the calls in a Lanczos step, however short its vectors are
+STEPS_PER_CHECK = 3  # on average
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,17 @@ class CpuCosts(Costs):
         return [16, 8] if data.density is None else [16]
 
     def normal_product(self, data: Workload, precision: Precision, n_vectors: int) -> Work:
-        dense = data.density is None
-        per_vector = 3.5 * data.n_cells / self._rate(precision) if dense else self._sparse_seconds(data) / 2
+        if data.density is None:
+            per_vector = 3.5 * data.n_cells / self._rate(precision)
+        else:
+            per_vector = self._sparse_seconds(data) / 2
         return self._read(data) + Work.of("products", n_vectors * per_vector + PASS_SECONDS)
 
     def project(self, data: Workload, n_results: int, to_host: bool) -> Work:
-        dense = data.density is None
-        per_result = 2 * data.n_cells / self._rate(Precision.FLOAT32) if dense else self._sparse_seconds(data) / 4
+        if data.density is None:
+            per_result = 2 * data.n_cells / self._rate(Precision.FLOAT32)
+        else:
+            per_result = self._sparse_seconds(data) / 4
         writing = Work.of("writing", 4 * data.n_rows * n_results / self._bytes_per_second)
         return self._read(data).alongside(Work.of("products", n_results * per_result)) + writing
 
@@ -86,13 +92,13 @@ class CpuCosts(Costs):
         return Work.of("eigensolver", 4 * n_vectors * size**2 / self._rate(Precision.FLOAT64))
 
     def lanczos_step(self, size: int, n_held: float, block: int) -> Work:
-        return Work.of("eigensolver", 1.5e-4 + 18 * block * n_held * size / THIN_FLOAT64)
+        return Work.of("eigensolver", STEP_SECONDS + 18 * block * n_held * size / THIN_FLOAT64)
 
     def lanczos_check(self, n_held: float) -> Work:
         return Work.of("eigensolver", 1.2e-7 * n_held**2 + 1.2e-10 * n_held**3)
 
     def lanczos_checks_per_step(self, n_held: float) -> Work:
-        return (1 / 3) * self.lanczos_check(1.1 * n_held)
+        return (1 / STEPS_PER_CHECK) * self.lanczos_check(1.1 * n_held)
 
     def _read(self, data: Workload) -> Work:
         return Work.of("reading", data.n_bytes / min(self._bytes_per_second, data.bytes_per_second))

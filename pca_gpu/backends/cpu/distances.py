@@ -1,4 +1,4 @@
-"""One thread's share of `Backend.distances`, on the compiled kernels."""
+"""One thread's part of `Backend.distances`, on the compiled kernels."""
 
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
@@ -12,7 +12,7 @@ from pca_gpu.core.arrays import Floats, Matrix
 from pca_gpu.kernels.distances import DenseDistances, sparse_squares
 from pca_gpu.kernels.sparse import product
 
-Writer = Callable[[Matrix, Floats], bool]
+Writer = Callable[[Matrix, Floats], bool]  # writes the rows' distances, and says whether all are finite
 
 _packed: WeakKeyDictionary[Subspace, DenseDistances] = WeakKeyDictionary()
 
@@ -25,7 +25,8 @@ def writer(subspace: Subspace, sparse: bool) -> Writer:
 
 def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, Floats]:
     """For rows less `shift`: the matrix and bias that give their scores, and the gain and offset of what counts."""
-    centring, counted = subspace.centring, subspace.counted
+    centring = subspace.centring
+    counted = subspace.counted
     offset = centring.apply(shift)
     matrix = subspace.whitening * centring.gain[:, None]
     return matrix, offset @ subspace.whitening, centring.gain * counted, offset * counted
@@ -35,16 +36,23 @@ def _dense_writer(subspace: Subspace) -> Writer:
     if subspace not in _packed:
         shift = subspace.mean.astype(subspace.precision)
         forward, bias, gain, offset = _about(subspace, shift)
-        backward = -subspace.axes / subspace.centring.gain
         _packed[subspace] = DenseDistances(
-            shift, forward, bias, backward, gain, offset, subspace.constant, subspace.tolerance
+            shift=shift,
+            forward=forward,
+            bias=bias,
+            backward=-subspace.axes / subspace.centring.gain,
+            gain=gain,
+            offset=offset,
+            constant=subspace.constant,
+            tolerance=subspace.tolerance,
         )
     return _packed[subspace].write
 
 
 def _sparse_writer(subspace: Subspace) -> Writer:
     """By Pythagoras in float64, so that the work follows the stored entries. Not for a thin residual."""
-    shift = subspace.mean * (subspace.mean**2 > 4 * subspace.variance)  # only mostly filled columns are like that
+    # Only a mostly filled column can have a mean beyond two standard deviations, so the rows stay sparse.
+    shift = subspace.mean * (subspace.mean**2 > 4 * subspace.variance)
     matrix, bias, gain, offset = _about(subspace, shift)
     variances = (subspace.axes**2).sum(axis=1)
     tolerance = subspace.column_tolerance

@@ -19,6 +19,10 @@ def _split_mean(centring: Centring, dtype: np.dtype) -> tuple[Floats, Floats]:
 
 
 def _centred(total: Floats, rest: Floats, gain: Floats) -> Floats:
+    """The product with centred and scaled rows, from that with shifted ones.
+
+    The last column of `total` holds the product with a column of ones, by which the `rest` of the mean is taken out.
+    """
     product = total[:, : len(rest)]
     product -= total[:, -1:] * rest
     product *= gain
@@ -38,7 +42,9 @@ class NormalProduct:
     """One pass of `Backend.normal_product`. All but the kernel's own work is done once, not by each thread."""
 
     def __init__(self, centring: Centring, vectors: Array) -> None:
-        self.centring, self.dtype, (self.n_features, self.count) = centring, vectors.dtype, vectors.shape
+        self.centring = centring
+        self.dtype = vectors.dtype
+        self.n_features, self.n_vectors = vectors.shape
         self.shift, self.rest = _split_mean(centring, vectors.dtype)
         self.matrix = vectors * centring.gain[:, None]
 
@@ -47,14 +53,14 @@ class NormalProduct:
         return Normal(self.shift, self.matrix.astype(self.dtype, copy=False), -self.rest @ self.matrix)
 
     def start(self) -> Floats:
-        return new_total(self.count, self.n_features)
+        return new_total(self.n_vectors, self.n_features)
 
     def add(self, total: Floats, piece: Block) -> Floats:
         if issparse(piece.values):
-            total[: self.count, : self.n_features] += sparse.normal_product(piece, self.centring, self.matrix).T
+            total[: self.n_vectors, : self.n_features] += sparse.normal_product(piece, self.centring, self.matrix).T
         else:
             self._dense.add(piece.values, piece.weights, total)
         return total
 
     def finished(self, total: Floats) -> Floats:
-        return _centred(total[: self.count], self.rest, self.centring.gain)
+        return _centred(total[: self.n_vectors], self.rest, self.centring.gain)

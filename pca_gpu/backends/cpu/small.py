@@ -1,6 +1,7 @@
 """The kernels in plain NumPy, for inputs so small that loading a compiled one would take longer than the work."""
 
 from math import isfinite
+from typing import Literal
 
 import numpy as np
 
@@ -12,9 +13,17 @@ from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.moments import Moments, float64_noise
 
-SMALL_CELLS = 1 << 19
-RUN_CELLS = 1 << 16  # that stay in the cache through several steps
-JOINED_ROWS = 40  # NumPy is slow on short rows, so treat this many as one
+SMALL_CELLS = 1 << 19  # NumPy takes a few milliseconds over so many
+CACHED_CELLS = 1 << 16  # so many stay in the cache through several operations
+LEAST_PIECE_ROWS = 64  # so that a piece's products are worth a call
+SAMPLE_ROWS = 32  # whose mean is the shift
+LOW_BITS = 2**11 - 1  # without these a 64-bit integer has 53, and converts to float64 exactly
+# NumPy is slow on short rows. With fewer columns than these, it is quicker to:
+JOINED_COLUMNS = 64  # treat several rows as one, when adding a vector to each
+DISTANCES_BY_COLUMN = 32  # hold the rows column by column, for distances
+PRODUCT_BY_COLUMN = 16  # and the same for a product
+JOINED_ROWS = 40  # that are treated as one
+LEAST_ROWS_TO_JOIN = 260  # with fewer, repeating the vector costs more than it saves
 
 
 def is_small(values: Matrix) -> bool:
@@ -25,7 +34,7 @@ def deviations(values: Matrix, shift: Array) -> Array:
     """``values - shift``, in the dtype of `shift`."""
     values = to_dense(values)
     if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
-        low = values & 2047  # what is left has 53 bits, and converts exactly
+        low = values & LOW_BITS
         return ((values - low) - shift + low).astype(shift.dtype, copy=False)
     if not _has_short_rows(values):
         return np.subtract(values, shift, dtype=shift.dtype)
@@ -35,30 +44,34 @@ def deviations(values: Matrix, shift: Array) -> Array:
 
 
 def _has_short_rows(values: Array) -> bool:
-    return bool(values.flags.c_contiguous and values.shape[1] < 64 < len(values) // 4)
+    return bool(values.flags.c_contiguous and values.shape[1] < JOINED_COLUMNS and len(values) >= LEAST_ROWS_TO_JOIN)
 
 
 def _add_to_rows(rows: Array, vector: Array) -> None:
-    whole = len(rows) // JOINED_ROWS * JOINED_ROWS * _has_short_rows(rows)
-    if whole:
-        joined = rows[:whole].reshape(-1, JOINED_ROWS * len(vector))
+    """``rows += vector``."""
+    n_joined = len(rows) - len(rows) % JOINED_ROWS if _has_short_rows(rows) else 0
+    if n_joined:
+        joined = rows[:n_joined].reshape(-1, JOINED_ROWS * len(vector))
         joined += vector[None].repeat(JOINED_ROWS, axis=0).ravel()
-    if whole < len(rows):
-        rows[whole:] += vector
+    if n_joined < len(rows):
+        rows[n_joined:] += vector
 
 
 @np.errstate(all="ignore")
 def moments(block: Block) -> Moments:
-    values, weights, count = to_dense(block.values), block.weights, block.total_weight
+    values = to_dense(block.values)
+    weights = block.weights
+    count = block.total_weight
     origin = values[0 if weights is None else weights.argmax()].astype(np.float64)
     if weights is None:  # a nearer shift keeps more digits; a constant column keeps its own value
-        sample = values[:: 1 + len(values) // 32]
+        sample = values[:: 1 + len(values) // SAMPLE_ROWS]
         origin += deviations(sample, origin).sum(axis=0) / len(sample)
     rows = deviations(values, origin)
     offset = (np.ones(len(rows)) if weights is None else weights) @ rows / count
     if not np.isfinite(offset).all():
         raise NotFiniteError
-    centres_rows = weights is not None or len(rows) < 4 * len(origin)  # or else their scatter, which is smaller
+    # The offset is taken from the rows, or else from their scatter matrix, where that is much smaller than they are.
+    centres_rows = weights is not None or len(rows) < 4 * len(origin)
     if centres_rows:
         rows -= offset
     if weights is not None:
@@ -67,12 +80,13 @@ def moments(block: Block) -> Moments:
     noise = float64_noise(len(rows)) * scatter.diagonal()
     if not centres_rows:
         scatter -= offset[:, None] * offset * count
-    return Moments(len(rows), count, origin, offset, scatter, noise)
+    return Moments(len(rows), count, origin, offset, spread=scatter, noise=noise)
 
 
 @np.errstate(all="ignore")
 def column_sums(piece: Block) -> ShiftedSums:
-    shift, weights = choose_shift(piece), np.ones(len(piece)) if piece.weights is None else piece.weights
+    shift = choose_shift(piece)
+    weights = np.ones(len(piece)) if piece.weights is None else piece.weights
     rows = deviations(piece.values, shift)
     return ShiftedSums(len(piece), piece.total_weight, shift, weights @ rows, weights @ (rows * rows))
 
@@ -80,12 +94,15 @@ def column_sums(piece: Block) -> ShiftedSums:
 @np.errstate(all="ignore")
 def project(values: Matrix, affine: Affine, out: Array) -> bool:
     if 2 * values.shape[1] < out.shape[1]:  # the bias is cheaper as one more row of the matrix
-        rows = np.empty((len(out), values.shape[1] + 1), affine.matrix.dtype, "F" if values.shape[1] < 16 else "C")
-        rows[:, :-1], rows[:, -1] = deviations(values, affine.shift) if affine.shifts else to_dense(values), 1
+        order: Literal["C", "F"] = "F" if values.shape[1] < PRODUCT_BY_COLUMN else "C"
+        rows = np.empty((len(out), values.shape[1] + 1), affine.matrix.dtype, order)
+        rows[:, :-1] = deviations(values, affine.shift) if affine.shifts else to_dense(values)
+        rows[:, -1] = 1
         np.matmul(rows, affine.bordered, out=out)
     else:
         np.matmul(deviations(values, affine.shift), affine.matrix, out=out)
         _add_to_rows(out, affine.bias)
+    # The sum of squares is the quicker test, but finite results can overflow it.
     return isfinite(np.vdot(out, out)) or bool(np.isfinite(out).all())
 
 
@@ -99,21 +116,27 @@ def centre(values: Matrix, centring: Centring, precision: str) -> Array:
 
 @np.errstate(all="ignore")
 def distances(values: Matrix, subspace: Subspace, out: Array) -> bool:
-    real, centring, n_features = np.dtype(subspace.precision), subspace.centring, values.shape[1]
+    real = np.dtype(subspace.precision)
+    centring = subspace.centring
+    n_features = values.shape[1]
     shift = subspace.mean.astype(real)
-    parts = centring.gain, centring.apply(shift), subspace.whitening.T, subspace.axes, subspace.counted
-    gain, offset, whitening, axes, counted = (part.astype(real, copy=False) for part in parts)
-    for piece in Block(values).pieces(max(64, RUN_CELLS // n_features)):
-        run, found = to_dense(piece.values), out[:, piece.rows]
-        rows = deviations(np.asfortranarray(run) if n_features < 32 else run, shift)  # NumPy is slow on short rows
+    gain = centring.gain.astype(real, copy=False)
+    offset = centring.apply(shift).astype(real, copy=False)
+    whitening = subspace.whitening.T.astype(real, copy=False)
+    axes = subspace.axes.astype(real, copy=False)
+    counted = subspace.counted.astype(real, copy=False)
+    for piece in Block(values).pieces(max(LEAST_PIECE_ROWS, CACHED_CELLS // n_features)):
+        dense = to_dense(piece.values)
+        rows = deviations(np.asfortranarray(dense) if n_features < DISTANCES_BY_COLUMN else dense, shift)
         rows *= gain
         rows += offset
         if len(subspace.constant):
             moves = rows[:, subspace.constant] - (subspace.mean - centring.origin)[subspace.constant]
-            found[2] = (moves * moves * (np.abs(moves) > subspace.tolerance)).sum(axis=1)
+            out[2, piece.rows] = (moves * moves * (np.abs(moves) > subspace.tolerance)).sum(axis=1)
         scores = whitening @ rows.T
         if len(axes):
             rows -= np.matmul(scores.T, axes, out=np.empty_like(rows))
         rows *= rows
-        found[0], found[1] = np.einsum("ij,ij->j", scores, scores), rows @ counted
+        out[0, piece.rows] = np.einsum("ij,ij->j", scores, scores)
+        out[1, piece.rows] = rows @ counted
     return bool(np.isfinite(out).all())

@@ -1,5 +1,7 @@
 """One thread's work on CSR rows, centred implicitly."""
 
+from math import ceil
+
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -8,6 +10,9 @@ from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.kernels import sparse as kernels
+
+SAMPLE_ROWS = 32  # enough to tell which columns are mostly filled
+MOSTLY_FILLED = 0.9  # of a column's cells; with fewer stored, its mean is within three standard deviations of zero
 
 
 def shifted(rows: Matrix, shift: Floats) -> Matrix:
@@ -26,8 +31,8 @@ def _split_shift(rows: Matrix, shift: Floats) -> tuple[Matrix, Floats]:
 
     Only in those can the mean be much larger than the spread, so that it must go before any product.
     """
-    sample = rows[:: -(-rows.shape[0] // 32)]
-    full = np.bincount(sample.indices, minlength=len(shift)) > 0.9 * sample.shape[0]
+    sample = rows[:: ceil(rows.shape[0] / SAMPLE_ROWS)]
+    full = np.bincount(sample.indices, minlength=len(shift)) > MOSTLY_FILLED * sample.shape[0]
     return shifted(rows, shift * full), shift * ~full
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import sqrt
+from math import ceil, sqrt
 from queue import SimpleQueue
 from typing import Any
 
@@ -14,22 +14,28 @@ from pca_gpu.backends.cpu.small import is_small
 from pca_gpu.core.blocks import Block
 
 SPARSE_COST = 8  # of a stored entry, in dense cells
-# As slow as reading a cell, as handing a share to a thread, and as making and merging a byte of its state.
-READ_OPERATIONS, SHARE_OPERATIONS, STATE_OPERATIONS = 50, 2e7, 6
+# Other costs, as the number of arithmetic operations that take as long:
+READ_OPERATIONS = 50  # reading a cell
+SHARE_OPERATIONS = 2e7  # handing a thread its share of the rows
+STATE_OPERATIONS = 6  # making and merging a byte of a thread's state
 
 
 def split(block: Block, most: int, state_bytes: int = 0, cell_operations: float | None = None) -> list[Block]:
-    """The block in equal parts. Each has a cost that threads cannot share, so the best number is a root of the work.
+    """The block in at most `most` equal parts.
 
-    Unless `cell_operations` says otherwise, the work is taken to be a Gram matrix.
+    The time is ``work / n_parts + overhead * n_parts``, which is least at the square root of their ratio. Unless
+    `cell_operations` says otherwise, the work is taken to be a Gram matrix.
     """
     n_rows, n_features = block.values.shape
+    if is_small(block.values):
+        return list(block.pieces(max(1, n_rows)))
     cells = n_rows * n_features
     if issparse(block.values):
         cells = min(cells, SPARSE_COST * block.values.nnz)
     work = cells * (READ_OPERATIONS + (cell_operations or n_features))
-    count = min(most, max(1, round(sqrt(work / (SHARE_OPERATIONS + STATE_OPERATIONS * state_bytes)))))
-    return list(block.pieces(max(1, -(-n_rows // (1 if is_small(block.values) else count)))))
+    overhead = SHARE_OPERATIONS + STATE_OPERATIONS * state_bytes
+    n_parts = min(most, max(1, round(sqrt(work / overhead))))
+    return list(block.pieces(ceil(n_rows / n_parts)))
 
 
 class Team:
@@ -52,11 +58,12 @@ class Team:
         for _thread, inbox in self._workers:
             inbox.put(None)
         while self._workers:
-            if (thread := self._workers.pop()[0]).is_alive():
+            thread, _inbox = self._workers.pop()
+            if thread.is_alive():
                 thread.join()
 
     def map(self, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
-        """Call `function` on each set of arguments, each call in a thread of its own."""
+        """Call `function` on each set of arguments, each call in a thread of its own. This thread takes the first."""
         calls = [partial(function, *call) for call in zip(*arguments, strict=False)]
         if len(calls) <= 1:
             return [call() for call in calls]
@@ -73,7 +80,8 @@ class Team:
     def reduce(self, merge: Callable[[Result, Result], Result], items: list[Result]) -> Result:
         """Merge neighbours, side by side, until one is left."""
         while len(items) > 1:
-            items = self.map(merge, items[::2], items[1::2]) + items[len(items) // 2 * 2 :]
+            unpaired = items[-1:] if len(items) % 2 else []
+            items = self.map(merge, items[::2], items[1::2]) + unpaired
         return items[0]
 
     def _inbox(self, place: int) -> SimpleQueue[Any]:
@@ -91,7 +99,7 @@ def _serve(inbox: SimpleQueue[Any]) -> None:
             reply.put((call(), None))
         except BaseException as error:
             reply.put((None, error))
-        del call, reply
+        del call, reply  # or an idle thread would keep its rows alive
 
 
 def _result(reply: SimpleQueue[Any]) -> Any:
