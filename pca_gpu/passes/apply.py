@@ -17,6 +17,7 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
 from pca_gpu.passes import executors
 from pca_gpu.passes.devices import quicker_backend, workload_of
+from pca_gpu.passes.missing import rows_with_no_finite_sum
 from pca_gpu.passes.row_maps import RowMap
 from pca_gpu.passes.rows import Rows
 from pca_gpu.passes.steps import through
@@ -71,11 +72,16 @@ class Application:
         out = out[first_row(part.source) - out_start :]
         for block in part.blocks(part.block_rows(small=True)):
             results = out[block.rows]
-            # A block whose gaps were not filled keeps the other rows' results from the first try.
-            if block.gaps is None or self.options.missing == "mean":
+            if self._needs_second_try(block, results):
                 self.row_map.write(part.backend, block.values, results, careful=True)
             if block.gaps is not None:
                 results[namespace(results).asarray(block.gaps)] = np.nan
+
+    def _needs_second_try(self, block: Block, results: Array) -> bool:
+        """The first results stand only if gaps that were not filled explain all of those that are not finite."""
+        if block.gaps is None or self.options.missing == "mean":
+            return True
+        return bool((rows_with_no_finite_sum(results) & ~block.gaps).any())
 
     def _collect(self, rows: Rows, dtype: np.dtype, kept: Source | None = None, on_host: bool = False) -> Array:
         """The results of one partition, or of all the input, on the device that holds it. `dtype` is the input's."""

@@ -19,7 +19,7 @@ def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np
     if block.values.dtype.kind != "f":
         return None
     block = replace(block, values=unpacked(block.values))
-    suspects = _rows_with_no_finite_sum(block.values)
+    suspects = rows_with_no_finite_sum(block.values)
     if not suspects.any():
         return None
     numbers = np.flatnonzero(suspects)
@@ -43,7 +43,7 @@ def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np
     return suspects if suspects.any() else None
 
 
-def _rows_with_no_finite_sum(values: Matrix) -> NDArray[np.bool_]:
+def rows_with_no_finite_sum(values: Matrix) -> NDArray[np.bool_]:
     """A row's sum is the quickest sign of trouble."""
     xp = namespace(values)
     suits_blas = xp is np and values.dtype.itemsize >= 4

@@ -264,6 +264,20 @@ def test_missing_values_touch_only_their_own_rows(on, k):
             np.testing.assert_allclose(found[name], expected[name], rtol=1e-4)
 
 
+@pytest.mark.parametrize("far", [1e20, 9.97e36, -3e38])
+@pytest.mark.parametrize("missing", ["drop", "mean"])
+def test_a_gap_does_not_hide_a_neighbour_that_overflows_float32(on, missing, far):
+    X = (spiked(100, 4, 2) / 100).astype(np.float32)
+    pca, rows = on(PCA(2, missing=missing).fit(X)), X.copy()
+    rows[5] = far
+    t2, spe = textbook(X, rows, 2)
+    rows[8] = np.nan
+    t2[8] = spe[8] = np.nan
+    found = measured(pca, rows)
+    np.testing.assert_allclose(found["t2"], t2, rtol=1e-3)
+    np.testing.assert_allclose(found["spe"], spe, rtol=1e-3)
+
+
 @pytest.mark.parametrize("k", [0, 3, 9])
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 1e-5), (np.float64, 1e-10)])
 def test_the_likelihood_is_that_of_the_models_gaussian(on, k, dtype, tolerance):
