@@ -12,6 +12,9 @@ import numpy as np
 
 from pca_gpu.core.precision import Precision
 
+BLOCK = 16  # vectors in a Lanczos step
+SMALL_BLOCK = 8  # more steps, but fewer products in all
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pca_gpu.backends.costs import Costs, Work
+from pca_gpu.backends.costs import BLOCK, Costs, Work
 from pca_gpu.core.arrays import TINY, Floats
 from pca_gpu.core.errors import NotConvergedError
 
-BLOCK = 16  # vectors in a step
-SMALL_BLOCK = 8  # more steps, but fewer products in all
 RESOLVED = 1e-2  # the relative residual at which an eigenvalue has come clear of the others
 FIRST_CHECK = 2  # steps; no iteration ends sooner
 FIRST_FORECAST = 5  # steps; before this, the pace says little about the end

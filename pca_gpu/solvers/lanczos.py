@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pca_gpu.backends.base import Backend
+from pca_gpu.backends.costs import BLOCK
 from pca_gpu.core import linalg
 from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import TINY, Array, Floats, beside, namespace, to_host
 from pca_gpu.core.errors import NotConvergedError
-from pca_gpu.solvers.budget import BLOCK, Budget, Progress, basis_size
+from pca_gpu.solvers.budget import Budget, Progress, basis_size
 from pca_gpu.solvers.spectrum import Eigenpairs
 
 LEAST_SPARE = 3 * BLOCK  # vectors that a restart keeps beyond those wanted, which speed up the last of them

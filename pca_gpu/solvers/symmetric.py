@@ -7,13 +7,13 @@ from functools import lru_cache
 import numpy as np
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.costs import Costs, Work
+from pca_gpu.backends.costs import BLOCK, Costs, Work
 from pca_gpu.backends.cpu.costs import CpuCosts
 from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Array, Floats
 from pca_gpu.core.errors import NotConvergedError
 from pca_gpu.solvers import lanczos, tridiagonal
-from pca_gpu.solvers.budget import BLOCK, Budget, fewest_steps, step_work
+from pca_gpu.solvers.budget import Budget, fewest_steps, step_work
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import Eigenpairs
 

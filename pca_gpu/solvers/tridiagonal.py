@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.linalg import blas, eigh_tridiagonal
 
+from pca_gpu.backends.costs import BLOCK
 from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.errors import NotConvergedError
-from pca_gpu.solvers.budget import BLOCK
 from pca_gpu.solvers.spectrum import Eigenpairs
 
 LEAST_RATIO = 1e-6  # to the largest eigenvalue; under it, rounding hides the rest of the spectrum

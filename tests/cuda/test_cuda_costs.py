@@ -15,7 +15,7 @@ from benchmarks import data
 from benchmarks.gpu import model
 from pca_gpu import PCA, plan
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.costs import Workload
+from pca_gpu.backends.costs import BLOCK, Workload
 from pca_gpu.core.errors import NotConvergedError
 from pca_gpu.core.maps import Centring
 from pca_gpu.core.precision import Precision
@@ -23,7 +23,7 @@ from pca_gpu.fitting.costs import work_of
 from pca_gpu.fitting.planner import request_for
 from pca_gpu.passes.devices import workload_of
 from pca_gpu.solvers import lanczos
-from pca_gpu.solvers.budget import BLOCK, Budget
+from pca_gpu.solvers.budget import Budget
 from pca_gpu.sources import as_source
 from tests.cuda.stand_in import installed
 from tests.cuda.test_cuda_batches import on_gpu

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from pca_gpu.backends import open_backend
+from pca_gpu.backends.costs import BLOCK, SMALL_BLOCK
 from pca_gpu.core.errors import NotConvergedError
 from pca_gpu.solvers import lanczos, tridiagonal
-from pca_gpu.solvers.budget import BLOCK, SMALL_BLOCK, Budget
+from pca_gpu.solvers.budget import Budget
 
 CPU = open_backend("cpu")
 SIZE = 400

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pca_gpu.backends.costs import Costs, Work, Workload
+from pca_gpu.backends.costs import BLOCK, SMALL_BLOCK, Costs, Work, Workload
 from pca_gpu.backends.cpu.small import SMALL_CELLS
 from pca_gpu.core.precision import Precision
 
@@ -63,7 +63,7 @@ class CpuCosts(Costs):
 
     def krylov_blocks(self, data: Workload) -> list[int]:
         # Dense products are bound by arithmetic, and a smaller block takes more steps but fewer products in all.
-        return [16, 8] if data.density is None else [16]
+        return [BLOCK, SMALL_BLOCK] if data.density is None else [BLOCK]
 
     def normal_product(self, data: Workload, precision: Precision, n_vectors: int) -> Work:
         if data.density is None:

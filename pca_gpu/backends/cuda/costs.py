@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pca_gpu.backends.costs import Costs, Work, Workload
+from pca_gpu.backends.costs import BLOCK, Costs, Work, Workload
 from pca_gpu.backends.cpu.costs import BYTES_PER_THREAD, CpuCosts
 from pca_gpu.backends.cuda import sizes
 from pca_gpu.backends.cuda.rates import Rates
@@ -147,7 +147,7 @@ class CudaCosts(Costs):
         return [Precision.FLOAT32, Precision.FLOAT64] if is_single else [Precision.FLOAT64]
 
     def krylov_blocks(self, data: Workload) -> list[int]:
-        return [16]
+        return [BLOCK]
 
     def normal_product(self, data: Workload, precision: Precision, n_vectors: int) -> Work:
         real = precision.real
