@@ -159,7 +159,7 @@ def test_help(benchmark, report):
 def test_peak_memory_at_ten_times_the_rows(report, source, out, shape):
     write(rows(*shape), source)
     python(COMMAND, "fit", source, "-k", "16", "-o", "model.npz", "--scores", out)
-    imports = peak_megabytes("import pca_gpu.estimator.model_file, numba, polars")
+    imports = peak_megabytes("import pca_gpu.estimator.core, numba, polars")
     once, tenfold = (peak_megabytes(COMMAND, "transform", "model.npz", *[source] * n, "-o", out) for n in (1, 10))
     report(
         f"Peak memory of transform {source} to {out}: {once:.0f} MB for {shape[0]:,} x {shape[1]}, and "

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pca_gpu.core.moments import Moments
     from pca_gpu.estimator.core import plan
-    from pca_gpu.estimator.model_file import load
-    from pca_gpu.estimator.scikit import PCA
+    from pca_gpu.estimator.scikit import PCA, load
     from pca_gpu.sources.reading import read
 
 __version__ = "0.1.0"
@@ -15,7 +14,7 @@ __all__ = ["PCA", "Moments", "load", "plan", "read"]
 
 _HOMES = {
     "PCA": "estimator.scikit",
-    "load": "estimator.model_file",
+    "load": "estimator.scikit",
     "plan": "estimator.core",
     "Moments": "core.moments",
     "read": "sources.reading",

@@ -64,22 +64,22 @@ def _blas() -> Finding:
 
 
 def _gpus() -> Iterator[Finding]:
-    from pca_gpu.backends import NoGpuError, cuda
+    from pca_gpu.backends import NoGpuError, cuda, nvidia
 
-    driver = cuda.driver_version()
+    driver = nvidia.driver_version()
     if driver is None:
-        yield Finding("NVIDIA driver", False, "not found, so pca_gpu runs on the CPU", cuda.INSTALL_DRIVER)
+        yield Finding("NVIDIA driver", False, "not found, so pca_gpu runs on the CPU", nvidia.INSTALL_DRIVER)
     else:
         yield Finding("NVIDIA driver", True, f"supports CUDA {driver}")
 
     builds = [name for name in CUPY_BUILDS if any(metadata.distributions(name=name))]
     if len(builds) > 1:
-        remedy = f"Run: pip uninstall {' '.join(builds)}. {cuda.INSTALL_CUPY}"
+        remedy = f"Run: pip uninstall {' '.join(builds)}. {nvidia.INSTALL_CUPY}"
         yield Finding("CuPy", False, f"{' and '.join(builds)} have overwritten each other", remedy)
     elif builds:
         yield Finding("CuPy", True, f"{builds[0]} {metadata.version(builds[0])}")
     else:
-        yield Finding("CuPy", False, "not installed", cuda.INSTALL_CUPY if driver else "")
+        yield Finding("CuPy", False, "not installed", nvidia.INSTALL_CUPY if driver else "")
 
     try:
         count = cuda.count_gpus()

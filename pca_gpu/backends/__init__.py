@@ -1,10 +1,8 @@
 """The devices that do the arithmetic."""
 
-from pca_gpu.backends.base import Backend
+from pca_gpu.backends.base import Backend, NoGpuError
 
-
-class NoGpuError(RuntimeError):
-    """No GPU can be used. The message says what is missing and how to get it."""
+__all__ = ["NoGpuError", "open_backend"]
 
 
 def open_backend(device: str, memory_limit: int | None = None) -> Backend:

@@ -23,6 +23,10 @@ PRODUCT_BYTES_PER_ENTRY = 32  # of the vectors in a `normal_product`: a thread h
 LEAST_PIECE_ROWS = 32  # with fewer, adding a piece's product to the total costs as much as forming it
 
 
+class NoGpuError(RuntimeError):
+    """No GPU can be used. The message says what is missing and how to get it."""
+
+
 class RowBuffer:
     """Room on the host for short batches of one kind. Rows are only ever added, so earlier ones can be relied on."""
 

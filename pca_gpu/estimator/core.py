@@ -126,6 +126,10 @@ class Core(AnalysisMethods, FileMethods):
         self.n_oversamples = n_oversamples
         self.power_iteration_normalizer = power_iteration_normalizer
 
+    def _parameters(self) -> dict[str, Any]:
+        """Those of this class, without any that a subclass adds."""
+        return {name: getattr(self, name) for name in sorted(vars(Core()))}
+
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Fit an array, sparse matrix, data frame, path, or iterator of blocks. Weights are frequencies."""
         options = self._options()

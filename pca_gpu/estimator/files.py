@@ -12,6 +12,7 @@ from pca_gpu.analysis.tables import component_names
 from pca_gpu.core.arrays import float_dtype
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
+from pca_gpu.estimator import model_file
 from pca_gpu.estimator.fitted import FittedState
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Reconstruction, Scores
@@ -87,9 +88,7 @@ class FileMethods(FittedState):
 
         Without `moments` the file has no d x d matrix: it is smaller, but `partial_fit` cannot go on from it.
         """
-        from pca_gpu.estimator.model_file import save
-
-        save(self, path, moments)
+        model_file.save(self, path, moments)
 
     def _stored_scores(self, X: Any) -> Source:
         """Scores as `transform_to` writes them. Columns PC1, PC2, ... count before a carried column of vectors."""

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,16 +23,13 @@ from pca_gpu.core.options import Options
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
-from pca_gpu.estimator.core import Core
+from pca_gpu.estimator.fitted import FittedState
 from pca_gpu.estimator.model_checks import check_model, check_moments, check_plan, require
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources.files.paths import format_of
 
-if TYPE_CHECKING:
-    from pca_gpu.estimator.scikit import PCA
-
-Estimator = TypeVar("Estimator", bound=Core)
+Estimator = TypeVar("Estimator", bound=FittedState)
 FORMAT = "pca_gpu"
 VERSION = 1
 
@@ -75,7 +72,7 @@ def save(pca: Any, path: StrPath, moments: bool = True) -> None:
     model = pca._model if hasattr(pca, "_model") or not moments else None
     plan = (model or fit).plan
     counted = model or fit.totals
-    parameters = {name: getattr(pca, name) for name in sorted(vars(Core()))}
+    parameters = pca._parameters()
     if model:
         parameters |= {name: getattr(fit.options, name) for name in SOLVED_WITH}
     entries = {
@@ -122,13 +119,6 @@ def _plain(value: Any) -> object:
     if isinstance(value, np.random.Generator | np.random.RandomState):
         return None
     return value.item() if isinstance(value, np.generic) else float(value)
-
-
-def load(path: StrPath) -> "PCA":
-    """Read a model that `PCA.save` wrote. Nothing in the file is run: it holds no pickle."""
-    from pca_gpu.estimator.scikit import PCA
-
-    return load_as(PCA, path)
 
 
 def load_as(kind: type[Estimator], path: StrPath) -> Estimator:

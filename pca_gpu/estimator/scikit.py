@@ -4,7 +4,9 @@ from typing import Any
 
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
+from pca_gpu._util.atomic import StrPath
 from pca_gpu.estimator.core import Core
+from pca_gpu.estimator.model_file import load_as
 
 
 class PCA(Core, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -19,3 +21,8 @@ class PCA(Core, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self.missing != "raise"
         return tags
+
+
+def load(path: StrPath) -> PCA:
+    """Read a model that `PCA.save` wrote. Nothing in the file is run: it holds no pickle."""
+    return load_as(PCA, path)

@@ -44,7 +44,7 @@ def test_a_gpu_too_full_for_a_context(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "advice"),
     [
-        ("cuda.driver_version = lambda: None", "No NVIDIA driver"),
+        ("nvidia.driver_version = lambda: None", "No NVIDIA driver"),
         ("cupy.cuda.runtime.getDeviceCount = lambda: 1", "cannot load cuBLAS"),
     ],
 )
@@ -55,7 +55,7 @@ def test_the_real_cupy_with_no_driver_or_no_libraries(monkeypatch, fault, advice
     program = f"""
 import cupy
 from cuda import pathfinder
-from pca_gpu.backends import NoGpuError, cuda
+from pca_gpu.backends import NoGpuError, cuda, nvidia
 def not_found(name):
     raise pathfinder.DynamicLibNotFoundError(name)
 pathfinder.load_nvidia_dynamic_lib = not_found
@@ -70,7 +70,7 @@ except NoGpuError as error:
 
 @pytest.mark.parametrize(("driver", "advice"), [(None, "install its driver"), ("13.0", "CUDA_VISIBLE_DEVICES")])
 def test_no_gpu(monkeypatch, driver, advice):
-    monkeypatch.setattr("pca_gpu.backends.cuda.driver_version", lambda: driver)
+    monkeypatch.setattr("pca_gpu.backends.nvidia.driver_version", lambda: driver)
     with installed(n_gpus=0), pytest.raises(NoGpuError, match=advice):
         open_backend("cuda")
 
@@ -84,7 +84,7 @@ def test_cupy_without_its_libraries(monkeypatch):
 
 
 def test_a_driver_but_no_cupy(monkeypatch):
-    monkeypatch.setattr("pca_gpu.backends.cuda.driver_version", lambda: "13.0")
+    monkeypatch.setattr("pca_gpu.backends.nvidia.driver_version", lambda: "13.0")
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(NoGpuError, match=r"pip install .*cuda13"):
         open_backend("cuda")
@@ -94,8 +94,8 @@ def test_with_no_driver_cupy_is_not_even_imported():
     program = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pca_gpu.backends import NoGpuError, cuda
-cuda.driver_version = lambda: None
+from pca_gpu.backends import NoGpuError, cuda, nvidia
+nvidia.driver_version = lambda: None
 try:
     cuda.open_cuda(None, None)
 except NoGpuError:

@@ -40,7 +40,7 @@ def test_a_gpu_that_gives_wrong_answers_is_an_essential_failure(monkeypatch):
 
 def test_what_is_merely_absent_is_not_essential(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
-    monkeypatch.setattr("pca_gpu.backends.cuda.driver_version", lambda: None)
+    monkeypatch.setattr("pca_gpu.backends.nvidia.driver_version", lambda: None)
     with installed(n_gpus=0):
         found = findings()
     for subject, advice in [("hdf5 extra", 'pip install ".[hdf5]"'), ("NVIDIA driver", "install its driver")]:

@@ -8,8 +8,8 @@ from functools import cache
 import cupy
 from cupy.cuda import runtime
 
-from pca_gpu.backends import NoGpuError
-from pca_gpu.backends.cuda import INSTALL_CUPY, INSTALL_DRIVER, driver_version
+from pca_gpu.backends import nvidia
+from pca_gpu.backends.base import NoGpuError
 from pca_gpu.backends.cuda.rates import Rates, assumed_rates
 
 
@@ -62,11 +62,11 @@ def _survey() -> tuple[int, str]:
     try:
         count = runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:
-        if driver_version() is None:
-            return 0, f'No NVIDIA driver was found. {INSTALL_DRIVER}. Or pass device="cpu".'
+        if nvidia.driver_version() is None:
+            return 0, nvidia.NO_DRIVER
         return 0, (
             f"CuPy found no usable GPU ({error}). Check that nvidia-smi lists one, that CUDA_VISIBLE_DEVICES does not "
-            f"hide it, and that CuPy was built for the driver's CUDA {driver_version()}. {INSTALL_CUPY}."
+            f"hide it, and that CuPy was built for the driver's CUDA {nvidia.driver_version()}. {nvidia.INSTALL_CUPY}."
         )
     try:
         from cuda.pathfinder import find_nvidia_header_directory
@@ -74,10 +74,10 @@ def _survey() -> tuple[int, str]:
 
         nvrtc.getVersion()
         if find_nvidia_header_directory("cudart") is None:
-            return 0, f"CuPy cannot compile kernels without the CUDA runtime's headers. {INSTALL_CUPY}."
+            return 0, f"CuPy cannot compile kernels without the CUDA runtime's headers. {nvidia.INSTALL_CUPY}."
     except (ImportError, OSError, RuntimeError) as error:
         cause = str(error).partition("\n")[0][:200]
-        return 0, f"CuPy cannot load cuBLAS, cuSOLVER or NVRTC ({cause}). {INSTALL_CUPY}."
+        return 0, f"CuPy cannot load cuBLAS, cuSOLVER or NVRTC ({cause}). {nvidia.INSTALL_CUPY}."
     return count, "" if count else "CuPy found no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 
