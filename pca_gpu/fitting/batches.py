@@ -16,7 +16,8 @@ from pca_gpu.sources.abilities import InMemory
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.memory.array import ArraySource
 
-LEAST_ROWS = 2048  # in a buffer; or as many as there are features, or as many as plain NumPy takes
+LEAST_ROWS = 2048  # in a buffer; or as many as there are features
+USUAL_CELLS = 4 * SMALL_CELLS  # so that even half a buffer goes to the compiled kernels
 BATCHES_FOR_A_GPU = 128  # an update there takes about a hundred calls, so it should serve many batches
 
 
@@ -89,7 +90,8 @@ def rows_for_a_gpu(batch_rows: int, row_bytes: int, most_bytes: int) -> int:
 def _new_buffer(fit: Fit, rows: Matrix) -> RowBuffer | None:
     """Room for batches like `rows`, on their device. None if it would not hold two of them."""
     backend = open_backend(_device_of(rows), fit.options.memory_limit)
-    n_rows = max(LEAST_ROWS, fit.n_features, SMALL_CELLS // fit.n_features)
+    usual_cells = min(USUAL_CELLS, backend.panel_bytes // rows.itemsize)
+    n_rows = max(LEAST_ROWS, fit.n_features, usual_cells // fit.n_features)
     if fit.plan.device != "cpu":
         n_rows = max(n_rows, rows_for_a_gpu(len(rows), fit.n_features * rows.itemsize, backend.panel_bytes))
     return backend.new_buffer(rows, n_rows) if 2 * len(rows) <= n_rows else None
