@@ -41,6 +41,10 @@ def on_device(array: object) -> bool:
     return cupy is not None and isinstance(array, cupy.ndarray | Packed)
 
 
+def device_of(array: Matrix) -> str:
+    return f"cuda:{array.device.id}" if on_device(array) else "cpu"
+
+
 def is_sparse(matrix: Matrix) -> bool:
     """On the host or on a GPU."""
     return matrix.is_sparse if isinstance(matrix, Packed) else bool(issparse(matrix))

@@ -8,7 +8,7 @@ from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import RowBuffer
 from pca_gpu.backends.cpu.small import SMALL_CELLS
 from pca_gpu.core.accuracy import accuracy_for
-from pca_gpu.core.arrays import Floats, Matrix, on_device
+from pca_gpu.core.arrays import Floats, Matrix, device_of, on_device
 from pca_gpu.core.options import Options
 from pca_gpu.fitting.driver import fit_batch
 from pca_gpu.fitting.state import Fit
@@ -55,7 +55,7 @@ class Batches:
         return (
             (isinstance(rows, np.ndarray) or on_device(rows))
             and len(rows) > 0
-            and (":" not in options.device or _device_of(rows) in ("cpu", options.device))
+            and (":" not in options.device or device_of(rows) in ("cpu", options.device))
             and fit.totals is not None
             and options == fit.options
             and options.matmul_precision != "float32"
@@ -79,17 +79,13 @@ class Batches:
         return Batches, (self.fit,)
 
 
-def _device_of(rows: Matrix) -> str:
-    return f"cuda:{rows.device.id}" if on_device(rows) else "cpu"
-
-
 def rows_for_a_gpu(batch_rows: int, row_bytes: int, most_bytes: int) -> int:
     return min(BATCHES_FOR_A_GPU * batch_rows, most_bytes // row_bytes)
 
 
 def _new_buffer(fit: Fit, rows: Matrix) -> RowBuffer | None:
     """Room for batches like `rows`, on their device. None if it would not hold two of them."""
-    backend = open_backend(_device_of(rows), fit.options.memory_limit)
+    backend = open_backend(device_of(rows), fit.options.memory_limit)
     usual_cells = min(USUAL_CELLS, backend.panel_bytes // rows.itemsize)
     n_rows = max(LEAST_ROWS, fit.n_features, usual_cells // fit.n_features)
     if fit.plan.device != "cpu":

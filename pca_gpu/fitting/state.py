@@ -10,7 +10,7 @@ import numpy as np
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import Accuracy
-from pca_gpu.core.arrays import on_device, to_host
+from pca_gpu.core.arrays import device_of, to_host
 from pca_gpu.core.errors import TOO_LARGE, TooFewRowsError
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import split_sum
@@ -128,7 +128,7 @@ class Fit:
     def _home(self) -> Backend:
         """The back end that holds the totals."""
         joint = self._open_totals().joint
-        device = f"cuda:{joint.spread.device.id}" if joint and on_device(joint.spread) else "cpu"
+        device = device_of(joint.spread) if joint else "cpu"
         return open_backend(device, self.options.memory_limit)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, Matrix, on_device, to_dense, to_host
+from pca_gpu.core.arrays import Array, Matrix, device_of, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.abilities import InMemory
 from pca_gpu.sources.base import Origin, Owner, Source
@@ -42,10 +42,6 @@ def numpy_source(array: np.ndarray) -> "ArraySource":
         return MemmapSource(array)
     array = np.asarray(array)
     return ArraySource(array.astype(np.float64) if array.dtype == object else array)
-
-
-def device_of(array: Matrix) -> str:
-    return f"cuda:{array.device.id}" if on_device(array) else "cpu"
 
 
 def spread_rows(matrix: Matrix, n_rows: int) -> Array:
