@@ -1,4 +1,4 @@
-"""Plain sentences on whether PCA suits the data. Each function gives None when it has nothing to say."""
+"""A fit in words: its steps, and remarks on whether PCA suits the data. A remark is None if there is nothing to say."""
 
 from typing import TYPE_CHECKING
 
@@ -6,6 +6,9 @@ import numpy as np
 
 from pca_gpu.analysis.diagnostics.subspace import is_complete
 from pca_gpu.core.arrays import to_host
+from pca_gpu.core.model import Model
+from pca_gpu.core.options import Options, PerFeature
+from pca_gpu.core.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     from pca_gpu.estimator.fitted import FittedState
@@ -20,6 +23,7 @@ VISIBLE_FILLING = 0.025  # of the cells, which lowers an eigenvalue by 5%
 # A few rows are worth a remark if at most one row in 20 holds a quarter of the variation, each 20 times its part.
 OUTLYING_SHARE = 0.25
 OUTLYING_RATIO = 20
+SCALINGS = {"pareto": "Pareto scaling", "binomial": "binomial scaling"}
 
 
 def dominant_column(pca: "FittedState") -> str | None:
@@ -122,3 +126,34 @@ def about_model(pca: "FittedState") -> list[str]:
     """All that can be said without reading data."""
     checks = dominant_column, lowered_variances, few_rows, weak_correlations, constant_columns, nothing_discarded
     return [remark for check in checks if (remark := check(pca))]
+
+
+def steps_in_words(model: Model, options: Options) -> list[str]:
+    """In their order. `options` are those of the fit."""
+    asked = model.preprocessing or Preprocessing()
+    steps = [
+        _normalisation(asked),
+        asked.log1p and "log(1 + x)",
+        model.centered and "centred",
+        model.scale is not None and _scaling(options.standardize),
+        asked.clip and f"clipped at {asked.clip:g}",
+        model.feature_weight is not None and "features weighted",
+    ]
+    return [step for step in steps if step]
+
+
+def _normalisation(asked: Preprocessing) -> str | None:
+    match asked.normalize:
+        case None:
+            return None
+        case "l2":
+            return "rows of unit length"
+        case "pearson":
+            return "Pearson residuals"
+        case "total":
+            return f"rows of the median total, {asked.learned.total:,g}"
+    return f"rows of total {asked.normalize:,g}"
+
+
+def _scaling(kind: bool | str | PerFeature) -> str:
+    return "divided by given scales" if isinstance(kind, PerFeature) else SCALINGS.get(str(kind), "standardised")

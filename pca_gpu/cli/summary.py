@@ -104,7 +104,7 @@ def _data_facts(pca: "Core") -> Iterator[tuple[str, str]]:
 
 
 def _steps(pca: "Core") -> list[str]:
-    from pca_gpu.analysis.recipe import steps_in_words
+    from pca_gpu.analysis.remarks import steps_in_words
 
     return steps_in_words(pca._model, pca._state.options)
 

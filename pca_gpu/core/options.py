@@ -12,11 +12,11 @@ import numpy as np
 
 from pca_gpu._util.memory import parse_bytes
 from pca_gpu.core.arrays import Floats
+from pca_gpu.core.gap_rules import GAP_RULES, GapRule
 from pca_gpu.core.preprocessing import Preprocessing
 
 NORMALIZATIONS = ("l2", "total", "pearson")
 ITERATIVE = ("randomized", "arpack")  # the values of `svd_solver` that ask for the Krylov solver
-FROM_OTHER_CELLS = ("pairwise", "em")  # the values of `missing` that score a row from the cells that it has
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +62,11 @@ class Options:
     tol: float
     feature_weight: PerFeature | None = None
     preprocessing: Preprocessing | None = None
+
+    @property
+    def gaps(self) -> GapRule:
+        """The rule that `missing` names."""
+        return GAP_RULES[self.missing]
 
     @property
     def rescales(self) -> bool:
@@ -145,7 +150,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "scale_ddof": (lambda value: _is_count(value) and value <= 1, "0 or 1"),
     "center": _FLAG,
     "whiten": _FLAG,
-    "missing": _one_of("raise", "drop", "mean", "pairwise", "em"),
+    "missing": _one_of(*GAP_RULES),
     "svd_solver": _one_of("auto", "covariance_eigh", "full", "randomized", "arpack"),
     "matmul_precision": _one_of("auto", "float32", "float64"),
     "device": (
@@ -186,11 +191,8 @@ def _checked(params: dict[str, Any]) -> Options:
     for name, (allows, expected) in _RULES.items():
         if not allows(params[name]):
             raise ValueError(f"The {name!r} parameter of PCA must be {expected}. Got {params[name]!r} instead.")
-    if params["normalize"] is not None and params["missing"] in FROM_OTHER_CELLS:
-        raise ValueError(
-            f"normalize needs each row's whole total or length, which a gap hides from missing={params['missing']!r}. "
-            "Normalise the rows beforehand, or pass missing='drop'."
-        )
+    if params["normalize"] is not None:
+        GAP_RULES[params["missing"]].check_normalize()
     limit = params["memory_limit"]
     state = params["random_state"]
     return Options(

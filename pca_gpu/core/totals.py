@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pca_gpu.core.arrays import Array, Floats, Mask, to_host
+from pca_gpu.core.gap_rules import GAP_RULES
 from pca_gpu.core.moments import Moments, split_sum
 from pca_gpu.core.observed import Observed
 from pca_gpu.core.pairs import Pairs
@@ -31,7 +32,7 @@ class Totals:
     n_filled: int = 0
     has_wild_values: bool = False  # if so, `joint` is a factor
     empty: Mask | None = None  # None if no column is
-    missing: str = "mean"  # what becomes of gaps: "drop", "mean" or "pairwise"
+    missing: str = "mean"  # the name of the rule that its gaps went by
     pairs: Pairs | None = None  # under "pairwise", of the rows that have gaps, on the host
 
     @property
@@ -65,10 +66,11 @@ class Totals:
         """The same rows if only these of their empty columns stay so. In the others, every row has a gap."""
         if self.empty is None or not self.n_rows or are_same_columns(self.empty, empty):
             return self
-        if self.missing == "drop":
+        rule = GAP_RULES[self.missing]
+        if rule.drops_rows:
             return Totals(n_dropped=self.n_dropped + self.n_rows)
         gaps = self.empty if empty is None else self.empty & ~empty
-        if self.pairs or self.missing == "pairwise":
+        if self.pairs or rule.keeps_pairs:
             return replace(self, joint=None, pairs=self._all_pairs().with_gaps(gaps))
         joint, fill = self._marked()
         origin = joint.origin + np.concatenate([np.zeros(len(gaps)), gaps])

@@ -1,4 +1,4 @@
-"""`PCA.impute`."""
+"""`PCA.impute`: a pass that fills gaps from a model, and hands every other cell on as it came."""
 
 from dataclasses import replace
 from itertools import compress
@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from pca_gpu._util.paths import StorageOptions, StrPath
-from pca_gpu.core.arrays import Array
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.arrays import Array, Matrix, beside, namespace, to_dense
+from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
 from pca_gpu.estimator.files import FileMethods
 from pca_gpu.estimator.frames import with_index
 from pca_gpu.estimator.shapes import ShapeMethods
-from pca_gpu.passes.imputation import Estimates, Imputation
+from pca_gpu.passes.apply import Application
+from pca_gpu.passes.incomplete import IncompleteRows
+from pca_gpu.passes.row_maps import RowMap, undo_steps
+from pca_gpu.passes.rows import Rows
 from pca_gpu.sinks.layout import Layout
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources import named_paths, with_storage_options
@@ -21,6 +26,42 @@ from pca_gpu.sources.files.concatenated import Files
 from pca_gpu.sources.recognise import is_frame, is_from
 from pca_gpu.sources.runs import BLOCK_BYTES
 from pca_gpu.sources.wide_integers import EXACT_UP_TO
+
+
+class Estimates(RowMap):
+    """In each gap, its mean given the row's other cells. What the other cells of the result hold is not defined."""
+
+    measures_distances = False
+    takes_empty_rows = True
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.model.mean)
+
+    def takes_gaps(self, options: Options) -> bool:
+        return True
+
+    def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
+        out[...] = np.nan
+        return False  # nothing has looked for the gaps yet
+
+    def write_incomplete(self, backend: Backend, values: Matrix, out: Array) -> None:
+        rows = IncompleteRows(self.model, backend, values)
+        estimates = rows.in_data_units(rows.likeliest())
+        undo_steps(self.model, estimates)
+        if self.model.preprocessing and self.model.preprocessing.takes_counts:
+            estimates = namespace(estimates).maximum(estimates, 0)
+        out[...] = beside(out, estimates)
+
+
+class Imputation(Application):
+    """The pass that writes `Estimates` into the gaps, and copies the other cells."""
+
+    def write(self, rows: Rows, stored: Block, out: Array) -> None:
+        super().write(rows, stored, out)
+        xp = namespace(out)
+        given = beside(out, to_dense(stored.values))
+        out[...] = xp.where(xp.isnan(given), out, given)
 
 
 class ImputingMethods(ShapeMethods, FileMethods):

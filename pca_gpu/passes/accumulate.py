@@ -12,6 +12,7 @@ from pca_gpu.backends.base import PRODUCT_BYTES_PER_ENTRY, Backend
 from pca_gpu.core.arrays import Array, Mask, float_dtype, namespace, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.deflation import Deflation
+from pca_gpu.core.gap_rules import DROP, MEAN, PAIRWISE, GapRule
 from pca_gpu.core.maps import Centring
 from pca_gpu.core.moments import FLOAT64_NOISE, Moments
 from pca_gpu.core.observed import Observed
@@ -34,10 +35,10 @@ MARKED_ROWS_PER_FEATURE = 4
 
 def totals_of(rows: Rows, measure: Measure, state_bytes: int = 0, pairwise: bool = False) -> Totals:
     """One pass. On a single machine, the totals' matrix stays on its back end's device."""
-    missing = "pairwise" if pairwise else "mean"
+    rule = PAIRWISE if pairwise else MEAN
     if any(isinstance(step, DropGaps) for step in rows.steps):
-        missing = "drop"
-    return executors.reduce(rows, partial(_totals, measure, missing), Totals.merge, state_bytes)
+        rule = DROP
+    return executors.reduce(rows, partial(_totals, measure, rule), Totals.merge, state_bytes)
 
 
 def observed_means(rows: Rows) -> Observed:
@@ -144,11 +145,11 @@ def _merged(
 # The jobs that an executor runs
 
 
-def _totals(measure: Measure, missing: str, rows: Rows) -> Totals:
+def _totals(measure: Measure, rule: GapRule, rows: Rows) -> Totals:
     """Each run of blocks that have the same empty columns is measured at once."""
     totals = Totals()
     for _, blocks in groupby(rows.blocks(), _empty_columns_of):
-        totals = totals.merge(_totals_of_run(measure, missing, rows.backend, blocks))
+        totals = totals.merge(_totals_of_run(measure, rule, rows.backend, blocks))
     return totals if rows.is_whole else totals.moved(to_host)
 
 
@@ -156,7 +157,7 @@ def _empty_columns_of(block: Block) -> bytes:
     return b"" if block.empty is None else block.empty.tobytes()
 
 
-def _totals_of_run(measure: Measure, missing: str, backend: Backend, blocks: Iterator[Block]) -> Totals:
+def _totals_of_run(measure: Measure, rule: GapRule, backend: Backend, blocks: Iterator[Block]) -> Totals:
     """Complete rows go straight to `measure`. Those with gaps are measured apart, in pairs or with markers."""
     incomplete = Totals()
     n_dropped = 0
@@ -176,7 +177,7 @@ def _totals_of_run(measure: Measure, missing: str, backend: Backend, blocks: Ite
                 continue
             piece_rows = max(backend.panel_bytes // (4 * n_features), MARKED_ROWS_PER_FEATURE * n_features)
             for piece in only_rows(block, block.gaps).pieces(piece_rows):
-                if missing == "pairwise":
+                if rule.keeps_pairs:
                     incomplete = incomplete.merge(_in_pairs(piece, backend))
                 else:
                     incomplete = incomplete.merge(_with_gaps_marked(piece, partial(measure, backend)))
@@ -186,7 +187,7 @@ def _totals_of_run(measure: Measure, missing: str, backend: Backend, blocks: Ite
     complete = measure(backend, complete_blocks())
     if incomplete.pairs:
         incomplete = Totals(pairs=incomplete.pairs.moved(to_host))
-    return replace(complete.merge(incomplete), n_dropped=n_dropped, empty=empty, missing=missing)
+    return replace(complete.merge(incomplete), n_dropped=n_dropped, empty=empty, missing=rule.name)
 
 
 def _in_pairs(piece: Block, backend: Backend) -> Totals:

@@ -11,7 +11,7 @@ from pca_gpu.core.arrays import Array, Matrix, is_sparse, namespace, on_device, 
 DOT_TERMS = 1024  # BLAS spreads them over its lanes, which keeps float32's digits; more are added up in float64
 
 
-class Cells(ABC):
+class StoredCells(ABC):
     """`values` has the cells. `by_row` and `by_column` spread a vector so that it lines up with them."""
 
     values: Array
@@ -31,7 +31,7 @@ class Cells(ABC):
         """The block, with these in its cells."""
 
 
-def cells_of(matrix: Matrix) -> Cells:
+def cells_of(matrix: Matrix) -> StoredCells:
     if not is_sparse(matrix):
         return _Dense(unpacked(matrix))
     return _HostSparse(matrix) if issparse(matrix) else _DeviceSparse(matrix.trimmed())
@@ -54,7 +54,7 @@ def with_columns_stored(rows: Any, columns: Array) -> Matrix:
     return csr_array((np.concatenate([found.data, zeros]), (row_numbers, column_numbers)), (n_rows, n_columns))
 
 
-class _Dense(Cells):
+class _Dense(StoredCells):
     def __init__(self, values: Array) -> None:
         self.values = values
 
@@ -76,7 +76,7 @@ class _Dense(Cells):
         return values
 
 
-class _HostSparse(Cells):
+class _HostSparse(StoredCells):
     def __init__(self, rows: Any) -> None:
         self._rows = rows
         self._lengths = np.diff(rows.indptr)
@@ -103,7 +103,7 @@ class _HostSparse(Cells):
         return rows
 
 
-class _DeviceSparse(Cells):
+class _DeviceSparse(StoredCells):
     def __init__(self, rows: Any) -> None:
         self._rows = rows
         self.values = rows.entries

@@ -19,8 +19,8 @@ from pca_gpu.core.observed import Observed
 from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
 from pca_gpu.passes.accumulate import complete_rows
-from pca_gpu.passes.column_gaps import measured_with_gaps
 from pca_gpu.passes.measure_rows import steps_with_sizes
+from pca_gpu.passes.missing import measured_with_gaps
 from pca_gpu.passes.rows import Rows, only_kept
 from pca_gpu.passes.steps import through
 
@@ -42,7 +42,7 @@ class Columns:
         self._rows = rows
         self._options = options
         keep = None
-        if options.missing == "drop":
+        if options.gaps.drops_rows:
             keep, self.n_dropped = complete_rows(rows)
         self._steps = [adapted for step in steps_with_sizes(rows) if (adapted := step.for_columns(keep))]
 
@@ -55,7 +55,7 @@ class Columns:
         count = counted.total_weight
         self._moments = Moments(self.n_rows, count, origin, offset, spread=spread, noise=noise, form="diagonal")
         self._is_measured = False
-        self._fills_gaps = options.missing == "mean" and source.dtype.kind == "f"
+        self._fills_gaps = options.gaps.fills_with_means and source.dtype.kind == "f"
         # On the host, since they decide what is done to each panel.
         self._observed_weight = np.full(source.n_features, count)
         self._n_gaps = np.zeros(source.n_features)

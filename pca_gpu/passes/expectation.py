@@ -13,7 +13,7 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Centring
 from pca_gpu.core.observed import Observed
 from pca_gpu.passes import executors
-from pca_gpu.passes.column_gaps import measured_with_gaps
+from pca_gpu.passes.missing import measured_with_gaps
 from pca_gpu.passes.rows import Rows
 
 LEAST_PIECE_ROWS = 128  # so that adding a piece's sums to the total is cheap beside forming them

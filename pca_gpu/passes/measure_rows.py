@@ -12,10 +12,9 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.passes import executors
 from pca_gpu.passes.cells import cells_of
-from pca_gpu.passes.preprocess import Preprocess
-from pca_gpu.passes.row_sizes import FLOAT64, row_sizes
+from pca_gpu.passes.preprocess import FLOAT64, Preprocess, row_sizes
 from pca_gpu.passes.rows import Rows
-from pca_gpu.passes.step import Step
+from pca_gpu.passes.steps import Step
 
 Tally = tuple[Array, Array]  # distinct values, rising, and the weight of each. Whole counts have few distinct totals.
 

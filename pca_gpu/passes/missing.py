@@ -1,14 +1,20 @@
-"""Finding, dropping and filling the missing cells (NaN) of a block, on whichever device holds it."""
+"""Finding, dropping and filling the missing cells (NaN) of a block, on whichever device holds it.
+
+A column with no value at all, such as land in a field of the sea, is *empty*. It becomes zeros, which hold no gap.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import TINY, Array, Floats, Matrix, namespace, to_dense, to_host, unpacked
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.arrays import TINY, Array, Floats, Mask, Matrix, float_dtype, namespace, to_dense, to_host, unpacked
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.errors import NotFiniteError
+from pca_gpu.core.moments import FLOAT64_NOISE, Moments
 from pca_gpu.core.observed import Observed
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.wrappers import first_row
@@ -20,6 +26,9 @@ CHOICES = (
 ADVICE_CELLS = 1 << 22  # about so many are looked at to say which choice suits
 FEW_ROWS = 0.05  # dropping so small a share of the rows loses little
 PAIRWISE_FEATURES = 200  # with more, the pairwise matrix is costly, and noisier than an estimate of low rank
+FIRST_ROWS = 8  # nearly every column that has values has one in these
+SHIFT_ROWS = 64  # the first rows, whose mean is the first shift
+MOST_CANCELLATION = 16  # the squares about the shift over those about the mean; more would cost a digit
 
 
 def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np.bool_] | None:
@@ -169,3 +178,67 @@ def _sparse_gap_counts(rows: Matrix) -> NDArray[np.intp]:
 
 def _row_of_entries(rows: Matrix) -> NDArray[np.intp]:
     return np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr))
+
+
+def empty_columns(block: Block) -> Mask | None:
+    """Which columns are missing in every row that counts; None if none is, or if no row counts."""
+    if block.values.dtype.kind != "f" or not len(block) or (block.keep is not None and not block.keep.any()):
+        return None
+    counted = block if block.keep is None else only_rows(block, block.keep)
+    if not _all_missing(next(counted.pieces(FIRST_ROWS)).values).any():
+        return None
+    empty = _all_missing(counted.values)
+    return empty if empty.any() else None
+
+
+def _all_missing(values: Matrix) -> Mask:
+    values = unpacked(values)
+    if issparse(values):  # a cell that is not stored is zero
+        return np.bincount(values.indices[np.isnan(values.data)], minlength=values.shape[1]) == values.shape[0]
+    return to_host(namespace(values).isnan(values).all(axis=0))
+
+
+def zeroed(values: Matrix, columns: Mask) -> Matrix:
+    """A copy of the same dtype with zeros in these columns."""
+    values = unpacked(values)
+    zero = values.dtype.type(0)
+    if issparse(values):
+        data = np.where(columns[values.indices], zero, values.data)
+        return type(values)((data, values.indices, values.indptr), values.shape)
+    xp = namespace(values)
+    return xp.where(xp.asarray(columns), zero, values)
+
+
+@dataclass(frozen=True)
+class GappyColumns:
+    """What is known of some columns, on the device. A column with no values at all is the constant 0."""
+
+    moments: Moments  # with each gap filled by its column's mean
+    weight: Array  # of each column's cells that are not missing
+    n_gaps: Array
+
+
+def measured_with_gaps(piece: Block, backend: Backend) -> GappyColumns:
+    """One read as a rule, and another if the first rows turn out to be far from the rest."""
+    shift = backend.xp.zeros(piece.values.shape[1])
+    for rows in next(piece.pieces(SHIFT_ROWS)), piece, piece:
+        found = _about(shift, rows, backend)
+        moments = found.moments
+        if rows is piece and bool((moments.offset**2 * found.weight <= MOST_CANCELLATION * moments.spread).all()):
+            break
+        # Rounded like the values, the mean of a constant column is that constant.
+        shift = moments.mean.astype(float_dtype(piece.values.dtype)).astype(np.float64)
+    return found
+
+
+def _about(shift: Array, piece: Block, backend: Backend) -> GappyColumns:
+    xp = backend.xp
+    n_gaps, weight, sums, squares = backend.observed_sums(piece, shift)
+    if not bool(xp.isfinite(sums).all()):
+        raise NotFiniteError
+    offset = sums / xp.maximum(weight, TINY)
+    # A filled cell lies on the mean, and so adds nothing to the squares about it.
+    spread = squares - sums * offset
+    noise = FLOAT64_NOISE * squares
+    moments = Moments(len(piece), piece.total_weight, shift, offset, spread=spread, noise=noise, form="diagonal")
+    return GappyColumns(moments, weight, n_gaps)

@@ -10,7 +10,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import Array, Matrix, float_dtype, namespace
 from pca_gpu.core.maps import Affine
 from pca_gpu.core.model import Model
-from pca_gpu.core.options import FROM_OTHER_CELLS, Options
+from pca_gpu.core.options import Options
 from pca_gpu.passes.incomplete import IncompleteRows
 from pca_gpu.passes.preprocess import Preprocess
 from pca_gpu.passes.steps import FillGaps, FindGaps, LeaveOutEmpty, Step, steps_for
@@ -34,10 +34,10 @@ class RowMap(ABC):
 
     def takes_gaps(self, options: Options) -> bool:
         """Whether rows with gaps go to `write_incomplete`. Otherwise they get NaN, unless a step fills them."""
-        return options.missing in FROM_OTHER_CELLS
+        return options.gaps.scores_from_other_cells
 
     def fills_with_means(self, options: Options) -> bool:
-        return options.missing == "mean" and not self.takes_gaps(options)
+        return options.gaps.fills_with_means and not self.takes_gaps(options)
 
     def write_incomplete(self, backend: Backend, values: Matrix, out: Array) -> None:
         """Fill `out` for rows with gaps, from the cells that they have."""
@@ -96,7 +96,7 @@ class Reconstruction(Scores):
 
     def steps(self, options: Options, checks: bool) -> list[Step]:
         """Its input is scores, which the data's steps do not apply to."""
-        return [FindGaps(are_allowed=options.missing != "raise")] if checks else []
+        return [FindGaps(are_allowed=options.gaps.allows_gaps)] if checks else []
 
 
 def undo_steps(model: Model, rows: Array) -> None:

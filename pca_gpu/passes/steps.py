@@ -1,5 +1,6 @@
 """What is done to each block between the source and the arithmetic. `steps_for` lists the steps in their order."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,14 +9,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.core.arrays import Floats, Mask, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
-from pca_gpu.passes.empty import empty_columns, zeroed
-from pca_gpu.passes.missing import empty_rows, filled, incomplete_rows
-from pca_gpu.passes.step import Step
+from pca_gpu.passes.missing import empty_columns, empty_rows, filled, incomplete_rows, zeroed
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.wrappers import first_row
+
+
+class Step(ABC):
+    """A map from a block to a block of the same shape, on whichever device holds it. It must pickle.
+
+    A step leaves a row out by clearing its place in `Block.keep`, so that later steps still know each row's number.
+    The wide solver passes blocks of all the rows and only some `Block.columns`, and a probe passes a sample.
+    """
+
+    copies = False  # whether it copies the values, so that blocks should be small and spread over threads
+    suits_samples = True  # False if it needs to know where a block stands in the input
+    counts_rows = False  # whether it needs that exactly, which may cost a cluster a pass
+
+    @abstractmethod
+    def __call__(self, block: Block, source: Source) -> Block: ...
+
+    def placed(self, block: Block, backend: Backend) -> Block:
+        """The block where this step is best done. By default that is where it lies."""
+        return block
+
+    def row_bytes(self, source: Source) -> float:
+        """The size of a row afterwards."""
+        return source.row_bytes
+
+    def finish(self, n_rows: int) -> None:  # noqa: B027 (most steps have nothing to check)
+        """Called with the number of rows in the whole input, once that is known."""
+
+    def for_samples(self) -> "Step | None":
+        """The step that does about the same to a sample of the rows."""
+        return self if self.suits_samples else None
+
+    def for_columns(self, keep: Mask | None) -> "Step | None":
+        """The step that does the same to blocks of columns, given which rows a pass over the rows has kept."""
+        return self
 
 
 def steps_for(
@@ -37,8 +70,8 @@ def steps_for(
     if empty:
         steps.append(empty)
     if checks:
-        steps.append(FindGaps(are_allowed=options.missing != "raise"))
-    if checks and options.missing == "drop":
+        steps.append(FindGaps(are_allowed=options.gaps.allows_gaps))
+    if checks and options.gaps.drops_rows:
         steps.append(DropGaps())
     if preprocess:
         steps.append(preprocess)

@@ -78,7 +78,7 @@ class Survey:
         self._parts: list[Columns] = []
         self._rng = np.random.default_rng(0)
         self._rate = 1.0  # a row's chance of being in the sample, which falls as more are read
-        if source.n_rows and pca.missing != "drop":
+        if source.n_rows and not pca._options().gaps.drops_rows:
             # Start near the final rate, so that few rows are kept only to be dropped.
             self._rate = min(1.0, SAMPLE_MARGIN * SAMPLE_ROWS / source.n_rows)
 

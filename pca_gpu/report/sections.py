@@ -7,7 +7,7 @@ import numpy as np
 
 from pca_gpu import __version__, plots
 from pca_gpu.analysis import remarks, tables
-from pca_gpu.analysis.recipe import steps_in_words
+from pca_gpu.analysis.remarks import steps_in_words
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import FIGURE_SIZE, MOST_NAMES, plain
 from pca_gpu.plots.fields import figure_size, has_maps

@@ -26,7 +26,7 @@ __all__ = ["COLUMNS", "diagnose", "diagnosed_blocks", "distances", "measured_blo
 
 
 def monitor_for(pca: "FittedState", dtype: np.dtype, alpha: float) -> Monitor:
-    return Monitor(pca._model, pca._state.accuracy, dtype, alpha, pca._options().missing)
+    return Monitor(pca._model, pca._state.accuracy, dtype, alpha, pca._options().gaps)
 
 
 def diagnose(pca: "FittedState", source: Source, alpha: float) -> "pl.DataFrame":
@@ -73,6 +73,6 @@ def _to_frame(monitor: Monitor, options: Options, found: Floats) -> "pl.DataFram
     import polars as pl
 
     frame = pl.DataFrame([pl.Series(name, column) for name, column in monitor.judge(found).items()])
-    if options.missing != "raise":  # a row that was not measured gets no verdict
+    if options.gaps.allows_gaps:  # a row that was not measured gets no verdict
         frame = frame.with_columns(pl.when(pl.col("t2").is_not_nan()).then(pl.col(name)) for name in ALARMS)
     return frame

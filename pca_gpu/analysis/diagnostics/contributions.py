@@ -24,7 +24,7 @@ def contributions(monitor: Monitor, rows: Array) -> tuple[Floats, Floats]:
     gaps = np.isnan(rows)
     parts = _of_complete_rows(monitor, filled(rows, monitor.model.mean) if gaps.any() else rows)
     is_unknown = gaps.any(axis=1)
-    if monitor.missing not in ("raise", "drop"):
+    if monitor.gaps.counts_incomplete_rows:
         backend = open_backend("cpu", compiled=False)
         incomplete = np.flatnonzero(is_unknown)
         drift = parts[1] * (1 - monitor.subspace(careful=True).counted)

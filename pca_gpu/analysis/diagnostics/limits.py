@@ -7,8 +7,7 @@ import numpy as np
 import scipy
 from scipy.special import betaincinv, chdtri, fdtrc, fdtri, ndtr
 
-from pca_gpu.analysis.diagnostics.residual import MOST_DEGREES, Residual, new_residual
-from pca_gpu.analysis.diagnostics.skipped import n_skipped, residual_with_skipped
+from pca_gpu.analysis.diagnostics.residual import MOST_DEGREES, Residual, n_skipped, new_residual, residual_with_skipped
 from pca_gpu.analysis.diagnostics.subspace import is_complete, per_model, rank
 from pca_gpu.core.model import Model
 

@@ -14,6 +14,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.accuracy import Accuracy, accuracy_for
 from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype
+from pca_gpu.core.gap_rules import GapRule
 from pca_gpu.core.options import Options
 from pca_gpu.passes.incomplete import IncompleteRows
 from pca_gpu.passes.missing import filled
@@ -30,7 +31,7 @@ class Monitor(RowMap):
     accuracy: Accuracy  # of the fit
     dtype: np.dtype
     alpha: float
-    missing: str = "raise"
+    gaps: GapRule
 
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
@@ -53,7 +54,7 @@ class Monitor(RowMap):
         return backend.distances(values, self.subspace(careful), out.T)
 
     def takes_gaps(self, options: Options) -> bool:
-        return self.missing not in ("raise", "drop")
+        return self.gaps.counts_incomplete_rows
 
     def write_incomplete(self, backend: Backend, values: Matrix, out: Array) -> None:
         self.write(backend, filled(values, self.model.mean), out, careful=True)  # which finds any drift
@@ -62,7 +63,7 @@ class Monitor(RowMap):
 
     def from_other_cells(self, backend: Backend, values: Matrix) -> dict[int, Measured]:
         """T² as column 0 and SPE as column 1, where they are not those of the rows filled with means."""
-        keeps_t2 = self.missing == "mean"  # so that it agrees with the scores
+        keeps_t2 = self.gaps.fills_with_means  # so that it agrees with the scores
         if keeps_t2 and is_complete(self.model):
             return {}
         rows = IncompleteRows(self.model, backend, values)

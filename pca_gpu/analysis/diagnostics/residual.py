@@ -6,12 +6,12 @@ Gaussian rows, the eigenvalues alone tell by how much: leaving out a typical row
 that root's axis is ``N² / sum(eigenvalue / (eigenvalue - root)²)``.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
 
-from pca_gpu.analysis.diagnostics.subspace import rank
+from pca_gpu.analysis.diagnostics.subspace import is_complete, rank
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.model import Model
 
@@ -19,6 +19,8 @@ MOST_DEGREES = 1e8  # of freedom, past which no limit changes
 OFF_POLE = 1e-13  # how near, relatively, a root is sought to an eigenvalue, where the equation has a pole
 EQUAL_WITHIN = 1e-8  # eigenvalues whose variance is under this share of their squared mean count as equal
 LEAST_LEVEL = 1e-9  # of that mean, so that no level is zero
+POWERS = np.array([2, 3])
+THIN_TAIL = 1e-4  # of the residual; subtraction leaves no digits of a thinner tail's cubes, nor does its shape matter
 
 
 @dataclass(frozen=True)
@@ -99,4 +101,53 @@ def _unbiased_shape(freedom: float, second: float, third: float) -> tuple[float,
     return (
         (second - 1 / f) * f**2 / ((f - 1) * (f + 2)),
         (third - 3 * second / f + 2 / f**2) * f**4 / ((f - 1) * (f - 2) * (f + 2) * (f + 4)),
+    )
+
+
+def n_skipped(model: Model) -> int:
+    return 0 if model.skipped_variance is None else len(model.skipped_variance)
+
+
+def residual_with_skipped(model: Model) -> Residual:
+    """A new row's SPE is its squared scores on the skipped components, plus its SPE had they been kept."""
+    assert model.skipped_variance is not None
+    n = model.count
+    freedom = n - model.centered
+    tail = max(model.residual_variance - float(model.skipped_variance.sum()), 0)
+    variances = _new_variances(model.skipped_variance, model.explained_variance, tail, freedom)
+    variances *= 1 + model.centered / n
+
+    tail_mean = tail
+    tail_shape = np.zeros(2)
+    if tail > THIN_TAIL * model.residual_variance and not is_complete(whole := _with_skipped_kept(model, tail)):
+        rest = new_residual(whole)
+        tail_mean = rest.mean * (1 + rest.n_regressors / rest.freedom)
+        tail_shape = np.array([rest.second, rest.third])
+
+    mean = float(variances.sum()) + tail_mean
+    second, third = ((variances[:, None] / mean) ** POWERS).sum(axis=0) + tail_shape * (tail_mean / mean) ** POWERS
+    return Residual(mean, second, third, n_regressors=0, freedom=freedom - rank(model))
+
+
+def _new_variances(skipped: Floats, kept: Floats, tail: float, freedom: float) -> Floats:
+    """Leading components lean towards the later ones in the fitted rows, so new rows vary less along them.
+
+    This is Ledoit and Péché's correction, with each gap between eigenvalues blurred by its own sampling error.
+    """
+    ratios = kept / skipped[:, None]
+    gaps = 1 - ratios
+    leaning = (ratios * gaps / (gaps**2 + 2 * ratios / freedom)).sum(axis=1) + tail / skipped
+    return skipped / (1 + leaning / freedom) ** 2
+
+
+def _with_skipped_kept(model: Model, tail: float) -> Model:
+    """The eigenvalues of the model that this one was selected from. Its components are not restored."""
+    assert model.skipped_variance is not None
+    skipped_shape = ((model.skipped_variance[:, None] / model.residual_variance) ** POWERS).sum(axis=0)
+    return replace(
+        model,
+        explained_variance=np.concatenate([model.skipped_variance, model.explained_variance]),
+        residual_variance=tail,
+        residual_shape=(model.residual_shape - skipped_shape) * (model.residual_variance / tail) ** POWERS,
+        skipped_variance=None,
     )
