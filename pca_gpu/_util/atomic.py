@@ -10,8 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from pca_gpu._util.paths import StrPath, as_path, is_below, is_remote, located, names_folder
-from pca_gpu._util.stores import BUCKETS
-from pca_gpu._util.urls import WEB
+from pca_gpu._util.stores import BUCKETS, WEB
 
 
 def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> Path:

@@ -10,8 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
-from pca_gpu._util.stores import Item, Key, RangeReader, Store, concurrently
-from pca_gpu._util.urls import Url
+from pca_gpu._util.stores import Item, Key, RangeReader, Store, Url, concurrently
 
 StrPath: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None

@@ -13,10 +13,9 @@ from pca_gpu.estimator.scikit import PCA
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Scores
 from pca_gpu.sources import as_source
-from pca_gpu.sources.abilities import Partitioned, Rereadable
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Partitioned, Rereadable, Source
 from pca_gpu.sources.cells import cells_of, gene_names, genes_source
-from pca_gpu.sources.marked import marked
+from pca_gpu.sources.mapped import with_na_as_nan
 from pca_gpu.sources.wrappers import Selected
 
 MOST_ABSENT = 0.5  # of the genes that a model uses; with more, the two sets of names are probably of different kinds
@@ -113,10 +112,10 @@ def _matched_scores(model: PCA, matrix: Any, names: Any) -> Any:
     genes = np.flatnonzero(is_used & is_shared)
     chosen = genes_source(matrix, columns[genes], as_source)
     chosen.feature_names = tuple(known[genes])
-    chosen = marked(chosen, model._schema.na_values)
+    chosen = with_na_as_nan(chosen, model._schema.na_values)
     if len(genes) == len(known):
         return _scores(model, chosen)
-    shared = marked(_streamed(matrix, np.sort(columns[is_shared]), names), model._schema.na_values)
+    shared = with_na_as_nan(_streamed(matrix, np.sort(columns[is_shared]), names), model._schema.na_values)
     return scores_of_some_genes(model, chosen, genes, shared)
 
 

@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperGroup
 
 from pca_gpu import __version__
-from pca_gpu._util.urls import Url, without_secrets
+from pca_gpu._util.stores import Url, without_secrets
 from pca_gpu.cli.fit import with_kind_of_scaling
 from pca_gpu.cli.help import GroupedCommand
 from pca_gpu.cli.places import takes_places

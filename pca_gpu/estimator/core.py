@@ -18,8 +18,7 @@ from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Reconstruction, Scores
 from pca_gpu.passes.steps import checked_weights
 from pca_gpu.sources import as_source
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Rereadable, Source
 from pca_gpu.sources.weight_column import split_weights
 
 

@@ -23,10 +23,8 @@ from pca_gpu.sinks.layout import Layout, checked_dtype
 from pca_gpu.sinks.unit_length import with_unit_length
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources import named_paths, with_storage_options
-from pca_gpu.sources.abilities import selected
-from pca_gpu.sources.base import Source
-from pca_gpu.sources.recognise import is_frame
-from pca_gpu.sources.tables.frame_columns import column_names
+from pca_gpu.sources.base import Source, selected
+from pca_gpu.sources.recognise import column_names, is_frame
 
 
 class FileMethods(FittedState):

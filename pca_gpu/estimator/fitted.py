@@ -23,8 +23,7 @@ from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.batches import Batches
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources import as_source, named_paths
-from pca_gpu.sources.abilities import selected
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Source, selected
 
 # The locks are kept beside the models, so that a model can be pickled and copied, and a copy has its own.
 _LOCKS: "WeakKeyDictionary[FittedState, RLock]" = WeakKeyDictionary()

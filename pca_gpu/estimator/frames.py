@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Carrier, Partitioned
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Carrier, Partitioned, Source
 from pca_gpu.sources.recognise import is_anndata, is_from
 from pca_gpu.sources.wrappers import Wrapper
 

@@ -12,8 +12,7 @@ from pca_gpu.core.arrays import Matrix
 from pca_gpu.estimator.model_checks import require
 from pca_gpu.fitting.held import HeldFit, room_for
 from pca_gpu.sources.held import HeldRows
-from pca_gpu.sources.memory.array import check_matrix
-from pca_gpu.sources.memory.sparse import canonical
+from pca_gpu.sources.memory.array import canonical, check_matrix
 
 CHUNK_PREFIX = "chunk_"
 PARTS = ("values", "indices", "indptr")  # a dense chunk has only the first

@@ -6,13 +6,10 @@ from typing import Any
 
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources import as_source, named_paths
-from pca_gpu.sources.abilities import selected, with_na_values
-from pca_gpu.sources.base import Source
-from pca_gpu.sources.mapped import Mapped
-from pca_gpu.sources.marked import marked
+from pca_gpu.sources.base import Source, selected, with_na_values
+from pca_gpu.sources.mapped import Mapped, with_na_as_nan
 from pca_gpu.sources.read_options import listing
-from pca_gpu.sources.recognise import is_anndata, is_frame, is_from
-from pca_gpu.sources.tables.frame_columns import column_names, without_columns
+from pca_gpu.sources.recognise import column_names, is_anndata, is_frame, is_from, without_columns
 
 MOST_NAMES = 5  # of each kind in a message, as in scikit-learn
 
@@ -81,7 +78,7 @@ class Schema:
         elif self.feature_names and self.mapped_from is None:
             source = selected(source, self.feature_names)
         self.check(Schema.of(source))
-        return marked(source, self.na_values)
+        return with_na_as_nan(source, self.na_values)
 
     def _needs_read(self, data: Any) -> bool:
         """Whether only `read` would find the fit's dataset, its marks of a missing value, or its vectors."""

@@ -13,8 +13,7 @@ from pca_gpu.core.precision import Precision
 from pca_gpu.fitting.costs import Job, kept_bytes, memory_of, passes_of, work_of
 from pca_gpu.fitting.precisions import deflated_counts, precisions_for, wants_few
 from pca_gpu.passes.devices import quicker_backend, workload_of
-from pca_gpu.sources.abilities import ColumnReadable, Partitioned, Rereadable
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import ColumnReadable, Partitioned, Rereadable, Source
 
 ALWAYS_COVARIANCE = 128  # features; up to here the d x d matrix is so cheap that a fit always keeps it
 RISK_PER_PRECISION = 0.01  # of two plans that take about as long, this prefers the more accurate

@@ -24,7 +24,7 @@ from pca_gpu.passes.rows import Rows
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import Eigenpairs, spectrum_of
-from pca_gpu.sources.abilities import Rereadable
+from pca_gpu.sources.base import Rereadable
 
 # A sample has so many rows that its smallest eigenvalues are near those of the whole input.
 LEAST_ROWS = 2048

@@ -12,8 +12,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.backends.costs import Workload
 from pca_gpu.core.arrays import Packed
 from pca_gpu.core.options import Options
-from pca_gpu.sources.abilities import InMemory, Partitioned
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import InMemory, Partitioned, Source
 
 GPU_WORTH_SECONDS = 0.02  # less work than this on the CPU, and CuPy is not even imported
 # On a new install: importing Numba and compiling a job's kernels; importing CuPy, making a context and compiling.

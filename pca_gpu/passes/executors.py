@@ -20,8 +20,7 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.passes.dealing import dealt
 from pca_gpu.passes.rows import COPIED_BLOCK_BYTES, Rows
 from pca_gpu.passes.steps import Step
-from pca_gpu.sources.abilities import Partitioned, StreamsResults
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Partitioned, Source, StreamsResults
 from pca_gpu.sources.wrappers import Partition
 
 Result = TypeVar("Result")

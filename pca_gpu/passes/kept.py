@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pca_gpu.core.blocks import Block
 from pca_gpu.passes.rows import Rows
-from pca_gpu.sources.abilities import ColumnReadable, InMemory, Rereadable
+from pca_gpu.sources.base import ColumnReadable, InMemory, Rereadable
 from pca_gpu.sources.wrappers import Wrapper
 
 

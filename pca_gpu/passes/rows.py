@@ -13,8 +13,7 @@ from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.passes.missing import incomplete_rows, only_rows
 from pca_gpu.passes.steps import Step, through
-from pca_gpu.sources.abilities import ColumnReadable, Rereadable
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import ColumnReadable, Rereadable, Source
 
 COPIED_BLOCK_BYTES = 16 << 20  # small enough that the allocator recycles the copies that steps make
 

@@ -13,7 +13,7 @@ import polars as pl
 from pca_gpu.core.blocks import Block
 from pca_gpu.sinks.formulas import as_text, without_formulas
 from pca_gpu.sinks.layout import Layout
-from pca_gpu.sources.prefetch import Workers
+from pca_gpu.sources.runs import Workers
 
 # One thread turns this many bytes of numbers into text at a time. Wide rows take more, as each column has a fixed cost.
 LEAST_PIECE_BYTES = 2**20

@@ -10,11 +10,9 @@ from pathlib import Path, PurePath
 from pca_gpu._util.atomic import check_output, check_store, replacing
 from pca_gpu._util.paths import StrPath, absolute, as_path, for_each, is_below, is_remote, names_folder
 from pca_gpu.sinks import format_for, known_suffix
-from pca_gpu.sources.abilities import shards
-from pca_gpu.sources.base import Source
-from pca_gpu.sources.files.folder_keys import common_folder, common_parent
+from pca_gpu.sources.base import Source, shards
 from pca_gpu.sources.files.formats import COMPRESSIONS
-from pca_gpu.sources.files.paths import OUTPUT_LIST, format_of, grid_format
+from pca_gpu.sources.files.paths import OUTPUT_LIST, common_folder, common_parent, format_of, grid_format
 
 NAME = "{name}"  # in an output, it stands for the name of each input file
 

@@ -20,8 +20,7 @@ from pca_gpu.sinks.background import write_behind
 from pca_gpu.sinks.layout import Layout, converted
 from pca_gpu.sinks.shaped import rows_of
 from pca_gpu.sinks.targets import check_overwrite, checked_targets, folders_for, record_outputs
-from pca_gpu.sources.abilities import Carrier, carrying
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Carrier, Source, carrying
 from pca_gpu.sources.wrappers import Wrapper
 
 END_OF_FILE = Block(np.empty((0, 0)))

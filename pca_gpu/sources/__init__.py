@@ -1,4 +1,4 @@
-"""Every kind of input, as blocks of rows. Start at `base` and `abilities`; `opener` lists the kinds."""
+"""Every kind of input, as blocks of rows. Start at `base`; `opener` lists the kinds."""
 
 from pca_gpu.sources.opener import as_source
 from pca_gpu.sources.recognise import named_paths, with_storage_options

@@ -12,22 +12,22 @@ from pca_gpu.sources.files.open_arrays import BackedRows, OpenArray
 from pca_gpu.sources.wrappers import Selected
 
 
-class Cells(NamedTuple):
+class GeneMatrix(NamedTuple):
     matrix: Any
     names: Any  # of its genes, as from `gene_names`
     is_logged: bool = False  # as in `Origin`
 
 
-def cells_of(adata: Any, dataset: str | None) -> Cells:
+def cells_of(adata: Any, dataset: str | None) -> GeneMatrix:
     """The matrix that an .h5ad file has under this name or, if there is none, ``adata.X``."""
     group, _, key = (dataset or "").strip("/").partition("/")
     if group == "layers" and key in adata.layers:
-        return Cells(adata.layers[key], gene_names(adata))
+        return GeneMatrix(adata.layers[key], gene_names(adata))
     if group == "raw" and adata.raw is not None:
-        return Cells(adata.raw.X, gene_names(adata.raw))
+        return GeneMatrix(adata.raw.X, gene_names(adata.raw))
     if adata.X is None:
         raise ValueError("This AnnData's X is empty. Pass one of its layers, as in adata.layers['counts'].")
-    return Cells(adata.X, gene_names(adata), is_logged=group != "X" and "log1p" in adata.uns)
+    return GeneMatrix(adata.X, gene_names(adata), is_logged=group != "X" and "log1p" in adata.uns)
 
 
 def cells_source(

@@ -15,8 +15,8 @@ from scipy.sparse import csr_array, issparse, vstack
 from pca_gpu._util.memory import format_bytes
 from pca_gpu.core.arrays import Array, Matrix, to_dense
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import ColumnReadable
-from pca_gpu.sources.memory.sparse import canonical, density_of
+from pca_gpu.sources.base import ColumnReadable
+from pca_gpu.sources.memory.array import canonical, density_of
 from pca_gpu.sources.runs import in_one_run
 
 MOST_MAPS = 64  # that are open at once; each takes one of the process's file handles, and a sparse chunk three

@@ -13,10 +13,8 @@ from scipy.sparse import issparse
 from pca_gpu.core.arrays import on_device
 from pca_gpu.sources import recognise
 from pca_gpu.sources.base import Opener, Source
-from pca_gpu.sources.memory.array import ArraySource, numpy_source
+from pca_gpu.sources.memory.array import ArraySource, SparseSource, masked_source, numpy_source
 from pca_gpu.sources.memory.foreign import CupySparse, foreign_source
-from pca_gpu.sources.memory.masked import masked_source
-from pca_gpu.sources.memory.sparse import SparseSource
 from pca_gpu.sources.stream import BlockList, Stream
 
 

@@ -10,18 +10,23 @@ from typing import Any
 
 from pca_gpu._util.paths import StorageOptions, for_each
 from pca_gpu.sources import as_source
-from pca_gpu.sources.abilities import Reopenable, Rereadable
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Reopenable, Rereadable, Source
 from pca_gpu.sources.changes import Stamp, Stamps
 from pca_gpu.sources.cubes import opening as cubes
 from pca_gpu.sources.files.concatenated import Concatenated, Opening, concatenated
-from pca_gpu.sources.files.folder_keys import common_folder, folder_keys
 from pca_gpu.sources.files.formats import MODULES, SOMETIMES_HDF5, WORKBOOKS
 from pca_gpu.sources.files.formats.npy import LoneNpy, NpyFile
 from pca_gpu.sources.files.other_programs import refuse_by_suffix
-from pca_gpu.sources.files.paths import check_hdf5, find_files, format_of, grid_format, is_classic_netcdf
-from pca_gpu.sources.mapped import Mapped
-from pca_gpu.sources.marked import marked
+from pca_gpu.sources.files.paths import (
+    check_hdf5,
+    common_folder,
+    find_files,
+    folder_keys,
+    format_of,
+    grid_format,
+    is_classic_netcdf,
+)
+from pca_gpu.sources.mapped import Mapped, with_na_as_nan
 from pca_gpu.sources.part import Part
 from pca_gpu.sources.read_options import NoDatasetError, ReadOptions, as_words, listing
 from pca_gpu.sources.recognise import is_table, named_paths, with_storage_options
@@ -145,7 +150,7 @@ def _open(given: Any, options: ReadOptions) -> Any:
         return _combined([open_frame(given, options)], options, Opening(options.na_numbers))
     if not named_paths(given):
         options.allow(["na_values"], "an array or an iterator")
-        return marked(as_source(given), options.na_values)
+        return with_na_as_nan(as_source(given), options.na_values)
     paths = [path for found in for_each(find_files, given) for path in found]
     if any(format_of(path) == "bed" for path in paths):  # they add columns to one another, not rows
         from pca_gpu.sources.files.formats import bed

@@ -1,8 +1,13 @@
-"""Cutting an input into runs of consecutive rows, and putting them together again."""
+"""Cutting an input into runs of consecutive rows, reading them on threads, and putting them together again."""
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from contextvars import copy_context
 from dataclasses import replace
+from threading import local
+from typing import Any, TypeVar
 
 from pca_gpu._util.threads import thread_count
 from pca_gpu.core.blocks import Block
@@ -11,6 +16,9 @@ BLOCK_BYTES = 32 * 2**20  # read at a time: enough to hide the fixed cost of a b
 LARGEST_BLOCK_BYTES = 128 * 2**20  # read at a time from a GPU, or to take a tall chunk whole
 SMALL_BYTES = 2**20  # an input this small is not worth a thread that reads ahead
 SAMPLED_RUNS = 4
+Item = TypeVar("Item")
+THREAD_NAME = "pca_gpu-read"
+_THREAD = local()
 
 
 def sampled_runs(total: int, wanted: int, n_runs: int = SAMPLED_RUNS) -> list[slice]:
@@ -49,3 +57,28 @@ def in_one_run(blocks: Iterable[Block]) -> Generator[Block, None, None]:
     for block in blocks:
         yield replace(block, start=start)
         start += len(block)
+
+
+def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    """The same items, made one ahead of their use. Closing or dropping this ends the thread."""
+    context = copy_context()  # which holds the caller's limit on threads
+    with closing(items), ThreadPoolExecutor(1, THREAD_NAME) as pool:
+        item = next(items, None)
+        while item is not None:
+            ahead = pool.submit(lambda: context.run(next, items, None))
+            yield item
+            item = ahead.result()
+
+
+class Workers(ThreadPoolExecutor):
+    """By default as many threads as a fit may use, and none within one of them. They end with the ``with`` block."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self.count = 1 if hasattr(_THREAD, "is_worker") else count or thread_count()
+        super().__init__(self.count, THREAD_NAME, initializer=lambda: setattr(_THREAD, "is_worker", True))
+
+    def each(self, function: Callable[..., Item], first: Sequence[Any], *others: Sequence[Any]) -> Iterator[Item]:
+        """As `map`, and on the calling thread if only one thread would have work."""
+        if self.count > 1 and len(first) > 1:
+            return self.map(function, first, *others)
+        return map(function, first, *others)

@@ -10,10 +10,8 @@ from scipy.sparse import csr_array, vstack
 
 from pca_gpu.core.arrays import to_dense, to_host, unpacked
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import ColumnReadable, Rereadable
-from pca_gpu.sources.base import Source
-from pca_gpu.sources.memory.array import ArraySource, MemmapSource
-from pca_gpu.sources.memory.sparse import SparseSource
+from pca_gpu.sources.base import ColumnReadable, Rereadable, Source
+from pca_gpu.sources.memory.array import ArraySource, MemmapSource, SparseSource
 from pca_gpu.sources.wrappers import Resumed
 
 

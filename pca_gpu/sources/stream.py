@@ -10,8 +10,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.core.arrays import on_device
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import LAZY, Opener, Origin, Source
+from pca_gpu.sources.base import LAZY, Opener, Origin, Rereadable, Source
 from pca_gpu.sources.changes import changed
 from pca_gpu.sources.runs import in_one_run, total_rows
 

@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from pca_gpu.core.arrays import Floats
-from pca_gpu.sources.abilities import Reopenable, Rereadable
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Reopenable, Rereadable, Source
 from pca_gpu.sources.opener import as_source
 from pca_gpu.sources.read_options import listing
-from pca_gpu.sources.recognise import is_arrow_batches, named_paths
-from pca_gpu.sources.tables.frame_columns import column_names, is_bare_frame, only_columns, without_columns
+from pca_gpu.sources.recognise import (
+    column_names,
+    is_arrow_batches,
+    is_bare_frame,
+    named_paths,
+    only_columns,
+    without_columns,
+)
 
 BLOCK_ROWS = 2**18
 

@@ -8,10 +8,8 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse
 
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Source
-from pca_gpu.sources.memory.array import ArraySource
-from pca_gpu.sources.memory.sparse import canonical
+from pca_gpu.sources.base import Rereadable, Source
+from pca_gpu.sources.memory.array import ArraySource, canonical
 
 
 class Wrapper(Source):

@@ -10,14 +10,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 
 from pca_gpu import PCA, read
-from pca_gpu.sources import abilities, as_source
-from pca_gpu.sources.abilities import ColumnReadable, Rereadable
-from pca_gpu.sources.base import Source
+from pca_gpu.sources import as_source, base
+from pca_gpu.sources.base import ColumnReadable, Rereadable, Source
 from pca_gpu.sources.spool import looked_ahead
 from pca_gpu.sources.wrappers import Wrapper
 
 X = np.random.default_rng(0).normal(size=(30, 40))
-ABILITIES = [kind for _, kind in inspect.getmembers(abilities, inspect.isclass) if Source in kind.__mro__[1:]]
+ABILITIES = [kind for _, kind in inspect.getmembers(base, inspect.isclass) if Source in kind.__mro__[1:]]
 FILES = {"Selectable", "Carrier", "Sharded", "Reopenable"}
 EXPECTED = {
     "array": {"Rereadable", "ColumnReadable", "InMemory"},

@@ -12,8 +12,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.core.grid import TIME_NAMES, Grid
 from pca_gpu.sources import as_source
-from pca_gpu.sources.abilities import with_na_values
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Source, with_na_values
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.arrays import cube_of, stack_of
 from pca_gpu.sources.cubes.cube import Cube, check_same_quantity

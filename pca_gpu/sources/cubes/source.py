@@ -13,15 +13,22 @@ import numpy as np
 from pca_gpu.core.arrays import Array, namespace, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.grid import Grid, joined
-from pca_gpu.sources.abilities import Carrier, ColumnReadable, Reopenable, Rereadable, Sharded
-from pca_gpu.sources.base import Origin, Source
+from pca_gpu.sources.base import Carrier, ColumnReadable, Origin, Reopenable, Rereadable, Sharded, Source
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.cube import Cube, check_same_quantity
-from pca_gpu.sources.marks import marks_as_nan
 from pca_gpu.sources.memory.array import check_matrix
-from pca_gpu.sources.prefetch import Workers, prefetched
+from pca_gpu.sources.na_values import na_as_nan
 from pca_gpu.sources.read_options import option
-from pca_gpu.sources.runs import BLOCK_BYTES, LARGEST_BLOCK_BYTES, SMALL_BYTES, rows_at_once, sampled_runs, whole_chunks
+from pca_gpu.sources.runs import (
+    BLOCK_BYTES,
+    LARGEST_BLOCK_BYTES,
+    SMALL_BYTES,
+    Workers,
+    prefetched,
+    rows_at_once,
+    sampled_runs,
+    whole_chunks,
+)
 
 MOST_FILES_BY_COLUMNS = 100  # each block of columns opens them all; with more, one copy on disk is quicker
 BYTES_PER_SECOND = {"memory": 1e10, "file": 3e9, "chunks": 3e8}
@@ -178,7 +185,7 @@ class CubeSource(Rereadable, Sharded, Carrier, Reopenable):
         xp = namespace(parts[0])
         values = parts[0] if len(parts) == 1 else xp.concatenate(parts)
         if marks := self._reading.na_numbers:
-            values = marks_as_nan(values, marks)
+            values = na_as_nan(values, marks)
         return values.astype(self.dtype, copy=False)
 
 

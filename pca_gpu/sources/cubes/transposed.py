@@ -10,8 +10,7 @@ import numpy as np
 
 from pca_gpu.core.arrays import to_dense
 from pca_gpu.core.grid import Coordinate, Grid
-from pca_gpu.sources.abilities import Selectable, carrying, selected
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Selectable, Source, carrying, selected
 from pca_gpu.sources.cubes.arrays import cube_of
 from pca_gpu.sources.cubes.cube import Cube
 from pca_gpu.sources.cubes.source import CubeColumns, Reading

@@ -7,8 +7,7 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Carrier, Reopenable, Rereadable, Selectable, carrying, selected, shards
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Carrier, Reopenable, Rereadable, Selectable, Source, carrying, selected, shards
 from pca_gpu.sources.dask.partitions import DaskPartitioned, Partitions, constant
 from pca_gpu.sources.wrappers import Partition, Wrapper
 

@@ -13,14 +13,12 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array, namespace
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Rereadable, Result, StreamsResults
-from pca_gpu.sources.base import LAZY, Opener, Source
+from pca_gpu.sources.base import LAZY, Opener, Rereadable, Result, Source, StreamsResults
 from pca_gpu.sources.changes import SameEachPass
 from pca_gpu.sources.dask.partitions import DaskPartitioned, Partitions
 from pca_gpu.sources.memory.array import check_matrix
-from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.read_options import listing
-from pca_gpu.sources.runs import in_one_run
+from pca_gpu.sources.runs import in_one_run, prefetched
 from pca_gpu.sources.wrappers import Partition, Wrapper
 
 LARGEST_PARTITION_BYTES = 512 << 20  # that joining the chunks of a row may make

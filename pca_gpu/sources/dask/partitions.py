@@ -12,8 +12,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from pca_gpu.sources.abilities import Partitioned, Result
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Partitioned, Result, Source
 from pca_gpu.sources.runs import total_rows
 
 FAN_IN = 4  # results merged by one task: fewer make more tasks, and more hold more d x d matrices at once

@@ -18,14 +18,12 @@ from pca_gpu._util.paths import is_remote
 from pca_gpu._util.stores import REQUESTS_AT_ONCE
 from pca_gpu.core.arrays import Array, Matrix
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Carrier, Reopenable, Rereadable, Selectable, Sharded
-from pca_gpu.sources.base import Origin, Source
+from pca_gpu.sources.base import Carrier, Origin, Reopenable, Rereadable, Selectable, Sharded, Source
 from pca_gpu.sources.changes import SameEachPass, Stamps
 from pca_gpu.sources.files.parsed_copy import ParsedCopy
-from pca_gpu.sources.marks import marks_as_nan
+from pca_gpu.sources.na_values import na_as_nan
 from pca_gpu.sources.part import Part
-from pca_gpu.sources.prefetch import Workers, prefetched
-from pca_gpu.sources.runs import SMALL_BYTES, in_one_run, total_rows
+from pca_gpu.sources.runs import SMALL_BYTES, Workers, in_one_run, prefetched, total_rows
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 SAMPLED_FILES = 4
@@ -241,7 +239,7 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
     def _conform(self, values: Matrix) -> Matrix:
         """Values in the common dtype, with marks such as -999 as NaN. Wide integers keep their digits."""
         if marks := self._opening.na_numbers:
-            values = marks_as_nan(values, marks)
+            values = na_as_nan(values, marks)
         return values if is_wide(values.dtype) else values.astype(self.dtype, copy=False)
 
     def _align(self, block: Block, part: Part) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pca_gpu.core.arrays import Array
-from pca_gpu.sources.marks import is_marked
+from pca_gpu.sources.na_values import is_na_value
 from pca_gpu.sources.wide_integers import is_wide
 
 MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")  # how the names of its numeric classes start
@@ -121,7 +121,7 @@ class Unpacked:
     def __getitem__(self, index: slice | tuple[slice, slice]) -> Array:
         stored = np.asarray(self.array[index]).view(self._stored)
         values = stored.astype(self.dtype)
-        missing = is_marked(stored, self._fills)
+        missing = is_na_value(stored, self._fills)
         with np.errstate(over="ignore"):  # as a fill value may
             for scale in self._scale:
                 values *= scale

@@ -13,15 +13,13 @@ from scipy.sparse import hstack
 
 from pca_gpu.core.arrays import Array, Matrix, row_range
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Origin
+from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.changes import Stamps, changed
 from pca_gpu.sources.files.conventions import Filled, decoded, integer_columns
 from pca_gpu.sources.files.hdf5_checks import check_virtual_sources, load_filters
-from pca_gpu.sources.memory.array import check_matrix
+from pca_gpu.sources.memory.array import canonical, check_matrix, density_of
 from pca_gpu.sources.memory.sliced import LEAST_LINE_BYTES, SlicedSource, Slices
-from pca_gpu.sources.memory.sparse import canonical, density_of
-from pca_gpu.sources.prefetch import prefetched
+from pca_gpu.sources.runs import prefetched
 from pca_gpu.sources.wide_integers import unrounded
 
 UNDECODED = ("h5py", "h5netcdf", "zarr")  # the libraries that give values as stored, whatever the attributes say

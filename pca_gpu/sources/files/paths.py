@@ -1,17 +1,20 @@
-"""From a path, glob, folder or list to the files it means, and their format."""
+"""From a path, glob, folder or list to the files that it means, their format, and the keys in their folders' names."""
 
 import glob
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from pca_gpu._util.paths import RemotePath, StrPath, as_path, is_remote
+from pca_gpu._util.extras import require
+from pca_gpu._util.paths import RemotePath, StrPath, absolute, as_path, is_below, is_remote
 from pca_gpu.sources.files.formats import COMPRESSIONS, IMAGES, MODULES, NETCDF
-from pca_gpu.sources.files.manifests import listed_files
+from pca_gpu.sources.part import naming
 from pca_gpu.sources.read_options import listing
 
 ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
@@ -21,6 +24,9 @@ MATLAB_HEADER_BYTES = 512
 PLINK_SIGNATURE = b"\x6c\x1b"
 LISTED_FORMATS = ("parquet", "arrow")  # those of Delta tables and Hugging Face datasets
 OUTPUT_LIST = ".pca-gpu-outputs"  # names the results that were written to a subfolder of their own input
+NULL_VALUE = "__HIVE_DEFAULT_PARTITION__"
+# Under any other of Delta's features, such as deletion vectors, a table is more than the rows of its files.
+PLAIN_DELTA_FEATURES = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
 
 
 def natural_order(paths: Iterable[Path]) -> list[Path]:
@@ -203,3 +209,81 @@ def _is_note(file: Path) -> bool:
 def _is_private(name: str) -> bool:
     """Whether Spark, Hive and Arrow pass over it, as they do _SUCCESS and _temporary but not _key=value."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def common_folder(given: Iterable[StrPath]) -> Path:
+    """The deepest folder that holds all of these paths, folders and globs. Its own name is no part of the data."""
+    return common_parent([_folder_of(absolute(as_path(item))) for item in given])
+
+
+def common_parent(folders: Sequence[Path]) -> Path:
+    """The deepest folder that is or holds each of these. If they are on different drives or stores, the first."""
+    distinct = set(folders)
+    places = (folders[0], *folders[0].parents)
+    return next((place for place in places if all(is_below(folder, place) for folder in distinct)), folders[0])
+
+
+def _folder_of(path: Path) -> Path:
+    if path.is_file():
+        return path.parent
+    return next(place for place in (path, *path.parents) if place.is_dir() and not format_of(place))
+
+
+def folder_keys(file: Path, root: Path) -> dict[str, str | None]:
+    """The keys and values of the folders between `root` and a file."""
+    folder = absolute(file).parent
+    keys = {}
+    for name in folder.relative_to(root).parts if is_below(folder, root) else ():
+        key, equals, value = name.partition("=")
+        if key and equals:
+            keys[unquote(key)] = None if value == NULL_VALUE else unquote(value)
+    return keys
+
+
+def listed_files(folder: Path) -> list[Path] | None:
+    """The files of a Delta table or a Hugging Face dataset, or None for an ordinary folder."""
+    if (folder / "_delta_log").is_dir():
+        return _delta_files(folder)
+    if (folder / "dataset_info.json").is_file():
+        return _hugging_face_files(folder)
+    table = folder.parent if folder.name == "data" else folder  # Iceberg keeps its files there
+    if (folder / ".hoodie").is_dir() or _is_iceberg(table):
+        raise ValueError(
+            f"{table} is an Iceberg or Hudi table, whose files include rows that were deleted. "
+            "Pass a polars lazy frame or an Arrow reader of the table."
+        )
+    return None
+
+
+def _is_iceberg(table: Path) -> bool:
+    try:
+        return (table / "metadata").is_dir() and any((table / "metadata").glob("*.metadata.json"))
+    except PermissionError:  # it may lie above the folder that the user can read
+        return False
+
+
+def _delta_files(folder: Path) -> list[Path]:
+    if is_remote(folder):
+        raise ValueError(f"{folder} is a Delta table in an object store. Pass pca_gpu.read(polars.scan_delta(url)).")
+    deltalake = require("deltalake", "delta", f"The Delta table {folder}")
+    with naming(f"The Delta table {folder}", deltalake.exceptions.DeltaError, OSError):
+        table = deltalake.DeltaTable(folder)
+        features = set(table.protocol().reader_features or ()) - PLAIN_DELTA_FEATURES
+        if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
+            features.add("columnMapping")
+        files = [Path(name) for name in table.file_uris()]
+    if features:
+        raise ValueError(
+            f"The Delta table {folder} uses {listing(sorted(features))}, so its files cannot be read as they are. "
+            "Pass pca_gpu.read(polars.scan_delta(path))."
+        )
+    root = folder.resolve()  # as deltalake spells it
+    return [folder / file.relative_to(root) if file.is_relative_to(root) else file for file in files]
+
+
+def _hugging_face_files(folder: Path) -> list[Path] | None:
+    state = folder / "state.json"
+    if not state.is_file():  # the library's download cache, where `map` and `filter` leave their results too
+        return [file for file in folder.glob("*.arrow") if not file.name.startswith("cache-")] or None
+    with naming(state, ValueError, KeyError, TypeError):
+        return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]

@@ -6,8 +6,7 @@ from typing import Any
 
 from pyarrow import parquet
 
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Origin
+from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.formats.parquet import LARGEST_ROW_GROUP_BYTES, MOST_STEPS_IN_GROUP
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.tables.arrow_batches import ArrowBatches

@@ -12,8 +12,7 @@ import numpy as np
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.grid import Grid
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Origin
+from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.conventions import integer_columns
 from pca_gpu.sources.memory.array import check_matrix
 from pca_gpu.sources.part import Part, naming

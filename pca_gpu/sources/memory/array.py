@@ -1,20 +1,24 @@
-"""Dense arrays in host or GPU memory, and memory maps."""
+"""Arrays that are whole in host or GPU memory: dense, mapped from a file, sparse or masked."""
 
 import math
 import mmap
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from pca_gpu.core.arrays import Array, Matrix, device_of, to_dense, to_host
+from pca_gpu.core.arrays import Array, Matrix, device_of, float_dtype, to_dense, to_host
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import InMemory
-from pca_gpu.sources.base import Origin, Owner, Source
+from pca_gpu.sources.base import ColumnReadable, InMemory, Origin, Owner, Rereadable, Source
 from pca_gpu.sources.changes import changed
+from pca_gpu.sources.wide_integers import unrounded, wide_columns
 
 MAPPED_RUNS = 16  # in a sample of a mapped file
+FILLED_CELLS = 2**21  # copied at a time, to put NaN in the gaps
 
 
 def check_matrix(shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -124,3 +128,66 @@ class MemmapSource(ArraySource):
         # Touching one row maps many pages around it, so read a few runs and let each go.
         blocks = self.blocks(max(1, math.ceil(self.n_rows / MAPPED_RUNS)))
         return np.concatenate([block.values[: math.ceil(n_rows / MAPPED_RUNS)].copy() for block in blocks])
+
+
+def canonical(rows: Matrix) -> Matrix:
+    """CSR with sorted, distinct indices. The input is shared if it has them, and never changed."""
+    rows = csr_array(rows)
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    return rows
+
+
+def density_of(n_stored: int, shape: tuple[int, int]) -> float:
+    return n_stored / max(1, shape[0] * shape[1])
+
+
+class SparseSource(ColumnReadable):
+    """Any format other than canonical CSR is converted once, when first read."""
+
+    def __init__(self, matrix: Any, owner: Owner = Source.owner) -> None:
+        check_matrix(matrix.shape, matrix.dtype)
+        self._matrix = matrix
+        self.n_rows, self.n_features = matrix.shape
+        self.dtype = matrix.dtype
+        self.density = density_of(matrix.nnz, matrix.shape)
+        self.owner = owner
+
+    @cached_property
+    def _rows(self) -> Matrix:
+        return canonical(self._matrix)
+
+    @cached_property
+    def _columns(self) -> Matrix:
+        return canonical(self._matrix.T)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return Block(self._rows).pieces(max_rows)
+
+    def column_blocks(self, max_columns: int) -> Iterator[Block]:
+        return Block(self._columns).pieces(max_columns)
+
+    def sample(self, n_rows: int) -> Array:
+        return spread_rows(self._rows, n_rows)
+
+
+def masked_source(masked: np.ma.MaskedArray) -> Source:
+    unmasked = numpy_source(masked.data)
+    return MaskedSource(masked, unmasked) if np.ma.is_masked(masked) else unmasked
+
+
+class MaskedSource(Rereadable):
+    def __init__(self, masked: np.ma.MaskedArray, unmasked: Source) -> None:
+        self._masked = masked
+        self._integer_columns = wide_columns(unmasked)
+        self.n_rows, self.n_features = masked.shape
+        self.dtype = float_dtype(unmasked.dtype)
+        self.origin = unmasked.origin
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        step = min(max_rows, max(1, FILLED_CELLS // self.n_features))
+        return unrounded(map(self._filled, Block(self._masked).pieces(step)), self, self._integer_columns)
+
+    def _filled(self, block: Block) -> Block:
+        return replace(block, values=np.asarray(block.values.astype(self.dtype).filled(np.nan)))

@@ -10,9 +10,8 @@ import numpy as np
 from pca_gpu.core.arrays import Array, device_of, on_device
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Owner, Source
-from pca_gpu.sources.memory.array import ArraySource, check_matrix
+from pca_gpu.sources.memory.array import ArraySource, check_matrix, density_of
 from pca_gpu.sources.memory.sliced import SlicedSource, Slices
-from pca_gpu.sources.memory.sparse import density_of
 from pca_gpu.sources.recognise import is_bfloat16
 
 DLPACK_HOST = (1, 3)  # plain and pinned memory

@@ -11,10 +11,9 @@ from scipy.sparse import coo_array, csr_array
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.base import Owner, Source
 from pca_gpu.sources.memory import sliced
-from pca_gpu.sources.memory.array import ArraySource, check_matrix
+from pca_gpu.sources.memory.array import ArraySource, SparseSource, check_matrix
 from pca_gpu.sources.memory.foreign import cuda_interop, lend_from_gpu
 from pca_gpu.sources.memory.sliced import SlicedSource, Slices
-from pca_gpu.sources.memory.sparse import SparseSource
 
 HOST_OWNER = Owner(hand_back=torch.from_numpy)
 

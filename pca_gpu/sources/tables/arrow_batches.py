@@ -8,8 +8,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import LAZY
+from pca_gpu.sources.base import LAZY, Rereadable
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.tables.table import HEAD_ROWS
 from pca_gpu.sources.tables.typed_table import TypedTable

@@ -12,12 +12,10 @@ import numpy as np
 from pca_gpu._util.forks import check_not_forked
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Rereadable, Selectable
-from pca_gpu.sources.base import LAZY, Source
+from pca_gpu.sources.base import LAZY, Rereadable, Selectable, Source
 from pca_gpu.sources.changes import SameEachPass
 from pca_gpu.sources.memory.array import ArraySource, check_matrix
-from pca_gpu.sources.prefetch import Workers
-from pca_gpu.sources.runs import sampled_runs, staggered
+from pca_gpu.sources.runs import Workers, sampled_runs, staggered
 from pca_gpu.sources.tables.arrow_metadata import index_columns, schema_metadata
 from pca_gpu.sources.wide_integers import EXACT_UP_TO, is_wide, unrounded
 

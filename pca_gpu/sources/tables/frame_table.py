@@ -7,8 +7,7 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import LAZY, Origin
+from pca_gpu.sources.base import LAZY, Origin, Rereadable
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.recognise import is_arrow_batches
 from pca_gpu.sources.tables.frame import as_arrow_table, complex_column, not_numeric, vector_column

@@ -1,4 +1,4 @@
-"""Cells of text as numbers, and telling a column of numbers from one of words."""
+"""TextCells of text as numbers, and telling a column of numbers from one of words."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,7 +82,7 @@ def _shortened(word: str) -> str:
     return word if len(word) <= LONGEST_SHOWN else word[: LONGEST_SHOWN - 3] + "..."
 
 
-class Cells:
+class TextCells:
     """Some rows of text. Each property is an array of their shape, or has an entry for each column."""
 
     def __init__(self, cells: Sequence[str | None] | pl.Series, width: int, numerals: Numerals) -> None:

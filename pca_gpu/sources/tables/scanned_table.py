@@ -9,8 +9,7 @@ import numpy as np
 import polars as pl
 
 from pca_gpu.core.arrays import Array
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Origin
+from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.runs import SAMPLED_RUNS, sampled_runs
 from pca_gpu.sources.tables.typed_table import TypedTable

@@ -12,8 +12,7 @@ import polars as pl
 
 from pca_gpu._util.forks import check_not_forked
 from pca_gpu.core.arrays import Array, float_dtype
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import TableColumns
+from pca_gpu.sources.base import Rereadable, TableColumns
 from pca_gpu.sources.part import Part
 from pca_gpu.sources.read_options import listing, option
 from pca_gpu.sources.runs import staggered

@@ -16,7 +16,7 @@ from pca_gpu.sources.read_options import ReadOptions, option
 from pca_gpu.sources.runs import BLOCK_BYTES, rows_at_once
 from pca_gpu.sources.tables import vectors
 from pca_gpu.sources.tables.arrow_metadata import index_columns, label_columns, schema_metadata
-from pca_gpu.sources.tables.numerals import STATUS_WORDS, Cells, Numerals, not_a_number
+from pca_gpu.sources.tables.numerals import STATUS_WORDS, Numerals, TextCells, not_a_number
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
 from pca_gpu.sources.tables.vectors import element_type, is_number
 
@@ -99,12 +99,12 @@ class TypedTable(Table):
                 alike = head.select(pl.col(dtype).cast(pl.Float64 if dtype in NOT_IN_NUMPY else dtype))
                 kinds |= dict.fromkeys(compress(alike.columns, increasing(alike.to_numpy())), Kind.COUNTER)
             # One status word makes pandas save a whole column as text. Digits alone were saved as text on purpose.
-            cells = {name: Cells(head[name], 1, self.numerals) for name in texts}
+            cells = {name: TextCells(head[name], 1, self.numerals) for name in texts}
             kinds |= {name: Kind.NUMBER for name, column in cells.items() if self._is_measured(column)}
         return list(kinds.values())
 
     @staticmethod
-    def _is_measured(column: Cells) -> bool:
+    def _is_measured(column: TextCells) -> bool:
         """Whether a column of text holds measurements, and not codes made of digits."""
         has_fractions = (column.is_number & ~column.is_integer).any()
         has_status = column.distinct_words.item() <= STATUS_WORDS and column.match("^[^0-9-]").any()

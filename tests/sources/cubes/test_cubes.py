@@ -17,7 +17,7 @@ from pca_gpu import PCA, load, read
 from pca_gpu.backends import open_backend
 from pca_gpu.core.arrays import on_device, to_dense, to_host
 from pca_gpu.sources import as_source
-from pca_gpu.sources.abilities import ColumnReadable
+from pca_gpu.sources.base import ColumnReadable
 from tests.reference import assert_exact, planted
 
 CUBE = planted(30, 4 * 5 * 6, decay=0.7).reshape(30, 4, 5, 6)

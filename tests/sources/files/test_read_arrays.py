@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 from pca_gpu.sources import as_source
 from pca_gpu.sources.files import stored
 from pca_gpu.sources.files.formats import npy
-from pca_gpu.sources.prefetch import prefetched
 from pca_gpu.sources.reading import read
+from pca_gpu.sources.runs import prefetched
 
 X = np.random.default_rng(0).normal(size=(100, 4))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout
 from pca_gpu.sources.files.delimited.parser import Parser
-from pca_gpu.sources.tables.numerals import MOST_STATUSES, Cells
+from pca_gpu.sources.tables.numerals import MOST_STATUSES, TextCells
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind
 from pca_gpu.sources.wide_integers import EXACT_UP_TO
 
@@ -24,7 +24,7 @@ class Contents:
         self.empty: set[str] = set()
         self.statuses: set[str] = set()  # columns of a few words, which may yet turn to numbers
 
-    def learn(self, names: Sequence[str], cells: Cells) -> None:
+    def learn(self, names: Sequence[str], cells: TextCells) -> None:
         is_wide = (np.abs(cells.values) >= EXACT_UP_TO).any(axis=0)
         self.kinds.update(zip(names, cells.kinds(), strict=True))
         self.flags.update(compress(names, cells.flags))
@@ -44,7 +44,7 @@ class Contents:
         head = next(layout.chunks(HEAD_BYTES), None)
         records = islice(layout.records(head), HEAD_ROWS) if head else ()
         cells = [row.cells[column] for row in records if len(row.cells) == len(position) for column in columns]
-        self.learn(unknown, Cells(cells, len(unknown), layout.numerals))
+        self.learn(unknown, TextCells(cells, len(unknown), layout.numerals))
 
     def follow(self, names: Sequence[str], chunk_bytes: int) -> None:
         """Read on until each of these columns that starts empty shows what it holds."""
@@ -56,5 +56,5 @@ class Contents:
                 values, is_word = numerals.parse(column)
                 filled = column.filter(is_word | ~np.isnan(values))
                 if len(filled):
-                    self.learn([column.name], Cells(filled.head(HEAD_ROWS), 1, numerals))
+                    self.learn([column.name], TextCells(filled.head(HEAD_ROWS), 1, numerals))
                     unknown.remove(column.name)

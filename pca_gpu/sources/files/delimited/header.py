@@ -7,7 +7,7 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.tables.columns import is_identifier
-from pca_gpu.sources.tables.numerals import FLAGS, Cells, is_dressed
+from pca_gpu.sources.tables.numerals import FLAGS, TextCells, is_dressed
 
 FAR = 10  # times the spread of the data, beyond which a value is hardly one more measurement
 FEW_ROWS = 8  # fewer show too little of the data's range
@@ -23,7 +23,7 @@ STATUS = re.compile(
 )
 
 
-def has_names(first: Cells, body: Cells) -> bool:
+def has_names(first: TextCells, body: TextCells) -> bool:
     """Whether the words in a row show that it is a header."""
     text = first.text.to_list()
     if any(is_identifier(cell) for cell in compress(text, body.numeric & first.is_word[0])):
@@ -38,7 +38,7 @@ def has_names(first: Cells, body: Cells) -> bool:
     return len(words) > is_number.sum()
 
 
-def continues_header(row: Cells, body: Cells, is_second: bool) -> bool:
+def continues_header(row: TextCells, body: TextCells, is_second: bool) -> bool:
     """Whether a row without numbers, under the names, holds units or more names rather than status words."""
     measured = body.numeric & ~body.flags
     words = set(compress(row.text, row.is_word[0] & measured))
@@ -52,7 +52,7 @@ def continues_header(row: Cells, body: Cells, is_second: bool) -> bool:
     return bool(words)
 
 
-def is_header(first: Cells, body: Cells) -> bool | None:
+def is_header(first: TextCells, body: TextCells) -> bool | None:
     """None where the row is unlike the data below it, but not enough like a header either."""
     if has_names(first, body):
         return True
@@ -84,7 +84,7 @@ def is_header(first: Cells, body: Cells) -> bool | None:
     return None if is_far or any(hints) else False
 
 
-def is_axis(rows: Cells) -> bool:
+def is_axis(rows: TextCells) -> bool:
     """Whether the first of these rows looks like wavelengths or years, beside the others."""
     if len(rows.values) <= FEW_ROWS:
         return False
@@ -105,7 +105,7 @@ def _beyond(row: Array, below: Array, spreads: float) -> bool:
     return bool(((row < low - margin) | (row > high + margin)).all())
 
 
-def _names_labels(first: Cells, body: Cells) -> bool:
+def _names_labels(first: TextCells, body: TextCells) -> bool:
     """Whether a word without digits stands over labels that all have some, as `sample` does over s1, s2, s3."""
     numbered = (body.match(r"\d") & body.is_word).all(axis=0) & ~body.numeric
     return len(body.values) >= FEW_ROWS and bool((numbered & first.is_word[0] & ~first.match(r"\d")[0]).any())

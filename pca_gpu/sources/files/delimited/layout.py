@@ -15,7 +15,7 @@ from pca_gpu.sources.files.delimited.header import continues_header, has_names, 
 from pca_gpu.sources.files.delimited.rows import row_chunks
 from pca_gpu.sources.files.delimited.text import Chunk, TextFile
 from pca_gpu.sources.read_options import ReadOptions, listing, option
-from pca_gpu.sources.tables.numerals import THOUSANDS, Cells, Numerals
+from pca_gpu.sources.tables.numerals import THOUSANDS, Numerals, TextCells
 from pca_gpu.sources.tables.table import HEAD_ROWS
 
 HEAD_BYTES = 2**19  # the start of a file, which shows how it is written
@@ -62,13 +62,13 @@ def read_head(file: TextFile, skip_lines: int, dialect: Dialect | None = None) -
         size = max(2 * size, len(head.data) * FEWEST_LINES // head.n_lines)
 
 
-def sniff(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, Cells]:
+def sniff(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, TextCells]:
     """The layout of a file that starts with `head`, and its first rows of data."""
     dialect = find_dialect(file, head, options.separator)
     return _find_header(file, dialect, read_head(file, options.skip_rows, dialect), options)
 
 
-def glance(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, Cells] | None:
+def glance(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, TextCells] | None:
     """`sniff` of a few lines, if those leave no doubt: a header, then rows of one width with decimal points in them."""
     top = replace(head, data=b"".join(islice(io.BytesIO(head.data), GLANCED_LINES)))
     if len(top.data) == len(head.data) or b"." not in top.data:
@@ -80,7 +80,7 @@ def glance(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, C
     return None
 
 
-def _find_header(file: TextFile, dialect: Dialect, head: Chunk, options: ReadOptions) -> tuple[Layout, Cells]:
+def _find_header(file: TextFile, dialect: Dialect, head: Chunk, options: ReadOptions) -> tuple[Layout, TextCells]:
     rows = _without_comments(list(islice(dialect.records(file, head), HEAD_ROWS)), dialect.separator)
     numerals = Numerals(options.decimal or _decimal_mark(rows[1:], dialect.separator), options.na_values)
     top = _Top(file.path, rows, numerals)
@@ -117,14 +117,14 @@ class _Top:
         self.rows = rows
         self.numerals = numerals
         self.width = common_width(rows)
-        self._cells: dict[tuple[int, ...], Cells] = {}  # by their lines, as wide rows are slow to study
+        self._cells: dict[tuple[int, ...], TextCells] = {}  # by their lines, as wide rows are slow to study
 
-    def cells(self, start: int, stop: int | None = None) -> Cells:
+    def cells(self, start: int, stop: int | None = None) -> TextCells:
         """These rows, leaving out any ragged one."""
         rows = [row for row in self.rows[start:stop] if len(row.cells) == self.width]
         lines = tuple(row.line for row in rows)
         if lines not in self._cells:
-            self._cells[lines] = Cells([cell for row in rows for cell in row.cells], self.width, self.numerals)
+            self._cells[lines] = TextCells([cell for row in rows for cell in row.cells], self.width, self.numerals)
         return self._cells[lines]
 
     def drop_titles(self) -> None:

@@ -9,8 +9,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Origin
+from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.tables import typed_table
 from pca_gpu.sources.tables.arrow_batches import ArrowBatches

@@ -20,8 +20,7 @@ from pca_gpu._util.extras import require
 from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Carrier, ColumnReadable, Reopenable, Selectable
-from pca_gpu.sources.base import Origin, TableColumns
+from pca_gpu.sources.base import Carrier, ColumnReadable, Origin, Reopenable, Selectable, TableColumns
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.files.paths import format_of
 from pca_gpu.sources.files.variants import Variant, are_autosomal, matched, names_of

@@ -14,17 +14,16 @@ import polars as pl
 
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Origin
+from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.delimited.contents import Contents
 from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, glance, read_head, sniff
 from pca_gpu.sources.files.delimited.parser import Parsed, Parser
 from pca_gpu.sources.files.delimited.text import Chunk, TextFile, start_of_line
 from pca_gpu.sources.files.formats import COMPRESSIONS
 from pca_gpu.sources.files.other_programs import refuse_by_content
-from pca_gpu.sources.prefetch import Workers, prefetched
 from pca_gpu.sources.read_options import ReadOptions
-from pca_gpu.sources.tables.numerals import Cells
+from pca_gpu.sources.runs import Workers, prefetched
+from pca_gpu.sources.tables.numerals import TextCells
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table
 
 OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows", "skip_footer")
@@ -165,7 +164,7 @@ class CsvFile(Table, Rereadable):
             return
         seen.clear()
         seen.update(words.head(HEAD_ROWS))
-        cells = Cells(words, 1, self.layout.numerals)
+        cells = TextCells(words, 1, self.layout.numerals)
         if cells.is_number.any() and cells.numeric.item():
             parser = Parser(self.layout, [column.name])
             for chunk in self.layout.chunks(CHUNK_BYTES):
@@ -198,7 +197,7 @@ def _sniff(file: TextFile, head: Chunk, options: ReadOptions) -> Contents:
     return contents
 
 
-def _starts_with_keys(cells: Cells) -> bool:
+def _starts_with_keys(cells: TextCells) -> bool:
     """Whether the first column is of distinct integers, beside measurements that are not."""
     keys = cells.values[:, 0]
     return cells.integers[0] and not cells.integers.all() and len(np.unique(keys)) == len(keys) >= SURELY_DISTINCT

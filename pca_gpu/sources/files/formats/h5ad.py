@@ -13,8 +13,7 @@ import polars as pl
 from pca_gpu._util.extras import require
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import Rereadable
-from pca_gpu.sources.base import Origin
+from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.conventions import text_of
 from pca_gpu.sources.files.hdf5_checks import load_filters
 from pca_gpu.sources.files.open_arrays import BackedColumns, OpenArray, backed_sparse

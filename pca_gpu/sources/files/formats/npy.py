@@ -14,15 +14,13 @@ from numpy.lib import format as npy_format
 from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.abilities import ColumnReadable, Reopenable
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import ColumnReadable, Reopenable, Source
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.boxes import Box, box_shape, contiguous_runs
 from pca_gpu.sources.files.stored import StoredArray
 from pca_gpu.sources.part import naming
-from pca_gpu.sources.prefetch import Workers, prefetched
 from pca_gpu.sources.read_options import ReadOptions
-from pca_gpu.sources.runs import SMALL_BYTES, sampled_runs
+from pca_gpu.sources.runs import SMALL_BYTES, Workers, prefetched, sampled_runs
 from pca_gpu.sources.wrappers import Wrapper
 
 OPTIONS = ("na_values", "sample_dims")

@@ -12,7 +12,7 @@ ROUNDED_FROM = 1e36
 FEWEST_DIGITS = 2
 
 
-def is_marked(values: np.ndarray, marks: Iterable[float]) -> np.ndarray:
+def is_na_value(values: np.ndarray, marks: Iterable[float]) -> np.ndarray:
     """Which values are one of the marks, however they were rounded for storage."""
     found = np.zeros_like(values, bool)
     for mark in marks:
@@ -24,9 +24,9 @@ def is_marked(values: np.ndarray, marks: Iterable[float]) -> np.ndarray:
     return found
 
 
-def marks_as_nan(values: Array, marks: Iterable[float]) -> Array:
+def na_as_nan(values: Array, marks: Iterable[float]) -> Array:
     """On whichever device holds the values. They are copied only if they have a mark."""
-    missing = is_marked(to_host(values), marks)
+    missing = is_na_value(to_host(values), marks)
     xp = namespace(values)
     return xp.where(xp.asarray(missing), np.nan, values) if missing.any() else values
 
