@@ -11,12 +11,11 @@ from cupy_backends.cuda.libs import cublas
 from pca_gpu.backends.cuda.launches import steps
 from pca_gpu.core.arrays import Array
 
-# By the operands' dtype: their type, the result's type, the type to compute in, and 0 and 1 in that type.
-# cuBLAS takes those two by their addresses, as the beta and alpha of ``out = alpha * product + beta * out``.
+# By the operands' dtype: their type, the result's type, and the type to compute in.
 TYPES = {
-    np.dtype(np.int8): (runtime.CUDA_R_8I, runtime.CUDA_R_32I, cublas.CUBLAS_COMPUTE_32I, np.arange(2, dtype="i4")),
-    np.dtype(np.float32): (runtime.CUDA_R_32F, runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F, np.arange(2, dtype="f4")),
-    np.dtype(np.float64): (runtime.CUDA_R_64F, runtime.CUDA_R_64F, cublas.CUBLAS_COMPUTE_64F, np.arange(2, dtype="f8")),
+    np.dtype(np.int8): (runtime.CUDA_R_8I, runtime.CUDA_R_32I, cublas.CUBLAS_COMPUTE_32I),
+    np.dtype(np.float32): (runtime.CUDA_R_32F, runtime.CUDA_R_32F, cublas.CUBLAS_COMPUTE_32F),
+    np.dtype(np.float64): (runtime.CUDA_R_64F, runtime.CUDA_R_64F, cublas.CUBLAS_COMPUTE_64F),
 }
 
 
@@ -27,15 +26,14 @@ def product(left: Array, right: Array) -> Array:
     return out
 
 
-def multiply(left: Array, right: Array, out: Array) -> None:
-    """``out = left @ right``, for matrices or equal stacks of them. The rows of `out` are contiguous.
+def multiply(left: Array, right: Array, out: Array, alpha: float = 1, beta: float = 0) -> None:
+    """``out = alpha * left @ right + beta * out``, for matrices or equal stacks of them. `out` has contiguous rows.
 
     For int8 operands and an int32 result, so must be the rows of `left` and the columns of `right`, and every size,
     stride and address must be a multiple of 16. Only then do all cards take the product, on their tensor cores.
     """
-    operand_type, result_type, compute_type, constants = TYPES[left.dtype]
-    zero = constants.ctypes.data
-    one = zero + constants.itemsize
+    operand_type, result_type, compute_type = TYPES[left.dtype]
+    factors = np.array([alpha, beta], out.dtype)  # cuBLAS takes them by their addresses
     n_rows, n_columns = out.shape[-2:]
     n_products = len(out) if out.ndim == 3 else 1
     # cuBLAS sees row-major memory as its transpose, so it is asked for out.T = right.T @ left.T.
@@ -44,9 +42,9 @@ def multiply(left: Array, right: Array, out: Array) -> None:
     _, out_pitch, out_step = _layout(out)
     cublas.gemmStridedBatchedEx(
         cupy.cuda.get_cublas_handle(),
-        *(first_operation, second_operation, n_columns, n_rows, left.shape[-1], one),
+        *(first_operation, second_operation, n_columns, n_rows, left.shape[-1], factors[:1].ctypes.data),
         *(right.data.ptr, operand_type, first_pitch, first_step),
-        *(left.data.ptr, operand_type, second_pitch, second_step, zero),
+        *(left.data.ptr, operand_type, second_pitch, second_step, factors[1:].ctypes.data),
         *(out.data.ptr, result_type, out_pitch, out_step),
         *(n_products, compute_type, cublas.CUBLAS_GEMM_DEFAULT),
     )

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.cuda.stand_in.compiler import running_product
-from tests.cuda.stand_in.ledger import SORT_TRAFFIC
+from tests.cuda.stand_in.ledger import REDUCTIONS, SORT_TRAFFIC
 from tests.cuda.stand_in.machine import POISON, Allocation, Device, addressed, get_current_stream, lock, machine
 
 
@@ -93,11 +93,12 @@ class ndarray:
         if not any(isinstance(part, ndarray | np.ndarray | list) for part in parts):
             return _view(self, self._host[parts if ... in parts else (*parts, ...)])
         key = _index(parts)
-        return _compute(lambda host: host[key], (self,), {}, reads_all=False)
+        return _compute(lambda host: host[key], (self,), {}, "take", reads_all=False)
 
     def __setitem__(self, key, value):
         key = _index(key if isinstance(key, tuple) else (key,))
-        _compute(lambda host, value: host.__setitem__(key, value), (self, value), {}, reads_all=False)
+        name = None if _is_plain_copy(self._host, key, value) else "copy"
+        _compute(lambda host, value: host.__setitem__(key, value), (self, value), {}, name, reads_all=False)
         machine.counts["device bytes"] += 2 * getattr(value, "nbytes", 0)
 
     def __len__(self):
@@ -150,6 +151,15 @@ def _index(parts):
     return tuple(part._host if isinstance(part, ndarray) else part for part in parts)
 
 
+def _is_plain_copy(host, key, value):
+    """Whether CuPy assigns with the runtime's own memcpy or memset, and so needs no kernel."""
+    if any(isinstance(part, np.ndarray | list) for part in key) or not (target := host[key]).flags.c_contiguous:
+        return False
+    if isinstance(value, ndarray):
+        return (value.shape, value.strides, value.dtype) == (target.shape, target.strides, target.dtype)
+    return np.isscalar(value) and value == 0
+
+
 def unwrap(value):
     if isinstance(value, np.ndarray):
         raise TypeError(f"Unsupported type {type(value)}: a host array was mixed with device arrays")
@@ -163,10 +173,11 @@ def unwrap(value):
 
 
 def compute(function, *arguments, **options):
-    return _compute(function, arguments, options)
+    return _compute(function, arguments, options, function.__name__)
 
 
-def _compute(function, arguments, options, reads_all=True):
+def _compute(function, arguments, options, name, reads_all=True):
+    """`name` is that of the kernel which CuPy would compile, or None if it needs none."""
     if lacking := options.keys() & {"initial", "where"}:
         raise TypeError(f"CuPy has no keyword argument {lacking}")
     hosts, named = unwrap(arguments), {name: unwrap(value) for name, value in options.items()}
@@ -174,6 +185,8 @@ def _compute(function, arguments, options, reads_all=True):
     with np.errstate(all="ignore"):
         result = function(*hosts, **named)
     machine.counts.array_operation(hosts if reads_all else result, result)
+    if name:
+        machine.counts.compiled_by_cupy(name, hosts)
     if result is None or "out" in options:
         return result if result is None else options["out"][0] if isinstance(options["out"], tuple) else options["out"]
     if isinstance(result, tuple):
@@ -181,8 +194,15 @@ def _compute(function, arguments, options, reads_all=True):
     return _copy_in(np.asarray(result))
 
 
-def _lift(function):
-    return lambda *arguments, **options: compute(function, *arguments, **options)
+def _lift(function, name=None):
+    return lambda *arguments, **options: _compute(function, arguments, options, name or function.__name__)
+
+
+def _product(left, right):
+    """cuBLAS multiplies, but CuPy first copies what it cannot pass on as it lies. Two vectors take a reduction."""
+    are_whole = all(each.flags.c_contiguous or each.flags.f_contiguous for each in unwrap((left, right)))
+    name = "sum" if left.ndim == right.ndim == 1 else None if are_whole and left.dtype == right.dtype else "copy"
+    return _compute(_matmul, (left, right), {}, name)
 
 
 def _matmul(left, right):
@@ -197,7 +217,7 @@ def _matmul(left, right):
 
 def _in_place(function):
     def method(self, other):
-        compute(lambda *hosts: (function(*hosts), None)[1], self, other)
+        _compute(lambda *hosts: (function(*hosts), None)[1], (self, other), {}, function.__name__)
         machine.counts["device bytes"] += self.nbytes
         return self
 
@@ -206,15 +226,15 @@ def _in_place(function):
 
 for _name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"):
     setattr(ndarray, _name, property(operator.attrgetter(f"_host.{_name}")))
-for _name in ("sum", "mean", "max", "min", "any", "all", "argmax", "copy"):
+for _name in (*REDUCTIONS, "copy"):
     setattr(ndarray, _name, _lift(getattr(np.ndarray, _name)))
-ndarray.__matmul__ = _lift(_matmul)
+ndarray.__matmul__ = _product
 for _name in ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(ndarray, f"__{_name}__", _lift(getattr(operator, _name)))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
     _operator = getattr(operator, f"__{_name}__")
     setattr(ndarray, f"__{_name}__", _lift(_operator))
-    setattr(ndarray, f"__r{_name}__", _lift(lambda right, left, apply=_operator: apply(left, right)))
+    setattr(ndarray, f"__r{_name}__", _lift(lambda right, left, apply=_operator: apply(left, right), f"r{_name}"))
     setattr(ndarray, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
 for _type in (bool, int, float):
     setattr(ndarray, f"__{_type.__name__}__", lambda self, convert=_type: convert(self.get()))
@@ -232,7 +252,7 @@ def zeros(shape, dtype=float, order="C"):
 
 
 def _made(function):
-    return lambda *arguments, **options: compute(lambda: function(*arguments, **options))
+    return lambda *arguments, **options: _compute(lambda: function(*arguments, **options), (), {}, function.__name__)
 
 
 def argsort(a):
@@ -278,9 +298,12 @@ def eigh(a):
     machine.counts["eigh columns"] += len(a)
     machine.counts["synchronisations"] += 1
     machine.counts["device bytes"] -= 2 * a.nbytes  # the cost model prices this call as a whole
-    return compute(
-        lambda host: (lambda values, vectors: (values, np.asfortranarray(vectors)))(*np.linalg.eigh(host)), a
-    )
+
+    def decomposed(host):
+        values, vectors = np.linalg.eigh(host)
+        return values, np.asfortranarray(vectors)
+
+    return _compute(decomposed, (a,), {}, "copy to column-major")
 
 
 def inv(a):

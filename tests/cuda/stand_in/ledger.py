@@ -8,15 +8,37 @@ from collections import Counter
 import numpy as np
 
 SORT_TRAFFIC = 96  # bytes for each key of a radix sort with 64-bit indices
+REDUCTIONS = ("sum", "mean", "max", "min", "any", "all", "argmax")
 SECTOR = 32  # bytes that a scattered write costs
 
 
 class Ledger(Counter):
     """Launches, array operations, copies, allocations and waits; bytes up, down and of device memory; the operations
     of matrix products, under their operands' dtype; and the bytes that sparse products gather.
+
+    `kernels` has what a card would have compiled since the stand-in was installed: our own kernels and CuPy's, each
+    with the types and layouts that make it a variant. `clear` leaves those.
     """
 
     largest_download = 0
+
+    def __init__(self):
+        super().__init__()
+        self.kernels = set()
+
+    @property
+    def reductions(self):
+        """The kernels for which CuPy may compile CUB, which takes over a second each."""
+        return {kernel for kernel in self.kernels if kernel[0] in REDUCTIONS}
+
+    def compiled_by_cupy(self, name, operands):
+        """CuPy has a variant for each mix of dtypes, and for each number of axes that it cannot merge into one."""
+        arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
+        shape = max((array.shape for array in arrays), key=np.prod, default=())
+        are_flat = [array.flags.c_contiguous and array.shape == shape for array in arrays]
+        layout = () if all(are_flat) else (len(shape), *are_flat)
+        kinds = [str(getattr(each, "dtype", each if isinstance(each, np.dtype) else "scalar")) for each in operands]
+        self.kernels.add((name.strip("_"), *kinds, *layout))
 
     @property
     def calls(self):

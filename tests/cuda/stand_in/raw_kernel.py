@@ -53,6 +53,7 @@ class RawKernel:
         memory = [argument._allocation.bytes if isinstance(argument, ndarray) else None for argument in args]
         named = dict(zip(self._names, unwrap(args), strict=True))
         machine.counts["launches"] += 1
+        machine.counts.kernels.add((f"{self.name}.cu", *self.macros))
 
         def run(observe=machine.on_launch, ledger=machine.counts):
             ledger.kernel(self.name, "-DReal=float32" in self.macros, SimpleNamespace(**named))
