@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pca_gpu.accel import patch_sklearn, unpatch_sklearn
     from pca_gpu.core.moments import Moments
     from pca_gpu.estimator.core import plan
     from pca_gpu.estimator.scikit import PCA, load
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from pca_gpu.sources.reading import read
 
 __version__ = "0.1.0"
-__all__ = ["PCA", "Moments", "load", "plan", "read", "warm_up"]
+__all__ = ["PCA", "Moments", "load", "patch_sklearn", "plan", "read", "unpatch_sklearn", "warm_up"]
 
 _HOMES = {
     "PCA": "estimator.scikit",
@@ -20,6 +21,8 @@ _HOMES = {
     "warm_up": "estimator.warm_up",
     "Moments": "core.moments",
     "read": "sources.reading",
+    "patch_sklearn": "accel",
+    "unpatch_sklearn": "accel",
 }
 _SUBMODULES = ("anndata", "distributed", "plots", "report")
 
