@@ -8,6 +8,7 @@ MODULES = {
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], "hdf5"),
     ".zarr": "zarr",
     ".h5ad": "h5ad",
+    ".safetensors": "safetensors",
     ".bed": "bed",  # which has `open_files` instead
 }
 NETCDF = (".nc", ".nc4")
