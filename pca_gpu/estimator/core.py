@@ -10,6 +10,7 @@ from pca_gpu.core.arrays import Floats
 from pca_gpu.core.plan import Plan
 from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.deriving import DerivingMethods
+from pca_gpu.estimator.exporting import ExportMethods
 from pca_gpu.estimator.imputing import ImputingMethods
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting import driver
@@ -22,7 +23,7 @@ from pca_gpu.sources.base import Rereadable, Source
 from pca_gpu.sources.weight_column import split_weights
 
 
-class Core(AnalysisMethods, DerivingMethods, ImputingMethods):
+class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
     """Exact principal component analysis of data of any size, on a GPU or the CPU.
 
     The steps from `normalize` to `feature_weight` run in that order while the data is read. The model keeps them, so
@@ -312,13 +313,15 @@ class Core(AnalysisMethods, DerivingMethods, ImputingMethods):
         self._adopt(fit, Schema.of(source))
         return self._shaped_scores(scores, source)
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Any, unit_length: bool = False) -> Any:
         """The scores of each row: float32 for float32 and narrower floats, otherwise float64.
 
         Parameters
         ----------
         X : anything that `fit` takes
             With the features of the fit.
+        unit_length : bool
+            Scale each row of scores to length 1, so that their dot products are cosines. Scores of 0 stay so.
 
         Returns
         -------
@@ -333,7 +336,8 @@ class Core(AnalysisMethods, DerivingMethods, ImputingMethods):
         array([[10.]])
         """
         source = self._rows(X)
-        scores = Application(Scores(self._model, self.whiten), self._options()).to_array(source)
+        row_map = Scores(self._model, self.whiten, unit_length=unit_length)
+        scores = Application(row_map, self._options()).to_array(source)
         return self._shaped_scores(scores, source)
 
     def inverse_transform(self, X: Any) -> Any:
@@ -451,8 +455,8 @@ class Core(AnalysisMethods, DerivingMethods, ImputingMethods):
         """
         if self._model.preprocessing:
             raise ValueError(
-                "This model has normalize, log1p or clip, which no linear map can do. Use transform, or fit a model "
-                "without them on rows that you preprocess yourself."
+                "This model has normalize, log1p or clip, which no linear map can do. Use to_sklearn or to_torch, or "
+                "fit a model without them on rows that you preprocess yourself."
             )
         affine = self._model.projection(self.whiten, np.dtype(np.float64))
         return affine.matrix.T.copy(), affine.bias - affine.shift @ affine.matrix

@@ -20,7 +20,6 @@ from pca_gpu.estimator.model_places import Place, model_place
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Reconstruction, Scores
 from pca_gpu.sinks.layout import Layout, checked_dtype
-from pca_gpu.sinks.unit_length import with_unit_length
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources import named_paths, with_storage_options
 from pca_gpu.sources.base import Source, selected
@@ -85,14 +84,11 @@ class FileMethods(FittedState):
         source = with_index(X, source)
         layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.columns.vector)
         layout = replace(layout, columns=component_grid(self.n_components_))
-        results: Callable[[Source], Iterator[Block]] = Application(
-            Scores(self._model, self.whiten), self._quiet_options
-        ).to_blocks
+        scores = Scores(self._model, self.whiten, unit_length=unit_length)
+        results: Callable[[Source], Iterator[Block]] = Application(scores, self._quiet_options).to_blocks
         if diagnostics:
             layout = replace(layout, trailing=COLUMNS)
-            results = partial(diagnosed_blocks, self, self._quiet_options, alpha)
-        if unit_length:
-            results = with_unit_length(results, 1.0 if self.whiten else self.explained_variance_.sum() ** 0.5)
+            results = partial(diagnosed_blocks, self, scores, self._quiet_options, alpha)
         return Output(layout, results, self.progress, overwrite, storage_options).write(source, out, named_paths(X))
 
     def inverse_transform_to(

@@ -1,7 +1,7 @@
 """What a model can make of each row."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from pca_gpu.core.options import Options
 from pca_gpu.passes.incomplete import IncompleteRows
 from pca_gpu.passes.preprocess import Preprocess
 from pca_gpu.passes.steps import FillGaps, FindGaps, LeaveOutEmpty, Step, steps_for
+
+ROUNDINGS = 16  # a row of scores that is within so many rounding errors of 0 has no direction
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class RowMap(ABC):
 @dataclass(frozen=True)
 class Scores(RowMap):
     whiten: bool
+    unit_length: bool = field(default=False, kw_only=True)
     measures_distances = False
 
     @property
@@ -75,7 +78,21 @@ class Scores(RowMap):
         if not affine.matrix.size:
             out[...] = namespace(out).asarray(affine.bias)
             return False  # no product has looked at the input
-        return backend.project(values, affine, out)
+        are_finite = backend.project(values, affine, out)
+        if self.unit_length:
+            self._scale_to_unit_length(out)
+        return are_finite
+
+    @np.errstate(all="ignore")
+    def _scale_to_unit_length(self, scores: Array) -> None:
+        xp = namespace(scores)
+        typical_length = 1.0 if self.whiten else float(self.model.explained_variance.sum()) ** 0.5
+        scores /= typical_length or 1.0  # so that the squares of ordinary rows neither overflow nor underflow
+        lengths = xp.sqrt((scores * scores).sum(axis=1))
+        if (overflowed := xp.isinf(lengths)).any():
+            scores[overflowed] /= xp.abs(scores[overflowed]).max(axis=1, keepdims=True)
+            lengths = xp.sqrt((scores * scores).sum(axis=1))
+        scores /= xp.where(lengths <= ROUNDINGS * np.finfo(scores.dtype).eps, np.inf, lengths)[:, None]
 
 
 class Reconstruction(Scores):

@@ -44,23 +44,25 @@ def measured_blocks(
     monitor: Monitor, whiten: bool, options: Options, source: Source, max_rows: float = np.inf
 ) -> Iterator[tuple[Block, list[Floats]]]:
     """In one read: each block of input, with its scores as `transform` gives them and what `monitor` measures."""
-    applications = _scoring_and_measuring(monitor, whiten, options)
+    applications = _scoring_and_measuring(monitor, Scores(monitor.model, whiten), options)
     return side_by_side(applications, applications[1].rows(source), max_rows)
 
 
-def diagnosed_blocks(pca: "FittedState", options: Options, alpha: float, source: Source) -> Iterator[Block]:
+def diagnosed_blocks(
+    pca: "FittedState", scores: Scores, options: Options, alpha: float, source: Source
+) -> Iterator[Block]:
     """Blocks of scores, whose `carried` frames have gained the columns of `PCA.diagnose`."""
     monitor = monitor_for(pca, source.dtype, alpha)
-    job = partial(_diagnosed, monitor, pca.whiten, options)
+    job = partial(_diagnosed, monitor, scores, options)
     return executors.map_blocks(Application(monitor, options).rows(source), job, pca.n_components_ + len(COLUMNS))
 
 
-def _scoring_and_measuring(monitor: Monitor, whiten: bool, options: Options) -> list[Application]:
-    return [Application(Scores(monitor.model, whiten), options), Application(monitor, options)]
+def _scoring_and_measuring(monitor: Monitor, scores: Scores, options: Options) -> list[Application]:
+    return [Application(scores, options), Application(monitor, options)]
 
 
-def _diagnosed(monitor: Monitor, whiten: bool, options: Options, rows: Rows) -> Iterator[Block]:
-    for block, (scores, found) in side_by_side(_scoring_and_measuring(monitor, whiten, options), rows):
+def _diagnosed(monitor: Monitor, scoring: Scores, options: Options, rows: Rows) -> Iterator[Block]:
+    for block, (scores, found) in side_by_side(_scoring_and_measuring(monitor, scoring, options), rows):
         frame = _to_frame(monitor, options, found)
         if block.carried is not None and block.carried.width:
             if taken := [name for name in COLUMNS if name in block.carried.columns]:

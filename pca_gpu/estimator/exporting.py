@@ -1,0 +1,143 @@
+"""The methods of `PCA` that give its `transform` to other libraries, so that a server needs none of our code."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pca_gpu._util.extras import require
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.model import Model
+from pca_gpu.core.preprocessing import Preprocessing
+from pca_gpu.estimator.fitted import FittedState
+from pca_gpu.sources.read_options import ReadOptions
+
+NULL_VARIANCE = 1e-30  # stands in for 0 where another library divides by its root, even in float32
+
+
+class ExportMethods(FittedState):
+    def to_sklearn(self) -> Any:
+        """A fitted estimator of scikit-learn's own classes, with the same `transform`.
+
+        It refuses rows with gaps, unless the model has ``missing="mean"`` and no `normalize`.
+
+        Returns
+        -------
+        sklearn.decomposition.PCA, or a Pipeline that ends in one if the model has steps
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).to_sklearn().transform([[9, 12]])
+        array([[10.]])
+        """
+        from sklearn.pipeline import make_pipeline
+
+        model = self._exportable_model()
+        pca = _sklearn_pca(model, self.whiten)
+        for name in ("explained_variance_ratio_", "singular_values_", "noise_variance_", "n_samples_"):
+            if hasattr(self, name):  # a model from `from_arrays` does not know them
+                setattr(pca, name, getattr(self, name))
+        steps = [*_sklearn_steps(model, self._options().gaps.fills_with_means), pca]
+        steps[0].n_features_in_ = self.n_features_in_
+        if hasattr(self, "feature_names_in_"):
+            steps[0].feature_names_in_ = self.feature_names_in_
+        return make_pipeline(*steps) if len(steps) > 1 else steps[0]
+
+    def to_torch(self) -> Any:
+        """A PyTorch module with the same `transform`, steps included, that passes gradients to its input.
+
+        It fills gaps under ``missing="mean"``, and otherwise gives NaN for rows that have them.
+
+        Returns
+        -------
+        torch.nn.Module
+            It takes the features along the last axis. Its arrays are buffers, so an optimiser leaves them alone.
+
+        Examples
+        --------
+        >>> import torch
+        >>> from pca_gpu import PCA
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).to_torch()(torch.tensor([[9.0, 12.0]]))
+        tensor([[10.]])
+        """
+        require("torch", "torch", "to_torch")
+        from pca_gpu.estimator.torch_module import TorchScores
+
+        return TorchScores(self._exportable_model(), self.whiten, self._options().gaps.fills_with_means)
+
+    def _exportable_model(self) -> Model:
+        """The model, unless `transform` does something to its input that no export would repeat."""
+        model = self._model
+        if self._schema.mapped_from is not None:
+            raise ValueError(
+                "This model was fitted on read(...).map(function), and a function cannot be exported. "
+                "Apply it to the rows yourself, and fit on the results."
+            )
+        if numbers := ReadOptions(na_values=self._schema.na_values).na_numbers:
+            raise ValueError(
+                f"This model takes {numbers[0]:g} for a missing value, which an export would take for a number. "
+                "Replace it with NaN in the rows, and fit without na_values."
+            )
+        return model
+
+
+def _sklearn_steps(model: Model, fills_with_means: bool) -> Iterator[Any]:
+    """The transformers that come before the projection. Empty columns are dropped first."""
+    from sklearn.feature_selection import VarianceThreshold
+    from sklearn.impute import SimpleImputer
+    from sklearn.preprocessing import FunctionTransformer, Normalizer
+
+    asked = model.preprocessing or Preprocessing()
+    learned = asked.learned
+    used = model.used
+    ones = np.ones(used.sum())
+    if asked.normalize == "pearson":
+        raise ValueError("scikit-learn has no step for normalize='pearson'. Use to_torch, or save the model.")
+    if not used.all():
+        yield VarianceThreshold().fit([np.zeros(len(used)), used])
+    if asked.normalize == "l2":
+        yield Normalizer("l2").fit([ones])
+    elif asked.normalize is not None:
+        yield Normalizer("l1").fit([ones])
+        yield _divided_by(ones / (learned.total or float(asked.normalize)))
+    elif model.preprocessing:
+        yield _divided_by(ones)  # which checks the columns' names, as a FunctionTransformer does not
+    if asked.log1p:
+        yield FunctionTransformer(np.log1p, np.expm1, feature_names_out="one-to-one")
+    if learned.low is not None and learned.high is not None:
+        limits = {"a_min": learned.low[used], "a_max": learned.high[used]}
+        yield FunctionTransformer(
+            np.clip, kw_args=limits, validate=not fills_with_means, feature_names_out="one-to-one"
+        )
+    if fills_with_means:
+        yield SimpleImputer().fit([model.mean[used]])
+    if ((divisors := _divisors(model)) != 1).any():
+        yield _divided_by(divisors[used])
+
+
+def _sklearn_pca(model: Model, whiten: bool) -> Any:
+    """The last step, which takes the scaled columns that are not empty."""
+    from sklearn.decomposition import PCA
+
+    used = model.used
+    has_score = model.score_scale(whiten) > 0
+    pca = PCA(len(model.components), whiten=whiten)
+    pca.components_ = (model.components * has_score[:, None] * (model.centring.gain > 0))[:, used]
+    pca.mean_ = (model.centring.origin / _divisors(model))[used]
+    pca.explained_variance_ = np.where(has_score, model.explained_variance, NULL_VARIANCE)
+    pca.n_components_, pca.n_features_in_ = pca.components_.shape
+    return pca
+
+
+def _divisors(model: Model) -> Floats:
+    """What each column is divided by. One of no weight is left as it is, and left out of the components."""
+    return np.where(model.centring.gain > 0, model.centring.inverse_gain, 1)
+
+
+def _divided_by(divisors: Floats) -> Any:
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = StandardScaler(with_mean=False).fit([divisors, -divisors])  # without centring, sparse rows stay sparse
+    scaler.scale_ = divisors
+    return scaler
