@@ -1,7 +1,10 @@
 """Exact, streaming principal component analysis on the GPU and the CPU."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from pca_gpu.estimator.storage.old_pickles import OldModules
 
 if TYPE_CHECKING:
     from pca_gpu.accel import patch_sklearn, unpatch_sklearn
@@ -11,7 +14,7 @@ if TYPE_CHECKING:
     from pca_gpu.estimator.warm_up import warm_up
     from pca_gpu.sources.reading import read
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["PCA", "Moments", "load", "patch_sklearn", "plan", "read", "unpatch_sklearn", "warm_up"]
 
 _HOMES = {
@@ -25,6 +28,8 @@ _HOMES = {
     "unpatch_sklearn": "accel",
 }
 _SUBMODULES = ("anndata", "distributed", "plots", "report")
+
+sys.meta_path.append(OldModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -74,9 +74,8 @@ def wants_progress() -> bool:
 
 def loaded(model: str, n_components: Any = None) -> "Core":
     from pca_gpu.estimator.core import Core
-    from pca_gpu.estimator.model_file import load_as
 
-    pca = load_as(Core, model)
+    pca = Core._load(model)
     return pca if n_components is None else pca.select(n_components)
 
 

@@ -1,7 +1,8 @@
 """The result of a fit: host arrays that never change, and the maps that follow from them."""
 
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ FLOAT32_SHARE = 1e-4
 FLOAT32_SIZES = (1e-20, 1e20)  # of deviations and means: well inside float32's range, so that sums stay in it too
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Model:
     """Variances are in the units of the scaled columns; `mean`, `variance` and `scale` are in the data's own."""
 
@@ -41,13 +42,22 @@ class Model:
     pairwise_excess: float = 0.0  # what an eigenvalue loses on joining the residual, if some were negative
     _affines: dict[tuple[object, ...], Affine] = field(default_factory=dict, init=False, repr=False)
 
+    def __new__(cls, *pickled_fields: object, **_: object) -> Any:
+        # Only the pickles of earlier releases give fields by position. `old_pickles.py` reads them as they are.
+        return pickled_fields if pickled_fields and cls is Model else super().__new__(cls)
+
     def __post_init__(self) -> None:
         for value in vars(self).values():
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Model, tuple(getattr(self, item.name) for item in fields(self) if item.init)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Model, **{item.name: getattr(self, item.name) for item in fields(self) if item.init}), ()
+
+    @property
+    def is_falling(self) -> bool:
+        """Whether the components are in order of falling variance, as they are until `align_to` reorders them."""
+        return bool((self.explained_variance[:-1] >= self.explained_variance[1:]).all())
 
     @property
     def used(self) -> Mask:

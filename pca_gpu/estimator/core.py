@@ -1,10 +1,12 @@
 """All of `PCA` but what scikit-learn adds. The command line uses this, and saves a second of imports."""
 
 from collections.abc import Iterator
+from copy import copy, deepcopy
 from typing import Any, Self
 
 import numpy as np
 
+from pca_gpu._util.paths import StorageOptions
 from pca_gpu.analysis.likelihood import log_likelihoods, mean_log_likelihood
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.plan import Plan
@@ -13,6 +15,9 @@ from pca_gpu.estimator.deriving import DerivingMethods
 from pca_gpu.estimator.exporting import ExportMethods
 from pca_gpu.estimator.imputing import ImputingMethods
 from pca_gpu.estimator.schema import Schema
+from pca_gpu.estimator.storage import entries
+from pca_gpu.estimator.storage.model_file import ModelPlace, read_model
+from pca_gpu.estimator.storage.old_pickles import upgraded
 from pca_gpu.fitting import driver
 from pca_gpu.fitting.held import with_rows
 from pca_gpu.passes.apply import Application
@@ -21,6 +26,8 @@ from pca_gpu.passes.steps import checked_weights
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Rereadable, Source
 from pca_gpu.sources.weight_column import split_weights
+
+FITTED = ("_batches", "_schema", "_skips_components")  # the attributes that `_adopt` sets, and a pickle has as entries
 
 
 class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
@@ -169,6 +176,44 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
     def _parameters(self) -> dict[str, Any]:
         """Those of this class, without any that a subclass adds."""
         return {name: getattr(self, name) for name in sorted(vars(Core()))}
+
+    @classmethod
+    def _load(cls, place: ModelPlace, storage_options: StorageOptions = None) -> Self:
+        fit, schema, parameters = read_model(place, vars(Core()), storage_options)
+        return cls(**{name: parameters[name] for name in vars(Core())})._adopt(fit, schema)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The attributes as they stand, and the fit as the entries of a model file. It solves nothing."""
+        with self._lock:
+            state = {name: entries.plain_parameter(value) for name, value in vars(self).items() if name not in FITTED}
+            if not hasattr(self, "_batches"):
+                return state
+            fit = self._state
+            schema = self._schema
+        parameters = entries.fitted_parameters(fit.options) | {"random_state": fit.options.seed}
+        stored = entries.to_entries(fit, fit.model if fit.is_solved else None, schema, parameters)
+        arrays = {name: np.asarray(value) for name, value in stored.items() if name not in entries.ENTRIES}
+        return state | {"_entries": stored | arrays}  # rows that were on disk are among those
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgraded(state)
+        stored = state.pop("_entries", None)
+        vars(self).update(vars(Core()) | {name: entries.restored_parameter(value) for name, value in state.items()})
+        if stored:
+            entries.check_version(stored["version"], "This pickle")
+            fit, schema, _ = entries.from_entries(stored, vars(Core()))
+            self._adopt(fit, schema)
+
+    def __copy__(self) -> Self:
+        new = object.__new__(type(self))
+        vars(new).update(vars(self))
+        return new
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy shares the fit, which never changes."""
+        new = memo[id(self)] = copy(self)
+        vars(new).update({name: deepcopy(value, memo) for name, value in vars(new).items() if name not in FITTED})
+        return new
 
     def fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Find the components of `X`, and forget any earlier rows.

@@ -20,7 +20,7 @@ from pca_gpu.core.pairs import UnpairedError
 from pca_gpu.core.plan import Plan
 from pca_gpu.estimator.scaling import with_scaling
 from pca_gpu.estimator.schema import Schema
-from pca_gpu.fitting.batches import Batches
+from pca_gpu.fitting.batches import BatchedFit
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources import as_source, named_paths
 from pca_gpu.sources.base import Source, selected
@@ -47,7 +47,7 @@ def _as_count(weight: float) -> int | float:
 
 class FittedState:
     whiten: bool
-    _batches: Batches
+    _batches: BatchedFit
     _schema: Schema
     _skips_components = False
     n_features_in_: int
@@ -185,9 +185,8 @@ class FittedState:
     def _adopt(self, fit: Fit, schema: Schema) -> Self:
         """Take on a new state, all at once and only after the work has succeeded."""
         with self._lock:
-            vars(self).update(_batches=Batches(fit), _schema=schema, n_features_in_=schema.n_features)
-            solved = vars(fit).get("model")
-            self._skips_components = solved is not None and solved.skipped_variance is not None
+            vars(self).update(_batches=BatchedFit(fit), _schema=schema, n_features_in_=schema.n_features)
+            self._skips_components = fit.is_solved and fit.model.skipped_variance is not None
         return self
 
     def _check_takes_rows(self) -> None:

@@ -10,8 +10,8 @@ from pca_gpu.core.accuracy import DOUBLE
 from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.core.imported import ImportedModel
 from pca_gpu.estimator.fitted import FittedState
-from pca_gpu.estimator.model_checks import check_axes, require
 from pca_gpu.estimator.schema import Schema
+from pca_gpu.estimator.storage.model_file import check_axes, require
 from pca_gpu.fitting.state import Fit
 
 Estimator = TypeVar("Estimator", bound=FittedState)

@@ -7,16 +7,16 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 
 from pca_gpu._util.paths import StorageOptions
 from pca_gpu.estimator.core import Core
-from pca_gpu.estimator.model_file import load_as
-from pca_gpu.estimator.model_places import Place, model_place
-from pca_gpu.estimator.old_pickles import offer_old_modules, upgraded
+from pca_gpu.estimator.storage.model_file import ModelPlace
+from pca_gpu.estimator.storage.old_pickles import offer_old_names
 from pca_gpu.sources.base import Source
 
-offer_old_modules()
+offer_old_names()
 
 
 class PCA(Core, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     __doc__ = Core.__doc__
+    __module__ = "pca_gpu"  # which is all that a pickle names
     # `set_output` wraps only the methods that a class names itself.
     transform = Core.transform
     fit_transform = Core.fit_transform
@@ -30,9 +30,6 @@ class PCA(Core, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             return pd.DataFrame(scores, source.origin.index, copy=False)
         return super()._shaped_scores(scores, source) if container == "default" else scores
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(upgraded(state))
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
@@ -41,7 +38,7 @@ class PCA(Core, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         return tags
 
 
-def load(path: Place, *, storage_options: StorageOptions = None) -> PCA:
+def load(path: ModelPlace, *, storage_options: StorageOptions = None) -> PCA:
     """Read a model that `PCA.save` wrote. Nothing in the file is run: it holds no pickle.
 
     Parameters
@@ -61,4 +58,4 @@ def load(path: Place, *, storage_options: StorageOptions = None) -> PCA:
     >>> load("model.npz").components_
     array([[0.6, 0.8]])
     """
-    return load_as(PCA, model_place(path, storage_options))
+    return PCA._load(path, storage_options)

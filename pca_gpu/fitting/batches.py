@@ -1,6 +1,6 @@
 """Adding batches to a fit. Short ones are gathered first, because each update touches all d x d cells of the state."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from pca_gpu.core.arrays import Floats, Matrix, device_of, on_device
 from pca_gpu.core.options import Options
 from pca_gpu.fitting.held import with_rows
 from pca_gpu.fitting.state import Fit
-from pca_gpu.sources.abilities import InMemory
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import InMemory, Source
 from pca_gpu.sources.memory.array import ArraySource
 
 LEAST_ROWS = 2048  # in a buffer; or as many as there are features
@@ -27,7 +26,7 @@ class _Parts(NamedTuple):
     n_waiting: int = 0  # the buffer's first rows
 
 
-class Batches:
+class BatchedFit:
     """A fit, and rows that wait to be added to it. Adding gives a new object, so a failure leaves this one whole."""
 
     def __init__(self, counted: Fit, buffer: RowBuffer | None = None, n_waiting: int = 0) -> None:
@@ -42,12 +41,12 @@ class Batches:
             self._parts = _Parts(counted)
         return counted
 
-    def with_batch(self, source: Source, options: Options, weights: Floats | None) -> "Batches":
+    def with_batch(self, source: Source, options: Options, weights: Floats | None) -> "BatchedFit":
         if weights is None and isinstance(source, InMemory) and self._can_wait(source.matrix, options):
             with source.owner.active():
                 if gathered := self._with_waiting(source.matrix):
                     return gathered
-        return Batches(with_rows(self.fit, source, options, weights))
+        return BatchedFit(with_rows(self.fit, source, options, weights))
 
     def _can_wait(self, rows: Matrix, options: Options) -> bool:
         """Nothing may wait that would be refused later."""
@@ -63,7 +62,7 @@ class Batches:
             and accuracy_for(rows.dtype).is_single == fit.accuracy.is_single
         )
 
-    def _with_waiting(self, rows: Matrix) -> "Batches | None":
+    def _with_waiting(self, rows: Matrix) -> "BatchedFit | None":
         """None if the rows are too many to be worth it, or have a value that needs a closer look."""
         counted, buffer, n_waiting = self._parts
         # A copy of the estimator, or a batch that was refused, may have used the buffer's next rows.
@@ -74,10 +73,7 @@ class Batches:
             buffer = _new_buffer(counted, rows)
         if buffer is None or not buffer.append(rows):
             return None
-        return Batches(counted, buffer, n_waiting + len(rows))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self.fit,)
+        return BatchedFit(counted, buffer, n_waiting + len(rows))
 
 
 def rows_for_a_gpu(batch_rows: int, row_bytes: int, most_bytes: int) -> int:

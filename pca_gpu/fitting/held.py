@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isfinite
-from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
@@ -133,9 +132,6 @@ class HeldFit(Fit):
             batch.finish(n_added)
         all_weights = np.concatenate([self.weights, np.ones(n_added) if weights is None else weights])
         return HeldFit.of(rows, all_weights, self.count + sum(counts), self.options)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "affordable_totals"}
 
     @property
     def _uneven_weights(self) -> Floats | None:

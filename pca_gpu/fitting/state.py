@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isfinite
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -81,6 +81,10 @@ class Fit:
         fit = replace(self, options=options, plan=model.plan)
         vars(fit)["model"] = model  # where `cached_property` keeps it
         return fit
+
+    @property
+    def is_solved(self) -> bool:
+        return "model" in vars(self)
 
     @property
     def can_go_on(self) -> bool:
@@ -174,9 +178,6 @@ class Fit:
 
     def _home(self) -> Backend:
         return open_backend(self._device, self.options.memory_limit)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"totals": self.totals and self.totals.moved(to_host)}
 
 
 def _would_drown(first: Totals, second: Totals, n_features: int, accuracy: Accuracy) -> bool:

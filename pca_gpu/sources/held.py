@@ -141,19 +141,6 @@ class HeldRows:
     def matrices(self) -> Iterator[Matrix]:
         return (chunk.rows for chunk in self.chunks)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        def loaded(array: Any) -> Array:
-            return np.array(array) if isinstance(array, OnDisk) else array
-
-        return _unpickled, (self.n_features, self.room, [chunk.moved(loaded) for chunk in self.chunks])
-
-    def __deepcopy__(self, memo: object) -> "HeldRows":
-        return self
-
-
-def _unpickled(n_features: int, room: int, chunks: list[Chunk]) -> HeldRows:
-    return HeldRows(n_features, room).extended(chunk.rows for chunk in chunks)
-
 
 class HeldSource(ColumnReadable):
     """Held rows as one input, in the widest of their dtypes. It is sparse if all of them are."""

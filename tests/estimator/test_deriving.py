@@ -22,10 +22,6 @@ def copies(pca, folder):
     return load(folder / "model.npz"), pickle.loads(pickle.dumps(pca))
 
 
-def version(folder):
-    return int(np.load(folder / "model.npz")["version"])
-
-
 def with_variances(variances):
     """A fit whose components are the same axes whatever their variances."""
     rows = np.random.default_rng(0).standard_normal((50, len(variances)))
@@ -85,7 +81,6 @@ def test_without_the_top_components_the_residual_holds_them(tmp_path):
         for refused in (lambda m: m.partial_fit(X), lambda m: m.merge(whole), lambda m: m.select(5)):
             with pytest.raises(ValueError, match="leaves out leading"):
                 refused(model)
-    assert version(tmp_path) == 2
     assert_same_model(clone(chosen).fit(X), whole.select(3))
 
 
@@ -103,7 +98,6 @@ def test_limits_hold_without_the_top_components(n, d, which):
 def test_a_selection_goes_on_as_its_parameters_say(tmp_path):
     chosen = PCA(min_eigenvalue=0.4).fit(X[:200]).select(4, flip=1)
     saved = copies(chosen, tmp_path)
-    assert version(tmp_path) == 1
     assert_same_model(clone(chosen).fit(X), PCA(4).fit(X))
     for model in (*saved, chosen):
         assert_array_equal(model.components_, chosen.components_)
@@ -148,7 +142,6 @@ def test_align_to_restores_signs_and_places(tmp_path):
         assert_allclose(model.components_[:4], old.components_, atol=1e-9)
         assert_allclose(model.explained_variance_, [9, 4, 4.1, 1, 0.5])
         assert_allclose(model.score_samples(X[:, :5]), new.score_samples(X[:, :5]))
-    assert version(tmp_path) == 2
     assert_allclose(new.select(3).align_to(old).components_, old.components_[:3], atol=1e-9)
 
 
@@ -180,7 +173,6 @@ def test_from_arrays_scores_as_the_original_does(device, tmp_path):
         assert_allclose(model.select(slice(1, 3), flip=0).transform(X.astype("f4")), wanted[:, 1:] * [-1, 1], atol=1e-4)
         assert_allclose(model.inverse_transform(wanted), scaler.inverse_transform(theirs.inverse_transform(wanted)))
         assert not hasattr(model, "noise_variance_")
-    assert version(tmp_path) == 2
     assert "PCA" in pca._repr_html_()
     assert_allclose(clone(pca).fit(X).align_to(pca).components_, theirs.components_, atol=1e-9)
 

@@ -31,8 +31,6 @@ def test_a_column_that_starts_empty_is_not_lost_between_batches(shards, is_loade
     if is_loaded:
         pca.save(tmp_path / "model.npz")
         pca = load(tmp_path / "model.npz")
-        with np.load(tmp_path / "model.npz") as entries:
-            assert entries["version"] == 1
     with pytest.raises(ValueError, match="'c' held no numbers in the first batch"):
         pca.partial_fit(shards[1])
     assert pca.partial_fit(read(shards[1], exclude="c")).n_samples_ == 80

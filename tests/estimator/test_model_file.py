@@ -162,7 +162,7 @@ def test_a_foreign_file_is_named_as_such(path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3, "components": None}, "version 3 .* Upgrade pca_gpu"),
+        ({"version": 99, "components": None}, "version 99 .* Upgrade pca_gpu"),
         ({"mean": None}, "damaged .*lacks 'mean'"),
         ({"mean": np.zeros(4)}, r"damaged .*'mean' has dtype float64 and shape \(4,\)"),
         ({"components": np.full((2, 5), np.nan)}, "damaged .*NaN"),

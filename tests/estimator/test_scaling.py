@@ -125,12 +125,9 @@ def test_bad_scalings_are_refused(params, message):
         PCA(**params).fit([[0, 1, 2], [2, 1, -9], [0, 0, 1]])
 
 
-@pytest.mark.parametrize(
-    ("params", "version"),
-    [({}, 1), ({"standardize": True}, 1), ({"standardize": "pareto"}, 2), ({"feature_weight": [1, 2, 3]}, 2)],
-)
-def test_only_a_model_with_something_new_is_version_2(params, version, tmp_path):
+@pytest.mark.parametrize("params", [{}, {"standardize": "pareto"}, {"feature_weight": [1, 2, 3]}])
+def test_a_file_names_feature_weight_only_if_it_is_set(params, tmp_path):
     PCA(**params).fit(genotypes(9, 3)).save(tmp_path / "model.npz")
     with np.load(tmp_path / "model.npz") as file:
-        assert file["version"] == version
+        assert file["version"] == 3
         assert ("feature_weight" in str(file["parameters"])) == ("feature_weight" in params)

@@ -189,7 +189,6 @@ def test_a_saved_model_holds_stand_ins_for_the_rows(tmp_path, center):
     pca = PCA(3, center=center, standardize=True, memory_limit="3MB", device="cpu")
     pca.partial_fit(rows[:60], sample_weight=weights).save(tmp_path / "model.npz")
     saved = np.load(tmp_path / "model.npz")
-    assert saved["version"] == 2
     stand_ins = np.vstack([saved[f"chunk_{number}_values"] for number in range(len(saved["held_sparse"]))])
     assert np.corrcoef(stand_ins[:, 1:], rows[:, 1:])[:45, 45:].max() < 0.95
     loaded = load(tmp_path / "model.npz").partial_fit(rows[60:])

@@ -98,7 +98,6 @@ def test_a_saved_model_goes_on_once_a_column_has_values(missing, tmp_path):
     first = PCA(2, missing=missing).partial_fit(X[:20])
     assert first.empty_columns_ == [2]
     first.save(tmp_path / "model.npz")
-    assert np.load(tmp_path / "model.npz")["version"] == 2
     assert_same_but_for_empty(load(tmp_path / "model.npz").partial_fit(X[20:]), PCA(2, missing=missing).fit(X), [])
 
 

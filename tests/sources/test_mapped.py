@@ -116,7 +116,6 @@ def test_names_are_kept_or_come_from_a_frame(shards):
 def test_the_model_remembers_the_map_and_its_columns(shards, tmp_path):
     fitted = PCA(2).fit(read(shards, na_values=-1).map(np.sqrt).map(wider))
     fitted.save(tmp_path / "model.npz")
-    assert np.load(tmp_path / "model.npz")["version"] == 2
     expected = (wider(np.sqrt(X)) - fitted.mean_) @ fitted.components_.T
     for pca in fitted, load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(fitted)):
         for method in pca.transform, pca.partial_fit, pca.score, pca.diagnose:

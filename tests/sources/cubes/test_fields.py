@@ -109,7 +109,6 @@ def test_a_saved_model_keeps_its_grid(tmp_path):
     assert_allclose(loaded.transform(FIELD.values), SCORES)
     assert_allclose(loaded.transform(FIELD.values.reshape(30, -1)), SCORES)
     entries = dict(np.load(tmp_path / "model.npz"))
-    assert entries["version"] == 2
     np.savez(tmp_path / "model.npz", **entries | {"grid_0": np.arange(5)})
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path / "model.npz")

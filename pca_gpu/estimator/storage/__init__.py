@@ -1,0 +1,1 @@
+"""A stored model: its named entries, which a model file and a pickle both hold."""
