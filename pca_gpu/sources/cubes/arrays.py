@@ -11,7 +11,7 @@ from scipy.sparse import issparse
 from pca_gpu.core.arrays import Array, device_of, float_dtype, on_device
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources.base import LAZY, Owner
-from pca_gpu.sources.cubes.cube import PIXELS, Cube
+from pca_gpu.sources.cubes.cube import Cube
 from pca_gpu.sources.cubes.labels import grid_with_time
 from pca_gpu.sources.files.hierarchy import choose_dataset
 from pca_gpu.sources.files.open_arrays import OpenFile, as_meant
@@ -34,6 +34,10 @@ def cube_of(data: Any, dataset: str | None = None) -> Cube:
 
         slices, dtype, owner = tensor_slices(data)
         return _held(slices.array, dtype, convert=slices.convert, device=slices.device, owner=owner, is_in_memory=True)
+    if is_from(data, "PIL"):
+        from pca_gpu.sources.files.formats.image import as_array
+
+        return _numpy(as_array(data))
     if is_from(data, "dask"):
         return _held(data, data.dtype, convert=_computed, chunks=data.chunksize, origin=LAZY)
     if isinstance(data, np.ndarray):
@@ -54,12 +58,20 @@ def stack_of(images: list[Any] | tuple[Any, ...]) -> list[Cube]:
     """Each image is one sample. xarray objects have axes of their own for the samples, and are not stacked."""
     if is_from(images[0], "xarray"):
         return [cube_of(image) for image in images]
-    cubes = [cube_of((image if hasattr(image, "shape") else np.asarray(image))[None]) for image in images]
+    are_frames = any(image.tell() for image in images if is_from(image, "PIL"))  # which the user has sought out
+    cubes = [_image_cube(image, all_frames=not are_frames) for image in images]
     if len({cube.device for cube in cubes}) > 1:
         raise ValueError("These images are on different devices. Move them to one.")
-    if is_from(images[0], "PIL"):
-        return [replace(cube, grid=replace(cube.grid, attrs={PIXELS: cube.dtype.name})) for cube in cubes]
     return cubes
+
+
+def _image_cube(image: Any, all_frames: bool) -> Cube:
+    if not is_from(image, "PIL"):
+        return cube_of((image if hasattr(image, "shape") else np.asarray(image))[None])
+    from pca_gpu.sources.files.formats.image import decoded
+
+    frames, grid = decoded(image, all_frames)
+    return replace(_numpy(frames), grid=grid)
 
 
 def _held(array: Any, dtype: np.dtype, **facts: Any) -> Cube:

@@ -20,6 +20,7 @@ from pca_gpu.sources.cubes.boxes import Box, boxes
 from pca_gpu.sources.read_options import listing, option
 
 PIXELS = "pixel_type"  # the attribute of an image's grid that gives its depth, and so the scale of its values
+COLOURS = "pixel_colours"  # and the one that says what its channels mean
 # What xarray, Dask and our own NetCDF output call an array that has no name.
 _NO_NAME = re.compile(r"__xarray_dataarray_variable__|.+-[0-9a-f]{32}|values|")
 
@@ -37,12 +38,16 @@ def check_same_quantity(grid: Grid, label: str, wanted: Grid, owner: str, *, may
         warnings.warn(f"{finding} If these are the same quantity, rename it to silence this.", stacklevel=2)
     depth = grid.attrs.get(PIXELS)
     wanted_depth = wanted.attrs.get(PIXELS)
-    are_16_bit = {depth, wanted_depth} == {"uint16", "int32"}  # Pillow widens those of some formats, such as PGM
+    are_16_bit = {depth, wanted_depth} == {"uint16", "int32"}  # Pillow's mode I holds those of 16 bits too
     if depth and wanted_depth and depth != wanted_depth and not are_16_bit:
         raise ValueError(
             f"{label} has {depth} pixels, but {owner} has {wanted_depth}, so their values are on different scales. "
             "Convert the images to one depth."
         )
+    colours = grid.attrs.get(COLOURS)
+    wanted_colours = wanted.attrs.get(COLOURS)
+    if colours and wanted_colours and colours != wanted_colours:
+        raise ValueError(f"{label} has {colours} colours, but {owner} has {wanted_colours}. Convert the images to RGB.")
 
 
 @dataclass(frozen=True, eq=False)
