@@ -1,4 +1,4 @@
-"""How many threads we may use, and holding BLAS to one while ours work."""
+"""How many threads we may use, holding BLAS to one while ours work, and keeping polars' out of a forked process."""
 
 import math
 import os
@@ -16,6 +16,7 @@ from pca_gpu._util import cgroups
 Result = TypeVar("Result")
 
 _cpu_quota = cache(cgroups.cpu_limit)
+_first_process: int | None = None  # the one in which we first used polars; a forked child inherits the value
 
 
 def _usable_cores() -> int:
@@ -99,3 +100,15 @@ def _being_alone(is_alone: bool) -> Iterator[None]:
 def serial_blas(wanted: bool = True) -> AbstractContextManager[None]:
     """BLAS on one thread. Its others spin for a while after each call, on cores that our threads would use."""
     return _HOLD.held() if wanted else nullcontext()
+
+
+def check_not_forked() -> None:
+    """Call this before handing work to polars, so that a forked child gets an error instead of a hang."""
+    global _first_process
+    if _first_process is None:
+        _first_process = os.getpid()
+    if _first_process != os.getpid():
+        raise RuntimeError(
+            "This process was forked from one that had already read or written a table, and polars would hang in it. "
+            "Start worker processes with multiprocessing.get_context('spawn'), or with joblib."
+        )

@@ -45,7 +45,7 @@ def with_index(given: Any, source: Source) -> Source:
         return source
     import polars as pl
 
-    from pca_gpu.sources.tables.frame_table import index_table
+    from pca_gpu.sources.tables.frames import index_table
 
     labels = index_table(frame.iloc[:, :0].set_axis(index))
     if labels is None:
@@ -105,7 +105,7 @@ class RowLabels:
         if isinstance(self.source, _Identified):
             ids = self.source.ids()
         elif self._frame is not None:
-            from pca_gpu.sources.tables.frame_table import index_table
+            from pca_gpu.sources.tables.frames import index_table
 
             ids = index_table(self._frame)
         return ids if ids is None or rows is None else ids[rows]

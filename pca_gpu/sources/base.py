@@ -80,6 +80,7 @@ class Source(ABC):
     owner: Owner = Owner()
     grid: Grid | None = None  # the axes that the features lie along, if the input is N-D
     sample_grid: Grid | None = None  # and those of the samples
+    mapper: Any = None  # the function behind `map`, which `read` supplies, as it can open whatever `map` returns
 
     @abstractmethod
     def blocks(self, max_rows: int) -> Iterator[Block]:
@@ -110,9 +111,7 @@ class Source(ABC):
         >>> PCA(1).fit(read(counts).map(np.sqrt)).components_
         array([[0.6, 0.8]])
         """
-        from pca_gpu.sources.mapped import mapped
-
-        return mapped(self, function)
+        return self.mapper(self, function)
 
     def locate(self, row: int, column: int) -> str:
         """Where a cell is, in the user's terms."""

@@ -16,7 +16,6 @@ from pca_gpu.sources.cubes import opening as cubes
 from pca_gpu.sources.files.concatenated import Concatenated, Opening, concatenated
 from pca_gpu.sources.files.formats import MODULES, SOMETIMES_HDF5, WORKBOOKS
 from pca_gpu.sources.files.formats.npy import LoneNpy, NpyFile
-from pca_gpu.sources.files.other_programs import refuse_by_suffix
 from pca_gpu.sources.files.paths import (
     check_hdf5,
     common_folder,
@@ -25,8 +24,9 @@ from pca_gpu.sources.files.paths import (
     format_of,
     grid_format,
     is_classic_netcdf,
+    refuse_by_suffix,
 )
-from pca_gpu.sources.mapped import Mapped, with_na_as_nan
+from pca_gpu.sources.mapped import Mapped, mapped, with_na_as_nan
 from pca_gpu.sources.part import Part
 from pca_gpu.sources.read_options import NoDatasetError, ReadOptions, as_words, listing
 from pca_gpu.sources.recognise import is_table, named_paths, with_storage_options
@@ -115,6 +115,7 @@ def read(
     source.origin = replace(
         source.origin, given=named_paths(path_or_frame), na_values=options.na_values, dataset=dataset
     )
+    source.mapper = mapped
     arguments: dict[str, Any] = vars(options) | {"columns": options.columns or None, "transpose": transpose}
     again = path_or_frame
     if isinstance(source, Concatenated) and not isinstance(source, Rereadable):
@@ -134,18 +135,11 @@ def read_preferring(usual_dataset: str | None, given: Any, **options: Any) -> So
     return read(given, **options)
 
 
-def batches_source(given: Any) -> Source:
-    """An Arrow dataset or reader that is passed without `read`."""
-    from pca_gpu.sources.tables.frame_table import open_frame, with_all_columns
-
-    return concatenated([with_all_columns(open_frame(given, ReadOptions()))], Opening())
-
-
 def _open(given: Any, options: ReadOptions) -> Any:
     if cubes.are_arrays(given, options):
         return cubes.open_arrays(given, options)
     if is_table(given):
-        from pca_gpu.sources.tables.frame_table import open_frame
+        from pca_gpu.sources.tables.frames import open_frame
 
         return _combined([open_frame(given, options)], options, Opening(options.na_numbers))
     if not named_paths(given):

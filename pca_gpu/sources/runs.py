@@ -1,8 +1,9 @@
 """Cutting an input into runs of consecutive rows, reading them on threads, and putting them together again."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import replace
@@ -82,3 +83,17 @@ class Workers(ThreadPoolExecutor):
         if self.count > 1 and len(first) > 1:
             return self.map(function, first, *others)
         return map(function, first, *others)
+
+    def ahead(self, function: Callable[[Any], Item], items: Iterable[Any], most: int) -> Generator[Item, None, None]:
+        """As `map`, with up to `most` results, or one for each thread, being made while the last one is in use."""
+        pending: deque[Future[Item]] = deque()
+        try:
+            for item in items:
+                pending.append(self.submit(function, item))
+                if len(pending) > min(most, self.count):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.cancel()

@@ -32,6 +32,7 @@ class Wrapper(Source):
         self.owner = inner.owner
         self.grid = inner.grid
         self.sample_grid = inner.sample_grid
+        self.mapper = inner.mapper
 
     @property
     def expected_rows(self) -> int | None:

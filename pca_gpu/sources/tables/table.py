@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from pca_gpu._util.forks import check_not_forked
+from pca_gpu._util.threads import check_not_forked
 from pca_gpu.core.arrays import Array, float_dtype
 from pca_gpu.sources.base import Rereadable, TableColumns
 from pca_gpu.sources.part import Part

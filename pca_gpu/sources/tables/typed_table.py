@@ -1,8 +1,9 @@
-"""Tables whose columns have types: Parquet, Arrow and data frames."""
+"""Tables whose columns have types, as Parquet, Arrow and data frames do, and what their writers record of those."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from itertools import accumulate, compress, pairwise
 from typing import Any
 
@@ -15,7 +16,6 @@ from pca_gpu.sources.part import naming
 from pca_gpu.sources.read_options import ReadOptions, option
 from pca_gpu.sources.runs import BLOCK_BYTES, rows_at_once
 from pca_gpu.sources.tables import vectors
-from pca_gpu.sources.tables.arrow_metadata import index_columns, label_columns, schema_metadata
 from pca_gpu.sources.tables.numerals import STATUS_WORDS, Numerals, TextCells, not_a_number
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
 from pca_gpu.sources.tables.vectors import element_type, is_number
@@ -26,6 +26,8 @@ MOST_RUNS_IN_BLOCK = 8  # vectors that were decoded in shorter runs are copied t
 LEAST_ROOM_BYTES = 2**20  # below this, shorter runs of rows would save nothing that matters
 NOT_IN_NUMPY = {pl.Int128, pl.UInt128}
 WIDE_INTEGERS = {pl.Int64, pl.UInt64, *NOT_IN_NUMPY}
+SPARK_KEY = "org.apache.spark.sql.parquet.row.metadata"
+ODD_RECORD = (ValueError, KeyError, TypeError, AttributeError)  # one that is absent or odd says nothing
 
 
 def _kind(dtype: pl.DataType) -> Kind:
@@ -55,14 +57,15 @@ class TypedTable(Table):
 
     def note_metadata(self, metadata: Mapping[str, str]) -> None:
         """Take note of the columns that the writer has marked as an index or as labels."""
-        self.index_names = tuple(name for name in index_columns(metadata) if name in self.schema)
-        self.labels |= label_columns(metadata)
+        self.index_names = tuple(name for name in _index_columns(metadata) if name in self.schema)
+        self.labels |= _label_columns(metadata)
 
     def note_arrow_schema(self, schema: Any) -> None:
         """The same from an Arrow schema, in which a category has a type of its own."""
         from pyarrow.types import is_dictionary
 
-        self.note_metadata(schema_metadata(schema))
+        records = (schema.metadata or {}).items()
+        self.note_metadata({key.decode(errors="replace"): text.decode(errors="replace") for key, text in records})
         self.labels |= {field.name for field in schema if is_dictionary(field.type)}
 
     @abstractmethod
@@ -78,6 +81,10 @@ class TypedTable(Table):
 
     def empty(self, names: Sequence[str]) -> pl.DataFrame:
         return pl.DataFrame(schema={name: self.schema[name] for name in names})
+
+    def is_null(self, name: str) -> bool:
+        """Whether a column has no type, for want of any value."""
+        return self.schema[name] == pl.Null
 
     def stored_type(self, feature: str) -> pl.DataType:
         dtype = self.schema[feature]
@@ -198,3 +205,32 @@ class TypedTable(Table):
             f"{self.place(row)}, column {self.vector_column!r} has {found}. "
             f"Remove that row or, if the column is not the features, use {option('exclude')}."
         )
+
+
+def _index_columns(metadata: Mapping[str, str]) -> tuple[str, ...]:
+    with suppress(*ODD_RECORD):
+        return tuple(name for name in json.loads(metadata["pandas"])["index_columns"] if isinstance(name, str))
+    return ()
+
+
+def _label_columns(metadata: Mapping[str, str]) -> set[str]:
+    """The columns whose numbers stand for categories or classes."""
+    labels: set[str] = set()
+    with suppress(*ODD_RECORD):
+        columns = json.loads(metadata["pandas"])["columns"]
+        labels.update(column["field_name"] for column in columns if column["pandas_type"] == "categorical")
+    with suppress(*ODD_RECORD):
+        features = json.loads(metadata["huggingface"])["info"]["features"]
+        labels.update(name for name, feature in features.items() if _is_class_label(feature))
+    with suppress(*ODD_RECORD):
+        for column in json.loads(metadata[SPARK_KEY])["fields"]:
+            if column["metadata"].get("ml_attr", {}).get("type") == "nominal":
+                labels.add(column["name"])
+    return labels
+
+
+def _is_class_label(feature: Any) -> bool:
+    """Whether a Hugging Face feature is a class, or a list of classes."""
+    if isinstance(feature, list):
+        return _is_class_label(feature[0])
+    return feature.get("_type") == "ClassLabel" or ("feature" in feature and _is_class_label(feature["feature"]))

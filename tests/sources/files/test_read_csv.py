@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 pl = pytest.importorskip("polars")
 pd = pytest.importorskip("pandas")
 
-from pca_gpu.sources.files.delimited import contents, layout, parser  # noqa: E402
+from pca_gpu.sources.files.delimited import layout, parser  # noqa: E402
 from pca_gpu.sources.files.formats import csv as csv_format  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
 
@@ -57,7 +57,7 @@ def small_chunks(monkeypatch):
     """Makes a few kilobytes as long a file, in heads and chunks, as a gigabyte really is."""
     monkeypatch.setattr(csv_format, "CHUNK_BYTES", 256)
     monkeypatch.setattr(layout, "HEAD_BYTES", 256)
-    monkeypatch.setattr(contents, "HEAD_BYTES", 256)
+    monkeypatch.setattr(csv_format, "HEAD_BYTES", 256)
 
 
 SPELLINGS = {

@@ -1,10 +1,10 @@
-"""How the cells of a text table are separated and quoted."""
+"""How the cells of a text table are separated and quoted, and so where its rows end, and the table itself."""
 
 import importlib.util
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pca_gpu.core.arrays import Array
-from pca_gpu.sources.files.delimited.text import LIMITS, LONGEST_LINE_BYTES, MOST_COLUMNS, Chunk, TextFile
+from pca_gpu.sources.files.delimited.text import (
+    LIMITS,
+    LONGEST_LINE_BYTES,
+    MOST_COLUMNS,
+    Chunk,
+    TextFile,
+    start_of_line,
+)
 
 SEPARATORS = "\t;|, "  # the earlier wins a tie, as commas and spaces have other uses
 TOP_ROWS = 50  # where the separator, titles and the header are looked for
@@ -21,6 +28,11 @@ _NUMBER = r"[-+]?(?:\d++[.,]?\d*+|[.,]\d++)(?:[eE][-+]?\d+)?"
 NUMBER = re.compile(rf"\s*{_NUMBER}\s*")
 # Numbers with spaces between them, but not 1 234 567.
 SEVERAL_NUMBERS = re.compile(rf"\s*(?!-?\d{{1,3}}(?: \d{{3}})+(?:[.,]\d+)?\s*$){_NUMBER}(?: +{_NUMBER})+\s*")
+MOST_HELD_BYTES = 2**24  # how long we wait for a closing quote, or for the end of the file after empty rows
+MOST_NOTES = 50  # lines
+FILLER = b",;|\t \r\n"  # all there is in the rows that a spreadsheet leaves below its data
+VALUE = re.compile(rb"\W*(\d[\d.,]*(e[-+]?\d+)?|n/?a|nan|null|inf|true|false)\W*", re.IGNORECASE)
+PROSE = re.compile(rb"[:#]|\w \w")
 
 
 def _private_csv_module() -> Any:
@@ -209,3 +221,69 @@ def _fitness(file: TextFile, top: Chunk, separator: str) -> tuple[bool, float, f
 def _pads_quotes(line: bytes, separator: str) -> bool:
     before, found, _ = line.partition(f'{separator} "'.encode())
     return bool(found) and before.count(b'"') % 2 == 0
+
+
+def row_chunks(file: TextFile, dialect: Dialect, size: int, skip_lines: int) -> Generator[Chunk, None, None]:
+    """The table in chunks of about `size` bytes, each of which can be parsed without the others."""
+    held = b""
+    for chunk in file.chunks(size, skip_lines):
+        chunk = chunk.after(held)
+        data = chunk.data
+        end = _end_of_table(data, dialect) if chunk.is_last else _end_of_rows(data, dialect)
+        held = data[end:]
+        if chunk.is_last:
+            _check_quotes(file, dialect, chunk.until(end))
+        elif len(held) > MOST_HELD_BYTES:
+            _check_quotes(file, dialect, chunk)
+        elif len(data) <= MOST_HELD_BYTES and _may_be_footer(data[start_of_line(data, len(data) - 1) :], dialect):
+            held = data  # only the end of the file can tell
+            continue
+        if end:
+            yield chunk.until(end)
+
+
+def _check_quotes(file: TextFile, dialect: Dialect, chunk: Chunk) -> None:
+    """Without this check, pyarrow would take the rows after an open quote for the text of one cell."""
+    quote = dialect.open_quote(chunk.data, len(chunk.data))
+    if quote is not None:
+        raise ValueError(
+            f"{file.path}, line {chunk.line_at(quote)} has a quote that is not closed at the end of its cell. "
+            'Close it, or write a quote mark that belongs to the text twice: "say ""when""".'
+        )
+
+
+def _end_of_rows(data: bytes, dialect: Dialect) -> int:
+    """Where the last whole row ends. A quoted cell may hold line breaks."""
+    end = len(data)
+    while (quote := dialect.open_quote(data, end)) is not None:
+        end = start_of_line(data, quote)
+    return end
+
+
+def _end_of_table(data: bytes, dialect: Dialect) -> int:
+    """Where the last row of a file ends. Notes are prose without values, set off by an empty line or by `#`."""
+    end_of_filled = _without_filler(data, len(data))
+    end = start = end_of_filled
+    for _ in range(MOST_NOTES):
+        line = data[start_of_line(data, start - 1) : start] if start else b""
+        if not line or not _may_be_footer(line, dialect):
+            break
+        start -= len(line)
+        if line.startswith(b"#") or not line.strip(FILLER):
+            end = start
+    are_notes = PROSE.search(data, end, end_of_filled) and dialect.open_quote(data, end) is None
+    return _without_filler(data, end) if are_notes else end_of_filled
+
+
+def _without_filler(data: bytes, end: int) -> int:
+    """Where the last line before `end` ends that has something in it."""
+    while end and not data[start_of_line(data, end - 1) : end].strip(FILLER):
+        end = start_of_line(data, end - 1)
+    return end
+
+
+def _may_be_footer(line: bytes, dialect: Dialect) -> bool:
+    cells = re.finditer(
+        rb"\S+" if dialect.separator == " " else b"[^%b]+" % re.escape(dialect.separator.encode()), line
+    )
+    return not any(VALUE.fullmatch(cell[0]) for cell in cells)

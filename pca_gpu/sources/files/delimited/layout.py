@@ -10,9 +10,16 @@ from pathlib import Path
 
 import polars as pl
 
-from pca_gpu.sources.files.delimited.dialect import NUMBER, TOP_ROWS, Dialect, Record, common_width, find_dialect
+from pca_gpu.sources.files.delimited.dialect import (
+    NUMBER,
+    TOP_ROWS,
+    Dialect,
+    Record,
+    common_width,
+    find_dialect,
+    row_chunks,
+)
 from pca_gpu.sources.files.delimited.header import continues_header, has_names, is_axis, is_header
-from pca_gpu.sources.files.delimited.rows import row_chunks
 from pca_gpu.sources.files.delimited.text import Chunk, TextFile
 from pca_gpu.sources.read_options import ReadOptions, listing, option
 from pca_gpu.sources.tables.numerals import THOUSANDS, Numerals, TextCells

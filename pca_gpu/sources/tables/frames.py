@@ -1,28 +1,36 @@
-"""A data frame given to `read`, which treats it as it would the same table in a file."""
+"""Data frames as tables, which are read as the same table in a file would be."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import polars as pl
 
-from pca_gpu.sources.base import LAZY, Origin, Rereadable
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.base import LAZY, Origin, Rereadable, Selectable, Source, TableColumns
+from pca_gpu.sources.files.concatenated import Concatenated, Opening, concatenated
+from pca_gpu.sources.memory.array import check_matrix
 from pca_gpu.sources.read_options import ReadOptions
-from pca_gpu.sources.recognise import is_arrow_batches
-from pca_gpu.sources.tables.frame import as_arrow_table, complex_column, not_numeric, vector_column
+from pca_gpu.sources.recognise import is_arrow_batches, is_from
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind
 from pca_gpu.sources.tables.typed_table import OPTIONS, TypedTable
 from pca_gpu.sources.tables.vectors import element_type, is_number
+from pca_gpu.sources.wrappers import Wrapper
+
+# For Python objects that start as numbers: the type that holds all of them, by what pandas infers of the whole column.
+LATER_TYPES = {"mixed-integer-float": pl.Float64(), "mixed-integer": pl.String(), "mixed": pl.String()}
 
 
 def open_frame(given: Any, options: ReadOptions) -> TypedTable:
     if isinstance(given, pl.LazyFrame):
         table: TypedTable = QueryTable(given, options)
-    elif nw.dependencies.is_pandas_dataframe(given):
+    elif is_from(given, "pandas.DataFrame"):
         table = PandasTable(given, options)
-    elif (arrow := as_arrow_table(given)) is not None:
-        table = ArrowTable(arrow, options)
+    elif is_from(given, "pyarrow.Table", "pyarrow.RecordBatch"):
+        table = ArrowTable(given, options)
     elif is_arrow_batches(given):
         from pca_gpu.sources.tables.arrow_batches import open_batches
 
@@ -35,13 +43,50 @@ def open_frame(given: Any, options: ReadOptions) -> TypedTable:
     return table
 
 
-def with_all_columns(table: TypedTable) -> TypedTable:
-    """The table as a bare frame is read: all columns but the index are features."""
+def all_columns(given: Any) -> Concatenated:
+    """A frame, or an Arrow dataset or reader, that is passed without `read`. All columns but the index are features."""
+    table = open_frame(given, ReadOptions())
     features = [name for name in table.names if name not in table.index_names]
+    check_matrix((0, len(features)), np.dtype(float))
+    if isinstance(table, PandasTable):
+        table.refuse_complex(features)
     for name in features:
-        if not is_number(dtype := table.schema[name]):
-            raise not_numeric(name, dtype) if element_type(dtype) is None else vector_column(name)
-    return table.using(features)
+        dtype = table.schema[name]
+        if element_type(dtype) is not None:
+            advice = f"To use them as the features, pass pca_gpu.read(frame, columns={name!r})."
+            raise ValueError(f"Column {name!r} holds vectors. {advice}")
+        if not is_number(dtype) and not table.is_null(name):
+            raise ValueError(
+                f"Column {name!r} is not numeric ({dtype}). Pass only numeric columns, or pass pca_gpu.read(frame) "
+                "to leave out text, dates and identifiers."
+            )
+    return concatenated([table.using(features)], Opening())
+
+
+class BareFrame(Wrapper, Rereadable, Selectable):
+    """A frame under scikit-learn's rules: it carries no other column, and its columns are never put in order."""
+
+    _inner: Any
+
+    def __init__(self, frame: Any) -> None:
+        super().__init__(all_columns(frame))
+        self.columns = TableColumns()
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return self._inner.blocks(max_rows)
+
+    def sample(self, n_rows: int) -> Array:
+        return self._inner.sample(n_rows)
+
+    def locate(self, row: int, column: int) -> str:
+        return Source.locate(self, row, column)
+
+    def select(self, names: Sequence[str]) -> Source | None:
+        if tuple(names) != self.feature_names:
+            return None
+        matched = copy(self)
+        matched._inner = self._inner.select(names)
+        return matched
 
 
 def index_table(frame: Any) -> pl.DataFrame | None:
@@ -120,27 +165,40 @@ class PandasTable(FrameTable):
         self.labels = {name for name, column in self._series.items() if column.dtype == "category"}
 
     def kinds(self, names: Sequence[str]) -> list[Kind]:
-        self._refuse_complex(names)
+        self.refuse_complex(names)
         return super().kinds(names)
 
     def measure(self) -> None:
-        self._refuse_complex(self.features)
+        self.refuse_complex(self.features)
         super().measure()
 
-    def _refuse_complex(self, names: Sequence[str]) -> None:
+    def is_null(self, name: str) -> bool:
+        return self._series[name].dtype == object and self._series[name].isna().all()
+
+    def refuse_complex(self, names: Sequence[str]) -> None:
         for name in names:
-            if self._series[name].dtype.kind == "c":
-                raise complex_column(name)
+            if _inferred(self._series[name]) == "complex":
+                raise ValueError(
+                    f"Complex data not supported, and column {name!r} holds complex numbers. "
+                    "Replace it with its real and imaginary parts or its magnitude, or leave it out."
+                )
 
     def whole_schema(self) -> pl.Schema:
         def dtype(column: Any) -> pl.DataType:
             found = _to_polars((column if _is_plain(column) else column.dropna()).iloc[:HEAD_ROWS]).dtype
+            if column.dtype == object and is_number(found):  # later cells may be of another kind
+                return LATER_TYPES.get(_inferred(column), found)
             return pl.String() if found in (pl.Null, pl.Object) else found
 
         return pl.Schema({name: dtype(column) for name, column in self._series.items()})
 
     def rows(self, names: Sequence[str], rows: slice) -> pl.DataFrame:
         return pl.DataFrame({name: _to_polars(self._series[name].iloc[rows], self.schema[name]) for name in names})
+
+
+def _inferred(column: Any) -> str:
+    """pandas' name for the kind of value that a whole column holds."""
+    return str(nw.dependencies.get_pandas().api.types.infer_dtype(column))
 
 
 def _is_plain(column: Any) -> bool:
