@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from pca_gpu.analysis.diagnostics.subspace import rank
 from pca_gpu.core.arrays import Floats
-from pca_gpu.core.imported import ImportedModel
-from pca_gpu.core.model import Model
+from pca_gpu.core.model import ImportedModel, Model
 
 
 def rearranged(model: Model, places: NDArray[np.intp], signs: Floats) -> Model:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from pca_gpu.core.arrays import Floats, Mask
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.plan import Plan
+from pca_gpu.core.precision import Precision
 from pca_gpu.core.preprocessing import Preprocessing
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.
@@ -18,7 +19,10 @@ FLOAT32_SIZES = (1e-20, 1e20)  # of deviations and means: well inside float32's 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Model:
-    """Variances are in the units of the scaled columns; `mean`, `variance` and `scale` are in the data's own."""
+    """The components of a fit, and the statistics that scoring and diagnosing rows need.
+
+    Variances are in the units of the scaled columns; `mean`, `variance` and `scale` are in the data's own.
+    """
 
     components: Floats  # orthonormal rows
     explained_variance: Floats  # exactly 0 for a null component
@@ -71,12 +75,12 @@ class Model:
 
     @property
     def n_used(self) -> int:
-        """How many of those have any weight."""
+        """How many columns are not empty, and have any weight."""
         return int(np.count_nonzero(self.centring.gain * self.used))
 
     @property
     def diagonal(self) -> Floats:
-        """That of the matrix whose eigenvectors the components are."""
+        """The diagonal of the matrix whose eigenvectors the components are."""
         from_mean = 0.0 if self.centered else self.mean**2 * self.count / (self.count - 1)
         return (self.variance + from_mean) * self.centring.gain**2
 
@@ -163,3 +167,53 @@ class Model:
         matrix = (self.components.T * (powers[:-1] - noise)) @ self.components
         matrix[np.diag_indices_from(matrix)] += noise * (self.used & (self.centring.gain > 0))
         return matrix
+
+
+class NotKnownError(ValueError, AttributeError):
+    """A statistic is missing from an imported model. As an `AttributeError`, it lets `hasattr` tell which are."""
+
+
+def _unknown(what: str) -> Any:
+    def refuse(_: Model) -> NoReturn:
+        raise NotKnownError(
+            f"This model was made by PCA.from_arrays, so it does not know {what}. It can transform rows and turn "
+            "scores back into rows, but shares of the variance, diagnostics and likelihoods need a fit to the data."
+        )
+
+    return property(refuse)
+
+
+class ImportedModel(Model):
+    """A model that was fitted elsewhere, of which only the arrays that score rows are known.
+
+    Reading any other statistic is an error, so that nothing can be computed from a guess.
+    """
+
+    total_variance = _unknown("the data's total variance")
+    residual_variance = residual_shape = _unknown("the variance outside its components")
+    variance = _unknown("the variance of each column")
+    n_rows = count = n_dropped = n_filled = _unknown("how many rows were fitted")
+    centered = True
+    plan = Plan(device="cpu", solver="none", precision=Precision.FLOAT64, passes=0, memory=0)
+
+    def __init__(self, components: Floats, explained_variance: Floats, mean: Floats, scale: Floats | None) -> None:
+        vars(self).update(
+            components=components,
+            explained_variance=explained_variance,
+            mean=mean,
+            mean_remainder=np.zeros(len(mean)),
+            scale=scale,
+            _affines={},
+        )
+        self.__post_init__()
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return ImportedModel, (self.components, self.explained_variance, self.mean, self.scale)
+
+    def __repr__(self) -> str:
+        return f"ImportedModel{self.components.shape}"
+
+    @cached_property
+    def _column_variance(self) -> Floats:
+        """The part of each column's variance that the components explain, which is enough to choose a precision by."""
+        return self.explained_variance @ self.components**2 / self.centring.gain**2

@@ -12,11 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from pca_gpu.analysis.selection import aligned, rearranged
 from pca_gpu.analysis.tables import component_names, shares
-from pca_gpu.core.arrays import Floats
-from pca_gpu.core.model import Model
+from pca_gpu.core.accuracy import DOUBLE
+from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.core.model import ImportedModel, Model
 from pca_gpu.core.options import checked_options
 from pca_gpu.estimator.fitted import FittedState
-from pca_gpu.estimator.importing import imported
+from pca_gpu.estimator.schema import Schema
+from pca_gpu.estimator.storage.model_file import check_axes, require
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources.read_options import listing
 
@@ -162,7 +164,23 @@ class DerivingMethods(FittedState):
         >>> PCA.from_arrays([[0.6, 0.8]], mean=[3, 4], explained_variance=[25]).transform([[9, 12]])
         array([[10.]])
         """
-        return imported(cls, components, mean, explained_variance, scale, feature_names)
+        axes = _finite_copy(components, "components")
+        require(axes.ndim == 2 and axes.size > 0, "components", "be a matrix with one component in each row")
+        n_components, n_features = axes.shape
+        model = ImportedModel(
+            axes,
+            _vector(explained_variance, "explained_variance", n_components, "row"),
+            _vector(mean, "mean", n_features, "column"),
+            None if scale is None else _vector(scale, "scale", n_features, "column"),
+        )
+        check_axes(model)
+        schema = Schema(n_features, None, unused_columns=(), vector_column=None, na_values=())
+        if feature_names is not None:
+            labels = tuple(map(str, feature_names))
+            require(len(set(labels)) == len(labels) == n_features, "feature_names", f"be {n_features} different names")
+            schema = replace(schema, feature_names=labels)
+        pca = cls(n_components=n_components, standardize=scale is not None)  # type: ignore[call-arg]
+        return pca._adopt(Fit.solved(model, None, pca._options(), DOUBLE), schema)
 
     def _chosen(self, which: Any) -> tuple[Model, NDArray[np.intp]]:
         """A model that has the wanted components, and their places in it."""
@@ -244,3 +262,16 @@ def _signs(flip: int | Sequence[int], n_components: int) -> Floats:
     if places.size and (places.dtype.kind not in "iu" or places.min() < 0 or places.max() >= n_components):
         raise ValueError(f"flip takes components of the new model, counted from 0 to {n_components - 1}, not {flip!r}.")
     return np.where(np.isin(np.arange(n_components), places), -1.0, 1.0)
+
+
+def _finite_copy(values: Any, name: str) -> Floats:
+    array = np.array(to_host(values.cpu() if hasattr(values, "cpu") else values), np.float64, order="C")
+    require(np.isfinite(array), name, "be finite")
+    return array
+
+
+def _vector(values: Any, name: str, length: int, part: str) -> Floats:
+    vector = _finite_copy(values, name)
+    rule = f"have shape ({length},), a value for each {part} of 'components', but has {vector.shape}"
+    require(vector.shape == (length,), name, rule)
+    return vector

@@ -1,8 +1,9 @@
-"""The state of a `PCA`, and the fitted attributes that are read from it."""
+"""The state of a `PCA`, the fitted attributes that are read from it, and the view of it that front ends get."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass, replace
 from threading import RLock
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from pca_gpu.analysis.tables import component_names, shares
+from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.core.errors import TooFewRowsError
 from pca_gpu.core.grid import component_grid
@@ -46,6 +48,8 @@ def _as_count(weight: float) -> int | float:
 
 
 class FittedState:
+    """The rows that a `PCA` has counted and their features, which every group of its methods builds on."""
+
     whiten: bool
     _batches: BatchedFit
     _schema: Schema
@@ -243,6 +247,27 @@ class FittedState:
         if source.n_features != count:
             raise ValueError(f"X has {source.n_features} columns, but this PCA has {count} components.")
         return source
+
+
+@dataclass(frozen=True, eq=False)
+class FittedView:
+    """All that a front end may read of a fitted `PCA`, beyond its public attributes. A later fit leaves it as it is."""
+
+    model: Model
+    schema: Schema  # the features
+    accuracy: Accuracy
+    fit_options: Options  # as they were in the fit, whatever has been set since
+    options: Options  # as they stand, for a pass over new rows
+    whiten: bool
+    rows: Callable[[Any], Source]  # opens an input, and matches its columns to the features
+
+
+def view_of(pca: FittedState) -> FittedView:
+    """The view of a `PCA`. It raises `NotFittedError` if there is no model, and `ValueError` for a bad parameter."""
+    with pca._lock:
+        pca = copy(pca)
+    fit = pca._state
+    return FittedView(pca._model, pca._schema, fit.accuracy, fit.options, pca._options(), pca.whiten, pca._rows)
 
 
 def _axis_lengths(scores: Any) -> Mapping[str, int]:

@@ -15,8 +15,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.backends.systems import packing
 from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.imported import NotKnownError
-from pca_gpu.core.model import Model
+from pca_gpu.core.model import Model, NotKnownError
 
 FEW_COMPONENTS = 16  # up to here, an equation for each is quick however few the gaps are
 LEAST_NOISE = 1e-9  # of the smallest component's variance, so that a row with too few cells still has one answer

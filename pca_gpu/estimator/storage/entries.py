@@ -16,8 +16,7 @@ from pca_gpu import __version__
 from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import Matrix, to_host
 from pca_gpu.core.grid import Coordinate, Grid
-from pca_gpu.core.imported import ImportedModel
-from pca_gpu.core.model import Model
+from pca_gpu.core.model import ImportedModel, Model
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Options, PerFeature, checked_options
 from pca_gpu.core.pairs import Pairs

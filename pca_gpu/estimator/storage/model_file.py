@@ -18,8 +18,7 @@ from numpy.typing import ArrayLike
 from pca_gpu._util.atomic import replacing
 from pca_gpu._util.paths import StorageOptions, StrPath, as_path, is_remote, located
 from pca_gpu.core.arrays import Floats
-from pca_gpu.core.imported import ImportedModel
-from pca_gpu.core.model import Model
+from pca_gpu.core.model import ImportedModel, Model
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.estimator.schema import Schema

@@ -25,9 +25,7 @@ RECORDS = (
 )  # fmt: skip
 # What was pickled as a call. Today's code must not answer to these names, except as `Model.__new__` does.
 CALLS = {
-    "model.Model": lambda *fields: fields,
-    "core.model.Model": lambda *fields: fields,
-    "core.imported.ImportedModel": lambda *fields: SimpleNamespace(**dict(zip(IMPORTED, fields, strict=True))),
+    **dict.fromkeys(("model.Model", "core.model.Model", "core.imported.ImportedModel"), lambda *fields: fields),
     "fitting.batches.Batches": lambda fit: fit,
     "sources.held._unpickled": lambda n_features, room, chunks: chunks,
 }
@@ -115,10 +113,9 @@ def _fit_entries(fit: dict[str, Any]) -> dict[str, Any]:
         **(_held_entries(fit["rows"], fit["weights"], fit["counted_weight"]) if "rows" in fit else {}),
     }
     entries["parameters"]["random_state"] = options["seed"]
-    if isinstance(model := fit.get("model"), tuple):  # batches have none until a result is read
-        entries |= zip(MODEL, model, strict=False)
-    elif model:
-        entries |= {name: vars(model)[name] for name in IMPORTED} | {"imported": True}
+    model = fit.get("model", ())  # batches have none until a result is read
+    entries["imported"] = len(model) == len(IMPORTED)
+    entries |= zip(IMPORTED if entries["imported"] else MODEL, model, strict=False)
     return entries | {"plan": vars(entries["plan"])}
 
 
