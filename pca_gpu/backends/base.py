@@ -15,6 +15,7 @@ from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.deflation import Deflation
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
@@ -213,4 +214,11 @@ class Backend(ABC):
         """All eigenvalues of a finite symmetric matrix, descending, and at least `n_wanted` eigenvectors, in rows.
 
         The values are on the host, and the vectors wherever they were found.
+        """
+
+    @abstractmethod
+    def few_eigenpairs(self, matrix: Array, count: int, tolerance: float, rng: np.random.Generator) -> Eigenpairs:
+        """The `count` leading eigenpairs of a positive semi-definite matrix, on the host, by this device's iteration.
+
+        Each residual is within `tolerance` of its eigenvalue. `NotConvergedError` means that `leading_eigh` is needed.
         """

@@ -8,6 +8,8 @@ EIGH_ERROR = 1e-15  # of a float64 eigenvalue or singular value, relative to the
 SVD_FLOOR = 1e-14  # of the largest singular value: the error allowed in any other
 READ_ONCE_FLOOR = 1e-14  # of the largest eigenvalue: the error allowed in any other, for input that is read once
 STRICT_NULL_RATIO = 1e-26  # of the largest eigenvalue: under this, not even an SVD tells one from rounding
+STEEP = 1e-6  # of the largest eigenvalue: under this, whether another is null depends on all of the eigenvectors
+RESIDUAL_SHARE = 0.3  # of the tolerance, which is left to an iteration
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class Accuracy:
     def is_single(self) -> bool:
         """Whether float32 holds the values exactly."""
         return self.tolerance >= SINGLE.tolerance
+
+    @property
+    def residual(self) -> float:
+        """The residual, relative to its eigenvalue, at which an iteration may stop."""
+        return RESIDUAL_SHARE * self.tolerance
 
     @property
     def wild_from(self) -> float:

@@ -1,9 +1,22 @@
-"""LAPACK's decompositions on the host, each with a second method for when the first does not converge."""
+"""Eigenpairs, and LAPACK's decompositions on the host, each with a second method for when the first fails."""
+
+from dataclasses import dataclass, field
 
 import numpy as np
 import scipy  # which loads scipy.linalg only when it is first used
 
-from pca_gpu.core.arrays import Floats
+from pca_gpu.core.arrays import Array, Floats
+
+
+@dataclass(frozen=True)
+class Eigenpairs:
+    """The leading eigenvalues and eigenvectors that a solver found, in descending order."""
+
+    values: Floats
+    vectors: Array  # in rows, on the host or on a GPU
+    uncertainty: Floats | float  # of the values, from the solver alone
+    later: Floats = field(default_factory=lambda: np.empty(0))  # rough values that come next
+    rest_norm: float = 0.0  # the root sum of squares of all those after that
 
 
 def eigh(matrix: Floats) -> tuple[Floats, Floats]:
@@ -15,7 +28,7 @@ def eigh(matrix: Floats) -> tuple[Floats, Floats]:
 
 
 def thin_svd(matrix: Floats) -> tuple[Floats, Floats, Floats]:
-    """The same for the singular value decomposition."""
+    """The thin singular value decomposition, with the same two methods."""
     try:
         return np.linalg.svd(matrix, full_matrices=False)
     except np.linalg.LinAlgError:

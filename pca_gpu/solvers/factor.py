@@ -5,9 +5,9 @@ from scipy.linalg import lapack
 
 from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Floats, to_host
-from pca_gpu.core.linalg import thin_svd
+from pca_gpu.core.linalg import Eigenpairs, thin_svd
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Eigenpairs, Spectrum, spectrum_of
+from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
 
 
 def solve(problem: Problem) -> Spectrum:

@@ -5,8 +5,8 @@ from scipy.linalg import lapack
 
 from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Floats
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Eigenpairs
 
 MOST_COLUMNS = 64  # beyond this, the SVD of a factor is as quick
 MOST_ERROR = 0.1  # relative; the bound on each eigenvalue holds only while it is small

@@ -7,11 +7,12 @@ import numpy as np
 from pca_gpu._util.memory import format_bytes
 from pca_gpu.core.accuracy import EIGH_ERROR, Accuracy
 from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
 from pca_gpu.passes.columns import Columns
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import NULL_MARGIN, TAIL_SLACK, Eigenpairs, Spectrum, spectrum_of
+from pca_gpu.solvers.spectrum import NULL_MARGIN, TAIL_SLACK, Spectrum, spectrum_of
 from pca_gpu.solvers.symmetric import eigenpairs
 
 COMPONENT_COPIES = 5  # in memory while they are finished

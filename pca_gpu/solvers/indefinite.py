@@ -7,9 +7,10 @@ import numpy as np
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Array, Floats
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.pairs import PairwiseMoments
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Eigenpairs, Spectrum, spectrum_of, tail_shape
+from pca_gpu.solvers.spectrum import Spectrum, spectrum_of, tail_shape
 
 
 def applies(problem: Problem) -> bool:

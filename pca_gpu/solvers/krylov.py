@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from pca_gpu.core.accuracy import EIGH_ERROR
+from pca_gpu.core.accuracy import EIGH_ERROR, RESIDUAL_SHARE
 from pca_gpu.core.arrays import Array, Floats, namespace
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import centring_for
 from pca_gpu.core.precision import Precision
 from pca_gpu.passes.accumulate import normal_product
 from pca_gpu.passes.rows import Rows
-from pca_gpu.solvers.budget import Budget
-from pca_gpu.solvers.lanczos import Goal, Operator, leading_eigenpairs
+from pca_gpu.solvers.lanczos import Budget, Goal, Operator, leading_eigenpairs
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Eigenpairs, Spectrum, spectrum_of
-from pca_gpu.solvers.symmetric import RESIDUAL_SHARE
+from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
 
 FLOAT32_ERROR = 3e-7  # of a product, relative to the largest singular value
 FLOAT32_SQUARES = (1e-25, 1e25)  # a column's, within which float32 products neither underflow nor overflow
@@ -61,7 +60,7 @@ def solve(problem: Problem, rows: Rows, precision: Precision, budget: Budget, bl
 
 
 def _in_float32(problem: Problem, operator: Operator, budget: Budget, block: int) -> Spectrum:
-    goal = Goal(problem.n_needed, lambda _: RESIDUAL_SHARE * problem.accuracy.tolerance)
+    goal = Goal(problem.n_needed, lambda _: problem.accuracy.residual)
     with operator.backend.light_algebra():
         pairs = leading_eigenpairs(operator, goal, problem.rng, budget, block)
     rounding = FLOAT32_ERROR * np.sqrt(pairs.values[0] * pairs.values)
@@ -75,7 +74,7 @@ def _in_float32(problem: Problem, operator: Operator, budget: Budget, block: int
 def _in_stages(problem: Problem, operator: Operator, budget: Budget, block: int, to_last_digit: bool) -> Spectrum:
     """Each stage finds the eigenvalues that stand clear of its largest one's rounding, and the next leaves them out."""
     xp = operator.backend.xp
-    tolerance = RESIDUAL_SHARE * problem.accuracy.tolerance
+    tolerance = problem.accuracy.residual
     values = np.empty(0)
     residuals = np.empty(0)
 

@@ -4,19 +4,26 @@ The long vectors stay on the back end's device. The small matrices of their prod
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.costs import BLOCK
 from pca_gpu.core import linalg
 from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import TINY, Array, Floats, beside, namespace, to_host
 from pca_gpu.core.errors import NotConvergedError
-from pca_gpu.solvers.budget import Budget, Progress, basis_size
-from pca_gpu.solvers.spectrum import Eigenpairs
+from pca_gpu.core.linalg import Eigenpairs
 
+BLOCK = 16  # vectors in a step
+RESOLVED = 1e-2  # the relative residual at which an eigenvalue has come clear of the others
+FIRST_CHECK = 2  # steps; no iteration ends sooner
+FIRST_FORECAST = 5  # steps; before this, the pace says little about the end
+PACE_STEPS = 3  # the fewest over which the pace is measured
+LEAST_PACE = 1 / 32  # eigenvalues resolved in a step, for each of its vectors: a stall is not taken to last
+SPEED_UP = 2  # Lanczos gains pace as it goes, so the rest is taken to go this much faster
+MOST_OVERRUN = 2  # times the budget, for an iteration whose end always seems near
 LEAST_SPARE = 3 * BLOCK  # vectors that a restart keeps beyond those wanted, which speed up the last of them
 COPY_MARGIN = 10  # times the residual allowed; eigenvalues this close may be copies of one
 # For rows of unit length:
@@ -40,6 +47,69 @@ class Goal:
 
     n_wanted: Callable[[Floats], int]
     tolerance: Callable[[Floats], float]  # for the residuals, relative to the values
+
+
+class Progress(NamedTuple):
+    """What a check found. The arrays have an entry for each wanted eigenvalue that has an estimate."""
+
+    values: Floats
+    residuals: Floats
+    allowed: Floats  # the residuals at which to stop
+    n_wanted: int
+
+
+def basis_size(n_wanted: int, block: int = BLOCK) -> int:
+    """How many vectors are held before a restart."""
+    return 3 * n_wanted + 16 * max(BLOCK, block // 4)
+
+
+@dataclass
+class Budget:
+    """The steps that an iteration may take. It also says when to check on the iteration, and when to give it up."""
+
+    steps: float  # what the alternative to it would cost
+    vectors: float = np.inf  # that fit in memory
+    foreseen: float = 0  # steps that the plan counted on; a slow pace within them is no reason to give up
+    spent: int = field(default=0, init=False)  # steps
+
+    def start(self) -> None:
+        """Begin an iteration. Steps already spent still count."""
+        self._started_at = self.spent
+        self._next_check = self.spent + FIRST_CHECK
+        self._resolved_at = {self.spent: 0}  # how many eigenvalues were resolved, by the step of each check
+
+    @property
+    def check_is_due(self) -> bool:
+        return self.spent >= self._next_check
+
+    def review(self, progress: Progress, block: int) -> None:
+        """After a check that found the iteration unfinished: set the next, or give up if the end is too far off."""
+        is_resolved = progress.residuals <= np.maximum(RESOLVED * progress.values, progress.allowed)
+        n_resolved = int(np.count_nonzero(is_resolved))
+        steps_left = self._steps_left(n_resolved, progress.n_wanted, block)
+        is_too_slow = steps_left > self.steps and self.spent > self.foreseen
+        if is_too_slow or self.spent > MOST_OVERRUN * self.steps:
+            raise NotConvergedError(f"{self.spent} passes did not separate the components")
+        self._resolved_at[self.spent] = n_resolved
+        self._next_check = self.spent + self._steps_to_next_check(progress)
+
+    @property
+    def _age(self) -> int:
+        return self.spent - self._started_at
+
+    def _steps_left(self, n_resolved: int, n_wanted: int, block: int) -> float:
+        """A forecast from the pace at which eigenvalues were resolved lately; 0 while it is too early to tell."""
+        if self._age < FIRST_FORECAST:
+            return 0.0
+        earlier = max(step for step in self._resolved_at if step <= self.spent - PACE_STEPS)
+        pace = (n_resolved - self._resolved_at[earlier]) / (self.spent - earlier)
+        return (n_wanted - n_resolved) / max(pace, LEAST_PACE * block) / SPEED_UP
+
+    def _steps_to_next_check(self, progress: Progress) -> int:
+        """A step seldom gains more than a digit."""
+        digits_left = np.log10((progress.residuals / np.maximum(progress.allowed, TINY)).max(initial=1))
+        longest = PACE_STEPS if self._age < FIRST_FORECAST else self._age
+        return int(np.clip(digits_left, 1, longest))
 
 
 class _Basis:
@@ -133,7 +203,7 @@ def leading_eigenpairs(
             allowed = np.maximum(goal.tolerance(found * unit) * found, EIGH_ERROR * values[0])
             if not n_left or (n_wanted <= basis.count and (residuals <= allowed).all()):
                 break
-            budget.review(Progress(found, residuals, allowed, n_wanted, basis.count), block)
+            budget.review(Progress(found, residuals, allowed, n_wanted), block)
 
         # A full basis was checked just now. It is restarted, unless one more block completes the space.
         if basis_size(n_wanted, block) <= basis.count < dimension - len(new):

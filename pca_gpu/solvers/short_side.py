@@ -14,11 +14,9 @@ from pca_gpu.core.arrays import Floats
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Centring, centring_for
 from pca_gpu.passes.rows import Rows
-from pca_gpu.solvers.budget import Budget, basis_size
-from pca_gpu.solvers.lanczos import Goal, Operator, leading_eigenpairs
+from pca_gpu.solvers.lanczos import Budget, Goal, Operator, basis_size, leading_eigenpairs
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
-from pca_gpu.solvers.symmetric import RESIDUAL_SHARE
 
 COPY_BYTES = 36  # for each stored value, while the transposed copy is made
 LEAST_RATIO = 1e-5  # of an eigenvalue to the largest, or to the mean's square; smaller ones lose digits on this side
@@ -43,7 +41,7 @@ def solve(problem: Problem, rows: Rows, budget: Budget, block: int) -> Spectrum 
 
     # Centring the columns is the same as using only mixtures of the rows in which the mean cancels.
     locked = roots[None] / np.linalg.norm(roots) if problem.options.center else np.empty((0, len(roots)))
-    goal = Goal(problem.n_needed, lambda _: RESIDUAL_SHARE * problem.accuracy.tolerance)
+    goal = Goal(problem.n_needed, lambda _: problem.accuracy.residual)
     with rows.backend.light_algebra():
         pairs = leading_eigenpairs(Operator(apply, locked, rows.backend), goal, problem.rng, budget, block)
 

@@ -1,11 +1,12 @@
 """The last step of every solver: order the eigenpairs, keep those wanted, and estimate how far they can be trusted."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from pca_gpu.core.accuracy import EIGH_ERROR, READ_ONCE_FLOOR, SVD_FLOOR
-from pca_gpu.core.arrays import TINY, Array, Floats, beside, namespace, to_host
+from pca_gpu.core.arrays import TINY, Array, Floats, to_host
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.rounding import correlated_squares
 from pca_gpu.solvers.problem import Problem
 
@@ -13,18 +14,6 @@ TIE = 1e-6  # entries this close to a component's largest compete with it to set
 TAIL_SLACK = 100  # the variance left over is held to a looser bound than the eigenvalues kept
 FLOAT64_TAIL_NOISE = 1e-12  # of the total; with less noise than this, no finer products could improve the tail
 NULL_MARGIN = 4  # a value is called null this far under the level at which the promise allows that
-CACHED_ROWS = 64  # so many components stay in a CPU's cache while their signs are fixed
-
-
-@dataclass(frozen=True)
-class Eigenpairs:
-    """What a solver found, in descending order."""
-
-    values: Floats
-    vectors: Array  # in rows, on the host or on a GPU
-    uncertainty: Floats | float  # of the values, from the solver alone
-    later: Floats = field(default_factory=lambda: np.empty(0))  # rough values that come next
-    rest_norm: float = 0.0  # the root sum of squares of all those after that
 
 
 @dataclass(frozen=True)
@@ -53,7 +42,7 @@ class _Estimates:
 
 def spectrum_of(problem: Problem, pairs: Eigenpairs, noisy: bool = False) -> Spectrum:
     """If `noisy`, the rounding in the problem's moments counts as error, beside the solver's own."""
-    vectors = problem.on_all_columns(pairs.vectors)
+    vectors = problem.on_all_columns(to_host(pairs.vectors))
     found, order = _estimates(problem, pairs, vectors, noisy)
     count = min(problem.n_kept(found.values), len(found.values))
     is_complete = len(found.values) >= problem.most_components
@@ -91,7 +80,7 @@ def _tail_error(problem: Problem, found: _Estimates, count: int, tail: float) ->
     return 1.0 if absolute > tail else absolute / max(tail, TINY)
 
 
-def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Array, noisy: bool) -> tuple[_Estimates, Array]:
+def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Floats, noisy: bool) -> tuple[_Estimates, Array]:
     """The values with the null ones made 0, and the order that sorts them."""
     moments = problem.moments
     values = pairs.values
@@ -101,7 +90,7 @@ def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Array, noisy: bool)
         per_column.append(moments.noise / problem.scale**2)
     if noisy and moments.rounding is not None:
         per_column.append(correlated_squares(moments.rounding, moments.squares, moments.n_rows) / problem.scale**2)
-    typical, *sources_of_error = to_host(beside(vectors, np.array(per_column)) @ (vectors * vectors).T)
+    typical, *sources_of_error = np.array(per_column) @ (vectors * vectors).T
 
     boost = max(1, values[0] / typical[0]) if problem.options.center and len(values) and typical[0] else 1
     largest = boost * typical
@@ -110,7 +99,7 @@ def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Array, noisy: bool)
     errors = pairs.uncertainty + noise + EIGH_ERROR * np.sqrt(np.maximum(values, 0)) * np.sqrt(largest)
     if noisy and moments.rounding is not None:  # the values were rounded to integers; see core/rounding.py
         correlated = sources_of_error[1] + _shared_squares(problem, vectors)
-        errors += 2 * np.sqrt(np.maximum(values, 0) * correlated * _cluster_sizes(problem, pairs))
+        errors += 2 * np.sqrt(np.maximum(values, 0)) * np.sqrt(correlated * _cluster_sizes(problem, pairs))
 
     level = problem.accuracy.null_ratio * largest
     if moments.form == "factor":  # a part of it may have come from a scatter matrix
@@ -128,12 +117,12 @@ def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Array, noisy: bool)
     return _Estimates(*arrays), order
 
 
-def _shared_squares(problem: Problem, vectors: Array) -> Floats | float:
+def _shared_squares(problem: Problem, vectors: Floats) -> Floats | float:
     """What the errors of deflated scores add to those of the columns, for each vector."""
     shared = problem.moments.shared_errors
     if shared is None:
         return 0.0
-    return (to_host(beside(vectors, shared / problem.scale) @ vectors.T) ** 2).sum(axis=0)
+    return (((shared / problem.scale) @ vectors.T) ** 2).sum(axis=0)
 
 
 def _cluster_sizes(problem: Problem, pairs: Eigenpairs) -> Array:
@@ -157,10 +146,10 @@ def _worst_error(problem: Problem, found: _Estimates, count: int, allowed: Float
     return float(relative.max(where=matters, initial=0))
 
 
-def _components(problem: Problem, vectors: Array, order: Array, count: int) -> Floats:
-    """The kept vectors on the host, followed if need be by those of the constant columns."""
-    is_in_order = (order == np.arange(len(order))).all()
-    kept = to_host(_with_fixed_signs(vectors[: len(order)] if is_in_order else vectors[order]))
+def _components(problem: Problem, vectors: Floats, order: Array, count: int) -> Floats:
+    """The kept vectors, followed if need be by those of the constant columns."""
+    kept = np.ascontiguousarray(vectors[order])
+    _fix_signs(kept)
     if count == len(kept):
         return kept
     units = np.zeros((count - len(kept), len(problem.live)))
@@ -168,18 +157,16 @@ def _components(problem: Problem, vectors: Array, order: Array, count: int) -> F
     return np.concatenate([kept, units])
 
 
-def _with_fixed_signs(vectors: Array) -> Array:
-    """A contiguous copy in which each row's first entry of the largest magnitude, to within a tie, is positive."""
-    xp = namespace(vectors)
-    signed = xp.empty(vectors.shape)
-    step = CACHED_ROWS if xp is np else max(1, len(vectors))
-    for first in range(0, len(vectors), step):
-        rows = signed[first : first + step]
-        rows[...] = vectors[first : first + step]
-        sizes = xp.abs(rows)
-        leaders = (sizes >= (1 - TIE) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
-        rows *= xp.sign(rows[xp.arange(len(rows)), leaders])[:, None]
-    return signed
+def _fix_signs(vectors: Floats) -> None:
+    """Make each row's first entry of the largest magnitude, to within a tie, positive."""
+    highest = vectors.max(axis=1, initial=0)
+    deepest = -vectors.min(axis=1, initial=0)
+    signs = np.where(highest >= deepest, 1.0, -1.0)
+    least_leading = (1 - TIE) * np.maximum(highest, deepest)
+    for row in np.flatnonzero(np.minimum(highest, deepest) >= least_leading):
+        leader = (np.abs(vectors[row]) >= least_leading[row]).argmax()
+        signs[row] = np.sign(vectors[row, leader])
+    vectors *= signs[:, None]
 
 
 def tail_shape(known: Floats, rest_norm: float, tail: float) -> Floats:

@@ -23,7 +23,7 @@ from pca_gpu.fitting.costs import work_of
 from pca_gpu.fitting.planner import request_for
 from pca_gpu.passes.devices import workload_of
 from pca_gpu.solvers import lanczos
-from pca_gpu.solvers.budget import Budget
+from pca_gpu.solvers.lanczos import Budget
 from pca_gpu.sources import as_source
 from tests.cuda.stand_in import installed
 from tests.cuda.test_cuda_batches import on_gpu
@@ -105,7 +105,7 @@ def test_a_krylov_product(machine, density, precision):
 def test_lanczos_steps(machine):
     gpu, size, n_steps = open_backend("cuda"), 1_000, 12
     matrix = gpu.put(np.diag(np.linspace(1, 2, size)))
-    budget = Budget(np.inf, 1, gpu.costs)
+    budget = Budget(np.inf)
     budget.start = lambda: vars(budget).update(_next_check=np.inf)
 
     def apply(rows):

@@ -10,29 +10,27 @@ from numpy.testing import assert_allclose
 
 from pca_gpu import PCA
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.costs import BLOCK, SMALL_BLOCK, Work
-from pca_gpu.core.accuracy import SINGLE
+from pca_gpu.backends.cpu import vector_lanczos
 from pca_gpu.core.errors import NotConvergedError
-from pca_gpu.core.moments import Moments
-from pca_gpu.solvers import lanczos, symmetric, tridiagonal
-from pca_gpu.solvers.budget import Budget
-from pca_gpu.solvers.problem import Problem
+from pca_gpu.solvers import lanczos, symmetric
+from pca_gpu.solvers.lanczos import BLOCK, Budget
 
 CPU = open_backend("cpu")
 SIZE = 400
+SMALL_BLOCK = 8
 AXES = np.linalg.qr(np.random.default_rng(0).standard_normal((SIZE, SIZE)))[0]
 FALLING = 1 / np.arange(1, SIZE + 1)
 
 
 def by_vector(values, k, seed=0):
-    return tridiagonal.leading_eigenpairs(AXES * values @ AXES.T, k, 1e-7, np.random.default_rng(seed), np.inf)
+    return vector_lanczos.leading_eigenpairs(AXES * values @ AXES.T, k, 1e-7, np.random.default_rng(seed), np.inf)
 
 
 def by_block(values, k, block, budget=None, seed=0):
     matrix = AXES * values @ AXES.T
     operator = lanczos.Operator(matrix.__rmatmul__, matrix[:0], CPU)
     goal = lanczos.Goal(lambda _: k, lambda _: 1e-7)
-    budget = budget or Budget(np.inf, 1e-3, CPU.costs)
+    budget = budget or Budget(np.inf)
     return lanczos.leading_eigenpairs(operator, goal, np.random.default_rng(seed), budget, block)
 
 
@@ -83,7 +81,7 @@ def test_the_second_run_is_what_finds_a_copy(monkeypatch):
     values = np.r_[FALLING[:-1] ** 0.2, FALLING[3] ** 0.2]
     with pytest.raises(NotConvergedError, match="repeated"):
         by_vector(values, 5)
-    monkeypatch.setattr(tridiagonal, "_check_all_under", lambda *_: None)
+    monkeypatch.setattr(vector_lanczos, "_check_all_under", lambda *_: None)
     assert_allclose(by_vector(values, 5).values, values[:5])
 
 
@@ -107,42 +105,17 @@ def test_extreme_magnitudes(scale):
 
 
 def test_a_flat_spectrum_is_given_up_early():
-    flat, falling = Budget(40, 1e-3, CPU.costs), Budget(40, 1e-3, CPU.costs)
+    flat, falling = Budget(40), Budget(40)
     assert_leading(by_block(FALLING, 50, SMALL_BLOCK, falling), FALLING, 50)
     with pytest.raises(NotConvergedError):
         by_block(np.linspace(1, 0.1, SIZE), 50, SMALL_BLOCK, flat)
     assert flat.spent <= 8 < falling.spent
 
 
-def solved_with_products(monkeypatch, values, k, method):
-    """The eigenpairs by this iteration, and the dtype of each matrix that it was given."""
-    dtypes = []
-    iterate = getattr(symmetric._Iteration, f"by_{method}")
-
-    def watched(self, matrix):
-        dtypes.append(matrix.dtype.name)
-        return iterate(self, matrix)
-
-    monkeypatch.setattr(symmetric._Iteration, f"by_{method}", watched)
-    monkeypatch.setattr(symmetric, "methods", lambda *_: {method: Work(), "direct": Work.of("eigensolver", 100)})
-    matrix = AXES * values @ AXES.T
-    nothing = np.zeros(SIZE)
-    problem = Problem(Moments(10**4, 10**4, nothing, nothing, matrix, nothing), PCA(k)._options(), SINGLE)
-    pairs = symmetric.eigenpairs(matrix, problem, CPU, problem.n_needed)
-    assert_allclose(pairs.values, values[:k], rtol=1e-9)
-    residuals = np.linalg.norm(pairs.vectors @ matrix - pairs.values[:, None] * pairs.vectors, axis=1)
-    assert (residuals <= 4e-6 * pairs.values).all()
-    return dtypes
-
-
-@pytest.mark.parametrize("method", ["vector", "block"])
-def test_only_a_flat_spectrum_is_iterated_on_in_float32(monkeypatch, method):
-    assert solved_with_products(monkeypatch, FALLING**0.3, 6, method) == ["float32"]
-    monkeypatch.undo()
-    assert solved_with_products(monkeypatch, FALLING, 6, method) == ["float64"]
-
-
-@pytest.mark.parametrize("method", ["vector", "block"])
-def test_what_float32_cannot_resolve_is_found_again_in_float64(monkeypatch, method):
-    monkeypatch.setattr(symmetric, "LEAST_FLOAT32_FLATNESS", 0)
-    assert solved_with_products(monkeypatch, FALLING**4, 12, method) == ["float32", "float64"]
+@pytest.mark.parametrize("power", [0.02, 1, 20])
+def test_a_large_matrix_takes_block_lanczos_or_else_a_direct_solver(device, monkeypatch, power):
+    monkeypatch.setattr(symmetric, "MOST_CACHED", SIZE - 1)
+    values = np.maximum(FALLING**power, 1e-12)
+    X = np.r_[AXES.T, -AXES.T] * np.sqrt(np.tile(values, 2))[:, None]
+    pca = PCA(4, svd_solver="covariance_eigh", device=device).fit(X)
+    assert_allclose(pca.singular_values_**2, 2 * values[:4], rtol=1e-8)

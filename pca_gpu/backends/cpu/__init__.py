@@ -20,7 +20,7 @@ from scipy.sparse import issparse
 from pca_gpu._util.memory import default_host_limit
 from pca_gpu._util.threads import serial_blas, thread_count
 from pca_gpu.backends.base import PRODUCT_BYTES_PER_ENTRY, Backend, State
-from pca_gpu.backends.cpu import eigen, plain, small, sparse
+from pca_gpu.backends.cpu import eigen, plain, small, sparse, vector_lanczos
 from pca_gpu.backends.cpu.costs import CpuCosts
 from pca_gpu.backends.cpu.products import NormalProduct, transposed_product
 from pca_gpu.backends.cpu.team import Team, split
@@ -32,6 +32,7 @@ from pca_gpu.core import linalg
 from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.deflation import Deflation
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
@@ -288,3 +289,7 @@ class CpuBackend(Backend):
                     return eigen.few_eigenvectors(matrix, n_wanted)
             values, vectors = linalg.eigh(matrix)
             return values[::-1], vectors.T[::-1]
+
+    def few_eigenpairs(self, matrix: Array, count: int, tolerance: float, rng: np.random.Generator) -> Eigenpairs:
+        with serial_blas(len(matrix) < eigen.LARGE and self.threads <= MOST_THREADS_FOR_SERIAL_ALGEBRA):
+            return vector_lanczos.leading_eigenpairs(to_host(matrix), count, tolerance, rng)

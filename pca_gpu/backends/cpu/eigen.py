@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import eigh_tridiagonal, eigvalsh_tridiagonal, lapack
 
+from pca_gpu.core.accuracy import STEEP
 from pca_gpu.core.arrays import Floats
 
 PANEL_COLUMNS = 12  # quicker than the 32 that LAPACK asks for
-STEEP = 1e-6  # beyond this, whether a component is null depends on vectors that were not asked for
 FEW_SHARE = 0.2  # of the eigenvectors; more are quicker to find all together than one by one
 # Rows of the matrix, from which:
 SMALL = 64  # BLAS would start its threads

@@ -10,10 +10,20 @@ import cupy
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu._util.threads import thread_count
+from pca_gpu._util.threads import serial_blas, thread_count
 from pca_gpu.backends.base import Backend, RowBuffer, State
 from pca_gpu.backends.costs import Workload
-from pca_gpu.backends.cuda import blas, calibration, distances, eigen, launches, projection, sparse, transfers
+from pca_gpu.backends.cuda import (
+    blas,
+    calibration,
+    chebyshev,
+    distances,
+    eigen,
+    launches,
+    projection,
+    sparse,
+    transfers,
+)
 from pca_gpu.backends.cuda.buffer import DeviceRowBuffer
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.costs import CudaCosts
@@ -26,6 +36,7 @@ from pca_gpu.backends.distances import Subspace
 from pca_gpu.backends.shifts import SAMPLE_ROWS, ShiftedSums, assemble, choose_shift
 from pca_gpu.core.arrays import Array, Floats, Matrix, is_sparse, on_device, to_host, unpacked
 from pca_gpu.core.blocks import MOST_CELLS, Block
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
@@ -258,6 +269,10 @@ class CudaBackend(Backend):
         with self.active():
             resident = self._resident_copy(subspace, distances.upload, real_for(values.dtype, subspace.precision))
             return distances.measure(self._feeder(), values, resident, out)
+
+    def few_eigenpairs(self, matrix: Array, count: int, tolerance: float, rng: np.random.Generator) -> Eigenpairs:
+        with self.active(), serial_blas():  # the host's matrices are small
+            return chebyshev.leading_eigenpairs(self.put(matrix), count, tolerance, rng)
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Array]:
         with self.active():
