@@ -9,8 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pca_gpu._util.paths import StrPath, as_path, is_below, is_remote, located, names_folder
-from pca_gpu._util.stores import BUCKETS, WEB
+from pca_gpu._util.paths import RemotePath, StrPath, as_path, is_below, is_remote, located, names_folder
 
 
 def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> Path:
@@ -18,8 +17,8 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> Path:
     if not is_remote(path):
         path = located(path)
     target = as_path(path) if is_remote(path) else Path(os.path.realpath(as_path(path)))
-    if is_remote(path):
-        check_store(path)
+    if isinstance(path, RemotePath):
+        path.check_writable()
     if names_folder(path) or target.is_dir():
         raise IsADirectoryError(f"The output {path} is a folder. Give the name of a file.")
     for given in map(as_path, inputs):
@@ -34,17 +33,8 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> Path:
 
 def is_same_file(first: Path, second: Path) -> bool:
     if is_remote(first) or is_remote(second):
-        return first == second
+        return is_remote(first) and first.samefile(second)
     return first.exists() and second.exists() and first.samefile(second)
-
-
-def check_store(path: Any) -> None:
-    """A store has no folders to make, but it may lack the bucket."""
-    if path.store.url.scheme in WEB:
-        raise ValueError(f"Cannot write {path}: a web address can only be read. Give a path, or a URL such as s3://.")
-    bucket = path.parents[-1] / "".join(path.parts[1:2])
-    if not BUCKETS.isdisjoint(path.store.protocols) and not bucket.exists():
-        raise FileNotFoundError(f"Cannot write {path}: there is no bucket {bucket}.")
 
 
 def _check_disk(path: StrPath, target: Path) -> None:

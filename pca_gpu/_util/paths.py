@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -10,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
-from pca_gpu._util.stores import Item, Key, RangeReader, Store, Url, concurrently
+from pca_gpu._util.stores import BUCKETS, KEPT, WEB, Item, Key, RangeReader, Store, Url, concurrently
 
 StrPath: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -25,7 +26,7 @@ def located(given: StrPath, storage_options: StorageOptions = None) -> StrPath:
         return given
     if url.scheme in ("file", "local"):
         return os.fspath(given).partition("://")[2]
-    return RemotePath(Store(url, storage_options or {}), Key("/", url.place.lstrip("/")), url.place.endswith("/"))
+    return RemotePath(Store(url, storage_options or {}), url.key, url.place.endswith("/"))
 
 
 def as_path(given: StrPath) -> Path:
@@ -41,6 +42,16 @@ def is_remote(path: object) -> bool:
 def for_each(function: Callable[[Any], Item], paths: Sequence[StrPath]) -> list[Item]:
     """The function of each path. For URLs the calls are made side by side, as each waits for a store."""
     return concurrently(function, paths) if any(map(is_remote, paths)) else list(map(function, paths))
+
+
+def as_they_are_now(paths: Sequence[Path]) -> list[Path]:
+    """The same paths, with any store asked again about its objects."""
+    keys: dict[Store, list[Key]] = defaultdict(list)
+    for path in paths:
+        if isinstance(path, RemotePath):
+            keys[path.store].append(path.key)
+    stores = {store: store.anew(own) for store, own in keys.items()}
+    return [cast(Path, RemotePath(stores[at.store], at.key)) if isinstance(at, RemotePath) else at for at in paths]
 
 
 def absolute(path: Path) -> Path:
@@ -82,7 +93,10 @@ class RemotePath:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return self.is_relative_to(other) and self.key == cast(RemotePath, other).key
+        if not isinstance(other, RemotePath) or self.key != other.key or not self.is_relative_to(other):
+            return False
+        ours, theirs = self.store.url, other.store.url
+        return (ours.login, ours.query) == (theirs.login, theirs.query)
 
     def __truediv__(self, name: StrPath) -> "RemotePath":
         return self._at(self.key / name)
@@ -118,7 +132,11 @@ class RemotePath:
         return scheme == self.store.url.scheme or scheme in self.store.protocols
 
     def relative_to(self, other: "RemotePath") -> Key:
-        return self.key.relative_to(other.key)
+        return Key(str(self.key.relative_to(other.key)).replace(KEPT + ".", ".").replace(KEPT + "/", ""))
+
+    def samefile(self, other: object) -> bool:
+        """Whether writing to one may replace the other, as it may if they differ only in their logins or queries."""
+        return self.is_relative_to(other) and self.key == cast(RemotePath, other).key
 
     # What only the store can tell.
 
@@ -130,6 +148,20 @@ class RemotePath:
 
     def is_file(self) -> bool:
         return self.exists() and not self.is_dir()
+
+    def check_writable(self) -> None:
+        """A store has no folders to make, but it may lack the bucket."""
+        if self.store.url.scheme in WEB:
+            raise ValueError(
+                f"Cannot write {self}: a web address can only be read. Give a path, or a URL such as s3://."
+            )
+        if BUCKETS.isdisjoint(self.store.protocols):
+            if KEPT in str(self.key) or ".." in self.parts:
+                raise ValueError(
+                    f"Cannot write {self}: with //, /./ or /../ in it, it may name another file. Remove them."
+                )
+        elif not (bucket := self.parents[-1] / "".join(self.parts[1:2])).exists():
+            raise FileNotFoundError(f"Cannot write {self}: there is no bucket {bucket}.")
 
     def is_symlink(self) -> bool:
         return False
@@ -143,13 +175,23 @@ class RemotePath:
     def glob(self, pattern: str) -> Iterator["RemotePath"]:
         return (self / pattern).matches()
 
+    @property
+    def is_pattern(self) -> bool:
+        return has_magic(self._pattern(str(self.key)).replace("[[]", ""))
+
+    def _pattern(self, name: str) -> str:
+        """In a web address, brackets stand for themselves."""
+        return name.replace("[", "[[]") if self.store.url.scheme in WEB else name
+
     def matches(self) -> Iterator["RemotePath"]:
         """What this path matches as a glob. Only the folders that may hold a match are listed."""
-        for folder in self.parent.matches() if has_magic(str(self.key.parent)) else [self.parent]:
+        parent = self.parent
+        is_one_folder = not parent.is_pattern or ("[" in str(parent.key) and parent.is_dir())
+        for folder in [parent] if is_one_folder else parent.matches():
             if self.name == "**":
                 yield from folder._walk()
-            elif not has_magic(str(self.key.parent)) or folder.is_dir():
-                yield from (path for path in folder.iterdir() if fnmatchcase(path.name, self.name))
+            elif is_one_folder or folder.is_dir():
+                yield from (path for path in folder.iterdir() if fnmatchcase(path.name, self._pattern(self.name)))
 
     def _walk(self) -> Iterator["RemotePath"]:
         yield self
@@ -159,7 +201,7 @@ class RemotePath:
     def open(self, mode: str = "rb", buffering: int = -1) -> Any:
         if mode != "rb":
             raise ValueError(f"{self} can be opened only to read bytes, with mode 'rb'.")
-        return io.BufferedReader(RangeReader(self.store, self.key))
+        return io.BufferedReader(RangeReader(self.store, self.key, buffering))
 
     def read_bytes(self) -> bytes:
         with self.open() as file:

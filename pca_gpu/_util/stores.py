@@ -6,15 +6,16 @@ import secrets
 import shutil
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from threading import Lock, RLock
-from typing import Any, TypeAlias, TypeVar
-from urllib.parse import unquote
+from threading import Lock, RLock, Semaphore, Thread
+from typing import Any, Self, TypeAlias, TypeVar
+from urllib.parse import quote, unquote
 
 from pca_gpu._util.extras import require
 
@@ -23,21 +24,29 @@ HIDDEN = "***"
 SHORTEST_SECRET = 4  # characters; to hide a shorter value, such as "1", would garble a message
 
 # `Path` turns "s3://bucket" into "s3:/bucket". A scheme of one letter is a Windows drive. fsspec chains with "::".
-_START = re.compile(r"([a-z][\w+.-]*::)*[a-z][\w+.-]+:[/\\]", re.IGNORECASE)
-# People paste passwords that hold "/" or "@". Digits alone after the colon are a port.
-_LOGIN = r"(?:[^/:@]*:(?!\d+(?:[/?]|$))[^@]*@)?(?:[^/?]*@)?"
+_START = re.compile(r"""[\s"'<]*([a-z][\w+.-]*::)*[a-z][\w+.-]+:[/\\]""", re.IGNORECASE)
 _CHAINED = re.compile(r"^[\w+.-]+::|::[a-z][\w+.-]+://", re.IGNORECASE)
-_URL = re.compile(rf"(?P<scheme>[\w+.-]+)://(?P<login>{_LOGIN})(?P<rest>.*)", re.DOTALL)
+_URL = re.compile(r"(?P<scheme>[\w+.-]+)://(?P<login>[^/?#]*@)?(?P<host>[^/?#]*)(?P<rest>.*)", re.DOTALL)
+_SURE_HOST = re.compile(r"(localhost|\d+(\.\d+){3}|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)  # no part of a login
+# A path drops the empty and "." parts of a name, which a store does not. In a key they start with this.
+KEPT = "\0"
 Key: TypeAlias = PurePosixPath  # /bucket/folder/file
 Item = TypeVar("Item")
 
-REQUESTS_AT_ONCE = 16  # a request mostly waits, so this does not depend on the number of cores
+REQUESTS_AT_ONCE = 32  # a request mostly waits, so this does not depend on the number of cores
 RANGE_BYTES = 2**23  # in one request: enough to hide the wait for its first byte
 LEAST_AHEAD_BYTES = 2**16  # a header or footer is usually whole in this
 MOST_AHEAD_BYTES = 2**25
 BUCKETS = {"s3", "gs", "gcs", "abfs", "az"}  # the stores in which an upload appears only once it is complete
-VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "created", "modify", "Last-Modified")
+TAG_FIELDS = ("ETag", "etag", "generation")  # the versions that a listing spells as a request for one object does
+VERSION_FIELDS = (*TAG_FIELDS, "mtime", "created", "modify", "Last-Modified")
+LISTED_FOR_A_REQUEST = 100  # objects that cost about as much to list as one does to ask about
+PART_BYTES = 2**23  # of an upload that waits to be committed
+MOST_PARTS = 9000  # S3 allows 10,000
+UPLOADS_AT_ONCE = 8
+URL_MARKS = "%/:?#[]@!$&'()*+,;="  # which are sent as they were typed
 FOLDER = {"type": "directory", "size": 0}
+_UPLOADS = Semaphore(UPLOADS_AT_ONCE)
 _ONE_AT_A_TIME = RLock()  # for the file systems that are not made for threads, such as FTP
 
 
@@ -60,12 +69,33 @@ class Url:
             raise ValueError("A chained URL, with '::' in it, is not supported. Give the URL of the data itself.")
         found = _URL.fullmatch(text)
         if found is None:
-            raise ValueError(f"A path starts like a URL ({start[0][:-1]}//). Give a URL as a string, not as a Path.")
-        scheme = found["scheme"].lower()
+            raise ValueError(
+                f"A path starts like a URL ({start[0][:-1]}//). Give a URL as a string, not as a Path, "
+                "and with nothing before it."
+            )
+        scheme, login, host, rest = found.groups("")
+        _check_login(login, host, rest)
         # Off the web, a question mark on its own belongs to a glob.
-        query = re.search(r"\?.*" if scheme in WEB else r"\?[\w.-]+=.*", found["rest"], re.DOTALL)
+        query = re.search(r"[?#].*" if scheme.lower() in WEB else r"\?[\w.-]+=.*", rest, re.DOTALL)
         tail = query[0] if query else ""
-        return cls(scheme, found["rest"].removesuffix(tail), found["login"], tail)
+        return cls(scheme.lower(), host + rest.removesuffix(tail), login, tail)
+
+    @property
+    def key(self) -> Key:
+        names = self.place.strip("/").split("/") if self.place.strip("/") else []
+        return Key("/", *(KEPT + name if name in ("", ".") else name for name in names))
+
+
+def _check_login(login: str, host: str, rest: str) -> None:
+    """Refuse a URL in which a part of a pasted password may be taken for the host, and so be shown or looked up."""
+    is_host = re.fullmatch(r"[^:]*(:\d+)?", host) is not None
+    path = re.sub(r"/[^?]*\?[\w.%-]+=.*", lambda found: found[0].partition("?")[0], rest) if is_host else rest
+    may_go_on = ":" in login + host and "@" in path and not _SURE_HOST.fullmatch(host)
+    if may_go_on or re.search(r"[\[\]\\\s]", login):
+        raise ValueError(
+            "A URL's login cannot be told from its host. Give the user and password in `storage_options` "
+            "(--storage-option). In a web address you can also write / as %2F, @ as %40, and so on."
+        ) from None
 
 
 def without_secrets(message: str, url: Url, options: Mapping[str, object]) -> str:
@@ -98,12 +128,27 @@ def concurrently(function: Callable[[Any], Item], items: Iterable[Any]) -> list[
         return list(pool.map(function, items))
 
 
+def in_background(function: Callable[[], Item]) -> Future[Item]:
+    """Start a function that waits for a store, on a thread that ends with it, and so needs no owner."""
+    future: Future[Item] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, name="pca_gpu-request").start()
+    return future
+
+
 class Store:
     """A file system and its credentials. It asks about each object once, so make a new one to see what has changed."""
 
     def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
         self.url = url
-        self.options = dict(options)
+        self.options = {"encoded": True, **options} if url.scheme in WEB else dict(options)
+        self.downloaded: dict[Key, bytes] = {}  # whole objects, which are read with no further request
         self._slashes = "/" * url.place.startswith("/")  # as in hdfs:///data, which names no host
         self._known: dict[Key, Mapping[str, Any] | None] = {}
         self._listings: dict[Key, list[Key]] = {}
@@ -115,11 +160,15 @@ class Store:
         return Store, (self.url, self.options)
 
     def shown(self, key: Key) -> str:
-        return f"{self.url.scheme}://{self._slashes}{str(key)[1:]}"
+        return f"{self.url.scheme}://{self._slashes}{str(key)[1:]}".replace(KEPT, "")
 
     def address(self, key: Key) -> str:
         """The whole URL, which must never be shown."""
-        return f"{self.url.scheme}://{self.url.login}{self._slashes}{str(key)[1:]}{self.url.query}"
+        place = f"{self._slashes}{str(key)[1:]}{self.url.query}".replace(KEPT, "")
+        if self.url.scheme in WEB:
+            host, slash, rest = place.partition("/")
+            place = host + slash + quote(rest.partition("#")[0], URL_MARKS)
+        return f"{self.url.scheme}://{self.url.login}{place}"
 
     @cached_property
     def protocols(self) -> frozenset[str]:
@@ -134,9 +183,8 @@ class Store:
         if self.url.scheme in ("s3", "s3a"):
             require("s3fs", "s3", "An s3:// URL")
         fsspec.get_filesystem_class(self.url.scheme)  # whose errors say which package to install
-        key = Key("/", self.url.place)
-        with self.explained(key):
-            return fsspec.url_to_fs(self.address(key), **self.options)[0]
+        with self.explained(self.url.key):
+            return fsspec.url_to_fs(self.address(self.url.key), **self.options)[0]
 
     @contextmanager
     def explained(self, key: Key) -> Iterator[None]:
@@ -146,19 +194,25 @@ class Store:
         except MemoryError:
             raise
         except Exception as error:
-            cause = error
-            if self.url.scheme in WEB and isinstance(error.__cause__, Exception):
-                cause = error.__cause__  # fsspec says "not found" whatever went wrong
-            status = getattr(cause, "status", None)
-            if isinstance(cause, FileNotFoundError) or status == 404:
-                raise FileNotFoundError(f"No such file: {self.shown(key)}") from None
-            reason = without_secrets(str(cause) or type(cause).__name__, self.url, self.options)
-            options = "`storage_options` (--storage-option)"
-            if isinstance(cause, PermissionError) or status in (401, 403) or "Credentials" in type(cause).__name__:
-                advice = f"Check the credentials, which come from {options} or the environment."
-                raise PermissionError(f"Access to {self.shown(key)} was refused ({reason}). {advice}") from None
-            advice = f"Check the URL, the network and {options}."
-            raise ConnectionError(f"A request for {self.shown(key)} failed ({reason}). {advice}") from None
+            plain = self._in_our_words(error, key)
+            try:
+                raise plain from None
+            finally:
+                plain.__context__ = None  # which error trackers show, even where a traceback does not
+
+    def _in_our_words(self, error: Exception, key: Key) -> OSError:
+        if self.url.scheme in WEB and isinstance(error.__cause__, Exception):
+            error = error.__cause__  # fsspec says "not found" whatever went wrong
+        status = getattr(error, "status", None)
+        if isinstance(error, FileNotFoundError) or status == 404:
+            return FileNotFoundError(f"No such file: {self.shown(key)}")
+        reason = without_secrets(str(error) or type(error).__name__, self.url, self.options)
+        options = "`storage_options` (--storage-option)"
+        if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
+            advice = f"Check the credentials, which come from {options} or the environment."
+            return PermissionError(f"Access to {self.shown(key)} was refused ({reason}). {advice}")
+        advice = f"Check the URL, the network and {options}."
+        return ConnectionError(f"A request for {self.shown(key)} failed ({reason}). {advice}")
 
     @contextmanager
     def _asking(self, key: Key) -> Iterator[tuple[Any, str]]:
@@ -173,7 +227,7 @@ class Store:
         """The type and size of an object or folder, or None if there is none."""
         if key not in self._known:
             found = None
-            if key.parent not in self._listings:
+            if key.parent not in self._listings or self.url.scheme in WEB:  # whose index pages tell only names
                 with suppress(FileNotFoundError), self._asking(key) as (system, name):
                     found = system.info(name)
             self._known[key] = found
@@ -188,38 +242,53 @@ class Store:
                 # A store's console marks a folder with an empty object of the same name.
                 entries = [entry for entry in system.ls(name, detail=True) if entry["name"].rstrip("/") != name]
             found = {folder / Key(entry["name"]).name: entry for entry in entries}
-            self._known |= found
+            self._known |= {} if self.url.scheme in WEB else found
             if found:
                 self._known |= dict.fromkeys([folder, *folder.parents], FOLDER)
             self._listings[folder] = list(found)
         return self._listings[folder]
 
-    def version(self, key: Key, now: bool) -> str:
-        """Text that changes whenever an object, or one in a folder, does. Unless `now`, it may be as first seen."""
-        seen = self.info(key) or {}
-        if not now and "ETag" in seen:  # other fields are spelled differently in a listing
+    def version(self, key: Key) -> str:
+        """Text that changes whenever an object, or one in a folder, does."""
+        seen = self.info(key)
+        if seen is None:
+            raise FileNotFoundError(f"No such file: {self.shown(key)}")
+        is_folder = seen.get("type") == "directory"
+        if not is_folder and (_has_tag(seen) or key.parent not in self._listings):
             return _version(seen)
         with self._asking(key) as (system, name):
-            entries = (
-                system.find(name, detail=True).values() if seen.get("type") == "directory" else [system.info(name)]
-            )
+            entries = system.find(name, detail=True).values() if is_folder else [system.info(name)]
         return "\n".join(sorted(map(_version, entries)))
 
-    def fetch(self, key: Key, start: int, into: memoryview) -> None:
-        """Fill a buffer with the bytes from `start` on."""
+    def anew(self, keys: Iterable[Key]) -> "Store":
+        """The store as it is now. If listing these objects' folders is quicker than asking about each, that is done."""
+        store = Store(self.url, self.options)
+        tagged = Counter(key.parent for key in keys if _has_tag(self._known.get(key) or {}))
+        lengths = {
+            folder: len(self._listings[folder]) for folder, n in tagged.items() if n > 1 and folder in self._listings
+        }
+        concurrently(store.listing, [at for at, n in lengths.items() if n <= tagged[at] * LISTED_FOR_A_REQUEST])
+        return store
 
-        def fetch_range(offset: int) -> None:
-            part = into[offset : offset + RANGE_BYTES]
-            with self._asking(key) as (system, name):
-                data = system.cat_file(name, start=start + offset, end=start + offset + len(part))
-            if len(data) != len(part):
-                raise ConnectionError(
-                    f"{self.shown(key)} gave {len(data):,} bytes where {len(part):,} were asked for. It is changing, "
-                    "or its server cannot send a part of a file. Download it, and pass the copy."
-                )
-            part[:] = data
+    def fetch(self, key: Key, start: int, stop: int) -> bytes:
+        """A range of an object's bytes, in one request."""
+        with self._asking(key) as (system, name):
+            data: bytes = system.cat_file(name, start=start, end=stop) if stop > start else b""
+        if len(data) != stop - start:
+            raise ConnectionError(
+                f"{self.shown(key)} gave {len(data):,} bytes where {stop - start:,} were asked for. It is changing, "
+                "or its server cannot send a part of a file. Download it, and pass the copy."
+            )
+        return data
 
-        concurrently(fetch_range, range(0, len(into), RANGE_BYTES))
+    def fill(self, key: Key, start: int, buffer: memoryview) -> None:
+        """Fill a buffer with the bytes from `start` on, in requests side by side."""
+
+        def fill_range(offset: int) -> None:
+            part = buffer[offset : offset + RANGE_BYTES]
+            part[:] = self.fetch(key, start + offset, start + offset + len(part))
+
+        concurrently(fill_range, range(0, len(buffer), RANGE_BYTES))
 
     def size(self, key: Key) -> int:
         info = self.info(key)
@@ -243,20 +312,80 @@ class Store:
             return self._copies[key]
 
     def upload(self, file: Path, key: Key) -> None:
-        """The object appears whole or not at all."""
-        hidden = key.with_name(f".pca-gpu-{secrets.token_hex(8)}.tmp")
-        with self._asking(key) as (system, name):
-            if not BUCKETS.isdisjoint(self.protocols):
-                system.put_file(str(file), name)
+        with Upload(self, file, key) as upload:
+            upload.commit()
+
+
+class Upload:
+    """A local file on its way to a store, where it appears whole at `commit`, or not at all.
+
+    Leaving the ``with`` block removes whatever was sent and not committed.
+    """
+
+    def __init__(self, store: Store, file: Path, key: Key) -> None:
+        self._store = store
+        self._file = file
+        self._key = key
+        self._hidden = key.with_name(f".pca-gpu-{secrets.token_hex(8)}.tmp")
+        self._is_bucket = not BUCKETS.isdisjoint(store.protocols)
+        self._sending: Future[None] | None = None
+        self._parts: Any = None  # an S3 upload that has not been completed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def start(self) -> None:
+        """Send it in the background, if the store can keep it unseen until `commit`."""
+        if self._sending is None and ("s3" in self._store.protocols or not self._is_bucket):
+            _UPLOADS.acquire()
+            self._sending = in_background(self._send)
+            self._sending.add_done_callback(lambda _: _UPLOADS.release())
+
+    def _send(self) -> None:
+        with self._store._asking(self._key) as (system, name):
+            if not self._is_bucket:
+                system.makedirs(system._parent(name), exist_ok=True)
+                system.put_file(str(self._file), self._hidden_name(system))
                 return
-            hidden_name = system._strip_protocol(self.address(hidden))
-            system.makedirs(system._parent(name), exist_ok=True)
-            try:
-                system.put_file(str(file), hidden_name)
-                system.mv(hidden_name, name)
-            finally:
-                if system.exists(hidden_name):
-                    system.rm_file(hidden_name)
+            part_bytes = max(PART_BYTES, self._file.stat().st_size // MOST_PARTS)
+            self._parts = system.open(name, "wb", block_size=part_bytes, autocommit=False)
+            with self._parts, self._file.open("rb") as file:
+                shutil.copyfileobj(file, self._parts, part_bytes)
+
+    def commit(self) -> None:
+        import fsspec
+
+        if not self._is_bucket:
+            self.start()
+        if self._sending is not None:
+            self._sending.result()
+        with self._store._asking(self._key) as (system, name):
+            if self._parts is not None:
+                self._parts.commit()
+                self._parts = None
+            elif self._is_bucket:
+                system.put_file(str(self._file), name)
+            elif type(system).mv is fsspec.AbstractFileSystem.mv:  # which takes a name with brackets for a glob
+                system.cp_file(self._hidden_name(system), name)
+            else:
+                system.mv(self._hidden_name(system), name)
+
+    def __exit__(self, *_: object) -> None:
+        if self._sending is None:
+            return
+        wait([self._sending])
+        with self._store._asking(self._key) as (system, _name):
+            if self._parts is not None:
+                self._parts.discard()
+            elif not self._is_bucket and system.exists(self._hidden_name(system)):
+                system.rm_file(self._hidden_name(system))
+
+    def _hidden_name(self, system: Any) -> str:
+        return str(system._strip_protocol(self._store.address(self._hidden)))
+
+
+def _has_tag(info: Mapping[str, Any]) -> bool:
+    return not info.keys().isdisjoint(TAG_FIELDS)
 
 
 def _version(info: Mapping[str, Any]) -> str:
@@ -266,13 +395,14 @@ def _version(info: Mapping[str, Any]) -> str:
 class RangeReader(io.RawIOBase):
     """An object as a file. As a disk does, it fetches further ahead for as long as it is read in order."""
 
-    def __init__(self, store: Store, key: Key) -> None:
+    def __init__(self, store: Store, key: Key, first_bytes: int = 0) -> None:
         self.most_ahead_bytes = MOST_AHEAD_BYTES  # a reader with little memory may lower it
+        self._least_ahead_bytes = max(first_bytes, LEAST_AHEAD_BYTES)
         self._store = store
         self._key = key
         self._size = store.size(key)
         self._position = 0
-        self._held = memoryview(b"")
+        self._held = memoryview(store.downloaded.get(key, b""))
         self._held_from = 0
 
     def readable(self) -> bool:
@@ -300,14 +430,14 @@ class RangeReader(io.RawIOBase):
         offset = self._position - self._held_from
         if not 0 <= offset < len(self._held):
             is_in_order = offset == len(self._held)
-            ahead = min(max(4 * len(self._held) * is_in_order, LEAST_AHEAD_BYTES), self.most_ahead_bytes, left)
+            ahead = min(max(4 * len(self._held) * is_in_order, self._least_ahead_bytes), self.most_ahead_bytes, left)
             if len(wanted) >= max(ahead, RANGE_BYTES) or not left:
-                self._store.fetch(self._key, self._position, wanted)
+                self._store.fill(self._key, self._position, wanted)
                 self._position += len(wanted)
                 return len(wanted)
             self._held = memoryview(b"")  # so that two buffers are never held at once
             fetched = memoryview(bytearray(max(ahead, len(wanted))))
-            self._store.fetch(self._key, self._position, fetched)
+            self._store.fill(self._key, self._position, fetched)
             self._held = fetched
             self._held_from = self._position
             offset = 0

@@ -7,8 +7,8 @@ from fnmatch import fnmatch
 from operator import methodcaller
 from pathlib import Path, PurePath
 
-from pca_gpu._util.atomic import check_output, check_store, replacing
-from pca_gpu._util.paths import StrPath, absolute, as_path, for_each, is_below, is_remote, names_folder
+from pca_gpu._util.atomic import check_output, replacing
+from pca_gpu._util.paths import RemotePath, StrPath, absolute, as_path, for_each, is_below, is_remote, names_folder
 from pca_gpu.sinks import format_for, known_suffix
 from pca_gpu.sources.base import Source, shards
 from pca_gpu.sources.files.formats import COMPRESSIONS
@@ -27,8 +27,8 @@ def _is_folder(out: StrPath) -> bool:
 
 def check_name(out: StrPath, inputs: Iterable[StrPath] = ()) -> None:
     """What can be checked of an output before its input is opened."""
-    if is_remote(out):
-        check_store(out)
+    if isinstance(out, RemotePath):
+        out.check_writable()
     if not _is_folder(out):
         format_for(as_path(out))
     if not is_per_shard(out):
@@ -66,8 +66,8 @@ def check_overwrite(source: Source, targets: Iterable[StrPath], overwrite: bool)
 
 
 def _identity(path: Path) -> object:
-    if is_remote(path):
-        return path
+    if isinstance(path, RemotePath):
+        return path.key  # whatever its login and query
     status = path.stat()
     return status.st_dev, status.st_ino
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pca_gpu._util.paths import RemotePath, for_each, is_remote
+from pca_gpu._util.paths import RemotePath, as_they_are_now, for_each, is_remote
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 
@@ -28,10 +28,10 @@ class Stamp(NamedTuple):
     machine: str
 
     @classmethod
-    def of(cls, path: Any, now: bool = False) -> "Stamp":
-        """Unless `now`, an object in a store may be described as it was when it was listed."""
+    def of(cls, path: Any) -> "Stamp":
+        """An object is described as its store first saw it."""
         if isinstance(path, RemotePath):
-            version = path.store.version(path.key, now)
+            version = path.store.version(path.key)
             return cls(cast(Path, path), path.stat().st_size, zlib.crc32(version.encode()), 0, "")
         if not path.is_dir():
             with path.open("rb", buffering=0) as file:
@@ -64,12 +64,12 @@ class Stamps(dict[Path, Stamp]):
         return Stamps({path: self[path] for path in paths if path in self})
 
     def check(self) -> None:
-        for_each(self._check, list(self))
+        now = dict(zip(self, as_they_are_now([stamp.path for stamp in self.values()]), strict=True))
+        for_each(lambda path: self._check(path, now[path]), list(self))
 
-    def _check(self, path: Path) -> None:
-        stamp = self[path]
+    def _check(self, path: Path, now: Path) -> None:
         try:
-            is_same = stamp.matches(Stamp.of(stamp.path, now=True))
+            is_same = self[path].matches(Stamp.of(now))
         except FileNotFoundError:
             raise FileNotFoundError(f"{path} has been moved or deleted since it was opened.") from None
         if not is_same:

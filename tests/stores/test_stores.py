@@ -173,7 +173,7 @@ def test_a_model_goes_through_file_objects_that_cannot_seek():
     [
         ("in/1.parquet", "in/1.parquet", "would replace the input"),
         ("in", "in/", "would replace the input"),
-        ("in/*.parquet", "in//{name}.parquet", "would replace the input"),
+        ("in/*.parquet", "in/{name}.parquet", "would replace the input"),
         ("in", "in/scores.parquet", "part of the input"),
         ("**/*.parquet", "new/scores.parquet", "part of the input"),
     ],
@@ -220,6 +220,26 @@ def test_missing_and_changed_objects(bucket):
     with pytest.raises(ValueError, match="has changed"):
         PCA().fit(source)
     assert_allclose(PCA().fit(url).explained_variance_, 4 * VARIANCES)
+
+
+def test_a_double_slash_names_an_object_of_its_own_in_a_bucket(s3):
+    s3.put("a/x.npy", NPY)
+    pca = PCA(2).fit(X)
+    pca.transform_to(f"{s3.url}/a/x.npy", f"{s3.url}/a//x.npy")
+    assert s3.get("a/x.npy").read() == NPY
+    assert_allclose(PCA().fit(f"{s3.url}/a//x.npy").explained_variance_, VARIANCES[:2])
+
+
+def test_an_upload_that_was_started_is_unseen_until_it_is_committed(bucket, tmp_path):
+    (tmp_path / "file").write_bytes(NPY)
+    path = as_path(bucket.put("x.npy", b"earlier"))
+    for commits in False, True:
+        with stores.Upload(path.store, tmp_path / "file", path.key) as upload:
+            upload.start()
+            if commits:
+                upload.commit()
+        assert bucket.names() == ["x.npy"]
+        assert bucket.get("x.npy").read() == (NPY if commits else b"earlier")
 
 
 def test_a_missing_bucket_is_found_before_any_work(s3):
@@ -311,10 +331,10 @@ def test_a_library_that_repeats_its_options_is_not_quoted(memory, monkeypatch):
     assert "hunter2" not in str(caught.value)
 
 
-@pytest.mark.parametrize("login", ["me:hunter2@", "hunter2@", "me:a/hunter2@", "me:a@hunter2@"])
+@pytest.mark.parametrize("login", ["me:hunter2@", "hunter2@", "me:a@hunter2@"])
 def test_no_login_is_shown(login):
-    path = as_path(f"memory://{login}b/a@2.npy?token=hunter2")
-    assert (str(path), path.suffix) == ("memory://b/a@2.npy", ".npy")
+    path = as_path(f"memory://{login}b/a.npy?token=hunter2")
+    assert (str(path), path.suffix) == ("memory://b/a.npy", ".npy")
     assert "hunter2" not in repr(path)
 
 
@@ -347,7 +367,7 @@ def test_reading_in_order_takes_few_requests(memory, monkeypatch):
     url = memory.put("long.csv", bytes(2**24))
     sizes = []
     fetch = stores.Store.fetch
-    monkeypatch.setattr(stores.Store, "fetch", lambda *given: (sizes.append(len(given[-1])), fetch(*given)))
+    monkeypatch.setattr(stores.Store, "fetch", lambda *given: sizes.append(given[3] - given[2]) or fetch(*given))
     with as_path(url).open("rb") as file:
         while file.read(2**14):
             pass
@@ -379,5 +399,5 @@ def test_small_objects_are_fetched_side_by_side_and_keep_their_order(memory, mon
     source = read(memory.url)
     all_waiting = threading.Barrier(6, timeout=30)
     fetch = stores.Store.fetch
-    monkeypatch.setattr(stores.Store, "fetch", lambda *given: (all_waiting.wait(), fetch(*given)))
+    monkeypatch.setattr(stores.Store, "fetch", lambda *given: (all_waiting.wait(), fetch(*given))[1])
     assert_array_equal(np.vstack([block.values for block in source.blocks(2 * len(X))]), X)

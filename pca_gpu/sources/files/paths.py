@@ -82,7 +82,7 @@ def find_files(given: StrPath) -> list[Path]:
     path = as_path(given)
     if path.exists():
         return _files_at(path)
-    is_glob = glob.has_magic(str(path))
+    is_glob = path.is_pattern if isinstance(path, RemotePath) else glob.has_magic(str(path))
     matches = _matches(path) if is_glob else []
     if path.name == "**":  # which matches each folder, and then each file in it
         matches = [match for match in matches if format_of(match)]
