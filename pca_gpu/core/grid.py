@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pca_gpu.core.arrays import Floats
 
-STEP_TOLERANCE = 1e-3  # of a coordinate's mean step; values that are closer differ only by rounding
+STEP_TOLERANCE = 1e-3  # of the step to a coordinate's next value; values that are closer differ only by rounding
 TIME_NAMES = ("time", "valid_time")
 LATITUDE_NAMES = ("lat", "latitude")
 LATITUDE_UNITS = ("degrees_north", "degree_north", "degrees_N", "degree_N", "degreesN", "degreeN")  # as CF has them
@@ -20,13 +20,47 @@ LATITUDE_UNITS = ("degrees_north", "degree_north", "degrees_N", "degree_N", "deg
 
 @dataclass(frozen=True, eq=False)
 class Coordinate:
+    """The labels of the places along one axis or, as for the latitudes of a curved grid, along several."""
+
     dims: tuple[str, ...]
     values: np.ndarray
     attrs: Mapping[str, Any] = field(default_factory=dict)
 
     def is_same(self, other: "Coordinate") -> bool:
         is_alike = self.dims == other.dims and self.values.shape == other.values.shape
-        return is_alike and _are_same(self.values, other.values)
+        return is_alike and self.agrees(self.values, other.values)
+
+    def agrees(self, own: np.ndarray, others: np.ndarray) -> bool:
+        """Whether its `own` values, in any arrangement, equal those but for rounding, as after storage in float32."""
+        kinds = {own.dtype.kind, others.dtype.kind}
+        if kinds in ({"M"}, {"m"}) or kinds <= set("biu"):
+            return np.array_equal(own, others, equal_nan=True)
+        if not kinds <= set("iuf"):
+            return np.array_equal(own.astype(str), others.astype(str))
+        with np.errstate(over="ignore", invalid="ignore"):
+            if np.array_equal(own, others, equal_nan=True):
+                return True
+            is_rounded = (own.astype(np.float32) == others) | (others.astype(np.float32) == own)
+            is_near = np.abs(own.astype(np.float64) - others) <= self._tolerance(own.astype(np.float64), others)
+        return bool((is_rounded | is_near | (np.isnan(own) & np.isnan(others))).all())
+
+    def _tolerance(self, own: Floats, others: np.ndarray) -> Floats:
+        """How far each value may be off. That goes by its own step, as levels or wavelengths may span many decades."""
+        distinct = np.unique(own[np.isfinite(own)])
+        if len(distinct) < 2:
+            return 4 * np.finfo(np.float32).eps * np.abs(own)
+        steps = np.diff(distinct, prepend=-np.inf, append=np.inf)
+        step = np.minimum(steps[:-1], steps[1:])[np.searchsorted(distinct, own).clip(max=len(distinct) - 1)]
+        if len(self.dims) > 1:  # the nearest value may be that of any other cell
+            step = np.full(own.shape, np.ptp(distinct) / len(distinct))
+        elif distinct[0] > 0 and not (others <= 0).any():  # the scale may be logarithmic
+            step = np.minimum(step, own)
+        return np.clip(np.finfo(np.float32).eps * np.abs(own), STEP_TOLERANCE * step, step / 4)
+
+    @property
+    def sortable(self) -> np.ndarray:
+        """The values, with objects such as the dates of other calendars as text."""
+        return self.values.astype(str) if self.values.dtype.kind in "OS" else self.values
 
     @property
     def is_time(self) -> bool:
@@ -36,6 +70,8 @@ class Coordinate:
 
 @dataclass(frozen=True, eq=False)
 class Grid:
+    """Some axes with their lengths and coordinates, and the variable that lies along them."""
+
     dims: tuple[str, ...]
     shape: tuple[int, ...]
     coords: Mapping[str, Coordinate] = field(default_factory=dict)
@@ -44,6 +80,7 @@ class Grid:
     attrs: Mapping[str, Any] = field(default_factory=dict)  # of the variable, such as its units
     axes: tuple[int, ...] = ()  # for a `part`, where its axes stand in the whole
     n_whole_axes: int = 0
+    is_matrix: bool = False  # whether it is of a bare 2-D DataArray, whose results are plain arrays as in scikit-learn
 
     @classmethod
     def of_shape(cls, shape: Sequence[int]) -> "Grid":
@@ -73,7 +110,7 @@ class Grid:
         return tuple(np.argsort([*others, *self.axes]).tolist())
 
     def apart_from(self, other: "Grid") -> "Grid":
-        """Itself or, if it shares a name with `other` and so cannot stand beside it, its shape under new names."""
+        """This grid or, if it shares a name with `other` and so cannot stand beside it, its shape under new names."""
         if {*self.dims, *self.coords}.isdisjoint({*other.dims, *other.coords}):
             return self
         return Grid(tuple(f"{dim}_" for dim in self.dims), self.shape)
@@ -106,32 +143,6 @@ class Grid:
         places = np.unravel_index(cell, self.shape)
         return " ".join(self.ticks(dim)[place] for dim, place in zip(self.dims, places, strict=True))
 
-    def order_in(self, other: "Grid") -> NDArray[np.intp] | None:
-        """Where each cell is in `other`, or None if in the same place. A ValueError says why it is another grid."""
-        if other.shape != self.shape or (self.is_labelled and other.is_labelled and other.dims != self.dims):
-            raise ValueError(f"it is {other}, not {self}")
-        shared = [name for name in self.coords if name in other.coords]
-        if all(self.coords[name].is_same(other.coords[name]) for name in shared):
-            return None
-        orders = [np.arange(size) for size in self.shape]
-        for axis, dim in enumerate(self.dims):
-            if dim in shared and not self.coords[dim].is_same(other.coords[dim]):
-                orders[axis][np.argsort(self.coords[dim].values)] = np.argsort(other.coords[dim].values)
-        cells = np.ravel_multi_index(np.ix_(*orders), self.shape).ravel()
-        for name in shared:
-            if not _are_same(self.values_at(name), other.values_at(name, cells)):
-                ranges = _ranges(other.values_at(name), self.values_at(name))
-                raise ValueError(f"its coordinate {name!r} has other values{ranges}")
-        return None if (np.diff(cells) == 1).all() else cells
-
-    def check_same(self, other: "Grid") -> None:
-        """For what cannot be put in order: another model, a stream, or what `map` gives."""
-        try:
-            if other is not self and self.order_in(other) is not None:
-                raise ValueError("its coordinates are in another order")
-        except ValueError as reason:
-            raise ValueError(f"That is not on the model's grid: {reason}. Put it on that grid first.") from None
-
 
 UNCOUNTED = Grid(("sample",), (0,))  # the rows of an input that has no axes of its own
 
@@ -139,26 +150,6 @@ UNCOUNTED = Grid(("sample",), (0,))  # the rows of an input that has no axes of 
 def component_grid(count: int) -> Grid:
     numbers = Coordinate(("component",), np.arange(1, count + 1))
     return Grid(numbers.dims, (count,), {"component": numbers}, is_labelled=True, name="scores")
-
-
-def _ranges(given: np.ndarray, wanted: np.ndarray) -> str:
-    """They show the usual causes, such as longitudes from -180 against those from 0."""
-    if not {given.dtype.kind, wanted.dtype.kind} <= set("iuf"):
-        return ""
-    return f", from {given.min():g} to {given.max():g} against {wanted.min():g} to {wanted.max():g}"
-
-
-def _are_same(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two coordinates agree, though one may have been stored as float32."""
-    kinds = {first.dtype.kind, second.dtype.kind}
-    if kinds in ({"M"}, {"m"}) or kinds <= set("biu"):
-        return np.array_equal(first, second, equal_nan=True)
-    if not kinds <= set("iuf"):
-        return np.array_equal(first.astype(str), second.astype(str))
-    distinct = np.unique(first[np.isfinite(first)]).astype(np.float64)
-    step = np.ptp(distinct) / len(distinct) if len(distinct) else 0.0
-    rounding = max(np.finfo(values.dtype).eps for values in (first, second) if values.dtype.kind == "f")
-    return np.allclose(first, second, rtol=rounding, atol=STEP_TOLERANCE * step, equal_nan=True)
 
 
 def joined(grids: Sequence[Grid]) -> Grid | None:
@@ -184,11 +175,18 @@ def joined(grids: Sequence[Grid]) -> Grid | None:
 
 
 def latitude_name(grid: Grid) -> str | None:
-    for name, coord in grid.coords.items():
-        is_marked = coord.attrs.get("standard_name") == "latitude" or coord.attrs.get("units") in LATITUDE_UNITS
-        if is_marked or name.lower() in LATITUDE_NAMES:
-            return name
-    return None
+    """The coordinate that is marked as latitude or else is named so. One that only numbers the rows comes last."""
+
+    def is_marked(name: str) -> bool:
+        attrs = grid.coords[name].attrs
+        return attrs.get("standard_name") == "latitude" or attrs.get("units") in LATITUDE_UNITS
+
+    def is_index(name: str) -> bool:
+        values = grid.coords[name].values
+        return any(np.array_equal(values, first + np.arange(len(values))) for first in (0, 1))
+
+    names = [name for name in grid.coords if is_marked(name) or name.lower() in LATITUDE_NAMES]
+    return min(names, key=lambda name: (not is_marked(name), is_index(name)), default=None)
 
 
 def coslat(grid: Grid | None) -> Floats:

@@ -16,6 +16,7 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array, Matrix, to_dense, to_host
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.features import Features
 from pca_gpu.core.grid import Grid
 
 INDEX_BYTES = 4  # of the column number that a sparse matrix stores beside each value
@@ -119,6 +120,10 @@ class Source(ABC):
         return f"row {row}, column {name}"
 
     @property
+    def features(self) -> Features:
+        return Features(self.n_features, self.feature_names, self.grid)
+
+    @property
     def expected_rows(self) -> int | None:
         """The number of rows, or a guess that is good enough to plan by."""
         return self.n_rows
@@ -178,6 +183,22 @@ def selected(source: Source, names: Sequence[str]) -> Source:
     """The source with these features if it can match them by name, and otherwise as it is."""
     matched = source.select(names) if isinstance(source, Selectable) else None
     return matched or source
+
+
+class Alignable(Selectable):
+    """Its features lie along axes, which may be matched to a model's by their names and coordinates."""
+
+    @abstractmethod
+    def aligned(self, features: Grid, owner: str) -> Source:
+        """This input with its features as in the grid of `owner`, which a refusal names."""
+
+
+def matched(source: Source, features: Features, owner: str) -> Source:
+    """The source with the features of `owner` in their order, as far as its labels and its abilities allow."""
+    if features.grid and source.grid and isinstance(source, Alignable):
+        return source.aligned(features.grid, owner)
+    names = features.names_beside(source.features)
+    return selected(source, names) if names else source
 
 
 class Carrier(Source):

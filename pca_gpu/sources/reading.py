@@ -178,7 +178,6 @@ def _combined(parts: list[Part], options: ReadOptions, opening: Opening) -> Reop
         return concatenated(tables, opening, doubt)
     if len(parts) == 1 and isinstance(parts[0], NpyFile) and not options.na_values and not opening.keys:
         return LoneNpy(parts[0], opening.stamps)
-    cubes.check_one_variable(parts)
     return concatenated(parts, opening)
 
 

@@ -10,7 +10,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.core.arrays import on_device
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.base import LAZY, Opener, Origin, Rereadable, Source
+from pca_gpu.sources.base import LAZY, Alignable, Opener, Origin, Rereadable, Source, matched
 from pca_gpu.sources.changes import changed
 from pca_gpu.sources.runs import in_one_run, total_rows
 
@@ -38,14 +38,14 @@ class _Batches(Source):
         yield from in_one_run(_joined(blocks, joined_rows))
 
     def _checked(self, source: Source) -> Source:
-        if self.grid:
-            from pca_gpu.sources.cubes.opening import on_grid
-
-            source = on_grid(source, self.grid, "the first block")
+        if self.grid or source.feature_names != self.feature_names:
+            source = matched(source, self.features, "the first block")
         if source.n_features != self.n_features:
             raise ValueError(f"A block has {source.n_features} columns, but the first had {self.n_features}.")
-        if source.feature_names != self.feature_names:
+        if source.features.names_beside(self.features) != self.features.names_beside(source.features):
             raise ValueError("A block's column names differ from the first's. Select the same columns, in one order.")
+        if self.grid and source.grid and not isinstance(source, Alignable):
+            self.features.check_same(source.features)
         self.dtype = np.result_type(self.dtype, source.dtype)  # the widest so far sets the accuracy to aim at
         return source
 

@@ -24,8 +24,7 @@ from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.core.totals import Totals
-from pca_gpu.estimator.grid_values import GridValues
-from pca_gpu.estimator.scaling import with_scaling
+from pca_gpu.estimator.scaling import GridValues, with_scaling
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.held import HeldFit, room_for
 from pca_gpu.fitting.state import Fit
@@ -219,8 +218,8 @@ def _parameter_entry(value: Any) -> Any:
 
 
 def _stored_parameter(stored: Any, schema: Schema) -> Any:
-    if schema.grid and _is_along_axes(stored):
-        return GridValues.along(schema.grid, tuple(stored["dims"]), stored["values"])
+    if schema.axes and _is_along_axes(stored):
+        return GridValues.along(schema.axes, tuple(stored["dims"]), stored["values"])
     return stored
 
 
@@ -241,7 +240,7 @@ def _schema_entries(schema: Schema) -> dict[str, Any]:
         **_fields(schema, ("n_features", "unused_columns", *SCHEMA_OPTIONAL)),
         "passed_over": schema.passed_over or None,
         "na_values": schema.na_values or None,
-        **(_grid_entries(schema.grid) if schema.grid else {}),
+        **(_grid_entries(schema.axes) if schema.axes else {}),
     }
 
 
@@ -251,13 +250,13 @@ def _stored_schema(entries: Entries) -> Schema:
         **_optional(entries, SCHEMA_OPTIONAL),
         passed_over=entries.get("passed_over", ()),
         na_values=entries.get("na_values", ()),
-        grid=_stored_grid(entries) if "grid" in entries else None,
+        axes=_stored_grid(entries) if "grid" in entries else None,
     )
 
 
 def _grid_entries(grid: Grid) -> dict[str, Any]:
     description = {
-        **_fields(grid, ("dims", "shape", "name", "attrs", "axes", "n_whole_axes")),
+        **_fields(grid, ("dims", "shape", "name", "attrs", "axes", "n_whole_axes", "is_matrix")),
         "labelled": grid.is_labelled,
         "coords": [{"name": name, "dims": coord.dims, "attrs": coord.attrs} for name, coord in grid.coords.items()],
     }
@@ -277,6 +276,7 @@ def _stored_grid(entries: Entries) -> Grid:
         coords=coords,
         is_labelled=description["labelled"],
         axes=tuple(description["axes"]),
+        is_matrix=description.get("is_matrix", False),
         **_required(description, ("name", "attrs", "n_whole_axes")),
     )
     if grid.size != entries["n_features"] or len(set(grid.axes) & set(range(grid.n_whole_axes))) != len(grid.dims):

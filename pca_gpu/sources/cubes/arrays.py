@@ -1,8 +1,11 @@
 """The `Cube` for an array that the user holds, of whichever library."""
 
+import warnings
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,10 @@ from pca_gpu.core.grid import Grid
 from pca_gpu.sources.base import LAZY, Owner
 from pca_gpu.sources.cubes.cube import Cube
 from pca_gpu.sources.cubes.labels import grid_with_time
-from pca_gpu.sources.files.hierarchy import choose_dataset
-from pca_gpu.sources.files.open_arrays import OpenFile, as_meant
+from pca_gpu.sources.files.conventions import Decoder, Transposed, decoded
+from pca_gpu.sources.files.formats import NETCDF
+from pca_gpu.sources.files.hierarchy import check_classic_length, choose_dataset
+from pca_gpu.sources.files.open_arrays import OpenFile
 from pca_gpu.sources.memory.array import MappedFile, memmap_behind
 from pca_gpu.sources.memory.foreign import foreign_owner, shared
 from pca_gpu.sources.read_options import option
@@ -48,7 +53,7 @@ def cube_of(data: Any, dataset: str | None = None) -> Cube:
         return replace(cube_of(shared(data)), owner=foreign_owner(data))
     if is_sliceable(data):
         file = OpenFile(data)
-        values = as_meant(data)
+        values = decoded(data)
         chunks = getattr(values, "chunks", None)
         return _held(values, values.dtype, chunks=chunks, origin=file.origin, stamps=file.stamps)
     return _numpy(np.asarray(data))
@@ -108,11 +113,79 @@ def _as_data_array(variable: Any) -> Any:
 def _labelled(array: Any) -> Cube:
     variable = array.variable
     # Asking for the data of a variable that is still in its file would load all of it.
-    if array.chunks or variable._in_memory:
-        cube = cube_of(array.data)
-    else:
+    is_in_file = not (array.chunks or variable._in_memory)
+    if is_in_file:
         stored = array.encoding.get("preferred_chunks")
         chunks = tuple(stored.get(dim, 1) for dim in array.dims) if stored else None
-        cube = _held(variable, array.dtype, chunks=chunks, origin=LAZY)
+        cube = _held(_in_stored_order(variable), array.dtype, chunks=chunks, origin=LAZY)
+    else:
+        cube = cube_of(array.data)
+    # Arithmetic drops the encoding. It keeps the attributes, although they describe the values in the file.
+    if "dtype" in array.encoding and cube.dtype.kind in "iuf" and cube.device == "cpu":
+        cube = _decoded_as_its_file(cube, array, is_in_file)
     grid = grid_with_time(array)
     return replace(cube, grid=grid, has_scalar_time=len(grid.dims) > array.ndim)
+
+
+def _decoded_as_its_file(cube: Cube, array: Any, is_in_file: bool) -> Cube:
+    """The cube of a DataArray that xarray has opened, with the gaps that reading the file itself would give."""
+    path = Path(array.encoding.get("source") or "")
+    if path.is_file():
+        check_classic_length(path)
+    is_netcdf = path.suffix.lower() in NETCDF or "contiguous" in array.encoding
+    decoder = Decoder(cube.dtype, array.attrs, is_netcdf, array.encoding)
+    if decoder.is_plain:
+        return cube
+
+    def convert(part: Any) -> Array:
+        values = cube.convert(part)
+        if not is_in_file and "scale_factor" not in array.attrs and decoder.is_invalid(values).any():
+            warnings.warn(
+                f"{array.name!r} has values outside its valid range, which count as missing, as they do in its file. "
+                "If you have changed its values since it was opened, as with -=, pass X.drop_encoding().",
+                stacklevel=2,
+            )
+        return decoder(values)
+
+    return replace(cube, convert=convert, dtype=decoder.dtype, may_round=decoder.may_round)
+
+
+def _in_stored_order(variable: Any) -> Any:
+    """A variable that is still in its file, with a quick way to slice it even if it has been transposed there.
+
+    xarray keeps a transposition as an index for every cell, and reading through that is over ten times slower.
+    """
+    from xarray.core import indexing
+
+    layers = [variable._data]  # the steps of decoding, and then the index
+    while not hasattr(layers[-1], "key") and hasattr(layers[-1], "array"):
+        layers.append(layers[-1].array)
+    *steps, indexed = layers
+    if not isinstance(indexed, indexing.LazilyVectorizedIndexedArray) or min(variable.shape) == 0:
+        return variable
+    found = [_side(places) for places in indexed.key.tuple]
+    axes = [axis for axis, _ in found if axis is not None]
+    if len(axes) != len(set(axes)):  # some cells have been picked one by one
+        return variable
+    # The variable's axes of length 1 can stand for any in the file that have one place.
+    spare = [axis for axis, size in enumerate(variable.shape) if size == 1]
+    axes = [spare.pop() if axis is None and spare else axis for axis, _ in found]
+    if spare or any(side is None for _, side in found):
+        return variable
+    sides = tuple(side.start if axis is None else side for axis, (_, side) in zip(axes, found, strict=True))
+    data = indexing.LazilyIndexedArray(indexed.array).oindex[indexing.OuterIndexer(sides)]
+    for step in map(copy, reversed(steps)):
+        step.array = data
+        data = step
+    axes = [axis for axis in axes if axis is not None]
+    return Transposed(type(variable)([variable.dims[axis] for axis in axes], data), np.argsort(axes).tolist())
+
+
+def _side(places: np.ndarray) -> tuple[int | None, Any]:
+    """The axis along which an index for every cell varies, if it does, and the same index for that axis alone."""
+    varying = [axis for axis in range(places.ndim) if np.diff(places, axis=axis).any()]
+    if len(varying) > 1:
+        return None, None
+    line = places[tuple(slice(None) if axis in varying else 0 for axis in range(places.ndim))].ravel()
+    is_run = (np.diff(line) == 1).all()
+    return next(iter(varying), None), slice(int(line[0]), int(line[-1]) + 1) if is_run else line

@@ -4,16 +4,13 @@ import posixpath
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from os import fspath
-from pathlib import Path
 from typing import Any
 
 from pca_gpu._util.extras import require
 from pca_gpu.core.grid import Coordinate, Grid
-from pca_gpu.sources.files.zarr_stores import zarr_store
 from pca_gpu.sources.recognise import scalar_time
 
-# Those that still hold for a result. Others, such as `valid_range` and `bounds`, are about what was stored.
+# The attributes that still hold for a result. Others, such as `valid_range` and `bounds`, are about what was stored.
 KEPT_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "axis", "positive")
 
 
@@ -28,7 +25,7 @@ def netcdf_lock() -> Any:
 
 
 def grid_of(array: Any) -> Grid:
-    """Of a DataArray."""
+    """The axes, coordinates, name and units of a DataArray."""
     coords = {
         str(name): Coordinate(tuple(map(str, coord.dims)), coord.to_numpy(), _kept(coord.attrs))
         for name, coord in array.coords.items()
@@ -38,15 +35,10 @@ def grid_of(array: Any) -> Grid:
     return Grid(tuple(map(str, array.dims)), array.shape, coords, is_labelled=True, name=name, attrs=_kept(array.attrs))
 
 
-def grid_in_file(path: Path, dataset: str, engine: str) -> Grid:
-    """Of a variable in a NetCDF file or Zarr store. A scalar time becomes a first axis, which the array lacks."""
+def grid_in_file(place: Any, dataset: str, **options: Any) -> Grid:
+    """The grid of a variable in a NetCDF file or Zarr store, which xarray opens with these options."""
     group, name = posixpath.split(dataset)
-    options: dict[str, Any] = {"engine": engine, "group": group or None, "decode_timedelta": False}
-    place = zarr_store(path) if engine == "zarr" else fspath(path)
-    if engine == "zarr":
-        options["consolidated"] = False
-    else:
-        netcdf_lock()  # which says what to install
+    options |= {"group": group or None, "decode_timedelta": False}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are about how it would decode values that it will not read
         try:
@@ -68,7 +60,7 @@ def grid_with_time(array: Any) -> Grid:
 
 
 def coordinates(grid: Grid) -> dict[str, Any]:
-    """As xarray takes them."""
+    """The grid's coordinates, as xarray takes them."""
     return {name: (coord.dims, coord.values, dict(coord.attrs)) for name, coord in grid.coords.items()}
 
 

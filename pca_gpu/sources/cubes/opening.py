@@ -1,65 +1,54 @@
 """What `read` does with N-D input: arrays and lists of them, and the arrays of files."""
 
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.core.grid import TIME_NAMES, Grid
+from pca_gpu.core.arrays import to_dense
+from pca_gpu.core.features import Features
+from pca_gpu.core.grid import TIME_NAMES, Coordinate, Grid
 from pca_gpu.sources import as_source
-from pca_gpu.sources.base import Source, with_na_values
+from pca_gpu.sources.base import Source, carrying, matched, selected
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.arrays import cube_of, stack_of
-from pca_gpu.sources.cubes.cube import Cube, check_same_quantity
-from pca_gpu.sources.cubes.labels import grid_of
-from pca_gpu.sources.cubes.source import CubeSource, Reading, cube_source
-from pca_gpu.sources.cubes.transposed import transposed_table
+from pca_gpu.sources.cubes.cube import Cube
+from pca_gpu.sources.cubes.source import CubeColumns, CubeSource, Reading, cube_source, named_features
 from pca_gpu.sources.files.concatenated import Concatenated
-from pca_gpu.sources.files.formats import NETCDF
-from pca_gpu.sources.files.open_arrays import OpenArray
 from pca_gpu.sources.files.stored import StoredArray
 from pca_gpu.sources.part import Part, naming
-from pca_gpu.sources.read_options import ReadOptions, option
+from pca_gpu.sources.read_options import ReadOptions, listing, option
 from pca_gpu.sources.recognise import is_cube, is_frame, is_from, is_list_of_blocks, named_paths
+from pca_gpu.sources.runs import BLOCK_BYTES
 
 
 def are_cubes(parts: Sequence[Part], options: ReadOptions) -> bool:
-    has_more_axes = any(isinstance(part, StoredArray) and len(part.shape) > 2 for part in parts)
-    return bool(options.sample_dims) or has_more_axes or _are_netcdf_series(parts)
-
-
-def _are_netcdf_series(parts: Sequence[Part]) -> bool:
-    """Whether they are NetCDF matrices with a time axis, which a file of stations often has second."""
-    first = parts[0]
-    if not (isinstance(first, StoredArray) and _have_labels(parts) and first.path.suffix.lower() in NETCDF):
-        return False
-    return first.whole_grid().time_axis() is not None
-
-
-def check_one_variable(parts: Sequence[Part]) -> None:
-    """For matrices that are read as plain rows, as `cube_source` does for cubes."""
-    named = [part for part in parts if isinstance(part, StoredArray) and part.has_labels]
-    for before, part in pairwise(named):
-        if part.origin.notes != before.origin.notes:  # which name the dataset, and are quicker to get than a grid
-            check_same_quantity(part.whole_grid(), str(part.path), before.whole_grid(), str(before.path))
+    """Whether these files are for `open_parts`: arrays that have named axes, or more than two."""
+    arrays = [part for part in parts if isinstance(part, StoredArray)]
+    are_labelled = len(arrays) == len(parts) and any(array.has_labels for array in arrays)
+    return bool(options.sample_dims) or are_labelled or any(len(array.shape) > 2 for array in arrays)
 
 
 def rows_of_matrix(array: Any) -> Source:
-    """A bare 2-D DataArray has a sample in each row, as in scikit-learn and as any other matrix has."""
-    grid = grid_of(array)
-    if grid.time_axis() == 1:
-        rows, columns = grid.dims
+    """A bare 2-D DataArray has a sample in each row, as in scikit-learn. Its columns keep any coordinates."""
+    cube = cube_of(array)
+    if cube.has_scalar_time:
+        cube = _without_time(cube)
+    rows, columns = cube.grid.dims
+    if cube.grid.time_axis() == 1:
         warnings.warn(
             f"The samples of this DataArray are its rows, along {rows!r}, and {columns!r} gives the features. "
             f"For samples along {columns!r}, pass read(X). To keep the rows, pass read(X, sample_dims={rows!r}).",
             stacklevel=5,
         )
-    return OpenArray(array)
+    grid = replace(cube.grid, is_labelled=bool(cube.grid.part([1]).coords), is_matrix=True)
+    return cube_source([replace(cube, grid=grid).split([rows])], Reading(keeps_axes=True))
 
 
 def are_arrays(given: Any, options: ReadOptions) -> bool:
@@ -96,33 +85,72 @@ def open_transposed(given: Any, options: ReadOptions, open_input: Callable[[Any,
         if len(source.origin.paths) > 1:
             raise ValueError(f"{option('transpose')} takes one file, since more may hold more samples or features.")
         if source.columns.names:
-            return transposed_table(source, options)
+            return _transposed_table(source, options)
     source = open_input(given, replace(options, sample_dims=("1",)))
     if source.grid and source.grid.n_whole_axes > 2:
         raise ValueError(f"{option('transpose')} is for a matrix. For more axes, give {option('sample_dims')}.")
     return source
 
 
-def on_grid(source: Source, features: Grid, owner: str) -> Source:
-    """The input with its features as in the grid of `owner`, which a refusal names. A matrix stays as it is."""
-    if features.is_labelled and isinstance(source, Concatenated) and source.reopen and _have_labels(source.parts):
-        source = source.reopen(sample_dims=0)  # a matrix with named axes, which may be in either order
-    return source.aligned(features, owner) if isinstance(source, CubeSource) and source.grid else source
+def _transposed_table(table: Source, options: ReadOptions) -> Source:
+    """A table whose columns of numbers are the samples, and whose first other column names the features.
+
+    A sample needs a cell of every row, so the table is read now, into a file that has no name.
+    """
+    table = _with_all_samples(table, options)
+    names: list[str] = []
+    n_rows = 0
+    with tempfile.TemporaryFile() as file:
+        for block in carrying(table).blocks(max(1, int(BLOCK_BYTES // table.row_bytes))):
+            file.write(np.ascontiguousarray(to_dense(block.values), table.dtype).data)
+            n_rows += len(block)
+            if table.columns.unused:
+                names += map(str, block.carried[table.columns.unused[0]].to_list())
+        if not n_rows:
+            raise ValueError(f"The table has no rows, so with {option('transpose')} it has no features.")
+        file.flush()
+        matrix = np.memmap(file, table.dtype, "r", shape=(n_rows, table.n_features))
+    sample_names = table.feature_names or table.columns.numbered
+    coords = {"sample": Coordinate(("sample",), np.array(sample_names))} if sample_names else {}
+    grid = Grid(("feature", "sample"), matrix.shape, coords)
+    origin = replace(table.origin, index=None)  # a frame's index labels the features here
+    if unused := table.columns.unused:
+        origin = replace(origin, notes=(*origin.notes, f"not samples: {listing(unused)}"))
+    cube = replace(cube_of(matrix), grid=grid, origin=origin).split(["sample"])
+    source = CubeColumns([cube], Reading(keeps_axes=True), named_features(names) if names else cube.features)
+    source.origin = replace(origin, notes=(*origin.notes, "one feature a row, one sample a column"))
+    if not names:  # they are then called as the columns of a table without a header are
+        source.columns = replace(source.columns, numbered=tuple(f"column_{row + 1}" for row in range(n_rows)))
+    return source
 
 
-def read_on_grid(data: Any, features: Grid, owner: str, na_values: Sequence[str] = ()) -> Source:
-    """As `on_grid`. An N-D array needs no `read`, since the grid tells which of its axes hold the features."""
-    from pca_gpu.sources.reading import read
+def _with_all_samples(table: Source, options: ReadOptions) -> Source:
+    """`read` chose the columns as if they were features, by rules that would drop a sample called "target"."""
+    from pca_gpu.sources.tables.columns import sample_columns
 
+    if options.columns or table.columns.vector or not isinstance(table, Concatenated):
+        return table
+    part: Any = table.parts[0]
+    samples = sample_columns(part, options.exclude)
+    return table if tuple(samples) == part.features else selected(table, samples)
+
+
+def cubes_for(data: Any, features: Grid, na_values: Sequence[str] = ()) -> Source:
+    """The source for input that is to be put on a grid. An N-D array needs no `read`, as the grid tells its axes."""
     has_names = features.is_labelled and is_from(data, "xarray.DataArray")
     if has_names and data.ndim == len(features.dims):
         data = data.expand_dims(next((name for name in TIME_NAMES if name in data.coords), "sample"))
-    source = read(data) if has_names or is_cube(data) else as_source(data)
-    return on_grid(with_na_values(source, na_values), features, owner)
+    if not (has_names or is_cube(data)):
+        return as_source(data)
+    source = open_arrays(data, ReadOptions(na_values=tuple(na_values)))
+    source.origin = replace(source.origin, na_values=tuple(na_values))
+    return source
 
 
-def _have_labels(parts: Sequence[Part]) -> bool:
-    return all(isinstance(part, StoredArray) and part.has_labels for part in parts)
+def read_on_grid(data: Any, features: Grid, owner: str) -> Source:
+    """The input with its features as in the grid of `owner`, which a refusal names. A matrix stays as it is."""
+    source = cubes_for(data, features)
+    return matched(source, Features(features.size, grid=features), owner) if source.grid else source
 
 
 def _source(cubes: Sequence[Cube], options: ReadOptions) -> CubeSource:
@@ -137,7 +165,11 @@ def _as_time_step(cube: Cube, sample_dims: Sequence[str], n_cubes: int) -> Cube:
     is_time_step = time in sample_dims if sample_dims else n_cubes > 1 or len(dims) == 2
     if is_time_step:
         return replace(cube, chunks=cube.chunks and (1, *cube.chunks))
-    return replace(cube, grid=cube.grid.part(range(1, len(dims) + 1)), has_scalar_time=False)
+    return _without_time(cube)
+
+
+def _without_time(cube: Cube) -> Cube:
+    return replace(cube, grid=cube.grid.part(range(1, len(cube.grid.dims))), has_scalar_time=False)
 
 
 def _stored_cube(part: Part, stamps: Stamps) -> Cube:
@@ -147,7 +179,8 @@ def _stored_cube(part: Part, stamps: Stamps) -> Cube:
     grid = part.whole_grid()
     has_scalar_time = len(grid.dims) > len(part.shape)
     cube = Cube(partial(_opened, part), grid, part.dtype, chunks=part.chunks, has_scalar_time=has_scalar_time)
-    return replace(cube, origin=part.origin, stamps=stamps.only(part.origin.paths))
+    may_round = part.dtype.kind == "f" and bool(part.integer_columns)
+    return replace(cube, may_round=may_round, origin=part.origin, stamps=stamps.only(part.origin.paths))
 
 
 @contextmanager

@@ -12,13 +12,14 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array, namespace, to_host
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.grid import Grid, joined
-from pca_gpu.sources.base import Carrier, ColumnReadable, Origin, Reopenable, Rereadable, Sharded, Source
+from pca_gpu.core.features import ABSENT, Features, check_same_quantity, places_of
+from pca_gpu.core.grid import Coordinate, Grid, joined
+from pca_gpu.sources.base import Alignable, Carrier, ColumnReadable, Origin, Reopenable, Rereadable, Sharded, Source
 from pca_gpu.sources.changes import Stamps
-from pca_gpu.sources.cubes.cube import Cube, check_same_quantity
+from pca_gpu.sources.cubes.cube import Cube
 from pca_gpu.sources.memory.array import check_matrix
 from pca_gpu.sources.na_values import na_as_nan
-from pca_gpu.sources.read_options import option
+from pca_gpu.sources.read_options import listing, option
 from pca_gpu.sources.runs import (
     BLOCK_BYTES,
     LARGEST_BLOCK_BYTES,
@@ -29,9 +30,11 @@ from pca_gpu.sources.runs import (
     sampled_runs,
     whole_chunks,
 )
+from pca_gpu.sources.wide_integers import unrounded
 
 MOST_FILES_BY_COLUMNS = 100  # each block of columns opens them all; with more, one copy on disk is quicker
 BYTES_PER_SECOND = {"memory": 1e10, "file": 3e9, "chunks": 3e8}
+NAMED_FEATURES = "feature name"  # the axis of features that have names in place of a grid, as a table's columns do
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,18 @@ class Reading:
 
 
 def cube_source(cubes: Sequence[Cube], reading: Reading) -> "CubeSource":
-    """The cubes on the grid of the first."""
-    first = cubes[0]
-    check_matrix((first.samples.size, first.features.size), first.dtype)
-    owner = first.label if first.origin.paths else "the first array"
-    for cube in cubes[1:]:
-        check_same_quantity(cube.grid, cube.label, first.grid, owner)
-    rest = [_aligned(cube, first.features, keeps_axes=True, owner=owner) for cube in cubes[1:]]
-    return _source([first, *rest], reading, first.features)
+    """The cubes on the grid of the first, or of the first that says more about itself than those before it."""
+    lead = max(cubes, key=lambda cube: _n_labels(cube.features))
+    check_matrix((lead.samples.size, lead.features.size), lead.dtype)
+    owner = lead.label if lead.origin.paths else "the first array"
+    for cube in cubes:
+        check_same_quantity(cube.grid, cube.label, lead.grid, owner)
+    aligned = [cube if cube is lead else _aligned(cube, lead.features, keeps_axes=True, owner=owner) for cube in cubes]
+    return _source(aligned, reading, lead.features)
+
+
+def _n_labels(grid: Grid) -> int:
+    return grid.is_labelled + sum(dim in grid.coords for dim in grid.dims) + ("units" in grid.attrs)
 
 
 def _source(cubes: Sequence[Cube], reading: Reading, features: Grid) -> "CubeSource":
@@ -60,6 +67,11 @@ def _source(cubes: Sequence[Cube], reading: Reading, features: Grid) -> "CubeSou
     are_few = len(cubes) <= MOST_FILES_BY_COLUMNS or cubes[0].is_in_memory
     has_columns = are_few and chunk_bytes <= BLOCK_BYTES and all(cube.order is None for cube in cubes)
     return (CubeColumns if has_columns else CubeSource)(cubes, reading, features)
+
+
+def named_features(names: Sequence[str]) -> Grid:
+    dims = (NAMED_FEATURES,)
+    return Grid(dims, (len(names),), {NAMED_FEATURES: Coordinate(dims, np.array(names, object))})
 
 
 def _aligned(cube: Cube, features: Grid, keeps_axes: bool, owner: str) -> Cube:
@@ -72,7 +84,9 @@ def _aligned(cube: Cube, features: Grid, keeps_axes: bool, owner: str) -> Cube:
         raise ValueError(f"{cube.label} is not on the grid of {owner}: {reason}. {remedy}.") from None
 
 
-class CubeSource(Rereadable, Sharded, Carrier, Reopenable):
+class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
+    """The samples of some cubes, whose features are all in the order of one grid."""
+
     n_rows: int
 
     def __init__(self, cubes: Sequence[Cube], reading: Reading, features: Grid) -> None:
@@ -87,9 +101,12 @@ class CubeSource(Rereadable, Sharded, Carrier, Reopenable):
         self.dtype = np.result_type(*{cube.dtype for cube in cubes})
         if reading.na_numbers and self.dtype.kind != "f":
             self.dtype = np.dtype(np.float64)
-        is_plain_matrix = len(first.grid.dims) == 2 and not first.grid.is_labelled
-        self.grid = None if is_plain_matrix else features
-        self.sample_grid = joined([cube.samples for cube in cubes])
+        is_plain_matrix = len(first.grid.dims) == 2 and not (features.is_labelled or first.grid.is_labelled)
+        self.grid = None if is_plain_matrix and not first.grid.is_matrix else features
+        self.sample_grid = None if first.grid.is_matrix else joined([cube.samples for cube in cubes])
+        if features.dims == (NAMED_FEATURES,):
+            self.feature_names = tuple(features.coords[NAMED_FEATURES].values)
+            self.grid = None
         self.columns = replace(self.columns, unused=tuple(self.sample_grid.coords if self.sample_grid else ()))
         self.device = first.device
         self.owner = first.owner
@@ -99,24 +116,45 @@ class CubeSource(Rereadable, Sharded, Carrier, Reopenable):
         self.origin = Origin(
             paths=tuple(path for cube in cubes for path in cube.origin.paths),
             hides_files=any(cube.origin.hides_files for cube in cubes),
-            notes=(*first.origin.notes, _note(first)),
+            notes=first.origin.notes if first.grid.is_matrix else (*first.origin.notes, _note(first)),
         )
 
     def aligned(self, features: Grid, owner: str) -> "CubeSource":
-        """This input with its features as in the grid of `owner`, which a refusal names."""
-        if self.origin.dataset is None:  # otherwise the user has said which variable is meant
-            is_array = not self.origin.paths  # which may be derived, as an anomaly is, and named for that
-            check_same_quantity(self._features, self._cubes[0].label, features, owner, may_be_renamed=is_array)
-        cubes = [_aligned(cube, features, self._reading.keeps_axes, owner) for cube in self._cubes]
+        own = self._features
+        if self.origin.dataset:  # the user has said which variable is meant
+            own = replace(own, name=None)
+        is_array = not self.origin.paths  # which may be derived, as an anomaly is, and named for that
+        check_same_quantity(own, self._cubes[0].label, features, owner, may_be_renamed=is_array)
+        first = _aligned(self._cubes[0], features, self._reading.keeps_axes, owner)
+        shared = features
+        if first.grid.is_labelled:  # where the grid has no labels, the other cubes follow the first
+            own_coords = {dim: coord for dim, coord in first.features.coords.items() if dim in first.features.dims}
+            shared = replace(first.features, coords={**own_coords, **features.coords})
+        cubes = [first, *(_aligned(cube, shared, self._reading.keeps_axes, owner) for cube in self._cubes[1:])]
         source = _source(cubes, self._reading, features)
         source.origin = replace(source.origin, given=self.origin.given, na_values=self.origin.na_values)
+        return source
+
+    def select(self, names: Sequence[str]) -> Source | None:
+        own = self.features.names_beside(Features(len(names), tuple(names)))
+        if own is None or own == tuple(names):
+            return None
+        kind = "row" if self.feature_names else "coordinate"
+        places = places_of(names, own, f"{kind}s")
+        if lacking := [names[feature] for feature in np.flatnonzero(places == ABSENT)]:
+            raise ValueError(
+                f"The data has no {kind} for {len(lacking):,} of the model's features: {listing(lacking)}."
+            )
+        source = _source([cube.taking(places) for cube in self._cubes], self._reading, named_features(names))
+        source.origin = self.origin
         return source
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         most_bytes = BLOCK_BYTES if self.device == "cpu" else LARGEST_BLOCK_BYTES
         wanted = rows_at_once(most_bytes / self.row_bytes, max_rows)
         step = self._step(wanted, self._cubes[0].sample_axes, self.row_bytes)
-        return self._ahead(self._row_blocks(step, max_rows))
+        integers = range(self.n_features if any(cube.may_round for cube in self._cubes) else 0)
+        return self._ahead(unrounded(self._row_blocks(step, max_rows), self, integers))
 
     def sample(self, n_rows: int) -> Array:
         if not self.n_rows:
@@ -128,6 +166,8 @@ class CubeSource(Rereadable, Sharded, Carrier, Reopenable):
     def locate(self, row: int, column: int) -> str:
         number = bisect_right(self._starts, row) - 1
         cube = self._cubes[number]
+        if cube.grid.is_matrix:
+            return super().locate(row, column)
         cell = f"{cube.samples.describe(row - self._starts[number])} {self._features.describe(column)}".strip()
         return f"{cube.label}, {cell!r}" if cube.origin.paths else repr(cell)
 

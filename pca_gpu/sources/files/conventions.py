@@ -1,157 +1,150 @@
-"""What the attributes of an HDF5 or Zarr array say about it, under the CF conventions of netCDF and in MATLAB's."""
+"""What an array's attributes say about its values, under the CF conventions and under MATLAB's.
+
+NetCDF, HDF5 and Zarr arrays and open xarray objects are all decoded here, so the same data gives the same numbers.
+"""
 
 import base64
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from pca_gpu._util.extras import require
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.na_values import is_na_value
+from pca_gpu.sources.recognise import is_from
 from pca_gpu.sources.wide_integers import is_wide
 
-MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")  # how the names of its numeric classes start
+# What the netCDF library leaves in a cell that was never written (NC_FILL_* in netcdf.h). Any byte may be data.
+UNWRITTEN = {
+    "int16": -32767,
+    "uint16": 65535,
+    "int32": -2147483647,
+    "uint32": 4294967295,
+    "int64": -9223372036854775806,
+    "uint64": 18446744073709551614,
+    "float32": 9.969209968386869e36,
+    "float64": 9.969209968386869e36,
+}
 
 
 def decoded(array: Any) -> Any:
-    """The array as its attributes say that it is meant, which for most is as it is stored."""
+    """An open array whose slices are as its attributes say that they are meant. Most are meant as they are stored."""
     if np.dtype(array.dtype).kind not in "biuf":
         return array
-    if "MATLAB_class" in array.attrs:
-        return Transposed(array)
-    unpacked = Unpacked(array)
-    return array if unpacked.is_plain else unpacked
+    if is_from(array, "netCDF4.Variable"):
+        return Decoded(StoredValues(array), Decoder(array.dtype, vars(array), is_netcdf=True))
+    if not is_from(array, "h5py", "h5netcdf", "zarr"):
+        return array
+    if "MATLAB_class" in array.attrs:  # MATLAB stores the axes in reverse order
+        return Transposed(array, range(array.ndim)[::-1])
+    is_netcdf = "DIMENSION_LIST" in array.attrs and bool(array.fillvalue)
+    decoder = Decoder(array.dtype, {**array.attrs, **_zarr_fill_value(array)}, is_netcdf)
+    return array if decoder.is_plain else Decoded(array, decoder)
 
 
 def integer_columns(array: Any) -> range:
-    """Those of a decoded array that hold 64-bit integers, which must become floats to make room for NaN."""
-    return range(array.n_columns if isinstance(array, Unpacked) and array.may_round else 0)
-
-
-def holds_numbers(array: Any) -> bool:
-    matlab_class = text_of(array.attrs.get("MATLAB_class", "double"))
-    return np.dtype(array.dtype).kind in "biufc" and matlab_class.startswith(MATLAB_NUMBERS)
-
-
-def auxiliary_names(attributes: Mapping[str, Any]) -> list[str]:
-    """The arrays that describe the one with these attributes: its coordinates, cell bounds and quality flags."""
-    keys = ("bounds", "climatology", "coordinates", "ancillary_variables", "cell_measures")
-    return [name for key in keys for name in text_of(attributes.get(key, "")).split()]
+    """The columns of a decoded array that hold 64-bit integers, which must become floats to make room for NaN."""
+    return range(array.shape[-1] if isinstance(array, Decoded) and array.decoder.may_round else 0)
 
 
 def text_of(attribute: object) -> str:
     return attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
 
 
-class Transposed:
-    """MATLAB stores an array with its axes in reverse order."""
+class Decoder:
+    """A function from stored values to meant ones. xarray unpacks them, and turns the fill value into NaN.
 
-    def __init__(self, array: Any) -> None:
-        self.array = array
-        self.dtype = array.dtype
-        self.chunks = array.chunks and array.chunks[::-1]
+    This adds the gaps that xarray leaves in: values outside the valid range, cells of a NetCDF file that were never
+    written, and a `missing_value` of another type than the data. For values that xarray has decoded already, give
+    their `encoding`, which holds the attributes that it applied.
+    """
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape[::-1])
+    def __init__(
+        self, dtype: np.dtype, attributes: Mapping[str, Any], is_netcdf: bool, encoding: Mapping[str, Any] | None = None
+    ) -> None:
+        facts = {**(encoding or {}), **attributes}
+        self._stored = np.dtype(facts.get("dtype", dtype) if encoding else dtype)
+        self._packing = _packing(facts, self._stored)
+        fills = self._storable(_numbers(facts, "_FillValue"))
+        marks = [mark for mark in self._storable(_numbers(facts, "missing_value")) if mark not in fills]
+        if is_netcdf and "_FillValue" not in facts and self._stored.name in UNWRITTEN:
+            marks.append(self._stored.type(UNWRITTEN[self._stored.name]))
 
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> Array:
-        sides = index if isinstance(index, tuple) else (index, slice(None))
-        return self.array[sides[::-1]].T
+        applicable = self._packing | ({"_FillValue": fills[0]} if fills else {})
+        self._unapplied = {key: value for key, value in applicable.items() if key in attributes}
+        self._marks = [float(str(mark)) for mark in _by_xarray(np.array(marks, self._stored), self._packing)]
+        self.limits = self._valid_range(facts)
+        self.is_plain = not (self._unapplied or self._marks or self.limits)
+        self.dtype = _by_xarray(np.empty(0, dtype), self._unapplied).dtype
+        if (self._marks or self.limits) and self.dtype.kind != "f":  # the type that xarray gives it with a fill value
+            self.dtype = np.promote_types(self.dtype, np.float32)
+        self.may_round = is_wide(self._stored) and self.dtype.kind == "f" and not self._packing
 
+    def __call__(self, stored: np.ndarray) -> np.ndarray:
+        values = _by_xarray(stored, self._unapplied)
+        if self._marks or self.limits:
+            is_gap = is_na_value(values, self._marks) | self.is_invalid(values)
+            if is_gap.any():
+                return np.where(is_gap, self.dtype.type(np.nan), values)
+        return values.astype(self.dtype, copy=False)
 
-class Filled:
-    """A netCDF4 variable unpacks and masks its slices itself, so they are not of the dtype that it states."""
+    def is_invalid(self, values: np.ndarray) -> Any:
+        """Which of these unpacked values lie outside the valid range."""
+        return (values < self.limits[0]) | (values > self.limits[1]) if self.limits else np.False_
 
-    def __init__(self, variable: Any) -> None:
-        self.variable = variable
-        dtype = variable[:0].dtype
-        self.dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)
-        chunks = variable.chunking()
-        self.chunks = tuple(chunks) if isinstance(chunks, list) else None
+    def _storable(self, numbers: Sequence[Any]) -> list[Any]:
+        """The numbers in the stored type, without those that no stored value can equal."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            pairs = [(number, number.astype(self._stored)) for number in numbers if not np.isnan(number)]
+        is_lenient = self._stored.kind == "f" or "_Unsigned" in self._packing
+        return [stored for number, stored in pairs if is_lenient or stored == number]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.variable.shape)
-
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> Array:
-        return np.ma.filled(self.variable[index].astype(self.dtype, copy=False), np.nan)
-
-
-class Unpacked:
-    """Values times `scale_factor` plus `add_offset`, with NaN for those that are fill values or out of range."""
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-        self.chunks = getattr(array, "chunks", None)
-        self.n_columns = array.shape[-1] if array.shape else 0
-        attributes = array.attrs
-        self._declared = np.dtype(array.dtype)
-        self._stored = _meant_integers(self._declared, text_of(attributes.get("_Unsigned", "")))
-        self._scale = _numbers(attributes, "scale_factor")
-        self._offset = _numbers(attributes, "add_offset")
-        self._fills = self._as_stored([*_fill_values(array), *_numbers(attributes, "missing_value")])
-        is_packed = bool(self._scale or self._offset)
-
-        valid_range = _numbers(attributes, "valid_range")
-        lowest = valid_range[:1] or _numbers(attributes, "valid_min")
-        highest = valid_range[1:] or _numbers(attributes, "valid_max")
+    def _valid_range(self, facts: Mapping[str, Any]) -> tuple[float, ...]:
+        """The lowest and the highest valid value as they are once unpacked, or nothing if any value is valid."""
+        both = _numbers(facts, "valid_range")
+        lowest = both[:1] or _numbers(facts, "valid_min")
+        highest = both[1:] or _numbers(facts, "valid_max")
+        if not (lowest or highest):
+            return ()
+        limits = np.array([lowest[0] if lowest else -np.inf, highest[0] if highest else np.inf], np.float64)
+        are_floats = any(limit.dtype.kind == "f" for limit in (*lowest, *highest))
+        holds_integers = self._stored.kind != "f"
+        if self._packing.get("_Unsigned") == "true" and not are_floats:
+            limits[np.isfinite(limits)] %= 2.0 ** (8 * self._stored.itemsize)
+        scale = float(self._packing.get("scale_factor", 1))
         # CF gives the range as stored. Some writers give it unpacked, which shows in its being of floats.
-        is_float_range = any(isinstance(limit, float) for limit in (*lowest, *highest))
-        self._has_unpacked_range = is_packed and is_float_range and self._stored.kind != "f"
-        self._lowest = self._as_stored(lowest)
-        self._highest = self._as_stored(highest)
+        if not (holds_integers and are_floats):
+            limits = np.sort(limits * scale + float(self._packing.get("add_offset", 0)))
+        # Unpacking may round a value at the end of the range past it.
+        is_scaled = not self._packing.keys() <= {"_Unsigned"}
+        rounding = abs(scale) / 2 if holds_integers else np.abs(limits) * np.finfo(np.float32).eps
+        return tuple((limits + np.array([-1, 1]) * rounding if is_scaled else limits).tolist())
 
-        changes_values = is_packed or self._fills or lowest or highest
-        self.is_plain = not changes_values and self._stored == self._declared
-        self.may_round = is_wide(self._stored) and not is_packed
-        needs_float64 = is_packed or (changes_values and self._stored.kind != "f")
-        self.dtype = np.dtype(np.float64) if needs_float64 else self._stored
-        packing = {
-            np.asarray(attributes[key]).dtype.name for key in ("scale_factor", "add_offset") if key in attributes
-        }
-        if len(array.shape) > 2 and packing == {"float32"} and self._stored.itemsize <= 2:  # as CF and xarray have it
-            self.dtype = np.dtype(np.float32)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape)
-
-    def __getitem__(self, index: slice | tuple[slice, slice]) -> Array:
-        stored = np.asarray(self.array[index]).view(self._stored)
-        values = stored.astype(self.dtype)
-        missing = is_na_value(stored, self._fills)
-        with np.errstate(over="ignore"):  # as a fill value may
-            for scale in self._scale:
-                values *= scale
-            for offset in self._offset:
-                values += offset
-        # An unpacked value at the end of its range may have been rounded past it, by up to half a step.
-        ranged = values if self._has_unpacked_range else stored
-        margin = abs(self._scale[0]) / 2 if self._has_unpacked_range and self._scale else 0
-        for lowest in self._lowest:
-            missing |= ranged < lowest - margin
-        for highest in self._highest:
-            missing |= ranged > highest + margin
-        if missing.any():
-            values[missing] = np.nan
+def _by_xarray(values: np.ndarray, attributes: Mapping[str, Any]) -> np.ndarray:
+    if not attributes:
         return values
-
-    def _as_stored(self, numbers: list[float]) -> list[float]:
-        """Attributes have the declared sign, which `_Unsigned` may overrule. NaN marks nothing new."""
-        numbers = [number for number in numbers if not np.isnan(number)]
-        if self._stored == self._declared:
-            return numbers
-        return [np.array(n).astype(self._stored).item() if isinstance(n, int) else n for n in numbers]
+    xarray = require("xarray", "xarray", "An array with packed values or a fill value")
+    stored = xarray.Dataset({"values": ([f"axis_{axis}" for axis in range(values.ndim)], values, attributes)})
+    with np.errstate(over="ignore"):  # as a mark may, when it is scaled
+        return xarray.decode_cf(stored, decode_times=False)["values"].to_numpy()
 
 
-def _meant_integers(dtype: np.dtype, unsigned: str) -> np.dtype:
-    kind = {"true": "u", "false": "i"}.get(unsigned.lower())
-    return np.dtype(f"{dtype.byteorder}{kind}{dtype.itemsize}") if kind and dtype.kind in "iu" else dtype
+def _packing(facts: Mapping[str, Any], stored: np.dtype) -> dict[str, Any]:
+    """The attributes that turn stored numbers into meant ones, in the types that xarray expects."""
+    packing: dict[str, Any] = {
+        key: number if number.dtype.kind == "f" else np.float64(number)
+        for key in ("scale_factor", "add_offset")
+        for number in _numbers(facts, key)
+    }
+    if "_Unsigned" in facts and stored.kind in "iu":
+        packing["_Unsigned"] = text_of(facts["_Unsigned"]).lower()
+    return packing
 
 
-def _numbers(attributes: Mapping[str, Any], key: str) -> list[float]:
+def _numbers(attributes: Mapping[str, Any], key: str) -> list[Any]:
     """An attribute's one number, as a list that is empty if there is none. Two attributes may have several."""
     value = attributes.get(key)
     if value is None:
@@ -164,18 +157,72 @@ def _numbers(attributes: Mapping[str, Any], key: str) -> list[float]:
             raise ValueError
     except (TypeError, ValueError):
         raise ValueError(f"its attribute {key} is not one number") from None
-    return numbers.tolist()
+    return list(numbers)
 
 
-def _fill_values(array: Any) -> list[float]:
-    attributes = array.attrs
-    fill = attributes.get("_FillValue")
-    if isinstance(fill, str) and fill.endswith("="):  # how xarray puts a float into the JSON of Zarr 3
-        return list(struct.unpack("<d", base64.b64decode(fill)))
-    if fill is not None:
-        return _numbers(attributes, "_FillValue")
-    if "_ARRAY_DIMENSIONS" in attributes:  # in Zarr 2, xarray keeps it as the array's own fill value
-        return _numbers({"fill_value": getattr(array, "fill_value", None)}, "fill_value")
-    # netCDF leaves its default in the cells that were never written. Any value of a byte may be data.
-    is_netcdf = "DIMENSION_LIST" in attributes and array.dtype.itemsize > 1
-    return [array.fillvalue.item()] if is_netcdf and array.fillvalue else []
+def _zarr_fill_value(array: Any) -> dict[str, Any]:
+    """xarray writes it to Zarr 3 as base64, and to Zarr 2 as the array's own fill value."""
+    fill = array.attrs.get("_FillValue")
+    if isinstance(fill, str) and fill.endswith("="):
+        return {"_FillValue": struct.unpack("<d", base64.b64decode(fill))}
+    if fill is None and "_ARRAY_DIMENSIONS" in array.attrs:
+        return {"_FillValue": getattr(array, "fill_value", None)}
+    return {}
+
+
+class Decoded:
+    """An array whose slices go through a `Decoder`."""
+
+    def __init__(self, array: Any, decoder: Decoder) -> None:
+        self.array = array
+        self.decoder = decoder
+        self.dtype = decoder.dtype
+        self.chunks = getattr(array, "chunks", None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> Array:
+        return self.decoder(np.asarray(self.array[index]))
+
+
+class StoredValues:
+    """A netCDF4 variable without that library's own decoding, which differs from xarray's."""
+
+    def __init__(self, variable: Any) -> None:
+        self.variable = variable
+        chunks = variable.chunking()
+        self.chunks = tuple(chunks) if isinstance(chunks, list) else None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.variable.shape)
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> Array:
+        variable = self.variable
+        masks, scales = variable.mask, variable.scale
+        variable.set_auto_maskandscale(False)
+        try:
+            return variable[index]
+        finally:  # it may be the caller's
+            variable.set_auto_mask(masks)
+            variable.set_auto_scale(scales)
+
+
+class Transposed:
+    """An array in a file, with its axes in another order. A slice is read in the stored order, and then turned."""
+
+    def __init__(self, array: Any, axes: Sequence[int]) -> None:
+        self.array = array
+        self.axes = list(axes)
+        self.dtype = array.dtype
+        self.chunks = array.chunks and tuple(array.chunks[axis] for axis in axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape[axis] for axis in self.axes)
+
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> Array:
+        sides = index if isinstance(index, tuple) else (index, slice(None))
+        return np.asarray(self.array[tuple(sides[place] for place in np.argsort(self.axes))]).transpose(self.axes)

@@ -15,14 +15,13 @@ from pca_gpu.core.arrays import Array, Matrix, row_range
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.changes import Stamps, changed
-from pca_gpu.sources.files.conventions import Filled, decoded, integer_columns
-from pca_gpu.sources.files.hdf5_checks import check_virtual_sources, load_filters
+from pca_gpu.sources.files.conventions import decoded, integer_columns
+from pca_gpu.sources.files.hierarchy import check_classic_length, check_virtual_sources, load_filters
 from pca_gpu.sources.memory.array import canonical, check_matrix, density_of
 from pca_gpu.sources.memory.sliced import LEAST_LINE_BYTES, SlicedSource, Slices
 from pca_gpu.sources.runs import prefetched
 from pca_gpu.sources.wide_integers import unrounded
 
-UNDECODED = ("h5py", "h5netcdf", "zarr")  # the libraries that give values as stored, whatever the attributes say
 LEAST_SORTED_BYTES = 8 * 2**20  # the number of tiles grows as the square of how small they are
 
 
@@ -34,6 +33,8 @@ class OpenFile:
             load_filters(node)
             check_virtual_sources(node)
         paths = _paths(node)
+        if paths and _library(node) == "netCDF4":
+            check_classic_length(paths[0])
         self.origin = Origin(paths, hides_files=not paths)
         self.stamps = _stamps(node, paths)
 
@@ -52,13 +53,6 @@ class OpenFile:
             raise changed(f"The shape of the array in {paths[0]}" if paths else "The array's shape")
 
 
-def as_meant(array: Any) -> Any:
-    """An open array whose slices are unpacked, and have NaN for missing values."""
-    if _library(array) == "netCDF4":
-        return Filled(array)
-    return decoded(array) if _library(array) in UNDECODED else array
-
-
 class OpenArray(SlicedSource):
     """A dense array, read ahead on a thread."""
 
@@ -67,7 +61,7 @@ class OpenArray(SlicedSource):
     def __init__(self, array: Any) -> None:
         self._file = OpenFile(array)
         self.origin = self._file.origin
-        values = as_meant(array)
+        values = decoded(array)
         super().__init__(Slices(values, np.asarray), values.dtype)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:

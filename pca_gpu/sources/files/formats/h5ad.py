@@ -15,9 +15,8 @@ from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.conventions import text_of
-from pca_gpu.sources.files.hdf5_checks import load_filters
+from pca_gpu.sources.files.hierarchy import load_filters, zarr_store
 from pca_gpu.sources.files.open_arrays import BackedColumns, OpenArray, backed_sparse
-from pca_gpu.sources.files.zarr_stores import zarr_store
 from pca_gpu.sources.part import naming
 from pca_gpu.sources.read_options import NoDatasetError, ReadOptions, listing, option
 from pca_gpu.sources.tables.table import Kind, Table

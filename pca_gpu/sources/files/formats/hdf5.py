@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pca_gpu._util.extras import require
-from pca_gpu.core.grid import Grid
-from pca_gpu.sources.cubes.labels import grid_in_file
 from pca_gpu.sources.files import hierarchy
 from pca_gpu.sources.files.conventions import decoded
 from pca_gpu.sources.files.formats import NETCDF
-from pca_gpu.sources.files.hdf5_checks import check_virtual_sources, load_filters
-from pca_gpu.sources.files.hierarchy import choose_dataset, is_anndata
+from pca_gpu.sources.files.formats.netcdf import NetcdfVariable
+from pca_gpu.sources.files.hierarchy import check_virtual_sources, choose_dataset, is_anndata, load_filters
 from pca_gpu.sources.files.stored import StoredArray
 from pca_gpu.sources.part import Part, naming
 from pca_gpu.sources.read_options import ReadOptions
@@ -35,7 +33,8 @@ def open_file(path: Path, options: ReadOptions) -> Part:
         dataset = choose_dataset(file, arrays, options.dataset, path)
         check_virtual_sources(arrays[dataset])
         is_netcdf = "_NCProperties" in file.attrs or path.suffix.lower() in NETCDF
-        return Hdf5File(path, dataset, has_labels=is_netcdf and "DIMENSION_LIST" in arrays[dataset].attrs)
+        has_labels = is_netcdf and "DIMENSION_LIST" in arrays[dataset].attrs
+    return NetcdfVariable(path, dataset) if has_labels else Hdf5File(path, dataset)
 
 
 def _arrays(file: Any, wanted: str | None) -> dict[str, Any]:
@@ -53,8 +52,7 @@ def _arrays(file: Any, wanted: str | None) -> dict[str, Any]:
 
 
 class Hdf5File(StoredArray):
-    def __init__(self, path: Path, dataset: str, has_labels: bool = False) -> None:
-        self.has_labels = has_labels
+    def __init__(self, path: Path, dataset: str) -> None:
         self.dataset = dataset
         super().__init__(path, notes=(f"dataset {dataset!r}",))
 
@@ -63,6 +61,3 @@ class Hdf5File(StoredArray):
         with require("h5py", "hdf5").File(self.path, "r") as file:
             load_filters(file[self.dataset])
             yield decoded(file[self.dataset])
-
-    def whole_grid(self) -> Grid:
-        return grid_in_file(self.path, self.dataset, "netcdf4") if self.has_labels else super().whole_grid()

@@ -1,4 +1,4 @@
-"""NetCDF 3. A NetCDF 4 file is an HDF5 file, and is read as one."""
+"""A variable in a NetCDF file. NetCDF 4 is built on HDF5, so that module chooses among its variables."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +11,8 @@ from pca_gpu._util.extras import require
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources.cubes.labels import grid_in_file, netcdf_lock
 from pca_gpu.sources.files import hierarchy
-from pca_gpu.sources.files.conventions import Filled
-from pca_gpu.sources.files.hierarchy import choose_dataset
+from pca_gpu.sources.files.conventions import decoded
+from pca_gpu.sources.files.hierarchy import check_classic_length, choose_dataset
 from pca_gpu.sources.files.stored import StoredArray
 from pca_gpu.sources.part import naming
 from pca_gpu.sources.read_options import ReadOptions
@@ -20,17 +20,15 @@ from pca_gpu.sources.read_options import ReadOptions
 OPTIONS = hierarchy.ARRAY_OPTIONS
 
 
-def open_file(path: Path, options: ReadOptions) -> "ClassicNetcdf":
+def open_file(path: Path, options: ReadOptions) -> "NetcdfVariable":
+    check_classic_length(path)
     with naming(path, OSError), _opened(path) as file:
         variables = {
             name: SimpleNamespace(attrs=vars(variable), ndim=variable.ndim, dtype=variable.dtype)
             for name, variable in file.variables.items()
         }
         dataset = choose_dataset(SimpleNamespace(attrs=vars(file)), variables, options.dataset, path)
-        n_bytes = sum(variable.size * variable.dtype.itemsize for variable in file.variables.values())
-    if path.stat().st_size < n_bytes:  # the library would give zeros for what is past the end
-        raise ValueError(f"{path} is truncated: it is shorter than its variables.")
-    return ClassicNetcdf(path, dataset)
+    return NetcdfVariable(path, dataset)
 
 
 @contextmanager
@@ -39,7 +37,7 @@ def _opened(path: Path) -> Iterator[Any]:
         yield file
 
 
-class ClassicNetcdf(StoredArray):
+class NetcdfVariable(StoredArray):
     has_labels = True
 
     def __init__(self, path: Path, dataset: str) -> None:
@@ -49,7 +47,7 @@ class ClassicNetcdf(StoredArray):
     @contextmanager
     def opened(self) -> Iterator[Any]:
         with _opened(self.path) as file:
-            yield Filled(file[self.dataset])
+            yield decoded(file[self.dataset])
 
     def whole_grid(self) -> Grid:
-        return grid_in_file(self.path, self.dataset, "netcdf4")
+        return grid_in_file(fspath(self.path), self.dataset, engine="netcdf4")

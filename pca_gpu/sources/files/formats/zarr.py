@@ -9,9 +9,8 @@ from pca_gpu.core.grid import Grid
 from pca_gpu.sources.cubes.labels import grid_in_file
 from pca_gpu.sources.files import hierarchy
 from pca_gpu.sources.files.conventions import decoded
-from pca_gpu.sources.files.hierarchy import choose_dataset, is_anndata
+from pca_gpu.sources.files.hierarchy import choose_dataset, is_anndata, zarr_store
 from pca_gpu.sources.files.stored import StoredArray
-from pca_gpu.sources.files.zarr_stores import zarr_store
 from pca_gpu.sources.part import Part, naming
 from pca_gpu.sources.read_options import ReadOptions
 
@@ -53,4 +52,6 @@ class ZarrStore(StoredArray):
         return nullcontext(decoded(array))
 
     def whole_grid(self) -> Grid:
-        return grid_in_file(self.path, self.dataset, "zarr") if self.has_labels else super().whole_grid()
+        if not self.has_labels:
+            return super().whole_grid()
+        return grid_in_file(zarr_store(self.path), self.dataset, engine="zarr", consolidated=False)
