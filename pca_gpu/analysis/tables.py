@@ -44,12 +44,21 @@ def loadings(model: Model, kind: str, components: slice = slice(None)) -> Floats
         return weights
     if kind == "contributions":
         return weights**2
-    if kind != "correlations":
-        raise ValueError(f"kind must be 'weights', 'correlations' or 'contributions', not {kind!r}.")
+    if kind not in ("correlations", "covariances"):
+        raise ValueError(f"kind must be 'weights', 'correlations', 'covariances' or 'contributions', not {kind!r}.")
+    return with_features(model, weights * np.sqrt(model.explained_variance[components]), kind)
+
+
+def with_features(model: Model, scaled: Floats, kind: str) -> Floats:
+    """The "covariances" or "correlations" of the features, in their own units, with scores of unit variance.
+
+    `scaled` has their covariances after scaling and weighting, with a row for each feature.
+    """
+    covariances = scaled * model.centring.inverse_gain[:, None]
+    if kind == "covariances":
+        return covariances
     squares = model.variance if model.centered else model.variance + model.mean**2 * model.count / (model.count - 1)
-    deviations = np.sqrt(squares) * model.centring.gain
-    deviations[deviations == 0] = np.inf
-    return np.clip(weights * np.sqrt(model.explained_variance[components]) / deviations[:, None], -1, 1)
+    return np.clip(covariances / np.sqrt(np.where(squares > 0, squares, np.inf))[:, None], -1, 1)
 
 
 def association(moments: Moments | None, kind: str, columns: np.ndarray | None = None) -> Floats:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pca_gpu._util.paths import StrPath
+from pca_gpu.analysis import tables
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.grid import UNCOUNTED, Grid, component_grid
 from pca_gpu.estimator.fitted import FittedState
@@ -18,14 +19,22 @@ from pca_gpu.sources.recognise import is_from
 
 
 class ShapeMethods(FittedState):
-    def maps(self) -> Any:
-        """The components in the shape of the features.
+    """The methods of `PCA` that put results in the shape of the features or of the samples."""
+
+    def maps(self, kind: str = "weights") -> Any:
+        """The loadings in the shape of the features.
+
+        Parameters
+        ----------
+        kind : {"weights", "covariances", "correlations", "contributions"}
+            As in `loadings`. The weights are unit vectors in the scaled and weighted space, as in `components_`. The
+            covariances are in the data's own units, for one standard deviation of each component's scores.
 
         Returns
         -------
         xarray.DataArray or array of shape (n_components_, *feature axes)
-            A DataArray with the input's coordinates, if its axes had names. Each map is a unit vector in the scaled
-            and weighted space, as in `components_`. A cell that was empty throughout is NaN.
+            A DataArray with the input's coordinates, if its axes had names. A cell that was empty throughout is NaN,
+            and so is the covariance or correlation of one whose weight is 0.
 
         Examples
         --------
@@ -35,11 +44,21 @@ class ShapeMethods(FittedState):
         >>> PCA(2).fit(read(frames, sample_dims=0)).maps().shape
         (2, 4, 6)
         """
-        values = np.where(self._model.used, self.components_, np.nan)
+        return self._as_maps(tables.loadings(self._model, kind), kind)
+
+    def _as_maps(self, loadings: Floats, kind: str) -> Any:
+        """A map for each column of loadings."""
+        model = self._model
+        is_known = model.used
+        if kind in ("covariances", "correlations") and model.feature_weight is not None:
+            is_known = is_known & (model.feature_weight > 0)
+        values = np.where(is_known, loadings.T, np.nan)
         grid = self._schema.grid
         if grid is None:
             return values
-        return _in_shape(values, component_grid(len(values)), _of_maps(grid), grid.is_labelled)
+        is_in_own_units = kind == "covariances" and "units" in grid.attrs and not model.preprocessing
+        attrs = {"units": grid.attrs["units"]} if is_in_own_units else {}
+        return _in_shape(values, component_grid(len(values)), replace(_of_maps(grid), attrs=attrs), grid.is_labelled)
 
     def _write_maps(self, loadings: Floats, out: StrPath) -> list[Path]:
         """Write a row of loadings for each component, as `maps` has them."""
@@ -70,7 +89,7 @@ class ShapeMethods(FittedState):
 
 
 def _of_maps(grid: Grid) -> Grid:
-    """Maps have no units, and the components are their first axis whatever the input's order."""
+    """The grid of maps, which lose the variable's attributes and have the components as their first axis."""
     return replace(grid, name="maps", attrs={}, axes=(), n_whole_axes=0)
 
 

@@ -12,13 +12,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pca_gpu.core.features import ABSENT, Absence, Places
 from pca_gpu.sources.read_options import listing, option
 
 UNKNOWN = ("0", ".")  # PLINK's marks for an id that is not given, or an allele that no sample has
 NAME = re.compile(r"(?P<key>.+)_(?P<counted>[^_]+)\(/(?P<other>.+)\)")
+NUMBERED = re.compile(r"#\d+$")
+COMPLEMENTS = str.maketrans("ACGT", "TGCA")
 NOT_AUTOSOMES = {"X", "Y", "M", "MT"}
 HUMAN_CODES = {"23", "24", "26"}  # of X, Y and MT. In a species with higher numbers, they are autosomes.
 LAST_HUMAN_CODE = 26
+ABSENCE = Absence(
+    kind="variants that the model uses",
+    effect="They count as missing calls.",
+    remedy=f"Use the same ids in both files, or fit on the variants that they share, with {option('columns')}.",
+    most_share=0.8,  # two genotyping arrays often share under half
+)
 
 
 class Variant(NamedTuple):
@@ -34,13 +43,13 @@ class Variant(NamedTuple):
 
 
 def names_of(variants: Sequence[Variant]) -> list[str]:
-    """One for each variant, all different."""
+    """A name for each variant, all different."""
     keys = _keys(variants)
     return [f"{key}_{variant.counted}(/{variant.other})" for key, variant in zip(keys, variants, strict=True)]
 
 
 def _keys(variants: Sequence[Variant]) -> list[str]:
-    """Each variant's id or, if that is missing or shared, its locus. Those that even so are alike get numbers."""
+    """Each variant's id or, if that is missing or shared, its locus. Any that are still alike get numbers."""
     keys = [variant.id for variant in variants]
     n_with_id = Counter(keys)
     alike = defaultdict(list)
@@ -60,18 +69,16 @@ def are_autosomal(variants: Sequence[Variant]) -> NDArray[np.bool_]:
     return np.array([variant.chromosome not in others for variant in variants], bool)
 
 
-def matched(
-    names: Sequence[str], variants: Sequence[Variant], label: str
-) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
-    """The place of each name among the `variants` of the file `label`, and whether its alleles are swapped there."""
+def matched(names: Sequence[str], variants: Sequence[Variant], label: str) -> tuple[Places, NDArray[np.bool_]]:
+    """The place of each name among the `variants` of the file `label`, or `ABSENT`; and whether it is swapped there."""
     own_keys = _keys(variants)
-    by_key = defaultdict(list)  # also by id and by locus, since which of them makes a name depends on the whole file
+    by_key = defaultdict(list)  # by id and by locus, since which of them makes a name depends on the whole file
     for place, variant in enumerate(variants):
-        for key in {own_keys[place], variant.id, variant.locus}:
+        for key in {NUMBERED.sub("", variant.id), variant.locus}:
             by_key[key].append(place)
 
-    places = np.empty(len(names), np.intp)
-    is_swapped = np.empty(len(names), bool)
+    places = np.full(len(names), ABSENT, np.intp)
+    is_swapped = np.zeros(len(names), bool)
     faults = defaultdict(list)
     for feature, name in enumerate(names):
         if not (wanted := NAME.fullmatch(name)):
@@ -80,8 +87,12 @@ def matched(
                 f"cannot be checked against {label}. Fit the model on a .bed file."
             )
         key, counted, other = wanted.groups()
-        candidates = by_key.get(key, [])
+        locus_or_id = NUMBERED.sub("", key)  # a number tells only the order in one file
+        candidates = by_key.get(locus_or_id, [])
         same = [place for place in candidates if _has_alleles(variants[place], counted, other)]
+        if len(counted) != len(other):
+            # At one locus, AT/A and A/AT may be a deletion and an insertion. Only an id can tell that they are one.
+            candidates = [place for place in candidates if variants[place].id == own_keys[place] == key]
         found = same or [place for place in candidates if _has_alleles(variants[place], other, counted)]
         found = [place for place in found if own_keys[place] == key] or found
         if len(found) == 1:
@@ -89,10 +100,10 @@ def matched(
             is_swapped[feature] = not same
         elif found:
             faults["are there more than once"].append(name)
-        elif candidates:
+        elif any(
+            variants[place].id == key or _is_other_strand(variants[place], counted, other) for place in candidates
+        ):
             faults["have other alleles, as if from the other strand"].append(name)
-        else:
-            faults["are absent"].append(name)
 
     if faults:
         counts = "; ".join(f"{len(some):,} {fault} ({listing(some, 3)})" for fault, some in faults.items())
@@ -100,6 +111,8 @@ def matched(
             f"{label} does not match the model. Of its {len(names):,} variants, {counts}. "
             f"Harmonise the files, or fit on the variants that they share, with {option('columns')}."
         )
+    if finding := ABSENCE.finding(label, names, places == ABSENT):
+        warnings.warn(finding, stacklevel=2)
     if is_swapped.any():
         warnings.warn(
             f"{label} has the alleles of {is_swapped.sum():,} variants the other way round, so the model's allele was "
@@ -107,6 +120,10 @@ def matched(
             stacklevel=2,
         )
     return places, is_swapped
+
+
+def _is_other_strand(variant: Variant, counted: str, other: str) -> bool:
+    return {variant.counted, variant.other} == {counted.translate(COMPLEMENTS), other.translate(COMPLEMENTS)}
 
 
 def _has_alleles(variant: Variant, counted: str, other: str) -> bool:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -133,15 +134,55 @@ def test_a_saved_model_matches_variants_and_alleles(cohort, tmp_path):
     assert_allclose(scores, pca.transform(cohort)[:20], atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [({"id": "rs999"}, r"1 are absent \('rs7_A"), ({"counted": "T", "other": "C"}, "1 have other alleles")],
-)
-def test_variants_that_do_not_match_are_refused(cohort, tmp_path, change, message):
-    described = variants(400)
-    described[7] = described[7]._replace(**change)
-    with pytest.raises(ValueError, match=message):
-        model().fit(cohort).transform(write_bed(tmp_path / "new.bed", genotypes(), described))
+@pytest.mark.parametrize("ids", ["rs{}", "."])
+def test_variants_from_the_other_strand_are_refused(tmp_path, ids):
+    described = [variant._replace(id=ids.format(number)) for number, variant in enumerate(variants(400))]
+    pca = model().fit(write_bed(tmp_path / "old.bed", genotypes(), described))
+    described[7] = described[7]._replace(counted="T", other="C")
+    with pytest.raises(ValueError, match="1 have other alleles"):
+        pca.transform(write_bed(tmp_path / "new.bed", genotypes(), described))
+
+
+@pytest.mark.parametrize("n_absent", [1, 250])
+def test_an_absent_variant_is_a_missing_call(cohort, tmp_path, n_absent):
+    pca = model().fit(cohort)
+    kept = np.sort(np.random.default_rng(0).permutation(400)[n_absent:])
+    gappy = np.full_like(genotypes(), np.nan)
+    gappy[:, kept] = genotypes()[:, kept]
+    expected = pca.transform(write_bed(tmp_path / "gappy.bed", gappy))
+    fewer = write_bed(tmp_path / "fewer.bed", gappy[:, kept], [variants(400)[place] for place in kept])
+    with pytest.warns(UserWarning, match=f"lacks {n_absent} of the 400 variants.*missing calls"):
+        assert_allclose(pca.transform(fewer), expected, atol=1e-5)
+        pca.transform_to(fewer, tmp_path / "scores.npy")
+    assert_allclose(np.load(tmp_path / "scores.npy"), expected, atol=1e-5)
+
+
+def test_a_file_with_few_of_the_variants_is_refused(cohort, tmp_path):
+    with pytest.raises(ValueError, match=r"lacks 370 of the 400 variants.*'rs0_A.*same ids"):
+        model().fit(cohort).transform(write_bed(tmp_path / "new.bed", genotypes(), variants(400, first=370)))
+
+
+@pytest.mark.parametrize("ids", [".", "rs1"])
+def test_an_insertion_is_not_taken_for_the_deletion_at_its_locus(tmp_path, ids):
+    calls = genotypes(n_variants=12)
+    described = [Variant("1", ids, "5", "AT", "A"), Variant("1", ids, "5", "A", "AT"), *variants(10, first=2)]
+    pca = model().fit(write_bed(tmp_path / "old.bed", calls, described))
+
+    def projected(places):
+        return pca.transform(write_bed(tmp_path / "new.bed", calls[:, places], [described[place] for place in places]))
+
+    with warnings.catch_warnings(action="error"):
+        assert_allclose(projected([1, 0, *range(2, 12)]), projected(range(12)), atol=1e-6)
+    with pytest.warns(UserWarning, match="lacks 1 of the 12"):
+        without_first = projected(range(1, 12))
+    calls[:, 0] = np.nan
+    assert_allclose(without_first, projected(range(12)), atol=1e-6)
+
+
+def test_an_indel_with_an_id_of_its_own_may_be_swapped():
+    with pytest.warns(UserWarning, match="other way round"):
+        places, is_swapped = matched(["rs1_AT(/A)"], [Variant("1", "rs1", "5", "A", "AT")], "new.bed")
+    assert (places.tolist(), is_swapped.tolist()) == ([0], [True])
 
 
 def test_a_model_that_knows_no_alleles_is_refused(cohort):

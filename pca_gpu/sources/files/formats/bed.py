@@ -20,6 +20,7 @@ from pca_gpu._util.extras import require
 from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.features import ABSENT
 from pca_gpu.sources.base import Carrier, ColumnReadable, Origin, Reopenable, Selectable, TableColumns
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.files.paths import format_of
@@ -153,6 +154,8 @@ class Genotypes(ColumnReadable, Selectable, Carrier, Reopenable):
         return carrier
 
     def locate(self, row: int, column: int) -> str:
+        if self._places[column] == ABSENT:
+            return f"{self._label}, which lacks the variant {self.feature_names[column]!r}"
         path = self._paths[self._file_of(self._places[column])]
         return f"{path}, sample {self._samples[row][1]!r}, variant {self.feature_names[column]!r}"
 
@@ -185,7 +188,9 @@ class Genotypes(ColumnReadable, Selectable, Carrier, Reopenable):
         return pl.DataFrame(self._samples[rows], self.carried_columns.schema, orient="row")
 
     def _calls(self, read: Callable[..., Array], rows: slice, features: slice, dtype: type) -> Array:
-        calls = read(rows, self._places[features], dtype)
+        places = self._places[features]
+        calls = read(rows, places.clip(0), dtype)
+        calls[:, places == ABSENT] = MISSING_CALL if dtype is np.int8 else np.nan
         if (is_swapped := self._is_swapped[features]).any():
             np.subtract(2, calls, out=calls, where=is_swapped)  # in int8, a missing call wraps round to itself
         return calls
