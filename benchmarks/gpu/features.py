@@ -12,6 +12,7 @@ from benchmarks.gpu.races import components_for, least_seconds, sparse_rows, ste
 from pca_gpu import PCA
 from pca_gpu.analysis import diagnostics
 from pca_gpu.core.arrays import to_host
+from pca_gpu.estimator.fitted import view_of
 from pca_gpu.sources import as_source
 
 ON_CPU = f"{OURS} on the CPU"
@@ -30,10 +31,13 @@ def distances(bench, place, n_columns):
     data = bench.dataset(n_columns, 1)
     X = data.on(place)
     pca = PCA(components_for(X.shape[1]), device="cuda").fit(X)
-    monitor, model = diagnostics.monitor_for(pca, X.dtype, 0.01), (pca.mean_, pca.components_, pca.explained_variance_)
+    monitor, model = (
+        diagnostics.monitor_for(view_of(pca), X.dtype, 0.01),
+        (pca.mean_, pca.components_, pca.explained_variance_),
+    )
     return bench.compare(
         f"T2 and SPE of {data} on the {place}, k={pca.n_components_}",
-        {OURS: lambda: diagnostics.distances(pca, as_source(X), monitor)},
+        {OURS: lambda: diagnostics.distances(view_of(pca), as_source(X), monitor)},
         _last_rows_against(peers.baseline_distances(to_host(X[-100:]).astype(np.float64), *model)),
         {peers.BASELINE: lambda: peers.baseline_distances(X, *model)},
         least_seconds(bench, place, X.nbytes, 16 * len(X), 4 * X.size * pca.n_components_),

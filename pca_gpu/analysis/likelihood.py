@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.analysis.diagnostics.subspace import rank, subspace_of
+from pca_gpu.analysis.diagnostics.subspace import subspace_of
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype, namespace
 from pca_gpu.core.model import Model
@@ -28,7 +28,7 @@ class LogLikelihood(RowMap):
     def write(self, backend: Backend, values: Matrix, out: Array, careful: bool) -> bool:
         model = self.model
         noise = model.noise_variance
-        n_axes = rank(model)
+        n_axes = model.rank
         variances = np.append(model.explained_variance[:n_axes], np.full(model.n_used - n_axes, noise))
         # A model with no variance in some direction has no density.
         constant = float(np.log(2 * np.pi * variances).sum()) if variances.all() else np.inf

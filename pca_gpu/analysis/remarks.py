@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pca_gpu.analysis.diagnostics.subspace import is_complete
 from pca_gpu.core.arrays import to_host
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options, PerFeature
@@ -100,7 +99,7 @@ def constant_columns(pca: "FittedState") -> str | None:
 
 
 def nothing_discarded(pca: "FittedState") -> str | None:
-    if not is_complete(pca._model) or not pca._model.total_variance:
+    if not pca._model.is_complete or not pca._model.total_variance:
         return None
     return "All components were kept, so SPE has nothing to measure. Keep fewer to find rows that break the pattern."
 

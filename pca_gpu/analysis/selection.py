@@ -6,7 +6,6 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from pca_gpu.analysis.diagnostics.subspace import rank
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.model import ImportedModel, Model
 
@@ -25,6 +24,7 @@ def rearranged(model: Model, places: NDArray[np.intp], signs: Floats) -> Model:
     total = model.total_variance
     if model.pairwise_excess:  # the total is the trace, unless either part exceeds that
         total = max(float(model.diagonal.sum()), float(kept.sum()), residual)
+    measured = tuple(part.fitted_to(model).rearranged(places) for part in model.sample.measured)
     return replace(
         model,
         components=components,
@@ -33,6 +33,7 @@ def rearranged(model: Model, places: NDArray[np.intp], signs: Floats) -> Model:
         residual_variance=residual,
         residual_shape=shape,
         skipped_variance=_skipped(model, dropped[is_skipped]),
+        sample=replace(model.sample, measured=measured),
     )
 
 
@@ -58,7 +59,7 @@ def aligned(model: Model, old: Model) -> tuple[Model, Floats]:
     Components with nearly equal variance trade places from one fit to the next, so the pairs are those that together
     agree best. Components that `old` has no match for follow in their order, and null ones stay last.
     """
-    cosines = old.components[: min(rank(old), rank(model))] @ model.components[: rank(model)].T
+    cosines = old.components[: min(old.rank, model.rank)] @ model.components[: model.rank].T
     old_places, matches = scipy.optimize.linear_sum_assignment(cosines**2, maximize=True)
     agreement = cosines[old_places, matches]
     others = np.setdiff1d(np.arange(len(model.components)), matches)

@@ -11,10 +11,12 @@ from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.preprocessing import Preprocessing
+from pca_gpu.core.totals import NO_SAMPLE, RowSample
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.
 FLOAT32_SHARE = 1e-4
 FLOAT32_SIZES = (1e-20, 1e20)  # of deviations and means: well inside float32's range, so that sums stay in it too
+MOST_FROM_MEAN = 1 - 1e-9  # of a unit of variance, so that some of it is always left to vary
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,6 +46,7 @@ class Model:
     skipped_variance: Floats | None = None  # the eigenvalues not kept that exceed a kept one, after `PCA.select`
     preprocessing: Preprocessing | None = None  # all else here describes the rows as this leaves them
     pairwise_excess: float = 0.0  # what an eigenvalue loses on joining the residual, if some were negative
+    sample: RowSample = NO_SAMPLE  # what the control limits come from
     _affines: dict[tuple[object, ...], Affine] = field(default_factory=dict, init=False, repr=False)
 
     def __new__(cls, *pickled_fields: object, **_: object) -> Any:
@@ -56,7 +59,8 @@ class Model:
                 value.flags.writeable = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Model, **{item.name: getattr(self, item.name) for item in fields(self) if item.init}), ()
+        names = [item.name for item in fields(self) if item.init and item.name != "sample"]  # which may hold rows
+        return partial(Model, **{name: getattr(self, name) for name in names}), ()
 
     @property
     def is_falling(self) -> bool:
@@ -72,6 +76,23 @@ class Model:
     def live(self) -> Mask:
         """The columns that can have a part in a component with variance."""
         return (self.centring.gain > 0) & ((self.variance > 0) | ((self.mean != 0) & (not self.centered)))
+
+    @property
+    def rank(self) -> int:
+        """How many components have variance. A null one belongs to the residual."""
+        return int(np.count_nonzero(self.explained_variance))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the components span all live columns, so that no residual is left in them."""
+        return self.rank >= int(self.live.sum())
+
+    @property
+    def t2_of_mean(self) -> Floats:
+        """The part of a fitted row's T² that is really the mean, with 0, 1, 2... components. It is 0 if centred."""
+        scores = self.components[: self.rank] @ ((self.mean - self.centring.origin) * self.centring.gain)
+        parts = np.append(0, scores**2 / self.explained_variance[: self.rank])
+        return np.minimum(np.cumsum(parts) * self.count / (self.count - 1), MOST_FROM_MEAN)
 
     @property
     def n_used(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from pca_gpu.analysis import diagnostics, tables
 from pca_gpu.analysis.diagnostics.contributions import chosen_rows, contributions
 from pca_gpu.analysis.diagnostics.limits import Limits
-from pca_gpu.estimator.fitted import FittedState
+from pca_gpu.estimator.fitted import FittedState, view_of
 from pca_gpu.estimator.frames import RowLabels, as_output
 from pca_gpu.estimator.rotated import Varimax
 
@@ -131,7 +131,7 @@ class AnalysisMethods(FittedState):
         [False, True]
         """
         labels = RowLabels(X, self._rows(X))
-        return labels.beside(self, diagnostics.diagnose(self, labels.source, alpha))
+        return labels.beside(self, diagnostics.diagnose(view_of(self), labels.source, alpha))
 
     def control_limits(self, alpha: float = 0.01) -> Limits:
         """The values above which `diagnose` raises an alarm.
@@ -153,7 +153,7 @@ class AnalysisMethods(FittedState):
         >>> round(PCA(2).fit(load_iris().data).control_limits().t2, 1)
         9.6
         """
-        return diagnostics.monitor_for(self, np.dtype(np.float64), alpha).limits
+        return diagnostics.monitor_for(view_of(self), np.dtype(np.float64), alpha).limits
 
     def contributions(self, X: Any, rows: int | Sequence[int] | None = None) -> Any:
         """Which features make rows unusual.
@@ -180,7 +180,9 @@ class AnalysisMethods(FittedState):
         """
         labels = RowLabels(X, self._rows(X))
         source = labels.source
-        monitor = diagnostics.monitor_for(self, source.dtype, alpha=0.01)  # which has no bearing on contributions
+        monitor = diagnostics.monitor_for(
+            view_of(self), source.dtype, alpha=0.01
+        )  # which has no bearing on contributions
         numbers, values = chosen_rows(source, rows, monitor.steps(self._options(), checks=True))
         t2, spe = contributions(monitor, values)
         table = tables.by_row_and_feature(numbers, self._schema.labels, t2, spe)

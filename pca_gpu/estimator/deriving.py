@@ -10,13 +10,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pca_gpu.analysis.diagnostics import calibrated, variation_of
 from pca_gpu.analysis.selection import aligned, rearranged
 from pca_gpu.analysis.tables import component_names, shares
 from pca_gpu.core.accuracy import DOUBLE
 from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.core.model import ImportedModel, Model
 from pca_gpu.core.options import checked_options
-from pca_gpu.estimator.fitted import FittedState
+from pca_gpu.core.totals import RowSample
+from pca_gpu.estimator.fitted import FittedState, view_of
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.estimator.storage.model_file import check_axes, require
 from pca_gpu.fitting.state import Fit
@@ -108,6 +110,34 @@ class DerivingMethods(FittedState):
             )
         return new._with_model(model)
 
+    def calibrate(self, X: Any) -> Self:
+        """Take the control limits from these normal rows, which the fit has not seen.
+
+        The limits are saved with the model and follow `select`, until it gains rows or components.
+
+        Parameters
+        ----------
+        X : anything that `transform` takes
+            Rows with no fault in them, best a thousand or more. None is kept.
+
+        Returns
+        -------
+        PCA
+            This same model.
+
+        Examples
+        --------
+        >>> from sklearn.datasets import load_digits
+        >>> from pca_gpu import PCA
+        >>> X = load_digits().data
+        >>> pca = PCA(20).fit(X[::3]).calibrate(X[1::3])
+        >>> round(pca.diagnose(X[2::3])["t2_alarm"].mean(), 2)
+        0.01
+        """
+        with self._lock:
+            fit = self._state
+            return self._adopt(fit.with_model(calibrated(view_of(self), self._rows(X)), fit.options), self._schema)
+
     def drop_moments(self) -> Self:
         """Forget the d x d moments, or any rows held in their place, so that the model and its pickle are small.
 
@@ -126,7 +156,11 @@ class DerivingMethods(FittedState):
         """
         with self._lock:
             fit = self._state
-            return self._adopt(Fit.solved(self._model, None, fit.options, fit.accuracy), self._schema)
+            model = self._model
+            if model.sample.parts:
+                variation = variation_of(model, fit.options, fit.accuracy)
+                model = replace(model, sample=RowSample(measured=(variation,) if variation else ()))
+            return self._adopt(Fit.solved(model, None, fit.options, fit.accuracy), self._schema)
 
     @classmethod
     def from_arrays(

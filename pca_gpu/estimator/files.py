@@ -14,7 +14,7 @@ from pca_gpu.core.arrays import float_dtype
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.grid import component_grid
 from pca_gpu.core.options import Options
-from pca_gpu.estimator.fitted import FittedState
+from pca_gpu.estimator.fitted import FittedState, view_of
 from pca_gpu.estimator.frames import with_index
 from pca_gpu.estimator.storage.entries import SOLVED_WITH, fitted_parameters, to_entries
 from pca_gpu.estimator.storage.model_file import ModelPlace, write_model
@@ -91,7 +91,7 @@ class FileMethods(FittedState):
         results: Callable[[Source], Iterator[Block]] = Application(scores, self._quiet_options).to_blocks
         if diagnostics:
             layout = replace(layout, trailing=COLUMNS)
-            results = partial(diagnosed_blocks, self, scores, self._quiet_options, alpha)
+            results = partial(diagnosed_blocks, view_of(self), scores, self._quiet_options, alpha)
         return Output(layout, results, self.progress, overwrite, storage_options).write(source, out, named_paths(X))
 
     def inverse_transform_to(

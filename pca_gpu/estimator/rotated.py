@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pca_gpu.analysis import tables
-from pca_gpu.analysis.diagnostics.subspace import rank
 from pca_gpu.analysis.rotation import varimax
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.maps import Affine
@@ -34,7 +33,7 @@ class Varimax:
     def __init__(self, pca: FittedState, kaiser: bool) -> None:
         self._pca = copy(pca)  # which a later fit leaves as it is
         model = self._pca._model
-        n_axes = rank(model)
+        n_axes = model.rank
         if not n_axes:
             raise ValueError("There is nothing to rotate, as this PCA has no component with any variance.")
         unrotated = model.components[:n_axes].T * np.sqrt(model.explained_variance[:n_axes])

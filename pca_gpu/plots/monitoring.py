@@ -14,6 +14,7 @@ from pca_gpu.analysis.diagnostics.monitor import Monitor
 from pca_gpu.analysis.episodes import episodes
 from pca_gpu.core.arrays import Floats
 from pca_gpu.estimator.core import Core
+from pca_gpu.estimator.fitted import view_of
 from pca_gpu.plots.canvas import BLUE, PALETTE, RED, VERBATIM, add_note, name_ticks, plain, two_axes
 from pca_gpu.plots.ordered import are_ordered, feature_axis
 from pca_gpu.plots.rows import set_distance_scale
@@ -60,7 +61,7 @@ def control(pca: Core, X: Any, ax: Any = None, *, time: Any = None, alpha: float
     >>> t2_axes, spe_axes = plots.control(PCA(3, standardize=True).fit(X[:59]), X)
     """
     source = pca._rows(X)
-    monitor = monitor_for(pca, source.dtype, alpha)
+    monitor = monitor_for(view_of(pca), source.dtype, alpha)
     timeline = Timeline(X, source, time)
     for block, _, measures in judged_blocks(pca, carrying(source) if timeline.is_carried else source, monitor):
         timeline.add(block, measures)
@@ -172,7 +173,7 @@ def contributions(
     'magnesium'
     """
     source = pca._rows(X)
-    monitor = monitor_for(pca, source.dtype, alpha=0.01)  # which has no bearing on contributions
+    monitor = monitor_for(view_of(pca), source.dtype, alpha=0.01)  # which has no bearing on contributions
     numbers, values = parts.chosen_rows(source, rows, monitor.steps(pca._options(), checks=True))
     matrices = parts.contributions(monitor, values)
     measured = ~np.isnan(matrices[0]).all(axis=1)

@@ -8,10 +8,10 @@ import numpy as np
 
 from pca_gpu.analysis.diagnostics import measured_blocks, monitor_for
 from pca_gpu.analysis.diagnostics.monitor import Monitor
-from pca_gpu.analysis.diagnostics.subspace import rank
 from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.estimator.core import Core
+from pca_gpu.estimator.fitted import view_of
 from pca_gpu.passes.steps import through
 from pca_gpu.plots.columns import RowValues
 from pca_gpu.plots.labels import Labels
@@ -65,7 +65,7 @@ class Survey:
         self.pca = pca
         self.ids = ids
         self.components = _checked_components(components, pca.n_components_)
-        self.monitor = monitor_for(pca, source.dtype, alpha)
+        self.monitor = monitor_for(view_of(pca), source.dtype, alpha)
         self.timeline = timeline
         self._color = None if color is None else RowValues("color", color, source)
         self.labels = Labels(self._color.name, categorical) if self._color else None
@@ -140,7 +140,7 @@ class Survey:
     def excess(self, measures: Columns) -> tuple[Floats, Floats]:
         """T² and SPE as multiples of their limits. A constant column that has moved outranks any ordinary row."""
         limits = self.monitor.limits
-        t2_unit = limits.t2 if limits.t2 < np.inf else max(1, rank(self.monitor.model))
+        t2_unit = limits.t2 if limits.t2 < np.inf else max(1, self.monitor.model.rank)
         with np.errstate(invalid="ignore"):
             spe_excess = measures["spe"] / (limits.spe or np.inf)
         has_moved = measures["spe_alarm"] & ~(spe_excess > 1)

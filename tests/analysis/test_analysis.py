@@ -8,7 +8,6 @@ from sklearn.exceptions import NotFittedError
 
 from pca_gpu import PCA, load, read
 from pca_gpu.analysis import remarks
-from pca_gpu.analysis.diagnostics import diagnosed_blocks
 
 pl = pytest.importorskip("polars")
 CANCER = load_breast_cancer()
@@ -102,18 +101,18 @@ def test_a_dropped_row_has_no_verdict():
     assert found.null_count().row(0) == (0, 0, 1, 1)
 
 
-def test_blocks_carry_scores_ids_and_diagnostics(frame, device):
+def test_a_file_gets_scores_ids_and_diagnostics(frame, device, tmp_path):
     frame = frame.cast(pl.Float32)
     source = read(frame.with_columns(id=pl.int_range(569).cast(pl.String).str.zfill(4)))
     pca = PCA(3, standardize=True, whiten=True).fit(source).set_params(device=device, memory_limit="200KB")
-    blocks = list(diagnosed_blocks(pca, pca._options(), 0.05, source.carrying()))
-    scores, carried = np.concatenate([block.values for block in blocks]), pl.concat(block.carried for block in blocks)
-    assert len(blocks) > 1 and scores.dtype == np.float32
+    written = pl.read_parquet(pca.transform_to(source, tmp_path / "x.parquet", diagnostics=True, alpha=0.05))
+    scores, carried = written.select("^PC.$").to_numpy(), written.drop("^PC.$")
+    assert scores.dtype == np.float32
     np.testing.assert_array_equal(scores, pca.transform(source))
     assert carried["id"][7] == "0007"
     np.testing.assert_allclose(carried.drop("id").to_numpy(), pca.diagnose(frame, 0.05).to_numpy(), rtol=1e-5)
-    with pytest.raises(ValueError, match="has a column 't2'"):
-        next(diagnosed_blocks(pca, pca._options(), 0.01, read(frame.with_columns(t2=pl.lit("mine"))).carrying()))
+    with pytest.warns(UserWarning, match="written as 't2_input'"):
+        pca.transform_to(read(frame.with_columns(t2=pl.lit("mine"))), tmp_path / "y.parquet", diagnostics=True)
 
 
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array, lambda X: iter(np.array_split(X, 5))])

@@ -8,14 +8,15 @@ from scipy import sparse, stats
 
 from pca_gpu import PCA
 from pca_gpu.analysis.diagnostics import distances, monitor_for
+from pca_gpu.estimator.fitted import view_of
 from tests.cuda.stand_in import installed
 from tests.devices import device  # noqa: F401
 
 
 def measured(pca, X, alpha=0.01):
     source = pca._rows(X)
-    monitor = monitor_for(pca, source.dtype, alpha)
-    return monitor.judge(distances(pca, source, monitor))
+    monitor = monitor_for(view_of(pca), source.dtype, alpha)
+    return monitor.judge(distances(view_of(pca), source, monitor))
 
 
 def textbook(train, rows, k, standardize=False, center=True):

@@ -11,6 +11,7 @@ from pca_gpu import PCA
 from pca_gpu.analysis import diagnostics
 from pca_gpu.analysis.diagnostics.spread import Spread, noise_of
 from pca_gpu.backends import open_backend
+from pca_gpu.estimator.fitted import view_of
 from pca_gpu.passes.incomplete import IncompleteRows
 from pca_gpu.sources import as_source
 from tests.devices import device  # noqa: F401
@@ -18,8 +19,8 @@ from tests.reference import conditional_means, planted, with_holes
 
 
 def measured(pca, X, alpha=0.01):
-    monitor = diagnostics.monitor_for(pca, X.dtype, alpha)
-    return monitor.judge(diagnostics.distances(pca, as_source(X), monitor))
+    monitor = diagnostics.monitor_for(view_of(pca), X.dtype, alpha)
+    return monitor.judge(diagnostics.distances(view_of(pca), as_source(X), monitor))
 
 
 # The systems have an equation for each component, or for each gap, and are swept or go to LAPACK.

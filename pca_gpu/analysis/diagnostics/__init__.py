@@ -8,35 +8,49 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pca_gpu.analysis.diagnostics.monitor import ALARMS, COLUMNS, Monitor
-from pca_gpu.core.arrays import Floats
+from pca_gpu.analysis.diagnostics.subspace import per_model
+from pca_gpu.analysis.selection import rearranged
+from pca_gpu.core.accuracy import Accuracy
+from pca_gpu.core.arrays import TINY, Floats, Mask
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
+from pca_gpu.core.totals import RowSample
+from pca_gpu.core.variation import LEAST_FREEDOM, T2, Variation, by_count
 from pca_gpu.passes import executors
 from pca_gpu.passes.apply import Application, side_by_side
+from pca_gpu.passes.missing import rows_with_no_finite_sum, zeroed
 from pca_gpu.passes.row_maps import Scores
 from pca_gpu.passes.rows import Rows
+from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from pca_gpu.estimator.fitted import FittedState
+    from pca_gpu.estimator.fitted import FittedView
 
-__all__ = ["COLUMNS", "diagnose", "diagnosed_blocks", "distances", "measured_blocks", "monitor_for"]
+__all__ = ["COLUMNS"]
 
-
-def monitor_for(pca: "FittedState", dtype: np.dtype, alpha: float) -> Monitor:
-    return Monitor(pca._model, pca._state.accuracy, dtype, alpha, pca._options().gaps)
-
-
-def diagnose(pca: "FittedState", source: Source, alpha: float) -> "pl.DataFrame":
-    monitor = monitor_for(pca, source.dtype, alpha)
-    return _to_frame(monitor, pca._options(), distances(pca, source, monitor))
+MOST_GAPPY_COMPONENTS = 32  # with which a sample of incomplete rows is measured; the work grows as their cube
+CALIBRATION_CELLS = 1 << 20  # of scores, that are measured at a time
 
 
-def distances(pca: "FittedState", source: Source, monitor: Monitor) -> Floats:
+def monitor_for(view: "FittedView", dtype: np.dtype, alpha: float) -> Monitor:
+    """The monitor of a fitted model, for rows of this dtype."""
+    variation = variation_of(view.model, view.fit_options, view.accuracy)
+    return Monitor(view.model, view.accuracy, dtype, alpha, view.options.gaps, variation)
+
+
+def diagnose(view: "FittedView", source: Source, alpha: float) -> "pl.DataFrame":
+    """The table of `PCA.diagnose`."""
+    monitor = monitor_for(view, source.dtype, alpha)
+    return _to_frame(monitor, view.options, distances(view, source, monitor))
+
+
+def distances(view: "FittedView", source: Source, monitor: Monitor) -> Floats:
     """What `monitor` measures, for all rows, on the host."""
-    parts = Application(monitor, pca._options()).to_host(source)
+    parts = Application(monitor, view.options).to_host(source)
     return parts[0] if len(parts) == 1 else np.concatenate([part.T for part in parts], axis=1).T
 
 
@@ -49,12 +63,72 @@ def measured_blocks(
 
 
 def diagnosed_blocks(
-    pca: "FittedState", scores: Scores, options: Options, alpha: float, source: Source
+    view: "FittedView", scores: Scores, options: Options, alpha: float, source: Source
 ) -> Iterator[Block]:
     """Blocks of scores, whose `carried` frames have gained the columns of `PCA.diagnose`."""
-    monitor = monitor_for(pca, source.dtype, alpha)
+    monitor = monitor_for(view, source.dtype, alpha)
     job = partial(_diagnosed, monitor, scores, options)
-    return executors.map_blocks(Application(monitor, options).rows(source), job, pca.n_components_ + len(COLUMNS))
+    return executors.map_blocks(Application(monitor, options).rows(source), job, scores.n_columns + len(COLUMNS))
+
+
+@per_model
+def variation_of(model: Model, options: Options, accuracy: Accuracy) -> Variation | None:
+    """How the distances vary among the rows of the fit, or of `calibrate`. None if that is not known."""
+    sampled = _variation_of_sample(model, options, accuracy) if model.sample.parts else None
+    parts = [part.fitted_to(model) for part in (*model.sample.measured, sampled) if part]
+    return Variation.pooled(parts) if parts else None
+
+
+def calibrated(view: "FittedView", source: Source) -> Model:
+    """The model with its limits taken from these rows."""
+    model = view.model
+    monitor = monitor_for(view, source.dtype, alpha=0.01)
+    total: list[Variation] = []  # empty until there are rows, and then one item
+    for _, found in _by_count(monitor, view.options, source, CALIBRATION_CELLS // (model.rank + 1)):
+        if found.shape[-1]:
+            total = [Variation.pooled([*total, Variation.of_new_rows(model, found, np.ones(found.shape[-1]))])]
+    if not total or total[0].weight < LEAST_FREEDOM:
+        raise ValueError(
+            f"calibrate needs at least {LEAST_FREEDOM} normal rows that can be scored, and does best with a thousand."
+        )
+    return replace(model, sample=RowSample(measured=tuple(total)))
+
+
+def _variation_of_sample(model: Model, options: Options, accuracy: Accuracy) -> Variation | None:
+    values, weights = model.sample.joined()
+    values = values if model.empty is None else zeroed(values, model.empty)
+    values = values.astype(np.float64) if values.dtype.kind == "f" else values
+    model = replace(model, preprocessing=None)  # the steps have been done
+    has_gaps = rows_with_no_finite_sum(values)
+    is_gappy = has_gaps.mean() > 0.5
+    if is_gappy:
+        count = min(model.rank, MOST_GAPPY_COMPONENTS, int(model.live.sum()) // 2)
+        model = rearranged(model, np.arange(count), np.ones(count))
+    else:
+        values, weights = values[np.flatnonzero(~has_gaps)], weights[~has_gaps]
+    missing = options.missing if options.gaps.counts_incomplete_rows else "pairwise"
+    options = replace(options, missing=missing, device="cpu", memory_limit=None, progress=False)
+    variation = None
+    # Putting an incomplete row on the scale of a complete one takes the variation, so a first round estimates that.
+    for _ in range(1 + is_gappy):
+        monitor = Monitor(model, accuracy, values.dtype, 0.01, options.gaps, variation and variation.fitted_to(model))
+        is_known, found = (
+            np.concatenate(parts, -1) for parts in zip(*_by_count(monitor, options, as_source(values)), strict=True)
+        )
+        variation = Variation.of_fitted_rows(model, found, weights[is_known])
+    return variation
+
+
+def _by_count(
+    monitor: Monitor, options: Options, source: Source, max_rows: float = np.inf
+) -> Iterator[tuple[Mask, Floats]]:
+    """For each block: which rows could be measured, and their distances for each count of components."""
+    for _, (scores, found) in measured_blocks(monitor, False, options, source, max_rows):
+        is_known = np.isfinite(found).all(axis=1)
+        t2, spe = found[is_known, :2].T
+        distances = by_count(monitor.model, scores[is_known], spe)
+        distances[T2] *= t2 / np.maximum(distances[T2, -1], TINY)  # which differ in a row that has gaps
+        yield is_known, distances
 
 
 def _scoring_and_measuring(monitor: Monitor, scores: Scores, options: Options) -> list[Application]:
@@ -65,8 +139,6 @@ def _diagnosed(monitor: Monitor, scoring: Scores, options: Options, rows: Rows) 
     for block, (scores, found) in side_by_side(_scoring_and_measuring(monitor, scoring, options), rows):
         frame = _to_frame(monitor, options, found)
         if block.carried is not None and block.carried.width:
-            if taken := [name for name in COLUMNS if name in block.carried.columns]:
-                raise ValueError(f"The input has a column {taken[0]!r}, as the diagnostics do. Rename or remove it.")
             frame = block.carried.hstack(frame)
         yield replace(block, values=scores, carried=frame)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from pca_gpu.analysis.diagnostics.monitor import Monitor
-from pca_gpu.analysis.diagnostics.subspace import rank
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.cpu.small import centre
 from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
@@ -42,7 +41,7 @@ def _of_complete_rows(monitor: Monitor, rows: Array) -> tuple[Floats, Floats]:
     model = monitor.model
     subspace = monitor.subspace(careful=True)
     centred = centre(rows, model.centring, "float64")
-    n_axes = rank(model)
+    n_axes = model.rank
     with np.errstate(all="ignore"):
         scores = centred @ subspace.whitening
         residuals = centred - scores[:, : len(subspace.axes)] @ subspace.axes

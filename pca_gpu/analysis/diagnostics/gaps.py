@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pca_gpu.analysis.diagnostics.limits import residual_of
+from pca_gpu.analysis.diagnostics.limits import new_spe, new_t2
 from pca_gpu.analysis.diagnostics.spread import RIDGE, Spread, of_complete_spe
 from pca_gpu.core.arrays import TINY, Array, Floats, namespace
+from pca_gpu.core.variation import SPE, Variation
 from pca_gpu.passes.incomplete import IncompleteRows
 
 LEAST_FREEDOM = 0.5  # with less, the components pass through all of a row's cells
@@ -20,6 +21,8 @@ LEAST_FREEDOM = 0.5  # with less, the components pass through all of a row's cel
 
 @dataclass(frozen=True)
 class Measured:
+    """One distance for each row, and the way to split it among the cells."""
+
     distances: Array
     proportions: Callable[[], Array]  # for host rows, of each cell's part in its row's distance
 
@@ -28,19 +31,23 @@ class Measured:
         return proportions * (self.distances / np.maximum(proportions.sum(axis=1), TINY))[:, None]
 
 
-def t2_of(rows: IncompleteRows, spread: Spread) -> Measured:
+def t2_of(rows: IncompleteRows, spread: Spread, variation: Variation | None) -> Measured:
+    """The T² of the rows' likeliest scores."""
     xp = rows.backend.xp
     n_axes = len(rows.axes)
     whitened = rows.likeliest().rows @ rows.axes.T / xp.asarray(np.sqrt(rows.variances))
     least_second = 1 / max(1, n_axes)
     expected = spread.of_t2()
     ratios = (whitened * whitened).sum(axis=1) / expected.mean
-    t2 = n_axes * _at_same_quantile(ratios, xp.clip(expected.second, least_second, 1.0), least_second)
+    complete = new_t2(rows.model, variation) if variation and rows.model.centered else None
+    level, wanted = (complete.mean / n_axes, complete.second) if complete else (1, least_second)
+    second = xp.clip(expected.second, least_second, 1.0) + (wanted - least_second)
+    t2 = n_axes * level * _at_same_quantile(ratios / level, second, wanted)
     return Measured(t2, lambda: (whitened @ rows.axes) ** 2 * ~rows.gaps)
 
 
-def spe_of(rows: IncompleteRows, spread: Spread, counted: Floats) -> Measured:
-    """`counted` is 1 for each column that has a part in the residual."""
+def spe_of(rows: IncompleteRows, spread: Spread, variation: Variation | None, counted: Floats) -> Measured:
+    """The SPE of a least-squares fit to the rows' cells. `counted` is 1 for each column of the residual."""
     xp = rows.backend.xp
     fit = rows.filled(np.full(len(rows.axes), RIDGE))
     squares = (fit.rows @ rows.axes.T) @ rows.axes
@@ -48,15 +55,16 @@ def spe_of(rows: IncompleteRows, spread: Spread, counted: Floats) -> Measured:
     squares *= squares
     squares *= ~rows.gaps
     spe = squares @ xp.asarray(counted)
-    if residual := residual_of(rows.model):
+    if residual := new_spe(rows.model, variation):
         expected, freedom = spread.of_spe()
         complete = of_complete_spe(rows.model)
-        # The rest of the spread comes from residuals that columns share, which gaps do not thin out.
-        shared = max(residual.second - complete.second, 0)
+        # The rest of the spread comes from what a row's cells share, which gaps do not thin out.
+        is_narrow = variation is not None and variation.clear_excess(SPE) < 0
+        wanted = min(residual.second if is_narrow else max(residual.second, complete.second), 1)
         complete_mean = residual.mean * (1 + residual.n_regressors / residual.freedom)
         ratios = spe / (complete_mean * expected.mean / complete.mean)
-        second = xp.clip(expected.second + shared, 1 / len(counted), 1.0)
-        moved = _at_same_quantile(ratios, second, min(complete.second + shared, 1))
+        second = xp.clip(expected.second + (wanted - complete.second), min(wanted, 1 / len(counted)), 1.0)
+        moved = _at_same_quantile(ratios, second, wanted)
         spe = xp.where(freedom > LEAST_FREEDOM, complete_mean * moved, 0.0)
     return Measured(spe, lambda: squares * counted)
 

@@ -1,4 +1,8 @@
-"""Control limits: the T² and SPE that a new Gaussian row exceeds with probability alpha. They need no data."""
+"""Control limits: the T² and SPE that a new, normal row exceeds with probability alpha.
+
+The model's eigenvalues give each distance's distribution for Gaussian rows. A `Variation`, which is measured on real
+rows, then widens or narrows that. Models that were saved by earlier releases have none.
+"""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -7,15 +11,21 @@ import numpy as np
 import scipy
 from scipy.special import betaincinv, chdtri, fdtrc, fdtri, ndtr
 
-from pca_gpu.analysis.diagnostics.residual import MOST_DEGREES, Residual, n_skipped, new_residual, residual_with_skipped
-from pca_gpu.analysis.diagnostics.subspace import is_complete, per_model, rank
+from pca_gpu.analysis.diagnostics.residual import (
+    MOST_DEGREES,
+    NewDistance,
+    n_skipped,
+    new_residual,
+    residual_with_skipped,
+)
+from pca_gpu.analysis.diagnostics.subspace import per_model
 from pca_gpu.core.model import Model
+from pca_gpu.core.variation import SPE, T2, Variation
 
 ARITHMETIC_STEPS = 64  # how many roundings a residual may be off by
-MOST_FROM_MEAN = 1 - 1e-9  # of a unit of variance, so that some of it is always left to vary
 LOOSEST_ROUNDING_ALPHA = 0.01  # rounding should not raise alarms, however many the user allows
 NORMAL_GRID = np.linspace(-8, 8, 65)  # standard normal values, on which a smooth function is averaged
-LOG_LIMIT_RANGE = -5, 100  # where the SPE limit is sought, as the logarithm of its ratio to the mean
+LOG_LIMIT_RANGE = -100, 100  # where a limit is sought, as the logarithm of its ratio to the mean
 
 
 @dataclass(frozen=True)
@@ -32,46 +42,65 @@ def check_alpha(alpha: float) -> None:
 
 
 @per_model
-def t2_limit(model: Model, alpha: float) -> float:
-    """Hotelling's limit, ``k (n² - 1) / (n (n - k))`` times a quantile of ``F(k, n - k)``."""
-    n = model.count
-    k = rank(model)
-    freedom = n - model.centered - k - n_skipped(model) + 1
-    if not k or freedom < 1:
+def t2_limit(model: Model, variation: Variation | None, alpha: float) -> float:
+    """Hotelling's limit, ``k (n² - 1) / (n (n - k))`` times a quantile of ``F(k, n - k)``, for Gaussian rows."""
+    t2 = new_t2(model, variation)
+    if t2 is None:
         return np.inf
-    # Without centring, this much of one unit of variance is really the mean, which makes the tail lighter.
-    from_mean = 0.0
-    if not model.centered:
-        scores_of_mean = model.components[:k] @ (model.mean * model.centring.gain)
-        from_mean = min(float(scores_of_mean**2 @ (1 / model.explained_variance[:k])) * n / (n - 1), MOST_FROM_MEAN)
-    start, size, degrees = _three_moments(k, k - from_mean**2, k - 1 + (1 - from_mean) ** 2 * (1 + 2 * from_mean))
-    quantile = start + size * fdtri(min(degrees, MOST_DEGREES), min(freedom, MOST_DEGREES), 1 - alpha)
-    return float(quantile * (n - 1) / freedom * (1 + model.centered / n))
+    if variation and variation.is_calibrated:
+        return _quantile(t2, alpha)
+    n = model.count
+    start, size, degrees = _three_moments(t2)
+    quantile = start + size * fdtri(min(degrees, MOST_DEGREES), min(t2.freedom, MOST_DEGREES), 1 - alpha)
+    return float(t2.mean * quantile * (n - 1) / t2.freedom * (1 + model.centered / n))
 
 
 @per_model
-def spe_limit(model: Model, alpha: float) -> float:
-    """A quantile of the sum of chi-squares that the discarded eigenvalues weight, corrected for a small sample."""
-    if is_complete(model):
-        return 0.0
-    if residual := residual_of(model):
-        return _residual_quantile(residual, alpha)
-    return 0.0 if _has_freedom(model) else np.inf
+def spe_limit(model: Model, variation: Variation | None, alpha: float) -> float:
+    """A quantile of the sum of chi-squares that the discarded eigenvalues weight, for Gaussian rows."""
+    if spe := new_spe(model, variation):
+        return _quantile(spe, alpha)
+    return 0.0 if model.is_complete or _freedom(model) >= 1 else np.inf
 
 
 @per_model
-def residual_of(model: Model) -> Residual | None:
-    """The distribution of a new row's SPE. None if it is 0, or if the fit cannot tell."""
-    if is_complete(model) or not _has_freedom(model):
+def new_t2(model: Model, variation: Variation | None) -> NewDistance | None:
+    """The distribution of a new row's T². None if the fit cannot tell."""
+    k = model.rank
+    if not k:
         return None
-    if n_skipped(model):
-        return residual_with_skipped(model)
-    return new_residual(model) if model.residual_variance else None
+    from_mean = float(model.t2_of_mean[-1])  # which makes the tail lighter
+    second = (k - from_mean**2) / k**2
+    if variation and variation.is_calibrated:
+        return _calibrated(variation, T2, second)
+    third = (k - 1 + (1 - from_mean) ** 2 * (1 + 2 * from_mean)) / k**3
+    gaussian = NewDistance(k, second, third, n_regressors=0, freedom=_freedom(model) + 1)
+    return gaussian.widened(variation.clear_excess(T2) if variation else 0) if gaussian.freedom >= 1 else None
 
 
-def _has_freedom(model: Model) -> bool:
-    """If not, the components pass through every row, and tell nothing of the next."""
-    return model.count - model.centered - rank(model) - n_skipped(model) >= 1
+@per_model
+def new_spe(model: Model, variation: Variation | None) -> NewDistance | None:
+    """The distribution of a new row's SPE. None if it is 0, or if the fit cannot tell."""
+    if model.is_complete:
+        return None
+    if variation and variation.is_calibrated:
+        return _calibrated(variation, SPE, min(float(model.residual_shape[0]), 1) if model.residual_variance else 0)
+    if _freedom(model) < 1 or not model.residual_variance:
+        return None
+    gaussian = residual_with_skipped(model) if n_skipped(model) else new_residual(model)
+    return gaussian.widened(variation.clear_excess(SPE) if variation else 0)
+
+
+def _calibrated(variation: Variation, distance: int, gaussian_second: float) -> NewDistance | None:
+    """Box's approximation from rows that the fit has not seen."""
+    mean = float(variation.means[distance, -1])
+    gaussian = NewDistance(mean, gaussian_second, gaussian_second**2, n_regressors=0, freedom=variation.weight - 1)
+    return gaussian.widened(variation.clear_excess(distance)) if mean else None
+
+
+def _freedom(model: Model) -> float:
+    """The degrees of freedom that the components leave. With none, they pass through every row."""
+    return model.count - model.centered - model.rank - n_skipped(model)
 
 
 @per_model
@@ -81,10 +110,10 @@ def rounding_limit(model: Model, alpha: float, null_ratio: float, storage_step: 
     A fit takes `null_ratio` of a column's variance for none. `storage_step` is the relative spacing of values that are
     stored more coarsely than those were. A column counts only as far as it lies outside the components.
     """
-    if is_complete(model):
+    if model.is_complete:
         return 0.0
     gain = model.centring.gain
-    components = model.components[: rank(model)]
+    components = model.components[: model.rank]
     variances = model.variance * gain**2
     outside = np.maximum(1 - np.einsum("ij,ij->j", components, components), 0)
 
@@ -99,27 +128,27 @@ def rounding_limit(model: Model, alpha: float, null_ratio: float, storage_step: 
     return float(mean_spe * chdtri(1, min(alpha, LOOSEST_ROUNDING_ALPHA)))
 
 
-def _three_moments(first: float, second: float, third: float) -> tuple[float, float, float]:
-    """For weights with these sums of powers, Pearson's match ``start + size * chi²(degrees) / degrees``.
+def _three_moments(distance: NewDistance) -> tuple[float, float, float]:
+    """Pearson's match (1959) to a distance over its mean: ``start + size * chi²(degrees) / degrees``.
 
-    Unlike Jackson and Mudholkar's formula, it holds when one weight stands above many small ones.
+    Unlike Jackson and Mudholkar's formula (1979), it holds when one weight stands above many small ones.
     """
-    size = second * second / third
-    return first - size, size, size * second / third
+    size = distance.second**2 / distance.third
+    return 1 - size, size, size * distance.second / distance.third
 
 
-def _residual_quantile(residual: Residual, alpha: float) -> float:
-    """The SPE whose chance of being exceeded, averaged over the leverage that a new row may have, is `alpha`."""
-    start, size, degrees = _three_moments(1, residual.second, residual.third)
+def _quantile(distance: NewDistance, alpha: float) -> float:
+    """The distance whose chance of being exceeded, averaged over the leverage that a new row may have, is `alpha`."""
+    start, size, degrees = _three_moments(distance)
     weights = np.exp(-(NORMAL_GRID**2) / 2)
     weights /= weights.sum()
     # One over one plus the leverage has a beta distribution. These are its quantiles at the grid's probabilities.
     shrinkage = np.ones(len(NORMAL_GRID))
-    if residual.n_regressors:
-        shrinkage = betaincinv((residual.freedom + 1) / 2, residual.n_regressors / 2, ndtr(NORMAL_GRID))
+    if distance.n_regressors:
+        shrinkage = betaincinv((distance.freedom + 1) / 2, distance.n_regressors / 2, ndtr(NORMAL_GRID))
 
     def excess(log_limit: float) -> float:
         ratios = np.maximum(np.exp(log_limit) * shrinkage - start, 0) / size
-        return float(weights @ fdtrc(degrees, min(degrees * residual.freedom, MOST_DEGREES), ratios) - alpha)
+        return float(weights @ fdtrc(degrees, min(degrees * distance.freedom, MOST_DEGREES), ratios) - alpha)
 
-    return residual.mean * float(np.exp(scipy.optimize.brentq(excess, *LOG_LIMIT_RANGE, xtol=1e-9)))
+    return distance.mean * float(np.exp(scipy.optimize.brentq(excess, *LOG_LIMIT_RANGE, xtol=1e-9)))

@@ -9,13 +9,14 @@ import numpy as np
 from pca_gpu.analysis.diagnostics.gaps import Measured, spe_of, t2_of
 from pca_gpu.analysis.diagnostics.limits import Limits, check_alpha, rounding_limit, spe_limit, t2_limit
 from pca_gpu.analysis.diagnostics.spread import Spread
-from pca_gpu.analysis.diagnostics.subspace import is_complete, rank, subspace_of
+from pca_gpu.analysis.diagnostics.subspace import subspace_of
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.accuracy import Accuracy, accuracy_for
 from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype
 from pca_gpu.core.gap_rules import GapRule
 from pca_gpu.core.options import Options
+from pca_gpu.core.variation import Variation
 from pca_gpu.passes.incomplete import IncompleteRows
 from pca_gpu.passes.missing import filled
 from pca_gpu.passes.row_maps import RowMap
@@ -32,6 +33,7 @@ class Monitor(RowMap):
     dtype: np.dtype
     alpha: float
     gaps: GapRule
+    variation: Variation | None
 
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
@@ -64,18 +66,19 @@ class Monitor(RowMap):
     def from_other_cells(self, backend: Backend, values: Matrix) -> dict[int, Measured]:
         """T² as column 0 and SPE as column 1, where they are not those of the rows filled with means."""
         keeps_t2 = self.gaps.fills_with_means  # so that it agrees with the scores
-        if keeps_t2 and is_complete(self.model):
+        if keeps_t2 and self.model.is_complete:
             return {}
         rows = IncompleteRows(self.model, backend, values)
         spread = Spread(rows)
-        found = {} if keeps_t2 else {0: t2_of(rows, spread)}
-        if not is_complete(self.model):
-            found[1] = spe_of(rows, spread, self.subspace(careful=True).counted)
+        found = {} if keeps_t2 else {0: t2_of(rows, spread, self.variation)}
+        if not self.model.is_complete:
+            found[1] = spe_of(rows, spread, self.variation, self.subspace(careful=True).counted)
         return found
 
     @cached_property
     def limits(self) -> Limits:
-        return Limits(t2_limit(self.model, self.alpha), max(spe_limit(self.model, self.alpha), self._rounding))
+        spe = spe_limit(self.model, self.variation, self.alpha)
+        return Limits(t2_limit(self.model, self.variation, self.alpha), max(spe, self._rounding))
 
     @np.errstate(all="ignore")
     def judge(self, distances: Floats) -> dict[str, np.ndarray]:
@@ -85,7 +88,7 @@ class Monitor(RowMap):
         spe_alarm = ~(spe <= self.limits.spe)
         # A row far out along the components has rounding errors to match. An ordinary row's T² is about the rank.
         over_both = np.flatnonzero(spe_alarm & t2_alarm)
-        rounding = t2[over_both] * (self._rounding / max(1, rank(self.model)))
+        rounding = t2[over_both] * (self._rounding / max(1, self.model.rank))
         spe_alarm[over_both[spe[over_both] < rounding]] = False
         if drift:
             spe_alarm |= drift[0] > 0

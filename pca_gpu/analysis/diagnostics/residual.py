@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy
 
-from pca_gpu.analysis.diagnostics.subspace import is_complete, rank
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.model import Model
 
 MOST_DEGREES = 1e8  # of freedom, past which no limit changes
+MOST_SECOND = 20  # a chi-square of under 1 / this degrees of freedom is so skewed that its upper quantiles fall again
 OFF_POLE = 1e-13  # how near, relatively, a root is sought to an eigenvalue, where the equation has a pole
 EQUAL_WITHIN = 1e-8  # eigenvalues whose variance is under this share of their squared mean count as equal
 LEAST_LEVEL = 1e-9  # of that mean, so that no level is zero
@@ -24,8 +24,8 @@ THIN_TAIL = 1e-4  # of the residual; subtraction leaves no digits of a thinner t
 
 
 @dataclass(frozen=True)
-class Residual:
-    """A new row's SPE, as `mean` times a weighted sum of chi-squares times one plus the row's leverage."""
+class NewDistance:
+    """A new row's T² or SPE, as `mean` times a weighted sum of chi-squares times one plus the row's leverage."""
 
     mean: float
     second: float  # the sum of the squares of the weights, which add up to 1
@@ -33,11 +33,20 @@ class Residual:
     n_regressors: float  # the components, each counted by how much of its variance a new row shows
     freedom: float  # of the estimate
 
+    def widened(self, excess: float) -> "NewDistance":
+        """The distribution for rows that vary by this much more than Gaussian ones. See `Variation.excess`."""
+        if not excess:
+            return self
+        second = float(np.clip(self.second + excess * (self.second + 0.5), 1 / MOST_DEGREES, MOST_SECOND))
+        # What is added is one chi-square, as in Box's approximation. The Gaussian part keeps its own skew.
+        skew = (self.third - self.second**2) * (second / max(second, self.second)) ** 2
+        return replace(self, second=second, third=second**2 + skew)
 
-def new_residual(model: Model) -> Residual:
+
+def new_residual(model: Model) -> NewDistance:
     """Only for a model that discards some variance, and has at least one degree of freedom left."""
     n = model.count
-    k = rank(model)
+    k = model.rank
     n_live = int(model.live.sum())
     total_freedom = min(n - model.centered, MOST_DEGREES)
     freedom = total_freedom - k
@@ -63,7 +72,7 @@ def new_residual(model: Model) -> Residual:
     # Keep to the sums of powers that weights adding up to 1 can have.
     second = min(max(second, 1 / (n_live - k)), 1)
     third = min(max(third, second**2), second**1.5)
-    return Residual(float(mean), second, third, n_regressors, freedom)
+    return NewDistance(float(mean), second, third, n_regressors, freedom)
 
 
 def _two_levels(count: float, second: float, third: float) -> tuple[Floats, Floats]:
@@ -108,7 +117,7 @@ def n_skipped(model: Model) -> int:
     return 0 if model.skipped_variance is None else len(model.skipped_variance)
 
 
-def residual_with_skipped(model: Model) -> Residual:
+def residual_with_skipped(model: Model) -> NewDistance:
     """A new row's SPE is its squared scores on the skipped components, plus its SPE had they been kept."""
     assert model.skipped_variance is not None
     n = model.count
@@ -119,14 +128,14 @@ def residual_with_skipped(model: Model) -> Residual:
 
     tail_mean = tail
     tail_shape = np.zeros(2)
-    if tail > THIN_TAIL * model.residual_variance and not is_complete(whole := _with_skipped_kept(model, tail)):
+    if tail > THIN_TAIL * model.residual_variance and not (whole := _with_skipped_kept(model, tail)).is_complete:
         rest = new_residual(whole)
         tail_mean = rest.mean * (1 + rest.n_regressors / rest.freedom)
         tail_shape = np.array([rest.second, rest.third])
 
     mean = float(variances.sum()) + tail_mean
     second, third = ((variances[:, None] / mean) ** POWERS).sum(axis=0) + tail_shape * (tail_mean / mean) ** POWERS
-    return Residual(mean, second, third, n_regressors=0, freedom=freedom - rank(model))
+    return NewDistance(mean, second, third, n_regressors=0, freedom=freedom - model.rank)
 
 
 def _new_variances(skipped: Floats, kept: Floats, tail: float, freedom: float) -> Floats:

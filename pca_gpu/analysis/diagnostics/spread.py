@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pca_gpu.analysis.diagnostics.subspace import is_complete, per_model, rank
+from pca_gpu.analysis.diagnostics.subspace import per_model
 from pca_gpu.backends.systems import packing
 from pca_gpu.core.arrays import Array, Floats, namespace
 from pca_gpu.core.model import Model
@@ -47,7 +47,7 @@ class Noise:
 
 @per_model
 def noise_of(model: Model) -> Noise:
-    axes = model.components[: rank(model)]
+    axes = model.components[: model.rank]
     levels = _levels(model) * model.live
     return Noise(levels, (axes * levels) @ axes.T, (axes * levels**2) @ axes.T)
 
@@ -55,9 +55,9 @@ def noise_of(model: Model) -> Noise:
 def _levels(model: Model) -> Floats:
     """The noise levels of which the components would leave as much as they do of each column's variance."""
     levels = np.ones(len(model.mean))
-    if is_complete(model) or not model.residual_variance:
+    if model.is_complete or not model.residual_variance:
         return levels
-    axes = model.components[: rank(model)]
+    axes = model.components[: model.rank]
     squares = axes**2
     inside = squares.sum(axis=0)
     outside = np.maximum(1 - inside, 0) * model.live

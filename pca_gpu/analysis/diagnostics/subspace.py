@@ -29,24 +29,14 @@ def per_model(function: Callable[..., Result]) -> Callable[..., Result]:
     return remembered
 
 
-def rank(model: Model) -> int:
-    """How many components have variance. A null one belongs to the residual."""
-    return int(np.count_nonzero(model.explained_variance))
-
-
-def is_complete(model: Model) -> bool:
-    """Whether the components span all live columns, so that no residual is left in them."""
-    return rank(model) >= int(model.live.sum())
-
-
 @per_model
 def subspace_of(model: Model, dtype: np.dtype, resolution: float | None = None) -> Subspace:
     """The span of the components that have variance, measured in `dtype` if that is precise enough.
 
     With a relative `resolution`, a constant column's moves beyond it are measured apart, as drift.
     """
-    n_axes = rank(model)
-    complete = is_complete(model)
+    n_axes = model.rank
+    complete = model.is_complete
     components = model.components[:n_axes]
     deviations = np.sqrt(model.explained_variance[:n_axes, None])
     constant = np.flatnonzero((model.variance == 0) & model.used & (model.centring.gain > 0) & (resolution is not None))

@@ -6,6 +6,7 @@ with `get` in `from_entries`, since earlier models lack it.
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from pca_gpu import __version__
+from pca_gpu.analysis.diagnostics import variation_of
 from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import Matrix, to_host
 from pca_gpu.core.grid import Coordinate, Grid
@@ -23,7 +25,8 @@ from pca_gpu.core.pairs import Pairs
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.preprocessing import Preprocessing
-from pca_gpu.core.totals import Totals
+from pca_gpu.core.totals import RowSample, Totals
+from pca_gpu.core.variation import Variation
 from pca_gpu.estimator.scaling import GridValues, with_scaling
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.held import HeldFit, room_for
@@ -71,6 +74,11 @@ PAIRS = {
     "origin": ("f", "d"),
     **dict.fromkeys(("counts", "means", "squares", "products"), ("f", "d", "d")),
 }
+VARIATION = {
+    **dict.fromkeys(("means", "excess", "errors"), ("f", 2, "counts")),
+    "weight": ("f",),
+    "is_calibrated": ("b",),
+}
 SCHEMA_OPTIONAL = {
     "feature_names": ("U", "d"),
     "numbered_columns": ("U", "d"),
@@ -100,6 +108,7 @@ ENTRIES: dict[str, tuple[Any, ...]] = {
     "pairwise_excess": ("f",),
     "reordered": ("b",),
     "imported": ("b",),
+    **{f"variation_{name}": form for name, form in VARIATION.items()},
     **{f"steps_{name}": form for name, form in STEPS.items()},
     **{f"moments_{name}": form for name, form in (MOMENTS | MOMENTS_OPTIONAL).items()},
     "moments_precision": ("U",),
@@ -130,6 +139,7 @@ def to_entries(fit: Fit, model: Model | None, schema: Schema, parameters: Mappin
         **_schema_entries(schema),
         **(_model_entries(model) if model else _fields(counted, COUNTS)),
         "empty": counted.empty,
+        **_variation_entries(fit, model),
         **_fields((fit.options.preprocessing or Preprocessing()).learned, STEPS, "steps_"),
         **(_totals_entries(fit.totals.moved(to_host)) if fit.totals else {}),
         **(_held_entries(fit) if isinstance(fit, HeldFit) else {}),
@@ -155,12 +165,16 @@ def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Sc
     options = _with_learned_steps(with_scaling(options, parameters, schema), entries)
     plan = _stored_plan(entries["plan"])
     counts = _required(entries, COUNTS) | {"empty": entries.get("empty")}
+    variations = (Variation(**_required(entries, VARIATION, "variation_")),) if "variation_means" in entries else ()
     is_solved = any(name in entries for name in MODEL)
     if "held_weights" in entries:
         fit: Fit = _stored_rows(entries, options)
     else:
+        # More rows end a calibration, and bring back the components that a selection has skipped.
+        lasting = () if "skipped_variance" in entries else variations
+        for_more_rows = RowSample(measured=tuple(replace(variation, is_calibrated=False) for variation in lasting))
         has_totals = not is_solved or "moments_spread" in entries or "pairs_counts" in entries
-        totals = _stored_totals(entries, counts) if has_totals else None
+        totals = _stored_totals(entries, counts | {"sample": for_more_rows}) if has_totals else None
         fit = Fit(totals, options, accuracy, plan, schema.n_features)
     if is_solved:
         model = Model(
@@ -170,6 +184,7 @@ def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Sc
             preprocessing=options.preprocessing,
             plan=plan,
             pairwise_excess=entries.get("pairwise_excess", 0.0),
+            sample=RowSample(measured=variations),
         )
         fit = fit.with_model(model, _options_of(model, options))
     return fit, schema, parameters
@@ -291,6 +306,15 @@ def _model_entries(model: Model) -> dict[str, Any]:
         "pairwise_excess": model.pairwise_excess or None,
         "reordered": None if model.is_falling else True,
     }
+
+
+def _variation_entries(fit: Fit, model: Model | None) -> dict[str, Any]:
+    """The sample's rows are never stored, so they are measured now, even if that means solving the fit."""
+    if model is None and fit.totals:
+        with suppress(ValueError):  # there are too few rows, or they cannot be solved as they stand
+            model = fit.model
+    variation = variation_of(model, fit.options, fit.accuracy) if model else None
+    return _fields(variation, VARIATION, "variation_") if variation else {}
 
 
 def _stored_plan(stored: Entries) -> Plan:
