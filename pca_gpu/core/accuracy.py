@@ -1,8 +1,10 @@
-"""The promise in docs/accuracy.md, as numbers."""
+"""The promise in docs/accuracy.md as numbers, and the range within which float32 can keep it."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
+
+from pca_gpu.core.arrays import Array
 
 EIGH_ERROR = 1e-15  # of a float64 eigenvalue or singular value, relative to the largest
 SVD_FLOOR = 1e-14  # of the largest singular value: the error allowed in any other
@@ -10,6 +12,9 @@ READ_ONCE_FLOOR = 1e-14  # of the largest eigenvalue: the error allowed in any o
 STRICT_NULL_RATIO = 1e-26  # of the largest eigenvalue: under this, not even an SVD tells one from rounding
 STEEP = 1e-6  # of the largest eigenvalue: under this, whether another is null depends on all of the eigenvectors
 RESIDUAL_SHARE = 0.3  # of the tolerance, which is left to an iteration
+# float32 holds sizes from 1e-38 to 1e38. So sizes from the reciprocal of this limit to the limit can be multiplied in
+# pairs, and still leave 14 digits of range for long sums, and for values that lie far from the typical size.
+FLOAT32_LIMIT = 1e12
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Accuracy:
         return float(np.sqrt(self.tolerance / READ_ONCE_FLOOR))
 
     def joined(self, other: "Accuracy") -> "Accuracy":
-        """For two sets of rows together: the looser promise, but a strict one if either has it."""
+        """The promise for two sets of rows together: the looser one, but a strict one if either has it."""
         looser = self if self.tolerance >= other.tolerance else other
         return looser.strict() if self.is_strict or other.is_strict else looser
 
@@ -45,7 +50,7 @@ class Accuracy:
         return self.null_ratio <= STRICT_NULL_RATIO
 
     def strict(self) -> "Accuracy":
-        """For a solver that never squares the data's whole range."""
+        """The promise of a solver that never squares the data's whole range."""
         return replace(self, null_ratio=STRICT_NULL_RATIO)
 
 
@@ -55,6 +60,13 @@ WHOLE = replace(DOUBLE, resolution=0.0)  # integers of 32 and 64 bits
 
 
 def accuracy_for(dtype: np.dtype) -> Accuracy:
+    """The promise for values that are stored as `dtype`."""
     if dtype.kind == "f":
         return SINGLE if dtype.itemsize <= 4 else DOUBLE
     return SINGLE if dtype.itemsize <= 2 else WHOLE
+
+
+def in_float32_range(sizes: Array, allows_zero: bool = True) -> bool:
+    """Whether float32 products of values of these sizes, such as deviations, neither overflow nor underflow."""
+    in_range = (sizes > 1 / FLOAT32_LIMIT) & (sizes < FLOAT32_LIMIT)
+    return bool((in_range | (sizes == 0) if allows_zero else in_range).all())

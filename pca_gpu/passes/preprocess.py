@@ -10,6 +10,7 @@ import numpy as np
 from scipy.sparse import coo_array, issparse
 
 from pca_gpu.backends.base import Backend
+from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype, is_sparse, namespace, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.preprocessing import Preprocessing
@@ -20,7 +21,7 @@ from pca_gpu.sources.base import INDEX_BYTES, Source
 from pca_gpu.sources.wrappers import first_row
 
 PEARSON_THETA = 100  # counts with the mean m have the variance m + m² / theta (Lause, Berens and Kobak, 2021)
-FLOAT32_SIZES = (1e-15, 1e15)  # of a row, within which its squares neither underflow nor overflow
+
 FLOAT64 = np.dtype(np.float64)
 
 
@@ -104,7 +105,7 @@ class Preprocess(Step):
         else:  # the pass that measured them has checked the cells too
             known = asked.learned.row_sizes[first_row(source) + block.start :][: len(block)]
             sizes = beside(cells.values, known)
-            is_ordinary = suits_float32(known)
+            is_ordinary = in_float32_range(known)
         real = real if is_ordinary else FLOAT64
         if asked.normalize == "pearson":
             return self._residuals(cells.values, sizes.astype(real), block)
@@ -142,12 +143,6 @@ def _like(values: Array, by_feature: Floats, block: Block) -> Array:
     return beside(values, by_feature[block.columns or slice(None)].astype(values.dtype))
 
 
-def suits_float32(sizes: Array, allows_zero: bool = True) -> bool:
-    smallest, largest = FLOAT32_SIZES
-    in_range = (sizes > smallest) & (sizes < largest)
-    return bool((in_range | (sizes == 0) if allows_zero else in_range).all())
-
-
 @np.errstate(all="ignore")
 def row_sizes(
     cells: StoredCells, real: np.dtype, block: Block, source: Source, asked: Preprocessing
@@ -162,13 +157,13 @@ def row_sizes(
 
     sizes = sizes_of(cells.values.astype(real, copy=False) if is_length else cells.values)
     # A gap or an infinity shows in the sizes. A length of zero may be that of squares which underflowed.
-    if suits_float32(sizes, allows_zero=not is_length) and not (asked.takes_counts and _has_negatives(cells)):
+    if in_float32_range(sizes, allows_zero=not is_length) and not (asked.takes_counts and _has_negatives(cells)):
         return sizes, True
     check_cells(cells, block, source, asked)
     sizes = sizes_of(xp.where(xp.isnan(cells.values), 0, cells.values).astype(FLOAT64, copy=False))
     if not bool(xp.isfinite(sizes).all()):
         raise ValueError("The values are too large to normalise in float64. Divide the data by a constant.")
-    return sizes, suits_float32(sizes)
+    return sizes, in_float32_range(sizes)
 
 
 def check_cells(cells: StoredCells, block: Block, source: Source, asked: Preprocessing) -> None:

@@ -10,11 +10,13 @@ from functools import cached_property
 
 import numpy as np
 
+from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.arrays import TINY, Floats
 from pca_gpu.core.factors import Factors
+from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.observed import Observed
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Eigenpairs, Spectrum, spectrum_of
+from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
 
 IMMATERIAL = 1e-3  # of the last component's variance: so much more noise in a column cannot move the result
 GRADED_IMMATERIAL = 1e-7  # the same, with enough extra components to serve the small columns too
@@ -25,7 +27,6 @@ LEAST_OUTSIDE = 1e-12  # of a column, outside the known eigenvectors; less is ro
 STEEPEST_DECAY = 16  # as a power of an eigenvalue's number
 HALVINGS = 16  # of the range of that power
 FLOAT32_NOISE = 1e-3  # of a column's variance; float32 sums would lose less than that
-FLOAT32_VARIANCES = (1e-50, 1e50)
 
 
 def is_graded(problem: Problem, count: int) -> bool:
@@ -109,8 +110,7 @@ class Estimate:
     @property
     def suits_float32(self) -> bool:
         variances = self.problem.diagonal / self.problem.moments.count
-        smallest, largest = FLOAT32_VARIANCES
-        is_in_range = smallest < self.noise.min() and variances.max() < largest
+        is_in_range = in_float32_range(np.sqrt([self.noise.min(), variances.max()]), allows_zero=False)
         return bool(is_in_range and (self.noise > FLOAT32_NOISE * variances).all())
 
     @property

@@ -28,12 +28,12 @@ class Spectrum:
     error: float  # the estimated relative error of the worst
     accurate: bool  # whether that keeps the promise
     accurate_if_read_once: bool  # whether it keeps the wider one for rows that cannot be read again
-    excess: float = 0.0  # what each of the other eigenvalues lost on joining the tail; see indefinite.py
+    excess: float = 0.0  # what each of the other eigenvalues lost on joining the tail; see covariance.py
 
 
 @dataclass(frozen=True)
 class _Estimates:
-    """For each eigenvalue, in order."""
+    """The eigenvalues in descending order, with what is known of their errors."""
 
     values: Floats
     errors: Floats  # absolute
@@ -41,7 +41,7 @@ class _Estimates:
 
 
 def spectrum_of(problem: Problem, pairs: Eigenpairs, noisy: bool = False) -> Spectrum:
-    """If `noisy`, the rounding in the problem's moments counts as error, beside the solver's own."""
+    """The spectrum that these eigenpairs give. If `noisy`, the rounding in the moments counts as error too."""
     vectors = problem.on_all_columns(to_host(pairs.vectors))
     found, order = _estimates(problem, pairs, vectors, noisy)
     count = min(problem.n_kept(found.values), len(found.values))

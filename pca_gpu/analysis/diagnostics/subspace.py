@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from pca_gpu.backends.distances import Subspace
+from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.model import Model
 
 THIN_SHARE = 1e-6  # of the variance; a residual under it would lose its digits in float32
-FLOAT32_SQUARES = 1e-25, 1e25  # total variances at which float32 squares neither underflow nor overflow
 Result = TypeVar("Result")
 
 
@@ -48,7 +48,7 @@ def subspace_of(model: Model, dtype: np.dtype, resolution: float | None = None) 
         counted[constant] = 0
 
     thin = not complete and model.residual_variance < THIN_SHARE * model.total_variance
-    in_range = FLOAT32_SQUARES[0] < model.total_variance < FLOAT32_SQUARES[1]
+    in_range = in_float32_range(np.sqrt(model.total_variance), allows_zero=False)
     float32_will_do = (
         dtype == np.float32 and in_range and not thin and model.projection(True, dtype).matrix.dtype == np.float32
     )

@@ -12,6 +12,7 @@ from scipy.sparse import issparse
 from pca_gpu.backends.cpu import small
 from pca_gpu.backends.cpu.sparse import shifted
 from pca_gpu.backends.shifts import ShiftedSums, choose_shift
+from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.errors import NotFiniteError
@@ -26,7 +27,6 @@ LEAST_RUN_ROWS = 512
 MOST_RUN_ROWS = 8192
 RUN_ROWS_PER_FEATURE = 16
 SQUARES_PER_SUM = 32  # so few are added in float32 that their sums can check the products
-FLOAT32_SQUARES = (1e-25, 1e30)  # of a column in a panel, within which float32 neither underflows nor overflows
 
 
 class PlainTally:
@@ -107,8 +107,8 @@ def _column_squares(panel: Array) -> Floats:
 
 
 def _suits_float32(panel: Array, squares: Floats) -> bool:
-    smallest, largest = FLOAT32_SQUARES
-    return bool(squares.max() < largest) and not panel[:, squares < smallest].any()
+    """Whether the columns' squares are in range. A sum of 0 may have underflowed, unless its column is all zeros."""
+    return in_float32_range(np.sqrt(squares)) and not panel[:, squares == 0].any()
 
 
 def _sparse_sums(rows: Matrix, weights: Floats | None) -> tuple[Floats, Floats]:
