@@ -9,10 +9,6 @@ from time import perf_counter, sleep
 
 import pytest
 
-from pca_gpu._util.warm import stay_warm
-
-stay_warm()  # test_first_call.py times the other case
-
 OURS = "pca_gpu"
 SECONDS_EACH = 1
 MEANS = {

@@ -15,11 +15,11 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks import data
-from pca_gpu import PCA
-from pca_gpu._util.warm import stay_warm
-from pca_gpu.fitting import driver, planner
-from pca_gpu.fitting.attempts import MOST_PASSES, Attempts
-from pca_gpu.fitting.probe import FEWEST_PASSES
+from pca_gpu import PCA, warm_up
+from pca_gpu.fitting import driver
+from pca_gpu.fitting.solvers import MOST_PASSES, SOLVERS, Krylov
+from pca_gpu.planning import planner
+from pca_gpu.planning.outlook import FEWEST_PASSES
 from pca_gpu.sources import as_source
 
 SPECTRA = ["noise", "few factors", "many factors", "power law", "low floor"]
@@ -88,12 +88,11 @@ def timed(fit, rounds, to_beat=np.inf):
 
 
 def timed_from(plan, fit, to_beat):
-    """The fit that starts with `plan`, unprobed, and whose iteration is never given up."""
+    """The fit that starts with `plan`, with no sample, and whose iteration is never given up."""
     with (
         patch.object(planner.Planner, "first", property(lambda _: plan)),
-        patch("pca_gpu.fitting.run.probed", lambda plan, *_: plan),
         patch("pca_gpu.fitting.run.outlook_for", lambda *_: None),
-        patch.object(Attempts, "_most_steps", lambda *_: MOST_PASSES),
+        patch.object(Krylov, "_most_steps", lambda *_: MOST_PASSES),
     ):
         return timed(fit, 2, to_beat)
 
@@ -120,7 +119,7 @@ def race(case, folder):
 
     sleep(0.2)  # BLAS's threads spin for a while after making the data
     chosen = timed(fit, rounds=3)
-    with driver.started(as_source(opened()), pca._options(), None) as run:
+    with driver.started(as_source(opened()), pca._options(), None, SOLVERS) as run:
         run.learn_length()
         plans = run.planner.plans
     routes = {}
@@ -136,7 +135,7 @@ def route(plan):
 
 
 def main():
-    stay_warm()
+    warm_up()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="that of the first case")

@@ -88,24 +88,7 @@ def _gpus() -> Iterator[Finding]:
             yield Finding("GPU", False, "none can be used", str(error))
     else:
         for index in range(count):
-            yield (answers := _device(f"cuda:{index}"))
-            if answers.ok:
-                yield _rates(index)
-
-
-def _rates(index: int) -> Finding:
-    """Measured anew, since the figures on disk may date from a time when the card was busy."""
-    from pca_gpu.backends import open_backend
-    from pca_gpu.backends.cuda import calibration
-    from pca_gpu.backends.cuda.card import find_card
-
-    subject, card = f"rates of cuda:{index}", find_card(index)
-    try:
-        with open_backend(f"cuda:{index}").active():
-            rates = calibration.calibrate(card)
-    except MemoryError as error:
-        return Finding(subject, False, "not measured", str(error))
-    return Finding(subject, True, f"{rates}; kept in {calibration.cache_file(card)}")
+            yield _device(f"cuda:{index}")
 
 
 def _device(device: str) -> Finding:

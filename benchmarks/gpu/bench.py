@@ -10,7 +10,6 @@ import numpy as np
 
 from benchmarks.gpu import peers
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.cuda import calibration
 from pca_gpu.core.arrays import to_host
 
 OURS = "pca_gpu"
@@ -28,10 +27,23 @@ class Result:
     job: str
     seconds: dict[str, float] = field(default_factory=dict)  # the first entrant is the one the others are set against
     errors: dict[str, float] = field(default_factory=dict)
-    modelled: dict[str, float] = field(default_factory=dict)  # seconds, by the cost model with this card's rates
     notes: list[str] = field(default_factory=list)
     limit: float | None = None  # the seconds that the card's measured limit allows
     accurate: bool = True
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the card was measured to do in a second."""
+
+    memory: float  # bytes read or written
+    link: float  # bytes from pinned host memory
+    float32: float  # operations in matrix products
+
+    def __str__(self):
+        return (
+            f"memory {self.memory / 1e9:,.0f} GB/s, link {self.link / 1e9:.3g} GB/s, {self.float32 / 1e12:.3g} TFLOP/s"
+        )
 
 
 @dataclass(frozen=True)
@@ -78,13 +90,20 @@ class Bench:
         self.tiny = tiny
         self.backend = open_backend("cuda")
         self.gigabyte = 2**17 if tiny else min(2**30, self.backend.memory // 20)
-        with self.backend.active():
-            self.limits = calibration.calibrate(self.backend.card)
-        if tiny:  # the stand-in's own speed is no card's, and would keep the plan off the routes to be rehearsed
-            calibration.cache_file(self.backend.card).unlink()
-            calibration._measured.clear()
-        self.costs = self.backend.costs
+        self.limits = self._measured_limits()
         self._rng = (np if tiny else cupy).random.default_rng(0)  # the stand-in has no generator
+
+    def _measured_limits(self):
+        side = self.size(4096)
+        square = cupy.ones((side, side), np.float32)
+        pinned = cupyx.empty_pinned(square.shape, square.dtype)
+        upload = (square.data.ptr, pinned.ctypes.data, square.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
+        long = cupy.zeros(self.gigabyte // 8)
+        return Limits(
+            memory=2 * long.nbytes / self.time(long.copy)[1],
+            float32=2 * side**3 / self.time(lambda: square @ square)[1],
+            link=square.nbytes / self.time(lambda: cupy.cuda.runtime.memcpyAsync(*upload, 0))[1],
+        )
 
     def size(self, full):
         """A number of rows or columns, cut down for a rehearsal."""
@@ -130,9 +149,9 @@ class Bench:
             times.append(perf_counter() - started)
         return answer, min(times)
 
-    def compare(self, job, entrants, error=None, peers=None, limit=None, modelled=None):
+    def compare(self, job, entrants, error=None, peers=None, limit=None):
         """Time our own `entrants`, which must be accurate, and then `peers`, which may even fail."""
-        result = Result(job, limit=limit, modelled={name: work.seconds for name, work in (modelled or {}).items()})
+        result = Result(job, limit=limit)
         for name, call in (entrants | (peers or {})).items():
             try:
                 answer, result.seconds[name] = self.time(call)
@@ -147,20 +166,17 @@ class Bench:
         return result
 
     def describe(self):
-        rates = {"Measured": self.limits, "Assumed": self.backend.card.assumed_rates, "Used by plans": self.costs.rates}
-        return "\n\n".join([f"# {self.backend.description}", *(f"{name}: {rate}" for name, rate in rates.items())])
+        return f"# {self.backend.description}\n\nMeasured: {self.limits}"
 
 
 def table(results):
-    lines = ["| job | entrant | measured | modelled | error | against the first | notes |", "|" + " --- |" * 7]
+    lines = ["| job | entrant | measured | error | against the first | notes |", "|" + " --- |" * 6]
     for result in results:
         first = next(iter(result.seconds.values()))
         notes = [f"{result.limit / first:.0%} of the limit"] if result.limit else []
         job, notes = result.job, "; ".join(notes + result.notes)
         for name, seconds in result.seconds.items():
             error = f"{result.errors[name]:.0e}" if name in result.errors else ""
-            modelled = f"{1e3 * result.modelled[name]:,.2f} ms" if name in result.modelled else ""
-            times = f"{1e3 * seconds:,.2f} ms | {modelled}"
-            lines.append(f"| {job} | {name} | {times} | {error} | {seconds / first:.2f}x | {notes} |")
+            lines.append(f"| {job} | {name} | {1e3 * seconds:,.2f} ms | {error} | {seconds / first:.2f}x | {notes} |")
             job = notes = ""
     return "\n".join(lines)

@@ -7,9 +7,7 @@ import numpy as np
 
 from benchmarks.gpu.races import sparse_rows, variances
 from pca_gpu import PCA
-from pca_gpu.backends.costs import Work, Workload
-from pca_gpu.backends.cuda import digits, eigen, projection, sizes, transfers
-from pca_gpu.backends.cuda.costs import CudaCosts
+from pca_gpu.backends.cuda import backend, digits, eigen, projection, sizes, transfers
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.precision import Precision
 from pca_gpu.solvers import symmetric
@@ -57,19 +55,18 @@ def device_for_sparse(bench, n_rows, n_columns, density):
 
 def sparse_or_dense(bench, n_rows, n_columns, density):
     X = sparse_rows(bench, n_rows, n_columns, density)
-    choices = {"sparse products": lambda *_: True, "dense panels": lambda *_: False}
+    choices = {"sparse products": np.inf, "dense panels": 0}
     call = partial(variances, X, n_components=10, svd_solver="arpack")
     job = f"Krylov on {X.shape[0]:,} x {X.shape[1]:,}, {density:.2%} filled"
-    return bench.compare(job, with_settings(call, CudaCosts, "stays_sparse", choices))
+    return bench.compare(job, with_settings(call, backend, "MOST_GATHERED_BYTES", choices))
 
 
 def precision(bench, n_columns):
     data = bench.dataset(n_columns, 2)
     X = data.on("device")
-    workload = Workload(*X.shape, X.dtype, 4, place="device")
-    modelled = {each: bench.costs.moments(workload, each) for each in bench.costs.precisions(workload)}
-    entrants = {each: partial(bench.backend.moments, [Block(X)], each) for each in modelled}
-    return bench.compare(f"moments of {data}", entrants, limit=X.nbytes / bench.limits.memory, modelled=modelled)
+    precisions = [each for each in Precision if each not in (Precision.INT8, Precision.INT16)]
+    entrants = {each: partial(bench.backend.moments, [Block(X)], each) for each in precisions}
+    return bench.compare(f"moments of {data}", entrants, limit=X.nbytes / bench.limits.memory)
 
 
 def solver(bench, n_rows, n_columns):
@@ -84,12 +81,7 @@ def qr(bench, n_columns):
 def eigh_or_lanczos(bench, n_columns):
     data = bench.dataset(n_columns, n_rows=2 * n_columns)
     call = partial(variances, data.on("device"), n_components=10, svd_solver="covariance_eigh")
-    costs = {"eigh": {"direct": 0}, "block Lanczos": {"direct": 99, "block": 0.1}}
-    choices = {
-        name: lambda *_, cost=cost: {method: Work.of("", seconds) for method, seconds in cost.items()}
-        for name, cost in costs.items()
-    }
-    entrants = with_settings(call, symmetric, "methods", choices)
+    entrants = with_settings(call, symmetric, "iterates", {"eigh": lambda *_: False, "iteration": lambda *_: True})
     return bench.compare(f"eigensolver: fit {data}", entrants, data.variance_error())
 
 

@@ -1,20 +1,17 @@
 """pca_gpu against its peers, and against what the card's memory, bus and arithmetic allow."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from scipy import sparse
 
-from benchmarks.gpu import baselines, model, peers
+from benchmarks.gpu import peers
 from benchmarks.gpu.bench import OURS
 from pca_gpu import PCA
-from pca_gpu.backends import open_backend
 from pca_gpu.core.arrays import to_host
-from pca_gpu.passes.devices import workload_of
-from pca_gpu.sources import as_source
 
 WITH_LIBRARIES = (16, 256, 1024)  # the widths at which the slower peers run too
+BATCH_ROWS = 4096
 
 
 def components_for(n_columns):
@@ -38,26 +35,18 @@ def least_seconds(bench, place, bytes_in, bytes_out, operations):
     return max(moving, operations / limits.float32)
 
 
-def _workload(X, place):
-    return replace(workload_of(as_source(X)), place=place)
-
-
 def fit(bench, place, n_columns, k=50, order="C", dtype="float32"):
     """With a `k` of None, all components are kept."""
     data = bench.dataset(n_columns, 4 if place == "device" else 2, dtype)
     X = data.on(place, order)
     count = min(k or n_columns, X.shape[1])
-    pca, workload = PCA(k and count, device="cuda"), _workload(X, place)
-    modelled = {OURS: model.planned(bench.costs, workload, pca.n_components)[0]}
-    if place == "device":
-        modelled[peers.BASELINE] = baselines.cupy_fit(bench.costs, workload, count)
+    pca = PCA(k and count, device="cuda")
     result = bench.compare(
         f"fit {data} on the {place}, order {order}, k={count}",
         {OURS: lambda: pca.fit(X).explained_variance_},
         data.variance_error(),
         peers.fits(X, count, n_columns in WITH_LIBRARIES and (order, dtype) == ("C", "float32")),
         least_seconds(bench, place, X.nbytes, 0, 0),
-        modelled,
     )
     result.notes.append(str(pca.plan_))
     return result
@@ -67,11 +56,7 @@ def fit_transform(bench, place, fits_on_card=True):
     data = bench.dataset(768, 2)
     X = data.on(place)
     limit = None if fits_on_card else max(X.nbytes, 2**23)
-    costs = bench.costs if fits_on_card else replace(bench.costs, memory=limit)
-    pca, workload = PCA(min(50, X.shape[1]), device="cuda", memory_limit=limit), _workload(X, place)
-    modelled = {OURS: model.planned(costs, workload, pca.n_components, scores=True)[0]}
-    if place == "host" and fits_on_card:
-        modelled[peers.BASELINE] = baselines.cupy_fit_transform(costs, workload, pca.n_components)
+    pca = PCA(min(50, X.shape[1]), device="cuda", memory_limit=limit)
 
     def ours():
         pca.fit_transform(X)
@@ -84,7 +69,6 @@ def fit_transform(bench, place, fits_on_card=True):
         data.variance_error(),
         {peers.BASELINE: lambda: peers.baseline_fit_transform(X, pca.n_components)},
         crossing / bench.limits.link,
-        modelled,
     )
 
 
@@ -93,7 +77,7 @@ def activations(bench, n_columns):
     bench.require_torch()
     import torch
 
-    batch_rows = 16 if bench.tiny else model.BATCH_ROWS
+    batch_rows = 16 if bench.tiny else BATCH_ROWS
     data = bench.dataset(
         n_columns, n_rows=batch_rows * (8 if bench.tiny else 2 * bench.gigabyte // 4 // n_columns // batch_rows)
     )
@@ -101,16 +85,11 @@ def activations(bench, n_columns):
     X = (X - 10).bfloat16()
     batches, k = X.split(batch_rows), min(50, X.shape[1])
     exact = torch.linalg.eigvalsh(X.double().T.cov()).flip(0)[:k].cpu().numpy()
-    batch = model.Workload(batch_rows, X.shape[1], model.FLOAT32, 2, place="device")
     return bench.compare(
         f"partial_fit of {len(batches)} bfloat16 batches, {batch_rows:,} x {X.shape[1]:,}",
         {OURS: lambda: stepwise_variances(batches, k)},
         lambda found: np.abs(found / exact - 1).max(),
         {peers.ADDMM: lambda: peers.addmm_loop(batches, k)},
-        modelled={
-            OURS: model.partial_fit(bench.costs, batch, len(batches), k)[0],
-            peers.ADDMM: baselines.addmm_loop(bench.costs, batch, len(batches), k),
-        },
     )
 
 
@@ -151,14 +130,11 @@ def partial_fit(bench, place, batch_rows):
 def wide(bench, place, n_rows, n_columns):
     data = bench.dataset(n_columns, n_rows=min(n_rows, 130) if bench.tiny else n_rows * bench.gigabyte // 2**30)
     X = data.on(place)
-    workload = _workload(X, place)
     return bench.compare(
         f"wide fit {data} on the {place}, k=10",
         {OURS: lambda: variances(X, n_components=10)},
         data.variance_error(),
         peers.fits(X, 10, with_libraries=place == "host"),
-        modelled={OURS: model.planned(bench.costs, workload, 10)[0]}
-        | ({peers.BASELINE: baselines.cupy_fit(bench.costs, workload, 10)} if place == "device" else {}),
     )
 
 
@@ -177,13 +153,11 @@ def sparse_rows(bench, n_rows, n_columns, density):
 
 def sparse_fit(bench, n_rows, n_columns, density):
     X = sparse_rows(bench, n_rows, n_columns, density)
-    on_cpu, workload = variances(X, "cpu"), _workload(X, "host")
-    costs = {OURS: bench.costs, f"{OURS} on the CPU": open_backend("cpu").costs}
+    on_cpu = variances(X, "cpu")
     return bench.compare(
         f"sparse fit {X.shape[0]:,} x {X.shape[1]:,}, {density:.1%} filled; errors are against the CPU",
         {OURS: lambda: variances(X), f"{OURS} on the CPU": lambda: variances(X, "cpu")},
         lambda found: np.abs(found / on_cpu - 1).max(),
-        modelled={name: model.planned(each, workload, len(on_cpu))[0] for name, each in costs.items()},
     )
 
 

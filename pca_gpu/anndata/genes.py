@@ -17,10 +17,10 @@ from pca_gpu.estimator.scikit import PCA
 from pca_gpu.fitting import driver
 from pca_gpu.fitting.state import Fit
 from pca_gpu.passes.apply import Application
-from pca_gpu.passes.devices import quicker_backend
 from pca_gpu.passes.measure_rows import all_sizes
 from pca_gpu.passes.row_maps import Scores
 from pca_gpu.passes.rows import Rows
+from pca_gpu.planning.devices import DeviceChoice
 from pca_gpu.sources.base import Source
 
 Places = NDArray[np.intp]
@@ -66,12 +66,12 @@ def for_all_genes(values: Any, genes: Places, n_genes: int, others: float = 0.0)
 
 def _sized(preprocessing: Preprocessing, whole: Source, options: Options) -> Preprocessing:
     """With the totals of these cells. Summing them is quicker where they lie than any upload."""
-    backend_for = partial(quicker_backend, options=replace(options, device="auto"), seconds=_no_time)
+    backend_for = DeviceChoice(replace(options, device="auto"), _no_time)
     rows = Rows(whole, [], backend_for, "Summing the cells" if options.progress else None)
     return preprocessing.knowing(row_sizes=all_sizes(rows, preprocessing))
 
 
-def _no_time(_: object) -> float:
+def _no_time(*_: object) -> float:
     return 0.0
 
 

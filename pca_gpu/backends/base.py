@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pca_gpu.backends import systems
-from pca_gpu.backends.costs import Costs, Workload
 from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import MOST_CELLS, Block
@@ -62,7 +61,6 @@ class Backend(ABC):
     description: str  # for people: "cpu (16 threads)"
     xp: Any  # numpy or cupy
     memory: int  # bytes of working memory to stay within
-    costs: Costs
     block_bytes: int  # how much input to hand over at a time
     panel_bytes: int  # a good size for what `panel` returns
     compiled = False  # whether a CPU may load Numba's kernels
@@ -70,9 +68,6 @@ class Backend(ABC):
     def uses_kernels(self, values: Matrix) -> bool:
         """Whether to give these values to a Numba kernel. Otherwise NumPy or CuPy must do the work."""
         return False
-
-    def prepare(self, data: Workload) -> None:  # noqa: B027 (only a GPU has anything to do)
-        """Get ready to plan a job on this device. `costs` may be better afterwards."""
 
     def active(self) -> AbstractContextManager[object]:
         """The context in which to use this back end and its arrays. It may be entered again while it is open."""
@@ -87,7 +82,7 @@ class Backend(ABC):
         """`values` where this back end reads them fastest: a dense array stays dense, and keeps its values."""
 
     def keep(self, blocks: Iterable[Block], n_rows: int, dtype: np.dtype, dense: bool) -> list[Block]:
-        """Copies of the blocks on this device, joined if they are dense. Only where `Costs.upload` has a price."""
+        """Copies of the blocks on this device, joined if they are dense. Only a GPU makes them."""
         raise NotImplementedError
 
     def new_buffer(self, like: Matrix, n_rows: int) -> RowBuffer:
@@ -125,7 +120,7 @@ class Backend(ABC):
         """
 
     def deflated_moments(self, blocks: Iterable[Block], precision: Precision, deflation: Deflation) -> Moments:
-        """The same, from products of the rows' residuals and scores. Only where `Costs.deflations` has a price."""
+        """The same, from products of the rows' residuals and scores. Only the CPU's kernels do this."""
         raise NotImplementedError
 
     @abstractmethod

@@ -1,33 +1,66 @@
-"""Paying once for what makes every later call quicker."""
+"""Starting the compiled kernels and the GPU now, so that no later call waits for them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+from scipy import sparse
 
-from pca_gpu._util.warm import stay_warm
+from pca_gpu.backends import NoGpuError
 from pca_gpu.estimator.core import Core
+from pca_gpu.planning.devices import WARM_VARIABLE
 
-SHAPE = (8192, 256)  # the least data that takes the kernels of a large fit
-N_COMPONENTS = 8
+SHAPE = (16_384, 160)  # about the least data that takes every kernel of a large fit
+NARROW_FEATURES = 16
+N_COMPONENTS = 2
 
 
-def warm_up(dtype: DTypeLike = "float32") -> None:
-    """Use the compiled CPU kernels, and the GPU, for jobs of any size from now on.
+def warm_up(dtype: DTypeLike | None = None) -> None:
+    """Start the compiled CPU kernels and the GPU now, and use them for jobs of any size from here on.
 
-    By default a job uses them only if it is long enough to earn back the second or two that they take to start.
-    Call this before a loop of fits or transforms, in a server, or before timing the library. Results keep the same
-    accuracy, but their last bits differ. Processes that are started afterwards inherit the setting, which is the
-    environment variable ``PCA_GPU_WARM=1``.
+    By default a process starts them by itself, once the time that they would have saved passes their cost. Call this
+    in a server, so that no request waits for that, or before timing the library. Results keep the same accuracy, but
+    their last bits differ. Processes that are started afterwards inherit the setting, which is the environment
+    variable ``PCA_GPU_WARM=1``.
 
     Parameters
     ----------
-    dtype : dtype
-        That of your data. The kernels that fit and transform it are loaded now, and any others at their first use.
+    dtype : dtype, optional
+        The dtype of your data. By default the kernels for both float32 and float64 are loaded.
 
     Examples
     --------
     >>> import pca_gpu
-    >>> pca_gpu.warm_up()
+    >>> pca_gpu.warm_up("float32")
     """
-    rows = (100 * np.random.default_rng(0).random(SHAPE)).astype(dtype)
-    stay_warm()
-    Core(N_COMPONENTS, device="cpu").fit_transform(rows)
+    os.environ[WARM_VARIABLE] = "1"
+    values = 100 * np.random.default_rng(0).random(SHAPE)
+    values[:, N_COMPONENTS:] /= 4  # so that an iteration ends soon
+    for each in ["float32", "float64"] if dtype is None else [dtype]:
+        for device in "cpu", "cuda":
+            with suppress(NoGpuError):
+                _make_common_calls(values.astype(each), device)
+
+
+def _make_common_calls(rows: np.ndarray, device: str) -> None:
+    for X in _kinds_of_input(rows):
+        pca = Core(N_COMPONENTS, device=device)
+        pca.fit_transform(X)
+        pca.diagnose(X)
+        Core(N_COMPONENTS, device=device, matmul_precision="float32").fit(X)
+        Core(N_COMPONENTS, device=device, matmul_precision="float64").fit(X)
+    Core(N_COMPONENTS, device=device, svd_solver="arpack").fit(rows)
+    pca = Core(device=device).fit(rows)
+    pca.inverse_transform(pca.transform(rows))
+
+
+def _kinds_of_input(rows: np.ndarray) -> Iterator[Any]:
+    """The same values as tall, narrow, wide and sparse data."""
+    yield rows
+    yield rows.reshape(-1, NARROW_FEATURES)
+    yield rows.T
+    if rows.dtype.itemsize >= 4:  # SciPy has no sparse float16
+        yield sparse.csr_array(rows * (rows < 5))

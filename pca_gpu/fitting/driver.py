@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,23 +12,31 @@ from pca_gpu.core.errors import NotConvergedError, check_size, check_width
 from pca_gpu.core.options import Options
 from pca_gpu.core.pairs import UnpairedError
 from pca_gpu.core.plan import Plan
-from pca_gpu.core.precision import Precision
-from pca_gpu.fitting.attempts import Attempt, Attempts
-from pca_gpu.fitting.gaps import check_em, fitted_by_em
 from pca_gpu.fitting.learning import learn_preprocessing
-from pca_gpu.fitting.probe import probed
 from pca_gpu.fitting.run import Run, started
+from pca_gpu.fitting.solvers import SOLVERS, Attempt, Covariance, Solver
 from pca_gpu.fitting.state import Fit, model_of
+from pca_gpu.passes import wild
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.kept import KeptRows
 from pca_gpu.passes.row_maps import Scores
+from pca_gpu.solvers.spectrum import Spectrum
 from pca_gpu.sources.base import Source
+
+THIN_TAIL = 1e-9  # of the total variance: what is left over is then near the rounding of the scatter matrix
+INFLATED = 30  # times a column's ordinary spread; a larger deviation comes from wild values
 
 
 def preview(source: Source, options: Options) -> Plan:
     """The plan that `fit` would start with."""
-    with _started_fit(source, options, None) as run:
-        return probed(run.first_plan(), run.planner, run.rows)
+    with _started_fit(source, options, None, is_real=False) as run:
+        return run.first_plan()
+
+
+def has_room(source: Source, options: Options, is_batch: bool) -> bool:
+    """Whether any plan for these rows fits in memory."""
+    with started(source, options, None, SOLVERS, is_real=False, is_batch=is_batch) as run:
+        return bool(run.planner.plans)
 
 
 def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
@@ -39,31 +47,31 @@ def fit(source: Source, options: Options, weights: Floats | None) -> Fit:
 
 def fit_and_score(source: Source, options: Options, weights: Floats | None, whiten: bool) -> tuple[Fit, Any]:
     """The fit and the scores of the same rows, which stay on the GPU in between if there is room."""
-    with _started_fit(source, options, weights, scores=True) as run:
+    with _started_fit(source, options, weights, wants_scores=True) as run:
         fitted = _solve(run)
         kept = run.rows.source if isinstance(run.rows.source, KeptRows) else None
     return fitted, Application(Scores(fitted.model, whiten), options).to_array(source, kept)
 
 
-def fit_batch(source: Source, options: Options, weights: Floats | None, n_rows_before: int = 0) -> Fit:
+def fit_batch(source: Source, options: Options, weights: Floats | None) -> Fit:
     """The totals of rows that `partial_fit` adds. They are solved later, when they cannot be read again."""
-    with started(source, options, weights, n_rows_before=n_rows_before) as run:
+    with started(source, options, weights, SOLVERS, is_batch=True) as run:
         plan = run.planner.first
-        totals = Attempts(run).totals(plan)
+        totals = cast(Covariance, run.planner.method_of(plan)).totals(run, plan)
         plan = _as_it_ran(replace(plan, precision=totals.precision), run)
         added = Fit(totals, options, run.accuracy, plan, source.n_features)
         return added.checked()  # while the GPU that holds the totals is still the current one
 
 
 @contextmanager
-def _started_fit(source: Source, options: Options, weights: Floats | None, scores: bool = False) -> Iterator[Run]:
+def _started_fit(source: Source, options: Options, weights: Floats | None, **purpose: bool) -> Iterator[Run]:
     check_width(source.n_features, options)
-    check_em(options, source.n_features)
+    options.gaps.check_fit(source.n_features, options.center, options.keeps_all)
     if source.n_rows is not None:  # refused before any row is read
         count = source.n_rows if weights is None else np.inf  # the sum of the weights is checked after the pass
         check_size(source.n_rows, count, source.n_features, options)
     try:
-        with started(source, options, weights, scores=scores) as run:
+        with started(source, options, weights, SOLVERS, **purpose) as run:
             yield run
     except UnpairedError as error:
         raise error.named(source.feature_names) from None
@@ -81,35 +89,35 @@ def _solve(run: Run) -> Fit:
 
 def _attempted(run: Run) -> Fit:
     """Make attempts until one stands. Each is more accurate than the last, or is direct where that one iterated."""
-    if run.options.missing == "em" and (fitted := fitted_by_em(run)):
-        return fitted
     run.learn_length()
-    attempts = Attempts(run)
     plan = run.ready_for(run.first_plan())
     while True:
         try:
-            attempt = attempts.make(plan)
+            attempt = cast(Solver, run.planner.method_of(plan)).run(run, plan)
         except NotConvergedError as error:
+            if run.options.gaps.iterates:
+                raise
             if run.planner.first_direct is None:
                 raise NotConvergedError(f"{error}. Raise memory_limit, or ask for fewer components.") from None
             plan = run.ready_for(run.planner.first_direct, may_iterate=False)
             continue
+        if attempt is None:
+            plan = run.ready_for(run.first_plan())
+            continue
         plan = replace(plan, precision=attempt.precision)
-        better = _better_plan(run, attempts, plan, attempt)
+        better = _better_plan(run, plan, attempt)
         if better is None:
             return _fit_of(run, plan, attempt)
         plan = better
 
 
-def _better_plan(run: Run, attempts: Attempts, plan: Plan, attempt: Attempt) -> Plan | None:
+def _better_plan(run: Run, plan: Plan, attempt: Attempt) -> Plan | None:
     """What to try next, or None if the attempt stands."""
     spectrum = attempt.spectrum
     if spectrum is None:  # the products overflowed or underflowed
         return run.planner.finer(plan, excess=np.inf)
-    if not run.request.can_reread or run.options.matmul_precision == "float32":
+    if attempt.is_final or not run.job.can_reread or run.options.matmul_precision == "float32":
         return None  # there is no second chance, or the caller has given up the promise
-    if attempt.totals.pairs:
-        return None  # they are in float64, and have no factor
     if not spectrum.accurate:
         if finer := run.planner.finer(plan, excess=spectrum.error / run.accuracy.tolerance):
             return finer
@@ -117,10 +125,29 @@ def _better_plan(run: Run, attempts: Attempts, plan: Plan, attempt: Attempt) -> 
             f"The smallest components asked for would be off by {spectrum.error:.0e}, even in float64. Ask for fewer "
             "with n_components, pass standardize=True if the columns differ in scale, or pass svd_solver='full'."
         )
-    if attempts.may_hide_components(spectrum):
-        attempts.be_strict()
-        return run.planner.qr() if plan.solver == "covariance" else replace(plan, precision=Precision.FLOAT64)
+    if _may_hide_components(run, spectrum):
+        run.is_strict = True
+        return run.planner.fallback(plan)
     return None
+
+
+def _may_hide_components(run: Run, spectrum: Spectrum) -> bool:
+    """Whether what was called null, or was left over, may be real variance that a stricter solver would find.
+
+    In float32 data it is the values' own rounding, unless wild values have inflated the scale that it is judged by.
+    """
+    problem = spectrum.problem
+    if problem.accuracy.is_strict:
+        return False
+    has_nulls = np.count_nonzero(spectrum.values) < min(len(spectrum.values), problem.most_rank)
+    if has_nulls and not problem.accuracy.is_single:
+        return True
+    has_thin_tail = len(spectrum.values) < problem.most_rank and spectrum.tail <= THIN_TAIL * problem.total
+    if not (has_nulls or has_thin_tail):
+        return False
+    spread = wild.ordinary_spread(run.rows.sample(wild.SAMPLE_ROWS))
+    run.has_wild_values = wild.is_wild(np.sqrt(problem.moments.variance()), INFLATED * spread)
+    return run.has_wild_values
 
 
 def _fit_of(run: Run, plan: Plan, attempt: Attempt) -> Fit:

@@ -21,10 +21,9 @@ from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
 from pca_gpu.fitting import driver
-from pca_gpu.fitting.gaps import NO_BATCHES
 from pca_gpu.fitting.mixing import mixed
-from pca_gpu.fitting.planner import ALWAYS_COVARIANCE
 from pca_gpu.fitting.run import started
+from pca_gpu.fitting.solvers import ALWAYS_COVARIANCE, SOLVERS
 from pca_gpu.fitting.state import Fit
 from pca_gpu.passes.missing import incomplete_rows
 from pca_gpu.passes.rows import only_kept
@@ -118,7 +117,7 @@ class HeldFit(Fit):
         self.rows.check_room((source.expected_rows or 0) * source.row_bytes)
         counts: list[float] = []
         on_host = replace(self.options, device="cpu")
-        with started(source, on_host, weights, n_rows_before=0) as run, run.rows.reading():
+        with started(source, on_host, weights, SOLVERS, is_real=False, is_batch=True) as run, run.rows.reading():
             batch = run.rows
 
             def checked() -> Iterator[Matrix]:
@@ -161,14 +160,13 @@ def _leaving_room(rows: HeldRows, options: Options) -> HeldRows:
     whole = replace(options, device="cpu")  # the rows take only the host's memory
     rest = _beside(rows, whole)
     crowds_out_moments = not _has_room(source, rest) and _has_room(source, whole)
-    return rows.on_disk() if crowds_out_moments or not _has_room_to_solve(source, rest) else rows
+    return rows.on_disk() if crowds_out_moments or not driver.has_room(source, rest, is_batch=False) else rows
 
 
 def with_rows(fit: Fit | None, source: Source, options: Options, weights: Floats | None) -> Fit:
     """What `partial_fit` makes of `fit`, which is None before the first batch."""
     check_width(source.n_features, options)
-    if options.missing == "em":
-        raise ValueError(NO_BATCHES)
+    options.gaps.check_batches()
     if options.preprocessing:  # even held rows are refused, since they may yet become moments
         options.preprocessing.check_streamable("partial_fit sees them a batch at a time")
     fit = fit and fit.continued(options)
@@ -182,8 +180,7 @@ def with_rows(fit: Fit | None, source: Source, options: Options, weights: Floats
             return (fit or HeldFit.empty(source.n_features, options)).holding(source, weights)
     if isinstance(fit, HeldFit):
         return fit.merge(fit.moments_of(source, weights))
-    n_rows_before = fit.totals.n_rows if fit and fit.totals else 0
-    added = driver.fit_batch(source, options, weights, n_rows_before)
+    added = driver.fit_batch(source, options, weights)
     return fit.merge(added) if fit else added
 
 
@@ -191,7 +188,7 @@ def _should_hold(source: Source, n_rows: float, options: Options) -> bool:
     """Whether so many rows are better kept as they are than as moments."""
     if source.n_features <= ALWAYS_COVARIANCE or options.svd_solver == "covariance_eigh":
         return False
-    if options.missing == "pairwise":  # no solver can do without its d x d matrices
+    if options.gaps.keeps_pairs:  # no solver can do without its d x d matrices
         return False
     is_short = n_rows < source.n_features
     if source.n_features > WIDE_FROM:
@@ -200,14 +197,8 @@ def _should_hold(source: Source, n_rows: float, options: Options) -> bool:
 
 
 def _has_room(source: Source, options: Options) -> bool:
-    """For the moments."""
-    with started(source, options, None, n_rows_before=0) as run:
-        return bool(run.planner.plans)
-
-
-def _has_room_to_solve(source: Source, options: Options) -> bool:
-    with started(source, options, None) as run:
-        return bool(run.planner.plans)
+    """Whether the moments of these rows fit in memory."""
+    return driver.has_room(source, options, is_batch=True)
 
 
 def _checked_weight(block: Block, source: Source) -> float:

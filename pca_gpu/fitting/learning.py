@@ -20,7 +20,7 @@ def learn_preprocessing(run: Run) -> None:
     asked = run.options.preprocessing
     if asked is None or not asked.n_learning_passes:
         return
-    if not run.request.can_reread:
+    if not run.job.can_reread:
         asked.check_streamable("an iterator can be read only once")
     run.keep_if_planned()
     run.preprocess(None)

@@ -1,26 +1,31 @@
-"""The rows of one fit, and the copies of them that a plan needs: in memory, on disk or on the GPU."""
+"""One fit as its solvers see it: the rows, the plans, and the copies of the rows that a plan needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from math import inf
 from typing import Any
 
-from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import Accuracy, accuracy_for
 from pca_gpu.core.arrays import Floats, Mask, float_dtype
 from pca_gpu.core.options import Options
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.preprocessing import Preprocessing
-from pca_gpu.fitting.costs import covariance_bytes
-from pca_gpu.fitting.planner import Planner, Request, backend_for_fit, planner_for, request_for
-from pca_gpu.fitting.probe import outlook_for, probed
+from pca_gpu.core.totals import Totals
+from pca_gpu.passes import accumulate
+from pca_gpu.passes.columns import Columns
 from pca_gpu.passes.kept import KeptRows, kept_on_device
 from pca_gpu.passes.preprocess import Preprocess
 from pca_gpu.passes.rows import Rows
 from pca_gpu.passes.steps import FillGaps, LeaveOutEmpty, steps_for
-from pca_gpu.sources.abilities import ColumnReadable, Rereadable, for_fitting
-from pca_gpu.sources.base import Source
+from pca_gpu.planning.devices import DeviceChoice
+from pca_gpu.planning.job import Job, job_for
+from pca_gpu.planning.outlook import outlook_for
+from pca_gpu.planning.planner import Method, Planner, planner_for
+from pca_gpu.planning.prices import Prices, prices_of
+from pca_gpu.solvers.problem import Problem
+from pca_gpu.sources.base import ColumnReadable, Rereadable, Source, for_fitting
 from pca_gpu.sources.spool import looked_ahead, spooled
 
 LOOK_AHEAD_FROM = 1024  # features; a narrower stream is cheap to treat as tall, however short it turns out to be
@@ -28,69 +33,109 @@ LOOK_AHEAD_FROM = 1024  # features; a narrower stream is cheap to treat as tall,
 
 @contextmanager
 def started(
-    source: Source, options: Options, weights: Floats | None, scores: bool = False, n_rows_before: int | None = None
+    source: Source,
+    options: Options,
+    weights: Floats | None,
+    methods: tuple[Method, ...],
+    is_real: bool = True,
+    **purpose: bool,
 ) -> Iterator["Run"]:
     """Choose the device and make it current. Any copy on disk is gone afterwards.
 
-    `n_rows_before` is given for a batch of `partial_fit`, and is how many rows the model has had.
+    A run that is not real is only planned. `purpose` may set the job's `is_batch` and `wants_scores`.
     """
-    batch = n_rows_before is not None
-    describe = partial(request_for, options=options, weighted=weights is not None, scores=scores, batch=batch)
-    backend_for = partial(_backend_for, describe, n_rows_before or 0)
+    purpose["is_weighted"] = weights is not None
+    choice = DeviceChoice(options, partial(_seconds, options, purpose, methods), is_real)
     label = "Fitting, pass {}" if options.progress else None
-    rows = Rows(for_fitting(source), steps=[], backend_for=backend_for, progress_label=label)
+    rows = Rows(for_fitting(source), steps=[], backend_for=choice, progress_label=label)
     with ExitStack() as stack:
-        run = Run(rows, describe, weights, stack)
+        run = Run(rows, options, weights, methods, purpose, stack)
         stack.enter_context(rows.active())
         yield run
 
 
-def _backend_for(describe: Callable[[Source], Request], n_rows_before: int, source: Source) -> Backend:
-    return backend_for_fit(source, describe(source), n_rows_before)
+def _seconds(
+    options: Options, purpose: dict[str, bool], methods: tuple[Method, ...], source: Source, prices: Prices, memory: int
+) -> float:
+    planner = planner_for(job_for(source, options, **purpose), methods, prices, memory)
+    return planner.first.seconds if planner.plans else inf
 
 
-def _may_round(request: Request) -> bool:
+def _may_round(job: Job) -> bool:
     """Only where that is likely to be accurate enough, and the rows can be read again if it is not."""
-    data = request.job.data
-    options = request.job.options
+    options = job.options
     wants_float64 = options.keeps_all or options.matmul_precision == "float64" or options.svd_solver == "full"
-    return float_dtype(data.dtype).itemsize == 4 and not data.read_once and not wants_float64
+    return float_dtype(job.dtype).itemsize == 4 and not job.read_once and not wants_float64
 
 
 class Run:
-    """One fit's `rows` and `planner`. Both follow when the source is replaced by a copy.
+    """One fit's `rows`, `job` and `planner`. All three follow when the source is replaced by a copy.
 
-    `describe` gives a source's `Request`, and `stack` holds a copy on disk until the fit ends.
+    What one attempt has read that the next can use is kept. `stack` holds a copy on disk until the fit ends.
     """
 
     def __init__(
-        self, rows: Rows, describe: Callable[[Source], Request], weights: Floats | None, stack: ExitStack
+        self,
+        rows: Rows,
+        options: Options,
+        weights: Floats | None,
+        methods: tuple[Method, ...],
+        purpose: dict[str, bool],
+        stack: ExitStack,
     ) -> None:
         self.rows = rows
-        self.request = describe(rows.source)
-        self.options = self.request.job.options
+        self.options = options
+        self.job = job_for(rows.source, options, **purpose)
         self.has_wild_values = False  # as far as is known
-        self.may_round = _may_round(self.request)  # preprocessed values, to float32
-        self._empty = None if self.options.missing == "raise" else LeaveOutEmpty()
-        self._describe = describe
+        self.is_strict = False  # whether only what float64 cannot tell from rounding may be called null
+        self.may_round = _may_round(self.job)  # preprocessed values, to float32
+        self._empty = LeaveOutEmpty() if options.gaps.allows_gaps else None
         self._weights = weights
+        self._methods = methods
+        self._purpose = purpose
         self._stack = stack
         self.set_steps()
 
     @property
     def planner(self) -> Planner:
-        return planner_for(self.request, self.rows.backend)
+        backend = self.rows.backend
+        return planner_for(self.job, self._methods, prices_of(backend), backend.memory)
 
     @property
     def accuracy(self) -> Accuracy:
-        """Of the blocks so far. A stream's later ones may be of a wider dtype."""
+        """The promise for the blocks so far. A stream's later ones may be of a wider dtype."""
         accuracy = accuracy_for(self.rows.source.dtype)
         return accuracy.strict() if self.has_wild_values else accuracy
+
+    @property
+    def solving_accuracy(self) -> Accuracy:
+        return self.accuracy.strict() if self.is_strict else self.accuracy
+
+    def problem(self, totals: Totals) -> Problem:
+        return Problem.of(totals, self.rows.source.n_features, self.options, self.solving_accuracy)
+
+    @cached_property
+    def columns(self) -> Columns:
+        """The rows as the solver for wide data reads them, a few columns at a time."""
+        self.set_steps()  # they fill their own gaps
+        return Columns(self.rows, self.options)
+
+    @cached_property
+    def column_totals(self) -> Totals:
+        """Each column's moments, for a solver that cannot fill gaps afterwards. From here on, the steps fill them."""
+        observed = accumulate.observed_means(self.rows) if self.options.gaps.fills_with_means else None
+        n_filled = observed.n_filled if observed else 0
+        if observed and n_filled:
+            self.leave_out(observed.empty, observed.mean)
+        totals = accumulate.totals_of(self.rows, accumulate.diagonal)
+        if not n_filled:
+            self.leave_out(totals.empty)
+        return replace(totals, n_filled=n_filled)
 
     def set_steps(self, means: Floats | None = None) -> None:
         """The `means` fill the gaps. With none, gaps that are allowed and not dropped reach the pass."""
         # If every row counts, a bad value shows in the sums, and can be looked for then if the rows can be read again.
-        every_row_counts = self.options.missing == "raise" and (self._weights is None or self._weights.all())
+        every_row_counts = not self.options.gaps.allows_gaps and (self._weights is None or self._weights.all())
         can_check_later = every_row_counts and isinstance(self.rows.source, Rereadable)
         fill = None if means is None else FillGaps(means)
         preprocess = Preprocess(self.options.preprocessing, self.may_round) if self.options.preprocessing else None
@@ -98,13 +143,14 @@ class Run:
 
     def preprocess(self, preprocessing: Preprocessing | None, may_round: bool = True) -> None:
         """From now on, this is done to the rows."""
-        self.may_round = may_round and _may_round(self.request)
+        self.may_round = may_round and _may_round(self.job)
         self.change(preprocessing=preprocessing)
 
     def change(self, **options: Any) -> None:
         """Plan and read under these options from now on."""
         self.options = replace(self.options, **options)
-        self._describe = partial(self._describe, options=self.options)  # type: ignore[call-arg]
+        for name in ("columns", "column_totals"):
+            vars(self).pop(name, None)  # where `cached_property` keeps it
         self._read_from(self.rows.source)
 
     def keep_if_planned(self) -> None:
@@ -120,17 +166,20 @@ class Run:
     def learn_length(self) -> None:
         """Only reading shows whether a stream of many features is tall or wide."""
         source = self.rows.source
-        if self.request.can_reread or self.request.keeps_moments or source.n_features <= LOOK_AHEAD_FROM:
+        if self.job.can_reread or self.job.needs_moments or source.n_features <= LOOK_AHEAD_FROM:
             return
-        if covariance_bytes(source.n_features, self.options) > self.rows.backend.memory / 2:
+        if self.job.moments_bytes > self.rows.backend.memory / 2:
             self._spool()
         else:
             self._read_from(looked_ahead(source, self.rows.block_rows()))
 
     def first_plan(self) -> Plan:
         """The best plan, once a sample has shown what it can of the spectrum."""
-        if outlook := outlook_for(self.planner, self.rows):
-            self.request = replace(self.request, job=replace(self.request.job, outlook=outlook))
+        source = self.rows.source
+        if not isinstance(source, Rereadable):
+            return self.planner.first
+        if outlook := outlook_for(self.planner, self.rows.sample, source.sample_seconds):
+            self.job = replace(self.job, outlook=outlook)
         return self.planner.first
 
     def ready_for(self, plan: Plan, may_iterate: bool = True) -> Plan:
@@ -139,7 +188,6 @@ class Run:
             self._spool()
             replanned = self.first_plan() if may_iterate else self.planner.first_direct
             plan = replanned or plan
-        plan = probed(plan, self.planner, self.rows)
         if plan.keeps_rows and not isinstance(self.rows.source, KeptRows):
             self._keep_on_device()
         if self._needs_spool(plan):
@@ -147,9 +195,10 @@ class Run:
         return plan
 
     def _needs_spool(self, plan: Plan) -> bool:
-        if plan.solver == "gram":
+        method = self.planner.method_of(plan)
+        if method.reads_columns:
             return not isinstance(self.rows.source, ColumnReadable)
-        return plan.solver in ("krylov", "em") and not isinstance(self.rows.source, Rereadable)
+        return method.iterates and not isinstance(self.rows.source, Rereadable)
 
     def _spool(self) -> None:
         """Copy the rows to disk, and read them from there."""
@@ -164,5 +213,5 @@ class Run:
 
     def _read_from(self, source: Source) -> None:
         self.rows.source = source
-        self.request = self._describe(source)
+        self.job = job_for(source, self.options, **self._purpose)
         self.set_steps()

@@ -3,23 +3,24 @@
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pca_gpu.backends import NoGpuError, open_backend
+from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.costs import Costs, Workload
 from pca_gpu.core.arrays import Array, float_dtype, namespace, on_device
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.options import Options
 from pca_gpu.passes import executors
-from pca_gpu.passes.devices import quicker_backend, workload_of
 from pca_gpu.passes.incomplete import piece_rows
 from pca_gpu.passes.missing import empty_rows, only_rows, rows_with_no_finite_sum
 from pca_gpu.passes.row_maps import RowMap
 from pca_gpu.passes.rows import Rows
+from pca_gpu.planning.devices import DeviceChoice
+from pca_gpu.planning.job import workload_of
+from pca_gpu.planning.prices import Prices
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.wrappers import first_row
 
@@ -47,7 +48,9 @@ class Application:
     def rows(self, source: Source) -> Rows:
         """The input, with no checks yet. See `write`."""
         steps = self.row_map.steps(self.options, checks=False)
-        return Rows(source, steps, self._backend_for, "Transforming" if self.options.progress else None)
+        # A model that was fitted on a GPU runs without one.
+        choice = DeviceChoice(self.options, self._seconds, may_lack_gpu=self.row_map.model.plan.device != "cpu")
+        return Rows(source, steps, choice, "Transforming" if self.options.progress else None)
 
     def result_blocks(self, rows: Rows) -> Iterator[Block]:
         return (replace(block, values=results) for block, (results,) in side_by_side([self], rows))
@@ -137,20 +140,10 @@ class Application:
     def _listed(self, dtype: np.dtype, rows: Rows) -> list[Array]:
         return [self._collect(rows, dtype, on_host=True)]
 
-    def _backend_for(self, source: Source) -> Backend:
+    def _seconds(self, source: Source, prices: Prices, memory: int) -> float:
         row_map = self.row_map
-        n_results = len(row_map.model.components) if row_map.measures_distances else row_map.n_columns
-
-        def seconds(backend: Backend) -> float:
-            return _seconds(backend.costs, workload_of(source), n_results, row_map.measures_distances)
-
-        try:
-            return quicker_backend(source, self.options, seconds)
-        except NoGpuError:
-            if not row_map.model.plan.device.startswith("cuda"):
-                raise
-            # A model that was fitted on a GPU runs without one.
-            return quicker_backend(source, replace(self.options, device="cpu"), seconds)
+        n_results = 2 * len(row_map.model.components) if row_map.measures_distances else row_map.n_columns
+        return prices.project(workload_of(source), n_results)
 
 
 def side_by_side(
@@ -167,9 +160,3 @@ def side_by_side(
             for each, out in zip(applications, results, strict=True):
                 each.write(rows, block, out)
         yield block, results
-
-
-@lru_cache(maxsize=64)  # pricing takes longer than a small transform
-def _seconds(costs: Costs, data: Workload, n_results: int, measures_distances: bool) -> float:
-    work = costs.distances(data, n_results) if measures_distances else costs.project(data, n_results, to_host=True)
-    return work.seconds

@@ -8,26 +8,16 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from pca_gpu.backends.costs import Costs, Workload
-from pca_gpu.backends.cpu.costs import CpuCosts
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Centring, centring_for
 from pca_gpu.passes.rows import Rows
-from pca_gpu.solvers.lanczos import Budget, Goal, Operator, basis_size, leading_eigenpairs
+from pca_gpu.solvers.lanczos import Budget, Goal, Operator, leading_eigenpairs
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
 
 COPY_BYTES = 36  # for each stored value, while the transposed copy is made
 LEAST_RATIO = 1e-5  # of an eigenvalue to the largest, or to the mean's square; smaller ones lose digits on this side
-
-
-def suits(data: Workload, n_components: int, costs: Costs) -> bool:
-    """For data in memory. Its transposed copy must take no more room than the long vectors would."""
-    if data.density is None or 2 * data.n_rows > data.n_features or not isinstance(costs, CpuCosts):
-        return False
-    basis_bytes = 8 * (data.n_features - data.n_rows) * basis_size(n_components)
-    return COPY_BYTES * data.n_stored <= 2 * basis_bytes
 
 
 def solve(problem: Problem, rows: Rows, budget: Budget, block: int) -> Spectrum | None:

@@ -11,7 +11,6 @@ from pca_gpu.core.arrays import Array, Floats
 from pca_gpu.core.errors import NotConvergedError
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.solvers import lanczos
-from pca_gpu.solvers.budget import solve_work  # noqa: F401
 from pca_gpu.solvers.problem import Problem
 
 FEW_SHARE = 0.1  # of the eigenpairs; more are found sooner all together

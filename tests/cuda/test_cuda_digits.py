@@ -83,7 +83,7 @@ def test_the_estimate_covers_the_error(gpu, kind, n, d, precision, share, standa
 @pytest.mark.parametrize("k", [5, None])
 def test_a_fit_keeps_the_promise(monkeypatch, kind, k):
     X = KINDS[kind](9_000, 136, np.random.default_rng(1)).astype("f4")
-    monkeypatch.setattr("pca_gpu.fitting.run.probed", lambda plan, *_: plan)
+    monkeypatch.setattr("pca_gpu.fitting.run.outlook_for", lambda *_: None)
     with installed() as machine:
         pca = PCA(k, svd_solver="covariance_eigh", device="cuda").fit(X)
         assert machine.counts["int8"] > X.size * X.shape[1]
@@ -188,7 +188,7 @@ def test_a_value_that_is_not_finite_is_named(device, value, once):
 
 
 def test_a_failed_check_leads_to_more_digits(monkeypatch):
-    monkeypatch.setattr("pca_gpu.fitting.probe.FIXED_SECONDS", np.inf)  # so that no sample warns the plan
+    monkeypatch.setattr("pca_gpu.fitting.run.outlook_for", lambda *_: None)  # so that no sample warns the plan
     X = planted(12_000, 260, 0.8, "f4")
     with installed():
         few, more = (PCA(k, svd_solver="covariance_eigh", device="cuda").fit(X) for k in (3, 30))

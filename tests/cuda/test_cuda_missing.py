@@ -25,7 +25,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("advice", FAULTS)
 def test_a_gpu_that_cannot_be_used(monkeypatch, advice):
-    monkeypatch.setattr("pca_gpu.passes.devices.GPU_WORTH_SECONDS", 0)
+    monkeypatch.setattr("pca_gpu.planning.devices.GPU_WORTH_SECONDS", 0)
     with installed():
         module, name, fault = FAULTS[advice]
         monkeypatch.setattr(sys.modules[module], name, fault)

@@ -66,7 +66,7 @@ def test_rows_that_do_not_fit_are_streamed(monkeypatch, capped_by):
     ids=["eigh", "Lanczos", "wide", "Krylov"],
 )
 def test_only_results_come_back(shape, k, params, monkeypatch):
-    monkeypatch.setattr("pca_gpu.fitting.probe.FIXED_SECONDS", np.inf)  # the plan's sample has the next test
+    monkeypatch.setattr("pca_gpu.fitting.run.outlook_for", lambda *_: None)  # the plan's sample has the next test
     X = planted(*shape, 0.8, "f4")
     X[:, 1] = 0
     with installed() as machine:

@@ -14,7 +14,6 @@ def test_each_device_gives_the_known_answers(gpu):
     assert found["cpu"].ok, found["cpu"]
     assert found[gpu.name].ok, found[gpu.name]
     assert gpu.description in found[gpu.name].detail
-    assert "TFLOP/s" in found[f"rates of {gpu.name}"].detail
 
 
 def test_a_gpu_that_gives_wrong_answers_is_an_essential_failure(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pca_gpu import PCA, plan
-from pca_gpu.fitting.outlook import outlook_of
+from pca_gpu.planning.outlook import outlook_of
 
 
 def factors_in_noise(n_rows, n_features, deviations):
@@ -23,8 +23,7 @@ def four_factors():
 @pytest.mark.parametrize("k", [3, 8])
 def test_the_steps_foreseen_are_about_those_taken(four_factors, k):
     pca = PCA(k, svd_solver="arpack", device="cpu").fit(four_factors)
-    outlook = outlook_of(four_factors[::8], len(four_factors), pca._options())
-    assert 2 / 3 < outlook.krylov_steps(pca.plan_.block) / pca.plan_.passes < 3 / 2
+    assert 2 / 3 < plan(four_factors, k, svd_solver="arpack", device="cpu").passes / pca.plan_.passes < 3 / 2
 
 
 def test_an_iteration_is_planned_only_for_components_above_the_noise(four_factors):

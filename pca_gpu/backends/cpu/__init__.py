@@ -21,7 +21,6 @@ from pca_gpu._util.memory import default_host_limit
 from pca_gpu._util.threads import serial_blas, thread_count
 from pca_gpu.backends.base import PRODUCT_BYTES_PER_ENTRY, Backend, State
 from pca_gpu.backends.cpu import eigen, plain, small, sparse, vector_lanczos
-from pca_gpu.backends.cpu.costs import CpuCosts
 from pca_gpu.backends.cpu.products import NormalProduct, transposed_product
 from pca_gpu.backends.cpu.team import Team, split
 from pca_gpu.backends.cpu.triangles import symmetric_sum
@@ -45,6 +44,7 @@ AnyTally = TypeVar("AnyTally", bound="Tally")
 PIECE_CELLS = 1 << 24
 APPLIED_PIECE_CELLS = PIECE_CELLS // 4  # for scores and distances
 LEAST_PIECE_ROWS = 4096
+THREAD_BLOCK_BYTES = 64 << 20  # so much work makes the hand-over of a block to a thread cheap
 PANEL_BYTES = 8 << 20  # so that a panel is still in the cache when it is multiplied
 SERIAL_BLAS_FROM = 1 << 17  # cells of a small block; from here, BLAS's threads cost more than they save
 LONG_STREAM = 8  # times `SMALL_CELLS`; after so many cells in small blocks, the kernels are the quicker
@@ -62,8 +62,7 @@ class CpuBackend(Backend):
         self.memory = memory_limit or default_host_limit()
         self.threads = thread_count()
         self.description = "cpu (1 thread)" if self.threads == 1 else f"cpu ({self.threads} threads)"
-        self.costs = CpuCosts(self.threads, self.memory, compiled)
-        self.block_bytes = self.costs.block_bytes
+        self.block_bytes = min(THREAD_BLOCK_BYTES * self.threads, self.memory // 8)
         self.panel_bytes = min(PANEL_BYTES, self.block_bytes // self.threads)
         self._team = Team()
 

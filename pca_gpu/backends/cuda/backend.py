@@ -1,7 +1,7 @@
 """The `Backend` for one NVIDIA GPU. It computes on CuPy's current stream."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,23 +10,11 @@ import cupy
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu._util.threads import serial_blas, thread_count
+from pca_gpu._util.threads import serial_blas
 from pca_gpu.backends.base import Backend, RowBuffer, State
-from pca_gpu.backends.costs import Workload
-from pca_gpu.backends.cuda import (
-    blas,
-    calibration,
-    chebyshev,
-    distances,
-    eigen,
-    launches,
-    projection,
-    sparse,
-    transfers,
-)
+from pca_gpu.backends.cuda import blas, chebyshev, distances, eigen, launches, projection, sparse, transfers
 from pca_gpu.backends.cuda.buffer import DeviceRowBuffer
 from pca_gpu.backends.cuda.card import Card
-from pca_gpu.backends.cuda.costs import CudaCosts
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, sparse_parts
 from pca_gpu.backends.cuda.gram import Gram
 from pca_gpu.backends.cuda.packed import SparseRows
@@ -42,7 +30,7 @@ from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
 
 SMALL_BYTES = 1 << 20  # CuPy's own copy does for these
-CALIBRATE_FROM_BYTES = 256 << 20  # a smaller job is not worth the fraction of a second
+MOST_GATHERED_BYTES = 12  # that a sparse product may fetch for each cell; a dense panel moves about as many
 
 # A model's maps stay on each GPU that has applied them, since a loop over batches would upload them for every one.
 _resident: WeakKeyDictionary[Affine | Subspace, dict[tuple[str, np.dtype], Any]] = WeakKeyDictionary()
@@ -63,11 +51,6 @@ class CudaBackend(Backend):
         return self._allowed(self.card.free_bytes())
 
     @cached_property
-    def costs(self) -> CudaCosts:  # type: ignore[override]
-        card = self.card
-        return CudaCosts(calibration.rates_of(card), card.n_processors, self._allowed(card.total_bytes), thread_count())
-
-    @cached_property
     def budgets(self) -> Budgets:
         return Budgets.within(self.memory)
 
@@ -78,14 +61,6 @@ class CudaBackend(Backend):
     @property
     def panel_bytes(self) -> int:  # type: ignore[override]
         return self.budgets.panel
-
-    def prepare(self, data: Workload) -> None:
-        if data.n_bytes < CALIBRATE_FROM_BYTES or calibration.cached(self.card):
-            return
-        if self.memory >= 2 * CALIBRATE_FROM_BYTES:  # which leaves room for the measurements' own arrays
-            with suppress(MemoryError), self.active():
-                calibration.calibrate(self.card)
-            vars(self).pop("costs", None)  # they were cached with the assumed rates
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -259,7 +234,7 @@ class CudaBackend(Backend):
         if out.size == 0:
             return True
         with self.active():
-            if self._stays_sparse(values, out.shape[1], launches.FLOAT64, transposed=False):
+            if self._stays_sparse(values, out.shape[1], launches.FLOAT64):
                 resident = self._resident_copy(affine, projection.upload, launches.FLOAT64)
                 return projection.project_sparse(self._feeder(), values, resident, out)
             resident = self._resident_copy(affine, projection.upload, real_for(values.dtype, affine.matrix.dtype))
@@ -278,11 +253,11 @@ class CudaBackend(Backend):
         with self.active():
             return eigen.leading_eigh(matrix, n_wanted, self.memory, self.put)
 
-    def _stays_sparse(self, values: Matrix, n_vectors: int, real: np.dtype, transposed: bool = True) -> bool:
+    def _stays_sparse(self, values: Matrix, n_vectors: int, real: np.dtype) -> bool:
         if not is_sparse(values):
             return False
         density = values.nnz / (values.shape[0] * values.shape[1])
-        return self.costs.stays_sparse(density, n_vectors, real, transposed)
+        return density * n_vectors * real.itemsize < MOST_GATHERED_BYTES
 
     def _shift_for_products(self, block: Block, precision: Precision) -> Array:
         """One that the kernels hold exactly. Before rounding to digits, they subtract it in float32 if they can."""

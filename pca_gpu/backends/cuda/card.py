@@ -10,7 +10,6 @@ from cupy.cuda import runtime
 
 from pca_gpu.backends import nvidia
 from pca_gpu.backends.base import NoGpuError
-from pca_gpu.backends.cuda.rates import Rates, assumed_rates
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,8 @@ class Card:
     name: str
     total_bytes: int
     n_processors: int
-    assumed_rates: Rates
+    capability: tuple[int, int]
+    float64_slowdown: int  # beside float32
 
     def free_bytes(self) -> int:
         """What could be allocated now, counting what CuPy's pool holds in reserve."""
@@ -93,6 +93,5 @@ def _describe(index: int) -> Card:
             'pca_gpu checkout, run: pip install ".[cuda12]". Or pass device="cpu".'
         )
     slowdown = runtime.deviceGetAttribute(runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio, index)
-    n_processors = properties["multiProcessorCount"]
-    rates = assumed_rates((properties["major"], properties["minor"]), slowdown, n_processors)
-    return Card(index, name, properties["totalGlobalMem"], n_processors, rates)
+    capability = (properties["major"], properties["minor"])
+    return Card(index, name, properties["totalGlobalMem"], properties["multiProcessorCount"], capability, slowdown)

@@ -133,10 +133,6 @@ def are_usable(card: Card) -> bool:
     return _verdicts[card.index]
 
 
-def have_failed(card: Card) -> bool:
-    return _verdicts.get(card.index) is False
-
-
 def _give_up(card: Card, reason: str) -> None:
     _verdicts[card.index] = False
     message = f"Integer products do not work on the {card.name} ({reason}), so slower floating-point ones are used."

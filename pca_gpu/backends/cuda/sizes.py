@@ -1,4 +1,4 @@
-"""How the work is cut up: into blocks, pieces, slabs and strips. The back end follows it, and the cost model counts it.
+"""How the work is cut up: into blocks, pieces, slabs and strips.
 
 A piece is what is on the GPU at one time. Its rows are multiplied as a batch of slabs, which fills the GPU where one
 tall product cannot. The Gram matrix is formed a strip of its rows at a time, each only as far as the diagonal.

@@ -11,7 +11,7 @@ from pca_gpu.backends import open_backend
 from pca_gpu.core.accuracy import SINGLE
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.precision import Precision
-from pca_gpu.fitting.outlook import deflation_of
+from pca_gpu.planning.outlook import deflation_of
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
 from tests.backends.cpu.test_int16 import KINDS as ROUNDED_KINDS

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,13 +15,12 @@ from scipy import sparse
 
 from pca_gpu import PCA, load, plan
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.cpu import costs
 from pca_gpu.core.accuracy import SINGLE
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.precision import Precision
-from pca_gpu.fitting import planner
 from pca_gpu.kernels.round_pairs import CROSS, ERROR_SQUARES, ERROR_SUM, SQUARES, SUM
 from pca_gpu.kernels.rounded_gram import add_rounded_gram
+from pca_gpu.planning import planner, prices
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
 from tests.backends.cpu.test_cpu_kernels import matrices
@@ -38,9 +38,14 @@ KINDS = GPU_KINDS | {
 
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch):
-    monkeypatch.setattr(costs, "int16_gain", lambda: costs.GAIN_WITH_VNNI)
-    for remembered in "_planner", "_priced_plans":  # no plan may come from another test, or outlive this one
-        monkeypatch.setattr(planner, remembered, getattr(planner, remembered).__wrapped__)
+    """Plans are priced as if the processor multiplied int16 quickly."""
+    real = prices.cpu_prices
+
+    def with_int16(threads, compiled):
+        found = real(threads, compiled)
+        return replace(found, integers=1.8 * found.float32 * compiled)
+
+    monkeypatch.setattr(prices, "cpu_prices", with_int16)
 
 
 def exact_variances(X, standardize=False):
@@ -111,8 +116,8 @@ def test_the_estimate_covers_the_error(kind, n, d, share, standardize, seed):
 def test_a_fit_keeps_the_promise(monkeypatch, kind, is_wide):
     X = KINDS[kind](20_000, 100, np.random.default_rng(1)).astype("f4")
     X = X.T if is_wide else X
-    monkeypatch.setattr("pca_gpu.fitting.run.probed", lambda plan, *_: plan)
-    monkeypatch.setattr(planner, "_best", lambda plans, _: next(p for p in plans if p.precision == "int16"))
+    monkeypatch.setattr("pca_gpu.fitting.run.outlook_for", lambda *_: None)
+    monkeypatch.setattr(planner.Planner, "first", property(lambda self: min(self.plans, key=lambda p: p.precision)))
     assert_allclose(PCA(8, device="cpu").fit(X).explained_variance_, exact_variances(X)[:8], rtol=1e-5)
 
 

@@ -5,13 +5,10 @@ allow, and pointers and kernel arguments are checked. It finds errors of logic. 
 the real cuBLAS and cuSOLVER.
 """
 
-import os
 import sys
 from contextlib import contextmanager
 from importlib import import_module
-from tempfile import TemporaryDirectory
 from types import ModuleType
-from unittest.mock import patch
 
 from tests.cuda.stand_in import arrays, libraries, raw_kernel
 from tests.cuda.stand_in import machine as hardware
@@ -88,8 +85,6 @@ def installed(memory=2**31, n_gpus=1, float64_slowdown=32):
     hardware.Machine.reset(memory, n_gpus, float64_slowdown)
     outer = _swap(_modules())
     try:
-        # What the stand-in measures of itself must not be kept as a card's rates.
-        with TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache):
-            yield hardware.Machine
+        yield hardware.Machine
     finally:
         _swap(outer)

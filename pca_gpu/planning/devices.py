@@ -1,0 +1,113 @@
+"""Choosing NumPy, the compiled kernels or the GPU. The last two take time to start, so they start once they have paid.
+
+A process adds up what each would have saved on its jobs so far. The times are planned ones, and no clock is read, so
+the same program gives the same bits on every run.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from pca_gpu.backends import NoGpuError, open_backend
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.options import Options
+from pca_gpu.planning.prices import Prices, cpu_prices, gpu_prices, prices_of
+from pca_gpu.sources.base import Partitioned, Source
+
+WARM_VARIABLE = "PCA_GPU_WARM"  # in the environment, so that worker processes inherit it
+LOOP_JOBS = 5  # a process that has had so many jobs is taken to be in a loop
+GPU_WORTH_SECONDS = 0.02  # a job that takes less on the CPU stays there
+LEAST_GPU_BYTES = 1 << 28  # with less free, another process has the GPU
+USUAL_GPU = gpu_prices("cuda", 80, (8, 0), 32)  # it stands for the real one until that is worth opening
+
+
+@dataclass
+class Start:
+    """The cost of starting the kernels or the GPU, and the time that this process has lost by not doing so."""
+
+    compiling_seconds: float  # on a new install
+    loading_seconds: float  # in every later process, from the cache on disk
+    lost_seconds: float = 0.0
+    n_jobs: int = 0
+
+    @property
+    def has_paid(self) -> bool:
+        """A loop need only earn the loading, since it is likely to go on, and later processes share the compiling."""
+        return self.lost_seconds >= (self.loading_seconds if self.n_jobs >= LOOP_JOBS else self.compiling_seconds)
+
+    def add(self, saving: float) -> None:
+        if saving > 0:
+            self.lost_seconds += saving
+            self.n_jobs += 1
+
+
+KERNELS = Start(compiling_seconds=1.5, loading_seconds=0.25)
+GPU = Start(compiling_seconds=2.5, loading_seconds=1.2)
+
+
+def has_started(start: Start) -> bool:
+    """Whether jobs of any size may use it. ``PCA_GPU_WARM=0`` and ``=1`` pin the answer."""
+    pinned = os.environ.get(WARM_VARIABLE)
+    return pinned == "1" if pinned in ("0", "1") else start.has_paid
+
+
+@dataclass(frozen=True)
+class DeviceChoice:
+    """A function that gives the back end for one job's source, or for a partition of it.
+
+    What has started is noted where the job begins, so a partition's result does not depend on the worker that gets it.
+    """
+
+    options: Options
+    seconds: Callable[[Source, Prices, int], float]  # of the job, at these prices and within these bytes of memory
+    is_real: bool = True  # False for a job that is only planned, and so loses no time
+    may_lack_gpu: bool = False  # whether the CPU may stand in for a GPU that was asked for
+    has_kernels: bool = field(default_factory=lambda: has_started(KERNELS))
+    has_gpu: bool = field(default_factory=lambda: has_started(GPU))
+
+    def __call__(self, source: Source) -> Backend:
+        """The device that was asked for, the GPU that holds the data, or else the quicker."""
+        device = self.options.device
+        if isinstance(source, Partitioned):
+            device = "cpu"  # it only merges and solves; each worker chooses its own
+        elif source.device != "cpu" and device in ("auto", "cuda"):
+            device = source.device
+        if device.startswith("cuda"):
+            try:
+                return open_backend(device, self.options.memory_limit)
+            except NoGpuError:
+                if not self.may_lack_gpu:
+                    raise
+        cpu = self._cpu(source)
+        return (device == "auto" and self._quicker_gpu(source, cpu)) or cpu
+
+    def _cpu(self, source: Source) -> Backend:
+        cpu = open_backend("cpu", self.options.memory_limit, compiled=self.has_kernels)
+        if self.has_kernels or source.expected_rows is None:
+            return cpu
+        compiled = cpu_prices(cpu.threads, compiled=True)  # type: ignore[attr-defined]
+        saving = self._seconds_on(cpu, source) - self.seconds(source, compiled, cpu.memory)
+        return open_backend("cpu", cpu.memory, compiled=True) if self._earns(KERNELS, saving, source) else cpu
+
+    def _quicker_gpu(self, source: Source, cpu: Backend) -> Backend | None:
+        cpu_seconds = self._seconds_on(cpu, source)
+        if cpu_seconds < GPU_WORTH_SECONDS:
+            return None
+        if not (self.has_gpu or self._earns(GPU, cpu_seconds - self.seconds(source, USUAL_GPU, cpu.memory), source)):
+            return None
+        with suppress(NoGpuError):
+            gpu = open_backend("cuda", self.options.memory_limit)
+            has_room = gpu.memory >= min(cpu.memory, LEAST_GPU_BYTES)
+            if has_room and self._seconds_on(gpu, source) < cpu_seconds:
+                return gpu
+        return None
+
+    def _earns(self, start: Start, saving: float, source: Source) -> bool:
+        """Whether this job alone saves more than the start costs. Its saving also counts towards later jobs."""
+        if self.is_real and source.n_partitions == 1 and source.expected_rows is not None:
+            start.add(saving)
+        return saving * source.n_partitions >= start.compiling_seconds
+
+    def _seconds_on(self, backend: Backend, source: Source) -> float:
+        return self.seconds(source, prices_of(backend), backend.memory)

@@ -1,3 +1,0 @@
-"""The flatness of spectrum that the planner assumes."""
-
-USUAL_FLATNESS = 0.2
