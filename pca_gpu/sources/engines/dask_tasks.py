@@ -1,19 +1,35 @@
-"""Work on the partitions of an input, as Dask tasks."""
+"""Work on the partitions of an input as Dask tasks, and files that the workers of a cluster read."""
 
 import copy
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
 
 import dask
+import numpy as np
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from pca_gpu.sources.base import Partitioned, Result, Source
+from pca_gpu.core.arrays import Array
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.base import (
+    Carrier,
+    Partitioned,
+    Reopenable,
+    Rereadable,
+    Result,
+    Selectable,
+    Source,
+    carrying,
+    selected,
+    shards,
+)
+from pca_gpu.sources.engines import Merge
 from pca_gpu.sources.runs import total_rows
+from pca_gpu.sources.wrappers import Partition, Wrapper
 
 FAN_IN = 4  # results merged by one task: fewer make more tasks, and more hold more d x d matrices at once
 COUNTED_ROWS = 2**20  # at a time
@@ -46,20 +62,20 @@ class Partitions:
     def compute(self, results: Sequence[Any]) -> tuple[Any, ...]:
         return dask.compute(*results, scheduler=self.scheduler)
 
+    def reduce(self, task: Callable[[Source], Result], merge: Merge[Result]) -> Result:
+        """The tree depends only on the number of partitions, so the bits do not depend on which finishes first."""
+        results = self.map(task)
+        while len(results) > 1:
+            keys = [TaskRef(result.key) for result in results]
+            calls = [(merge, *keys[first : first + FAN_IN]) for first in range(0, len(keys), FAN_IN)]
+            results = _layer(merge_results, calls, results[:1])
+        return self.compute(results)[0]
+
 
 class DaskPartitioned(Partitioned):
     """What Dask collections and files on a cluster share."""
 
     partitions: Partitions
-
-    def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
-        """The tree depends only on the number of partitions, so the bits do not depend on which finishes first."""
-        results = self.partitions.map(task)
-        while len(results) > 1:
-            keys = [TaskRef(result.key) for result in results]
-            calls = [(merge, *keys[first : first + FAN_IN]) for first in range(0, len(keys), FAN_IN)]
-            results = _layer(merge_results, calls, results[:1])
-        return self.partitions.compute(results)[0]
 
     def counted(self) -> Self:
         if self.n_rows is not None:
@@ -69,6 +85,46 @@ class DaskPartitioned(Partitioned):
         source.partitions = replace(self.partitions, lengths=lengths)
         source.n_rows = source.partitions.n_rows
         return source
+
+
+class ClusterFiles(Wrapper, DaskPartitioned, Selectable, Carrier, Reopenable):
+    """Passes run on the workers. Headers, samples and `blocks` are read on this machine."""
+
+    _inner: Rereadable
+
+    def __init__(self, files: Source, scheduler: Any) -> None:
+        assert isinstance(files, Rereadable)  # as files are
+        super().__init__(files)
+        self.sample_seconds = files.sample_seconds
+        parts = shards(files)
+        self.partitions = Partitions([*map(constant, parts)], _open_shard, [part.n_rows for part in parts], scheduler)
+        if isinstance(files, Reopenable) and (reopen := files.reopen):
+            self.reopen = lambda **arguments: ClusterFiles(reopen(**arguments), scheduler)
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return self._inner.blocks(max_rows)
+
+    def sample(self, n_rows: int) -> Array:
+        return self._inner.sample(n_rows)
+
+    def select(self, names: Sequence[str]) -> Source | None:
+        files = selected(self._inner, names)
+        return None if files is self._inner else ClusterFiles(files, self.partitions.scheduler)
+
+    def carrying(self) -> Source:
+        return carrying(self._inner)
+
+    def reduce(self, task: Callable[[Source], Result], merge: Merge[Result]) -> Result:
+        return self.partitions.reduce(task, merge)
+
+    def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> Any:
+        return np.concatenate(self.partitions.compute(self.partitions.map(task)))
+
+
+def _open_shard(shard: Source, number: int, first_row: int | None) -> Partition:
+    """A message names the shard's file, and so counts rows from its start."""
+    start = first_row or 0
+    return Partition(shard, start, lambda row, column: shard.locate(row - start, column))
 
 
 def constant(value: object) -> Delayed:
@@ -94,7 +150,7 @@ def run_on_partition(work: tuple[Any, ...], value: Any, number: int, first_row: 
     return task(partition)
 
 
-def merge_results(merge: Callable[[Result, Result], Result], *results: Result) -> Result:
+def merge_results(merge: Merge[Result], *results: Result) -> Result:
     return reduce(merge, results)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -13,9 +13,9 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array, namespace
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.base import LAZY, Opener, Rereadable, Result, Source, StreamsResults
-from pca_gpu.sources.changes import SameEachPass
-from pca_gpu.sources.dask.partitions import DaskPartitioned, Partitions
+from pca_gpu.sources.base import LAZY, Opener, Rereadable, Result, Source
+from pca_gpu.sources.engines import LazyCollection, Merge
+from pca_gpu.sources.engines.dask_tasks import DaskPartitioned, Partitions
 from pca_gpu.sources.memory.array import check_matrix
 from pca_gpu.sources.read_options import listing
 from pca_gpu.sources.runs import in_one_run, prefetched
@@ -56,7 +56,7 @@ def _in_whole_rows(array: da.Array) -> da.Array:
     return array.rechunk({0: "auto", 1: -1} if must_split else {1: -1}, method="tasks")
 
 
-class DaskSource(DaskPartitioned, StreamsResults):
+class DaskSource(DaskPartitioned, LazyCollection):
     """`header` has the columns and no rows."""
 
     bytes_per_second = 1e9
@@ -70,7 +70,6 @@ class DaskSource(DaskPartitioned, StreamsResults):
         self.feature_names = declared.feature_names
         self.partitions = Partitions(parts, _ChunkOpener(as_source, self.n_features, self.feature_names), lengths)
         self.n_rows = self.partitions.n_rows
-        self._passes = SameEachPass()
         self._longest = max(length or 0 for length in lengths)
         longest_bytes = self._longest * self.n_features * self.dtype.itemsize
         self.sample_seconds = ROUND_TRIP_SECONDS + longest_bytes / self.bytes_per_second
@@ -81,14 +80,8 @@ class DaskSource(DaskPartitioned, StreamsResults):
             return None
         return self._ask_one(attrgetter("density")) or 0.0
 
-    def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
-        source = self._for_reducing()
-        result, n_rows = DaskPartitioned.reduce(source, partial(_with_length, task), partial(_merged, merge))
-        self._passes.compare(n_rows)
-        return result
-
-    def _for_reducing(self) -> "DaskSource":
-        return self
+    def run_and_merge(self, task: Callable[[Source], Result], merge: Merge[Result]) -> Result:
+        return self.partitions.reduce(task, merge)
 
     def sample(self, n_rows: int) -> Array:
         return self._ask_one(methodcaller("sample", n_rows))
@@ -141,12 +134,12 @@ class DaskArray(DaskSource):
         is_wide = self._array.shape[0] < self.n_features
         return _Gathered(self) if is_wide and self._array.nbytes <= GATHERED_BYTES else self
 
-    def _for_reducing(self) -> DaskSource:
+    def run_and_merge(self, task: Callable[[Source], Result], merge: Merge[Result]) -> Result:
         """Short chunks are joined first: each task has a fixed cost, and sends d x d moments."""
         height = JOINED_BYTES // (self.n_features * self.dtype.itemsize)
-        if self.n_rows and type(self._chunk) is np.ndarray and self._longest < min(height // 4, self.n_rows):
-            return DaskArray(self._array.rechunk({0: height}, method="tasks"), self._as_source)
-        return self
+        are_short = self.n_rows and type(self._chunk) is np.ndarray and self._longest < min(height // 4, self.n_rows)
+        joined = DaskArray(self._array.rechunk({0: height}, method="tasks"), self._as_source) if are_short else self
+        return joined.partitions.reduce(task, merge)
 
 
 class _Gathered(Wrapper, Rereadable):
@@ -163,16 +156,6 @@ class _Gathered(Wrapper, Rereadable):
 
     def sample(self, n_rows: int) -> Array:
         return self._inner.sample(n_rows)
-
-
-def _with_length(task: Callable[[Source], Result], partition: Source) -> tuple[Result, int]:
-    return task(partition), partition.n_rows or 0
-
-
-def _merged(
-    merge: Callable[[Result, Result], Result], first: tuple[Result, int], second: tuple[Result, int]
-) -> tuple[Result, int]:
-    return merge(first[0], second[0]), first[1] + second[1]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tests.reference import assert_exact, assert_same_model, planted
 
 dask = pytest.importorskip("dask")
 da, dd, pd = (pytest.importorskip(name) for name in ("dask.array", "dask.dataframe", "pandas"))
-dask_collections = pytest.importorskip("pca_gpu.sources.dask.collections")
+dask_collections = pytest.importorskip("pca_gpu.sources.engines.dask_collections")
 
 X = planted(500, 12, offset=1e4)
 UNEVEN = (0, 1, 170, 0, 29, 300, 0)

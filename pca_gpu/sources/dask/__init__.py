@@ -1,1 +1,0 @@
-"""Inputs whose partitions are worked on where they live, as Dask tasks."""
