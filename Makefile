@@ -24,9 +24,10 @@ lint: .venv/.dev
 package: .venv/.dev
 	ci/package
 
-# The manual as a site in build/site. `.venv/bin/mkdocs serve` shows it, with its search.
+# The manual as a site in build/site. `.venv/bin/zensical serve` shows it, with its search.
 docs: .venv/.dev
-	$(BIN)/mkdocs build --strict
+	$(BIN)/python docs/stage.py
+	$(BIN)/zensical build --strict --clean
 
 bench: .venv/.bench
 	$(BIN)/pytest -q benchmarks --benchmark-quiet --results build/benchmarks.json

@@ -1,26 +1,14 @@
-# `make docs` builds the site. docs/hooks.py adds the navigation, the examples and the changelog.
+# Zensical's settings. `make docs` builds the site, from the pages that docs/stage.py gathers.
 site_name: pca_gpu
 site_description: Exact principal component analysis for data of any size
+docs_dir: build/docs
 site_dir: build/site
 use_directory_urls: false # so that the pages also open as plain files
-exclude_docs: |
-  *.py
-  __pycache__/
-hooks:
-  - docs/hooks.py
-
-validation:
-  anchors: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  omitted_files: warn
+exclude_docs: SUMMARY.md
 
 theme:
-  name: material
   font: false # the reader's own fonts, so that the site makes no outside request
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.integrate]
-  palette:
-    primary: indigo
 
 markdown_extensions:
   - tables
@@ -32,6 +20,7 @@ markdown_extensions:
 
 plugins:
   - search
+  - literate-nav
   - mkdocstrings:
       handlers:
         python:
@@ -40,7 +29,7 @@ plugins:
             docstring_style: numpy
             docstring_section_style: list
             docstring_options: { warn_unknown_params: false }
-            extensions: ["docs/hooks.py:InheritFromCore"]
+            extensions: ["docs/stage.py:InheritFromCore"]
             filters: ["!^_", "!_$"] # fitted attributes are in the class's own docstring
             heading_level: 3
             inherited_members: true
