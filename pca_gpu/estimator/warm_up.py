@@ -14,7 +14,7 @@ from pca_gpu.estimator.core import Core
 from pca_gpu.planning.devices import WARM_VARIABLE
 
 SHAPE = (16_384, 160)  # about the least data that takes every kernel of a large fit
-NARROW_FEATURES = 16
+NARROW_FEATURES = 4
 N_COMPONENTS = 2
 
 
@@ -53,6 +53,7 @@ def _make_common_calls(rows: np.ndarray, device: str) -> None:
         Core(N_COMPONENTS, device=device, matmul_precision="float32").fit(X)
         Core(N_COMPONENTS, device=device, matmul_precision="float64").fit(X)
     Core(N_COMPONENTS, device=device, svd_solver="arpack").fit(rows)
+    Core(N_COMPONENTS, device=device, missing="mean").fit_transform(np.where(rows < 1, np.nan, rows))
     pca = Core(device=device).fit(rows)
     pca.inverse_transform(pca.transform(rows))
 

@@ -77,6 +77,8 @@ for dtype in "f4", "f8":
         pca.inverse_transform(pca.fit_transform(X))
         pca.diagnose(X)
         pca_gpu.PCA(5, device="cpu").partial_fit(X).transform(X)
+    inputs[2][::7, 3] = np.nan
+    pca_gpu.PCA(5, missing="mean", device="cpu").fit_transform(inputs[2])
 count_kernels()
 """
 
