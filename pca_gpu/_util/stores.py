@@ -230,6 +230,8 @@ class Store:
             if key.parent not in self._listings or self.url.scheme in WEB:  # whose index pages tell only names
                 with suppress(FileNotFoundError), self._asking(key) as (system, name):
                     found = system.info(name)
+            if not found and key.suffix == ".zarr" and self.url.scheme in WEB:  # a folder need not have an index page
+                found = FOLDER if any(self.info(key / name) for name in ("zarr.json", ".zgroup", ".zarray")) else None
             self._known[key] = found
             if found:
                 self._known |= dict.fromkeys(key.parents, FOLDER)
@@ -279,6 +281,12 @@ class Store:
                 f"{self.shown(key)} gave {len(data):,} bytes where {stop - start:,} were asked for. It is changing, "
                 "or its server cannot send a part of a file. Download it, and pass the copy."
             )
+        return data
+
+    def fetch_whole(self, key: Key) -> bytes:
+        """An object of unknown size, in one request."""
+        with self._asking(key) as (system, name):
+            data: bytes = system.cat_file(name)
         return data
 
     def fill(self, key: Key, start: int, buffer: memoryview) -> None:

@@ -29,19 +29,23 @@ UNWRITTEN = {
 }
 
 
-def decoded(array: Any) -> Any:
-    """An open array whose slices are as its attributes say that they are meant. Most are meant as they are stored."""
+def decoded(array: Any, values: Any = None) -> Any:
+    """An open array whose slices are as its attributes say that they are meant. Most are meant as they are stored.
+
+    `values` may stand in for the array when it is sliced.
+    """
+    values = array if values is None else values
     if np.dtype(array.dtype).kind not in "biuf":
-        return array
+        return values
     if is_from(array, "netCDF4.Variable"):
         return Decoded(StoredValues(array), Decoder(array.dtype, vars(array), is_netcdf=True))
     if not is_from(array, "h5py", "h5netcdf", "zarr"):
-        return array
+        return values
     if "MATLAB_class" in array.attrs:  # MATLAB stores the axes in reverse order
-        return Transposed(array, range(array.ndim)[::-1])
-    is_netcdf = "DIMENSION_LIST" in array.attrs and bool(array.fillvalue)
+        return Transposed(values, range(array.ndim)[::-1])
+    is_netcdf = "DIMENSION_LIST" in array.attrs and bool(getattr(array, "fillvalue", None))
     decoder = Decoder(array.dtype, {**array.attrs, **_zarr_fill_value(array)}, is_netcdf)
-    return array if decoder.is_plain else Decoded(array, decoder)
+    return values if decoder.is_plain else Decoded(values, decoder)
 
 
 def integer_columns(array: Any) -> range:

@@ -10,7 +10,6 @@ from typing import IO, Any
 import numpy as np
 
 from pca_gpu._util.extras import require
-from pca_gpu._util.paths import RemotePath
 from pca_gpu.sources.files.conventions import text_of
 from pca_gpu.sources.read_options import NoDatasetError, listing, option
 
@@ -77,19 +76,6 @@ def _auxiliary_names(attributes: Mapping[str, Any]) -> list[str]:
     """The arrays that describe the one with these attributes: its coordinates, cell bounds and quality flags."""
     keys = ("bounds", "climatology", "coordinates", "ancillary_variables", "cell_measures")
     return [name for key in keys for name in text_of(attributes.get(key, "")).split()]
-
-
-def zarr_store(path: Any) -> Any:
-    if not isinstance(path, RemotePath):
-        return path
-    from zarr.storage import FsspecStore
-
-    class Explained(FsspecStore):
-        async def get(self, key: str, *args: Any, **kwargs: Any) -> Any:
-            with path.store.explained(path.key / key):
-                return await super().get(key, *args, **kwargs)
-
-    return Explained.from_url(path.store.address(path.key), path.store.options, read_only=True)
 
 
 def load_filters(node: Any) -> None:

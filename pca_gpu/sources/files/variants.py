@@ -92,7 +92,7 @@ def matched(names: Sequence[str], variants: Sequence[Variant], label: str) -> tu
         same = [place for place in candidates if _has_alleles(variants[place], counted, other)]
         if len(counted) != len(other):
             # At one locus, AT/A and A/AT may be a deletion and an insertion. Only an id can tell that they are one.
-            candidates = [place for place in candidates if variants[place].id == own_keys[place] == key]
+            candidates = [place for place in candidates if _has_own_id(variants[place], own_keys[place], key)]
         found = same or [place for place in candidates if _has_alleles(variants[place], other, counted)]
         found = [place for place in found if own_keys[place] == key] or found
         if len(found) == 1:
@@ -120,6 +120,11 @@ def matched(names: Sequence[str], variants: Sequence[Variant], label: str) -> tu
             stacklevel=2,
         )
     return places, is_swapped
+
+
+def _has_own_id(variant: Variant, own_key: str, key: str) -> bool:
+    """Whether the key is an id that this variant alone has, and that is more than its locus written out."""
+    return variant.id == own_key == key and not key.endswith(f":{variant.position}")
 
 
 def _is_other_strand(variant: Variant, counted: str, other: str) -> bool:

@@ -1,8 +1,8 @@
 """A matrix of cells by genes in an AnnData file or Zarr store, as a table whose columns are the genes."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.conventions import text_of
-from pca_gpu.sources.files.hierarchy import load_filters, zarr_store
+from pca_gpu.sources.files.hierarchy import load_filters
 from pca_gpu.sources.files.open_arrays import BackedColumns, OpenArray, backed_sparse
 from pca_gpu.sources.part import naming
 from pca_gpu.sources.read_options import NoDatasetError, ReadOptions, listing, option
@@ -25,10 +25,16 @@ from pca_gpu.sources.wrappers import Selected
 OPTIONS = ("dataset", "columns", "exclude", "na_values")
 CELL_NAMES = "obs_names"  # the column that carries them to an output
 
+Opened = Callable[[Path], AbstractContextManager[Any]]  # gives the root group of an HDF5 file or Zarr store
 
-def open_file(path: Path, options: ReadOptions) -> "H5adFile":
+
+def _opened_file(path: Path) -> AbstractContextManager[Any]:
+    return require("h5py", "anndata").File(path, "r")
+
+
+def open_file(path: Path, options: ReadOptions, opened: Opened = _opened_file) -> "H5adFile":
     require("anndata", "anndata")
-    with naming(path, OSError), _opened(path) as file:
+    with naming(path, OSError), opened(path) as file:
         if "obs" not in file or "var" not in file:
             raise ValueError(f"{path} is not an AnnData file. If it is plain HDF5, name it .h5.")
         matrices = [name for name in ("X", "raw/X") if _stored_name(file, name) in file]
@@ -38,20 +44,11 @@ def open_file(path: Path, options: ReadOptions) -> "H5adFile":
     if dataset not in matrices:
         has = listing(matrices) or "none"
         raise NoDatasetError(f"{path} has no matrix {dataset!r}. It has {has}: choose with {option('dataset')}.")
-    table = H5adFile(path, dataset)
+    table = H5adFile(path, dataset, opened)
     table.origin = replace(table.origin, is_logged=is_logged)
     if table.density is not None:
         options.allow(("dataset", "columns", "exclude"), f"{path}, whose matrix is sparse")
     return table
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    if path.is_dir():
-        yield require("zarr", "zarr").open_group(zarr_store(path), mode="r")
-    else:
-        with require("h5py", "anndata").File(path, "r") as file:
-            yield file
 
 
 def _stored_name(file: Any, name: str) -> str:
@@ -65,12 +62,13 @@ class H5adFile(Table, Rereadable):
     runs_polars = False
     _sorted: BackedColumns | None = None  # a CSC matrix, kept so that it is sorted into rows only once
 
-    def __init__(self, path: Path, dataset: str) -> None:
+    def __init__(self, path: Path, dataset: str, opened: Opened) -> None:
         from anndata.utils import make_index_unique
 
         self.origin = Origin(paths=(path,), notes=(f"matrix {dataset!r}",))
         self.label = str(path)
         self.dataset = dataset
+        self._opened = opened
         with self._file() as file:
             matrix = self._matrix(file)
             genes = _index(file[_stored_name(file, "raw/var" if dataset == "raw/X" else "var")])
@@ -111,7 +109,7 @@ class H5adFile(Table, Rereadable):
 
     @contextmanager
     def _file(self) -> Iterator[Any]:
-        with naming(self.label, OSError, KeyError, ValueError), _opened(self.path) as file:
+        with naming(self.label, OSError, KeyError, ValueError), self._opened(self.path) as file:
             yield file
 
     def _matrix(self, file: Any) -> Rereadable:
