@@ -17,6 +17,7 @@ from pca_gpu.passes.incomplete import IncompleteRows, cell_noise
 from pca_gpu.passes.row_maps import RowMap
 from pca_gpu.passes.rows import Rows
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.engines import UnnamedColumns
 
 
 class LogLikelihood(RowMap):
@@ -56,7 +57,10 @@ class LogLikelihood(RowMap):
 
 def log_likelihoods(source: Source, model: Model, options: Options) -> Any:
     """One for each row, as the kind of array that the input was."""
-    return Application(LogLikelihood(model), options).to_array(source)[:, 0]
+    results = Application(LogLikelihood(model), options).to_array(source)
+    if isinstance(results, UnnamedColumns):
+        return results.named(["log_likelihood"], may_be_vector=False)
+    return results[:, 0]
 
 
 def mean_log_likelihood(source: Source, model: Model, options: Options) -> float:

@@ -14,6 +14,7 @@ from pca_gpu.estimator.fitted import FittedState
 from pca_gpu.estimator.frames import as_output
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Scores
+from pca_gpu.sources.engines import UnnamedColumns
 
 
 class Varimax:
@@ -64,7 +65,8 @@ class Varimax:
         array([[2.]])
         """
         scores = _RotatedScores(self._pca._model, whiten=True, rotation=self.rotation)
-        return Application(scores, self._pca._options()).to_array(self._pca._rows(X))
+        results = Application(scores, self._pca._options()).to_array(self._pca._rows(X))
+        return results.named(self._names) if isinstance(results, UnnamedColumns) else results
 
 
 @dataclass(frozen=True)

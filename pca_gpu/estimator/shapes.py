@@ -8,12 +8,14 @@ import numpy as np
 
 from pca_gpu._util.paths import StrPath
 from pca_gpu.analysis import tables
+from pca_gpu.analysis.tables import component_names
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.grid import UNCOUNTED, Grid, component_grid
 from pca_gpu.estimator.fitted import FittedState
 from pca_gpu.sinks.layout import Layout
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources.base import Source
+from pca_gpu.sources.engines import UnnamedColumns
 from pca_gpu.sources.memory.array import ArraySource
 from pca_gpu.sources.recognise import is_from
 
@@ -70,6 +72,8 @@ class ShapeMethods(FittedState):
 
     def _shaped_scores(self, scores: Any, source: Source) -> Any:
         """A series or an image for each component, which is the last axis."""
+        if isinstance(scores, UnnamedColumns):
+            return scores.named(component_names(self.n_components_))
         samples = source.sample_grid
         if samples is None or (len(samples.dims) == 1 and not samples.is_labelled):
             return scores
@@ -77,6 +81,8 @@ class ShapeMethods(FittedState):
 
     def _shaped_rows(self, rows: Any, source: Source) -> Any:
         """Rows of features, one for each of the source's samples, with their axes in the order of the fitted input."""
+        if isinstance(rows, UnnamedColumns):
+            return rows.named(self._schema.labels)
         features = self._schema.grid
         if features is None:
             return rows

@@ -101,6 +101,11 @@ def is_frame(data: Any) -> bool:
     return is_from(data, "pandas", "polars", "pyarrow") and hasattr(type(data), "columns")
 
 
+def is_engine_table(data: Any) -> bool:
+    """Whether it is a Spark frame or a Ray dataset."""
+    return is_from(data, "ray.Dataset") or (is_from(data, "pyspark") and hasattr(type(data), "mapInArrow"))
+
+
 def is_table(data: Any) -> bool:
     """Whether it is a data frame of any library but Dask, or a stream of Arrow batches."""
     return is_arrow_batches(data) or (hasattr(type(data), "columns") and not is_from(data, "dask"))

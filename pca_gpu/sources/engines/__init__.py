@@ -1,14 +1,27 @@
 """Inputs whose partitions are worked on where they live: by Dask, Spark or Ray."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 from pca_gpu.sources.base import Result, Source, StreamsResults
 from pca_gpu.sources.changes import SameEachPass
 
 Merge = Callable[[Result, Result], Result]
 Counted = tuple[Result, int]  # a result, and how many rows it comes from
+
+
+@dataclass(frozen=True)
+class UnnamedColumns:
+    """Lazy results for a Spark frame or a Ray dataset, which become one once their columns have names."""
+
+    build: Callable[[Sequence[str], bool], Any]
+
+    def named(self, names: Sequence[str], may_be_vector: bool = True) -> Any:
+        """If the features were a column of vectors, the results may take its place and its name."""
+        return self.build(names, may_be_vector)
 
 
 class LazyCollection(StreamsResults):
