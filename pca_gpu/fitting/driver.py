@@ -158,4 +158,6 @@ def _fit_of(run: Run, plan: Plan, attempt: Attempt) -> Fit:
 
 
 def _as_it_ran(plan: Plan, run: Run) -> Plan:
-    return replace(plan, device=run.rows.device, passes=run.rows.n_passes)
+    rows = run.rows
+    is_started_stream = rows.source.expected_rows is None and rows.backend.compiled
+    return replace(plan, device=rows.device, passes=rows.n_passes, compiled=plan.compiled or is_started_stream)

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Backend
+from pca_gpu.backends.cpu import CpuBackend
 from pca_gpu.core.options import Options
+from pca_gpu.planning.job import workload_of
 from pca_gpu.planning.prices import Prices, cpu_prices, gpu_prices, prices_of
 from pca_gpu.sources.base import Partitioned, Source
 
@@ -42,7 +44,7 @@ class Start:
             self.n_jobs += 1
 
 
-KERNELS = Start(compiling_seconds=1.5, loading_seconds=0.25)
+KERNELS = Start(compiling_seconds=1.5, loading_seconds=0.2)
 GPU = Start(compiling_seconds=2.5, loading_seconds=1.2)
 
 
@@ -83,12 +85,30 @@ class DeviceChoice:
         return (device == "auto" and self._quicker_gpu(source, cpu)) or cpu
 
     def _cpu(self, source: Source) -> Backend:
-        cpu = open_backend("cpu", self.options.memory_limit, compiled=self.has_kernels)
-        if self.has_kernels or source.expected_rows is None:
+        cpu = CpuBackend(self.options.memory_limit, compiled=self.has_kernels)
+        if cpu.compiled:
             return cpu
-        compiled = cpu_prices(cpu.threads, compiled=True)  # type: ignore[attr-defined]
-        saving = self._seconds_on(cpu, source) - self.seconds(source, compiled, cpu.memory)
-        return open_backend("cpu", cpu.memory, compiled=True) if self._earns(KERNELS, saving, source) else cpu
+        saving = self._seconds_on(cpu, source) - self.seconds(source, cpu_prices(cpu.threads, True), cpu.memory)
+        if source.expected_rows is None:
+            cpu.earns_kernels = self._earning(saving / workload_of(source).n_rows, source)
+        else:
+            cpu.compiled = self._earns(KERNELS, saving, source)
+        return cpu
+
+    def _earning(self, saving_per_row: float, stream: Source) -> Callable[[int], bool]:
+        """For a stream of unknown length: a function that counts a block's rows, and says if the kernels have paid."""
+        counts_in_process = self.is_real and stream.n_partitions == 1
+        saving = 0.0
+
+        def earns(n_rows: int) -> bool:
+            nonlocal saving
+            saving += n_rows * saving_per_row
+            if counts_in_process:
+                KERNELS.add(n_rows * saving_per_row)
+                return has_started(KERNELS)
+            return saving * stream.n_partitions >= KERNELS.compiling_seconds
+
+        return earns
 
     def _quicker_gpu(self, source: Source, cpu: Backend) -> Backend | None:
         cpu_seconds = self._seconds_on(cpu, source)

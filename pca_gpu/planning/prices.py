@@ -16,8 +16,8 @@ from pca_gpu.backends.cuda.sizes import is_narrow_gram
 from pca_gpu.core.precision import Precision
 from pca_gpu.planning.job import Workload
 
-NUMPY_READS = 3  # of each cell, where a kernel reads it once: shifting it and summing it are passes of their own
-NUMPY_DENSE_SHARE = 0.87  # of the kernels' rate in dense products
+NUMPY_READS = 4  # of each cell, where a kernel reads it once: shifting it and summing it are passes of their own
+NUMPY_DENSE_SHARE = 0.75  # of the kernels' rate in dense products
 NUMPY_SPARSE_SHARE = 0.33  # and in sparse ones
 ROUNDING_OPERATIONS = 32  # for each cell; so int16 is chosen only where it gains enough to risk a second pass
 DENSIFYING_BYTES = 24  # moved for each cell of a sparse panel that is made dense and centred

@@ -162,6 +162,14 @@ def test_a_loop_of_batches_earns_the_kernels(quick_start):
     assert_exact(pca, np.tile(X, (12, 1)))
 
 
+def test_a_stream_earns_the_kernels_as_it_is_read(quick_start):
+    X = planted(40_000, 32).astype("f4")
+    assert not PCA(4, device="cpu", memory_limit="40MB").fit(iter([X])).plan_.compiled
+    pca = PCA(4, device="cpu", memory_limit="40MB").fit(iter(12 * [X]))
+    assert pca.plan_.compiled
+    assert_exact(pca, np.tile(X, (12, 1)))
+
+
 def test_transforms_count_towards_the_kernels(quick_start):
     X = planted(40_000, 32).astype("f4")
     pca = PCA(4, device="cpu").fit(X)

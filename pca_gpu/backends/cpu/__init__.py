@@ -4,7 +4,7 @@ The compiled kernels are imported only if the back end is `compiled` and the pie
 the work, in `small.py` and `plain.py`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import partial, reduce
@@ -59,6 +59,7 @@ class CpuBackend(Backend):
 
     def __init__(self, memory_limit: int | None = None, compiled: bool = True) -> None:
         self.compiled = compiled
+        self.earns_kernels: Callable[[int], bool] | None = None  # asked after each block of a stream, with its rows
         self.memory = memory_limit or default_host_limit()
         self.threads = thread_count()
         self.description = "cpu (1 thread)" if self.threads == 1 else f"cpu ({self.threads} threads)"
@@ -103,6 +104,8 @@ class CpuBackend(Backend):
                 if len(parts) > 1 and len(states) <= 1:  # from the first block that is split, and between blocks too
                     held.enter_context(serial_blas())
                 states[: len(parts)] = self._team.map(run, range(len(parts)), parts)
+                if self.earns_kernels and not self.compiled:
+                    self.compiled = self.earns_kernels(len(block))
         return states
 
     def merged(self, merge: Callable[[State, State], State], states: list[State]) -> State:
@@ -116,14 +119,20 @@ class CpuBackend(Backend):
             n_features = block.values.shape[1]
             is_long = total is not None and total.n_rows * n_features > LONG_STREAM * small.SMALL_CELLS
             if is_long or not small.is_small(block.values):  # the threads take this block and all the others
-                measure = self._compiled_moments if self.compiled else self._plain_moments
-                more = measure(chain([block], blocks), n_features, precision)
+                if self.compiled:
+                    more = self._compiled_moments(chain([block], blocks), n_features, precision)
+                else:
+                    more = self._plain_moments(chain([block], self._until_compiled(blocks)), n_features, precision)
             else:
                 with serial_blas(len(block) * n_features > SERIAL_BLAS_FROM):
                     more = small.moments(block.on_host())
             total = total.merge(more) if total else more
         assert total is not None
         return total if total.precision == precision else replace(total, precision=precision)
+
+    def _until_compiled(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        while not self.compiled and (block := next(blocks, None)) is not None:
+            yield block
 
     def _plain_moments(self, blocks: Iterable[Block], n_features: int, precision: Precision) -> Moments:
         piece_rows = max(plain.run_rows(n_features), PIECE_CELLS // n_features)
