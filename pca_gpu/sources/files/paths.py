@@ -4,7 +4,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -22,7 +23,8 @@ HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 CLASSIC_NETCDF_SIGNATURE = b"CDF"
 MATLAB_HEADER_BYTES = 512
 PLINK_SIGNATURE = b"\x6c\x1b"
-LISTED_FORMATS = ("parquet", "arrow")  # those of Delta tables and Hugging Face datasets
+LISTED_FORMATS = ("parquet", "arrow", "csv")  # those of Delta tables, Hugging Face datasets and Spark's streams
+TABLE_SUBFOLDER = re.compile(r".*=.*|[a-zA-Z\d]{2}")  # a partition, or one of Delta's random prefixes
 OUTPUT_LIST = ".pca-gpu-outputs"  # names the results that were written to a subfolder of their own input
 NULL_VALUE = "__HIVE_DEFAULT_PARTITION__"
 # Under any other of Delta's features, such as deletion vectors, a table is more than the rows of its files.
@@ -98,12 +100,15 @@ def _matches(pattern: Path) -> list[Path]:
     def is_private(name: str) -> bool:
         return _is_private(name) and not any(name == part or fnmatch(name, part) for part in asked_for)
 
+    top = next(folder for folder in pattern.parents if not glob.has_magic(str(folder)) or folder == folder.parent)
+    listed_in = cache(listed_files)
+
     @cache
     def listed(folder: Path) -> dict[str | None, set[Path]]:
         """The files of the table or dataset that a folder is part of, if it is, under their format."""
-        files = listed_files(folder)
+        files = _listed_around(folder, top, listed_in)
         if files is None:
-            return listed(folder.parent) if "=" in folder.name else {}
+            return {}
         return {format_of(files[0]) if files else "parquet": set(files)}  # a Delta table may have been emptied
 
     def is_data(match: Path) -> bool:
@@ -129,19 +134,21 @@ def _files_at(path: Path) -> list[Path]:
     if not path.is_dir():
         raise ValueError(f"{path} is not a regular file, and cannot be read twice. Save the data to a file.")
     next(path.iterdir(), None)  # a store then answers all that follows from one listing
-    files = _listed_within(path)
+    files = listed_files(path)
     if files is None:
-        files = _ordinary_files(path)
+        around = _listed_around(path, path, listed_files)
+        files = _ordinary_files(path) if around is None else [file for file in around if is_below(file, path)]
     if not files:
         raise FileNotFoundError(f"The folder {path} has no data files ({', '.join(MODULES)}, .nc or images).")
     return natural_order(files)
 
 
-def _listed_within(folder: Path) -> list[Path] | None:
-    """The files that a table or dataset lists, if the folder is one or is a partition of one."""
-    files = listed_files(folder)
-    if files is None and "=" in folder.name and (whole := _listed_within(folder.parent)) is not None:
-        return [file for file in whole if file.is_relative_to(folder)]
+def _listed_around(folder: Path, top: Path, listed_in: Callable[[Path], list[Path] | None]) -> list[Path] | None:
+    """The files of the table that a folder is part of. Above `top`, only a table's own kinds of subfolder count."""
+    files = listed_in(folder)
+    if files is None and (top in folder.parents or TABLE_SUBFOLDER.fullmatch(folder.name)):
+        with suppress(PermissionError):  # the user may be allowed to read only this folder
+            return _listed_around(folder.parent, top, listed_in)
     return files
 
 
@@ -241,9 +248,11 @@ def folder_keys(file: Path, root: Path) -> dict[str, str | None]:
 
 
 def listed_files(folder: Path) -> list[Path] | None:
-    """The files of a Delta table or a Hugging Face dataset, or None for an ordinary folder."""
+    """The files of a Delta table, a Spark stream or a Hugging Face dataset, or None for an ordinary folder."""
     if (folder / "_delta_log").is_dir():
         return _delta_files(folder)
+    if (folder / "_spark_metadata").is_dir():
+        return _spark_stream_files(folder)
     if (folder / "dataset_info.json").is_file():
         return _hugging_face_files(folder)
     table = folder.parent if folder.name == "data" else folder  # Iceberg keeps its files there
@@ -279,6 +288,19 @@ def _delta_files(folder: Path) -> list[Path]:
         )
     root = folder.resolve()  # as deltalake spells it
     return [folder / file.relative_to(root) if file.is_relative_to(root) else file for file in files]
+
+
+def _spark_stream_files(folder: Path) -> list[Path]:
+    """The files that a stream has committed. They are matched by name, since its log has the paths of the writer."""
+    logs = [log for log in (folder / "_spark_metadata").iterdir() if re.fullmatch(r"\d+(\.compact)?", log.name)]
+    committed = set()
+    for log in reversed(natural_order(logs)):
+        with naming(log, ValueError, KeyError, TypeError):
+            entries = map(json.loads, log.read_bytes().splitlines()[1:])  # after a line with the version
+            committed |= {unquote(entry["path"].rpartition("/")[2]) for entry in entries if entry["action"] == "add"}
+        if log.suffix == ".compact":  # which repeats the earlier ones
+            break
+    return [file for file in _entries(folder) if file.name in committed]
 
 
 def _hugging_face_files(folder: Path) -> list[Path] | None:

@@ -9,7 +9,7 @@ import numpy as np
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.read_options import ReadOptions, listing, option
-from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table
+from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table, increasing
 
 DISTINCT_SHARE = 0.9  # of a column of ids, since a few may be repeated; counts repeat far more
 _CLASSES = ("label", "target", "class")
@@ -21,6 +21,14 @@ _IDENTIFIER = re.compile(
 )
 # As in EntrezID and Geneid. A sample may be called thyroid, lipid or COVID.
 _JOINED_ID = re.compile(r".*[^A-Z]I[Dd]|(?i:.*(gene|entrez|probe|feature|[ .-])id)")
+_AXIS = re.compile(
+    r"(wave ?(length|number)s?|lambda|raman ?shift|freq(uency)?|energy|(retention )?time|m/?z|2 ?theta|nm|cm-1|ppm)"
+    r"([\s_(\[/,].*)?",
+    re.IGNORECASE,
+)
+LONG_RUN = 8  # values that are in order by chance once in 20,000 times
+# The columns of PLINK's .raw and .traw tables that hold no genotypes.
+_PLINK_COLUMNS = ({"IID", "PAT", "MAT", "SEX", "PHENOTYPE"}, {"CHR", "SNP", "(C)M", "POS", "COUNTED", "ALT"})
 
 
 def is_identifier(name: str) -> bool:
@@ -39,30 +47,39 @@ def id_columns(table: Source) -> list[str]:
 def sample_columns(table: Table, excluded: Sequence[str]) -> list[str]:
     """In a table with one feature a row, all columns of numbers but a first one that names the features."""
     first = table.names[0]
-    left_out = {*excluded, *table.index_names}
+    left_out = {*excluded, *_not_measured(table)}
     if _IDENTIFIER.fullmatch(first.strip()):
         left_out.add(first)
     names = [name for name in table.names if name not in left_out]
     kinds = zip(names, table.kinds(names), strict=True)
     numeric = [name for name, kind in kinds if kind in (Kind.NUMBER, Kind.COUNTER)]
     suspects = [name for name in numeric if name == first or _may_name_ids(name)]
-    ids = [name for name in suspects if _may_be_ids(table.using([name]).sample(HEAD_ROWS))]
+    ids = [name for name in suspects if _may_label_rows(table.using([name]).sample(HEAD_ROWS)[:HEAD_ROWS, 0])]
     if doubtful := [name for name in ids if not (name == first and _may_name_ids(name))]:
         raise ValueError(
-            f"{table.label}, column {listing(doubtful)} holds distinct whole numbers, which may be the features' ids "
-            f"or a sample. Leave out ids with {option('exclude')}, or name all the samples with {option('columns')}."
+            f"{table.label}, column {listing(doubtful)} holds distinct whole numbers, or numbers in order, which may "
+            f"be a sample, or the features' ids or wavelengths. Leave those out with {option('exclude')}, "
+            f"or name all the samples with {option('columns')}."
         )
     return [name for name in numeric if name not in ids]
 
 
 def _may_name_ids(name: str) -> bool:
-    """Looser than `is_identifier`, to take in Geneid, and so not enough by itself."""
-    return any(pattern.fullmatch(name.strip()) for pattern in (_IDENTIFIER, _JOINED_ID))
+    """Looser than `is_identifier`, to take in Geneid and wavelength, and so not enough by itself."""
+    return any(pattern.fullmatch(name.strip()) for pattern in (_IDENTIFIER, _JOINED_ID, _AXIS))
 
 
-def _may_be_ids(values: Array) -> bool:
+def _may_label_rows(values: Array) -> bool:
+    """Whether a column holds distinct whole numbers, as ids do, or numbers in order, as wavelengths do."""
     values = values[np.isfinite(values)]
-    return bool((values % 1 == 0).all()) and len(np.unique(values)) > DISTINCT_SHARE * len(values)
+    are_distinct = bool((values % 1 == 0).all()) and len(np.unique(values)) > DISTINCT_SHARE * len(values)
+    return are_distinct or (len(values) >= LONG_RUN and bool(increasing(values) or increasing(values[::-1])))
+
+
+def _not_measured(table: Table) -> set[str]:
+    """The index that a file marks as such, and the columns that PLINK writes before its genotypes."""
+    names = set(table.names)
+    return set(table.index_names).union(*(columns for columns in _PLINK_COLUMNS if columns <= names))
 
 
 def choose_features(parts: Sequence[Source], options: ReadOptions) -> tuple[list[Table], str | None]:
@@ -135,6 +152,6 @@ def _by_content(tables: list[Table], excluded: set[str]) -> tuple[list[Table], s
 def _candidates(table: Table, excluded: set[str]) -> dict[str, Kind]:
     if table.expected_rows == 0:
         return {}
-    left_out = excluded.union(table.index_names)
+    left_out = excluded | _not_measured(table)
     names = [name for name in table.names if name not in left_out and not is_identifier(name)]
     return dict(zip(names, table.kinds(names), strict=True))

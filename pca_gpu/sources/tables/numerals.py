@@ -1,5 +1,6 @@
 """TextCells of text as numbers, and telling a column of numbers from one of words."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,21 +17,39 @@ FLAGS = {word: word.lower() == "true" for word in ("true", "True", "TRUE", "fals
 STATUS_WORDS = 3  # a column with more distinct words than this, and few numbers, is text
 MOST_STATUSES = 20  # distinct words that a logger may write in place of numbers
 LONGEST_SHOWN = 40  # characters of a cell in a message
+OTHER_MARK = {".": ",", ",": "."}  # which may part the thousands, by the decimal mark
+SPACERS = "'\u2019 \u00a0\u202f"  # which part thousands whatever the decimal mark
 
 _SIGN = "[-+\u2212(]?"
 _DIGITS = "(\\d+|\\d{1,3}([.,' \u00a0\u202f]\\d{3})+)([.,]\\d+)?([eEdD][-+]?\\d+)?"
 _UNIT = r"(\s?[%\p{Sc}°]\S{0,2}|\s[\pL/]{1,4})"
-# Numbers to the eye but not to a parser: $5, 1,234.5, 12 kg, (3), <0.1, [0.1, 0.2].
+# Numbers to the eye but not to a parser: $5, 1,234, 12 kg, (3), <0.1, [0.1, 0.2].
 DRESSED = rf"^([<>]?{_SIGN}\p{{Sc}}?\s?-?{_DIGITS}[-)]?{_UNIT}?|\[\s*-?\d+\.\d(?s:.*)\])$"
 THOUSANDS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 is a thousand in some countries and one in others
+
+
+def _grouped(marks: str, decimal: str) -> str:
+    """The pattern of a number with one of these marks between its thousands, as in 1,234.5 and India's 1,23,456."""
+    return rf"^[-+]?[1-9]\d{{0,2}}([{marks}]\d{{2,3}})*[{marks}]\d{{3}}([{decimal}]\d+)?$"
 
 
 @dataclass(frozen=True)
 class Numerals:
     """How numbers are spelled."""
 
-    decimal: str | None = "."  # None: either mark, where that is unambiguous
+    decimal: str | None = "."  # None: whichever mark the cells at hand show
     na_values: tuple[str, ...] = ()
+    has_thousands: bool = False  # whether the other mark is known to part thousands, so that even 1,234 is a number
+
+    @classmethod
+    def shown_by(cls, cells: pl.Series, na_values: tuple[str, ...]) -> "Numerals":
+        """The marks that these cells leave no doubt about."""
+        telling = cells.filter(~cells.str.contains(THOUSANDS))
+        plain = {mark: telling.str.contains(rf"^[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?$").sum() for mark in OTHER_MARK}
+        grouped = {mark: telling.str.contains(_grouped(other, mark)).sum() for mark, other in OTHER_MARK.items()}
+        decimal = max(OTHER_MARK, key=lambda mark: (plain[mark] > 0, plain[mark] + grouped[mark]))
+        is_shown = plain[decimal] or grouped[decimal]
+        return cls(decimal if is_shown else None, na_values, has_thousands=grouped[decimal] > 0)
 
     @property
     def missing_words(self) -> list[str]:
@@ -44,12 +63,27 @@ class Numerals:
                 return numbers.to_numpy(), np.zeros(len(cells), bool)
         text = cells.str.strip_chars().fill_null("")
         missing = text.is_in(["", *self.missing_words])
-        if self.decimal == ",":
-            text = text.str.replace(".", "!", literal=True).str.replace(",", ".", literal=True)
-        elif self.decimal is None:
-            text = text.zip_with(text.str.contains(THOUSANDS), text.str.replace(",", ".", literal=True))
-        numbers = text.cast(pl.Float64, strict=False)
+        spelling = self if self.decimal else self.shown_by(text.filter(text.str.contains("[.,]")), self.na_values)
+        numbers = spelling._plain(text)
+        if (is_word := numbers.is_null() & ~missing).any():
+            numbers = numbers.scatter(is_word.arg_true(), spelling._plain(spelling._ungrouped(text.filter(is_word))))
         return np.where(missing.to_numpy(), np.nan, numbers.to_numpy()), (numbers.is_null() & ~missing).to_numpy()
+
+    def _plain(self, text: pl.Series) -> pl.Series:
+        """The numbers that have no mark but the decimal one, and null for the other cells."""
+        if self.decimal != ".":
+            text = text.str.replace(".", "!", literal=True)
+        if self.decimal == ",":
+            text = text.str.replace(",", ".", literal=True)
+        return text.cast(pl.Float64, strict=False)
+
+    def _ungrouped(self, text: pl.Series) -> pl.Series:
+        """The cells without those marks between thousands that cannot be taken for a decimal mark."""
+        marks = SPACERS + OTHER_MARK.get(self.decimal or "", "")
+        is_grouped = text.str.contains(_grouped(marks, self.decimal or "."))
+        if not self.has_thousands:
+            is_grouped &= ~text.str.contains(THOUSANDS)
+        return text.str.replace_all(f"[{marks}]", "").zip_with(is_grouped, text)
 
 
 def flags_as_digits(cells: pl.Series) -> pl.Series:
@@ -65,15 +99,17 @@ def not_a_number(place: str, column: str, word: str, advice: str = "", others: S
     also = f" Nor are these: {listing(map(_shortened, others), MOST_STATUSES - 1)}." if others else ""
     if word.lstrip().startswith("[") and len(word.split()) > 1:
         remedy = "If it is a vector, save the table as Parquet, or give each number its own column"
+    elif re.fullmatch(THOUSANDS, word.strip()):
+        remedy = f"Its mark may be for thousands or for decimals, so give the decimal mark with {option('decimal')}"
     elif is_dressed(word):
-        remedy = f"Write plain numbers, with no units or thousands marks, or set {option('decimal')}"
+        remedy = f"Write plain numbers, with no units, or set {option('decimal')}"
     elif others:
         remedy = f"If they mark missing values, add them to {option('na_values')}"
     else:
         remedy = f"If it marks a missing value, add it to {option('na_values')}"
     return ValueError(
         f"{place}, column {column!r}: {_shortened(word)!r} is not a number.{also} {remedy}; "
-        f"if the column is not a feature, use {option('exclude')}.{advice}"
+        f"if the column is not a feature, use {option('exclude')}. {advice}".rstrip()
     )
 
 

@@ -228,7 +228,7 @@ def test_an_unnamed_index_of_two_levels(table):
     assert table(",,a\n1,7,0.5\n1,3,0.25\n2,7,1.5\n").feature_names == ("a",)
 
 
-@pytest.mark.parametrize("cell", ['"1,234.5"', "$12.50", "12%", "12.5 kg", "(3.5)", "\u22123.5", '"[0.1, 0.2]"'])
+@pytest.mark.parametrize("cell", ["$12.50", "12%", "12.5 kg", "(3.5)", "\u22123.5", '"[0.1, 0.2]"'])
 def test_a_column_of_formatted_numbers_is_not_dropped(table, cell):
     remedy = "save the table as Parquet" if "[" in cell else "plain numbers"
     with pytest.raises(ValueError, match=f"line 2, column 'b'.*{remedy}"):
@@ -243,6 +243,31 @@ def test_a_mark_that_may_be_for_thousands_is_not_guessed(table, text, decimal, e
     with pytest.raises(ValueError, match=r"line 2, column 'a'.*--decimal"):
         values(table(text))
     assert values(table(text, decimal=decimal))[0, 0] == expected
+    assert values(table(text, decimal=".,".replace(decimal, "")))[0, 0] == 1234
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("marks", [",.", ".,", "'.", " ,", "\u202f,"])
+@pytest.mark.parametrize("n_plain", [0, 300], ids=["early", "late"])
+def test_thousands_marks_that_cannot_be_mistaken(table, small_chunks, separator, marks, n_plain):
+    numbers = [0.5] + [7.0] * n_plain + [1234.5, -98765.25, 12.75, 1234567.0]
+    cells = [f"{number:,}".removesuffix(".0").translate(str.maketrans(",.", marks)) for number in numbers]
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([("a", "b"), *((cell, 1) for cell in cells)])
+    assert values(table(text.getvalue()))[:, 0].tolist() == numbers
+
+
+def test_one_sure_thousands_mark_explains_the_others(table):
+    assert values(table('a,b\n"1,234",1\n"12,34,567",1\n999,1\n'))[:, 0].tolist() == [1234, 1234567, 999]
+
+
+@pytest.mark.parametrize("separator", ";\t")
+@pytest.mark.parametrize("beside", ["2,5", "2"])
+def test_a_late_mark_that_may_be_for_thousands_is_asked_about(table, small_chunks, separator, beside):
+    text = ("a;b\n" + "3;1\n" * 300 + f"1.234;{beside}\n").replace(";", separator)
+    with pytest.raises(ValueError, match=r"line 302, column 'a': '1\.234'.*--decimal"):
+        values(table(text))
+    assert values(table(text, decimal=","))[-1, 0] == 1234
 
 
 def test_points_among_decimal_commas_are_refused(table):
@@ -329,6 +354,49 @@ def test_a_totals_row_is_left_out_but_not_a_row_that_is_only_called_so(table):
     with pytest.warns(UserWarning, match="holds totals"):
         assert_array_equal(values(table(CLEAN + "Total,11.25,-3,1038.75\n")), VALUES)
     assert len(values(table(CLEAN + "total,1,2,3\n"))) == 5
+
+
+@pytest.mark.parametrize("gap", ["", "\n", ",,,\n"])
+@pytest.mark.parametrize("rows", [["mean", "std"], ["median"], ["count", "min", "25%", "max"], ["sem", "mean"]])
+def test_rows_of_statistics_are_left_out(table, small_chunks, gap, rows):
+    frame = pd.DataFrame(np.random.default_rng(0).gamma(2, 1, (40, 3)), [*range(39), "Max"], list("abc"))
+    statistics = pd.concat([frame.describe(), frame.agg(["median", "sem"])]).loc[rows].round(2)
+    text = frame.to_csv() + gap + statistics.to_csv(header=False)
+    with pytest.warns(UserWarning, match=f"{rows[-1]}'\\), which are left out"):
+        assert_array_equal(values(table(text)), frame)
+
+
+@pytest.mark.parametrize("label", ["average", "SD", "SE", "Max", "n"])
+def test_a_sample_with_the_name_of_a_statistic_is_kept(table, label):
+    assert len(values(table(CLEAN + f"{label},3,1,20\n"))) == 5
+
+
+@pytest.mark.parametrize("roles", ["class", "class,,,", ""])
+@pytest.mark.parametrize("types", ["d,c,c,c", "discrete,continuous,continuous,continuous"])
+def test_the_advice_for_oranges_three_rows_of_header_works(table, types, roles):
+    matrix = np.random.default_rng(0).random((20, 3)).round(3)
+    text = f"kind,a,b,c\n{types}\n{roles}\n" + rows_of(matrix, "fat,")
+    with pytest.raises(ValueError, match="header=False, skip_rows=3"):
+        values(table(text))
+    assert_array_equal(values(table(text, header=False, skip_rows=3)), matrix)
+
+
+@pytest.mark.parametrize("axis", [np.linspace(900, 1700, 30), np.arange(4000, 1000, -100)])
+def test_wavelengths_beside_transposed_spectra_are_no_sample(table, axis):
+    spectra = np.random.default_rng(0).random((3, 30))
+    body = ",s1,s2,s3\n" + rows_of(np.column_stack([axis, spectra.T]))
+    assert_array_equal(values(table("Wavelength (nm)" + body, transpose=True)), spectra)
+    with pytest.raises(ValueError, match=r"column 'x'.*wavelengths.*--exclude"):
+        table("x" + body, transpose=True)
+    assert_array_equal(values(table("x" + body, transpose=True, exclude="x")), spectra)
+
+
+def test_plinks_pedigree_and_positions_are_no_genotypes(table):
+    raw = "FID IID PAT MAT SEX PHENOTYPE rs1_A rs2_G\nf p1 0 0 1 170.5 0 2\nf p2 0 0 2 162 1 1\n"
+    assert table(raw, "t.raw", separator=" ").feature_names == ("rs1_A", "rs2_G")
+    traw = "CHR SNP (C)M POS COUNTED ALT p1 p2\n1 rs1 0 50 A G 0 1\n1 rs2 0 90 G T 2 1\n"
+    assert_array_equal(values(table(traw, "t.traw", separator=" ", transpose=True)), [[0, 2], [1, 1]])
+    assert table("SEX,PHENOTYPE\n1,170.5\n2,162\n").feature_names == ("SEX", "PHENOTYPE")
 
 
 def test_options_overrule_what_is_worked_out(table):

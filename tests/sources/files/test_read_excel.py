@@ -89,3 +89,11 @@ def test_a_workbook_beside_the_data_is_passed_over_and_one_in_a_store_is_read(wo
     assert_allclose(values(read("memory://books/*.xlsx")), X, rtol=1e-15)
     np.save(tmp_path / "x.npy", X[:5])
     assert read(tmp_path).n_rows == 5
+
+
+def test_an_empty_row_is_no_sample_and_keeps_the_numbers_of_later_rows(workbook):
+    rows = with_cell(3, 0, "a\n,,\nb")
+    source = read(workbook(data=[*rows[:11], [], [], *rows[11:]]))
+    assert_allclose(values(source), X, rtol=1e-14)
+    assert next(source.carrying().blocks(100)).carried["code"][2] == "a\n,,\nb"
+    assert read(workbook(data=[*TABLE[:11], [], *TABLE[11:]])).locate(10, 0).endswith("line 13, column 'a'")

@@ -79,6 +79,26 @@ def test_a_delta_table_is_its_current_files():
     assert pl.read_csv("out.csv")["site"].to_list() == ["a b/c"] * 12
 
 
+def test_files_under_a_delta_tables_prefixes_are_its_own_only_if_it_lists_them():
+    deltalake.write_deltalake("t", FRAME)
+    save("t/x7/replaced.parquet", "t/staging/uncommitted.parquet")
+    assert_array_equal(values("t/**/*.parquet"), X)
+    for given in "t/x7", "t/x7/*.parquet":
+        with pytest.raises(FileNotFoundError):
+            read(given)
+    assert names("t/staging") == ["uncommitted.parquet"]
+
+
+@pytest.mark.parametrize("given", ["s", "s/**/*.parquet", "s/k=1"])
+def test_a_spark_stream_is_the_files_that_it_has_committed(tmp_path, given):
+    save(*(f"s/k=1/{name}.parquet" for name in ("a b", "c", "retried", "unfinished")))
+    (tmp_path / "s/_spark_metadata").mkdir()
+    for log, name in {"9.compact": "a%20b", "10": "c", ".11.tmp": "unfinished"}.items():
+        entry = {"path": f"s3a://elsewhere/s/k=1/{name}.parquet", "action": "add"}
+        (tmp_path / "s/_spark_metadata" / log).write_text(f"v1\n{json.dumps(entry)}")
+    assert names(given) == ["a b.parquet", "c.parquet"]
+
+
 def test_tables_that_are_more_than_their_files_are_refused(tmp_path):
     deltalake.write_deltalake("t", FRAME, configuration={"delta.enableDeletionVectors": "true"})
     with pytest.raises(ValueError, match=r"deletionVectors.*scan_delta"):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pca_gpu.core.arrays import Array
+from pca_gpu.sources.files.delimited.summary_rows import label_of
 from pca_gpu.sources.files.delimited.text import (
     LIMITS,
     LONGEST_LINE_BYTES,
@@ -235,7 +236,7 @@ def row_chunks(file: TextFile, dialect: Dialect, size: int, skip_lines: int) -> 
             _check_quotes(file, dialect, chunk.until(end))
         elif len(held) > MOST_HELD_BYTES:
             _check_quotes(file, dialect, chunk)
-        elif len(data) <= MOST_HELD_BYTES and _may_be_footer(data[start_of_line(data, len(data) - 1) :], dialect):
+        elif len(data) <= MOST_HELD_BYTES and _may_end_table(data[start_of_line(data, len(data) - 1) :], dialect):
             held = data  # only the end of the file can tell
             continue
         if end:
@@ -280,6 +281,10 @@ def _without_filler(data: bytes, end: int) -> int:
     while end and not data[start_of_line(data, end - 1) : end].strip(FILLER):
         end = start_of_line(data, end - 1)
     return end
+
+
+def _may_end_table(line: bytes, dialect: Dialect) -> bool:
+    return _may_be_footer(line, dialect) or label_of(line, dialect.separator) is not None
 
 
 def _may_be_footer(line: bytes, dialect: Dialect) -> bool:

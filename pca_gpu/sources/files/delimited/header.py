@@ -6,14 +6,13 @@ from itertools import compress
 import numpy as np
 
 from pca_gpu.core.arrays import Array
-from pca_gpu.sources.tables.columns import is_identifier
+from pca_gpu.sources.tables.columns import LONG_RUN, is_identifier
 from pca_gpu.sources.tables.numerals import FLAGS, TextCells, is_dressed
 
 FAR = 10  # times the spread of the data, beyond which a value is hardly one more measurement
 FEW_ROWS = 8  # fewer show too little of the data's range
 SHORT_RUN = 3  # fewer values are in order, or evenly spaced, by chance
 EVEN_RUN = 5  # evenly spaced values that make a header whatever their size
-LONG_RUN = 8  # values that are in order by chance once in 20,000 rows
 SMALLEST_AXIS_VALUE = 100  # years and wavelengths are larger, and most counts and ratings smaller
 RARE = 0.01  # the share of the rows below that may look as the header does
 UNIT = re.compile(r"[(\[].*[)\]]|%|°.?|deg ?[CF]?|pp[mb]|[kMGmcdµμunp]?(m|g|s|V|A|W|Pa|Hz|N|K|L|l|J|mol|bar)(/.+)?")

@@ -48,6 +48,20 @@ class Layout:
     def records(self, chunk: Chunk) -> Iterator[Record]:
         return self.dialect.records(self.file, chunk)
 
+    def advice_under_header(self, line: int) -> str:
+        """What to do if a faulty line is more of the header, as Orange's types and roles are, or else nothing."""
+        if not self.has_header or line > self.skip_lines + MOST_HEADER_ROWS:
+            return ""
+        top = islice(self.records(next(self.chunks(HEAD_BYTES))), MOST_HEADER_ROWS + 1)
+        first_data = next((row.line for row in top if any(map(NUMBER.fullmatch, row.cells))), 0)
+        if first_data <= line and line > self.skip_lines + 1:
+            return ""
+        last = max(line, first_data - 1)
+        return (
+            "If this line holds units or types, skip to the data, "
+            f"with header=False, skip_rows={last} (--no-header --skip-rows {last})."
+        )
+
 
 def ragged(path: Path, record: Record, width: int, advice: str = "") -> ValueError:
     usual = f"The row is ragged, or the file is truncated. If the table ends above it, use {option('skip_footer')}."
@@ -89,7 +103,7 @@ def glance(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, T
 
 def _find_header(file: TextFile, dialect: Dialect, head: Chunk, options: ReadOptions) -> tuple[Layout, TextCells]:
     rows = _without_comments(list(islice(dialect.records(file, head), HEAD_ROWS)), dialect.separator)
-    numerals = Numerals(options.decimal or _decimal_mark(rows[1:], dialect.separator), options.na_values)
+    numerals = _numerals(rows[1:], dialect.separator, options)
     top = _Top(file.path, rows, numerals)
     if options.header is not False:
         top.drop_titles()
@@ -237,18 +251,16 @@ def _is_comment(cells: list[str], width: int) -> bool:
     return cells[0].startswith("#") and not is_data
 
 
-def _decimal_mark(rows: list[Record], separator: str) -> str | None:
-    """The mark that the numbers use, or None if these rows do not show it."""
+def _numerals(rows: list[Record], separator: str, options: ReadOptions) -> Numerals:
+    """How the numbers are spelled. The decimal mark is left open if these rows have none."""
+    if options.decimal:
+        return Numerals(options.decimal, options.na_values, has_thousands=True)
     cells = pl.Series([cell for row in rows for cell in row.cells], dtype=pl.String).str.strip_chars()
-    telling = cells.filter(~cells.str.contains(THOUSANDS))
-    points, commas = (telling.str.contains(rf"^[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?$").sum() for mark in ".,")
-    if points or commas:
-        return "," if commas > points else "."
-    may_have_thousands = len(telling) < len(cells)
+    shown = Numerals.shown_by(cells, options.na_values)
+    if shown.decimal or (separator != "," and not cells.str.contains(THOUSANDS).any()):
+        return shown
     # Semicolons come from places that write decimal commas, and 1.234 for a thousand and more.
-    if separator == ";" and may_have_thousands:
-        return ","
-    return "." if separator == "," or may_have_thousands else None
+    return Numerals("," if separator == ";" else ".", options.na_values)
 
 
 def _last_line(row: Record) -> int:

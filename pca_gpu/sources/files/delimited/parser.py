@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from pca_gpu.core.arrays import Array
+from pca_gpu.sources.files.delimited.dialect import NUMBER
 from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, ragged
 from pca_gpu.sources.files.delimited.text import Chunk
 from pca_gpu.sources.read_options import option
@@ -18,6 +19,7 @@ from pca_gpu.sources.runs import staggered
 from pca_gpu.sources.tables.numerals import FLAGS, MOST_STATUSES, flags_as_digits, is_dressed, not_a_number
 
 MOST_TYPED_COLUMNS = 2000  # each costs pyarrow 9 microseconds and 7 kB a chunk, so more are read as one long column
+NO_MARK = "\x01"  # as the decimal mark, it lets pyarrow read only whole numbers
 FOOTER_LINES = 10  # a word this near the end of a file may belong to a note
 
 
@@ -90,7 +92,7 @@ class Parser:
             null_values=[*missing, *(" " + word for word in missing)],
             true_values=[word for word, truth in FLAGS.items() if truth],
             false_values=[word for word, truth in FLAGS.items() if not truth],
-            decimal_point=numerals.decimal or ".",
+            decimal_point=numerals.decimal or NO_MARK,
         )
         quote = '"' if b'"' in data else False  # pyarrow is quicker when it need not look for any
         parsing = pyarrow.csv.ParseOptions(delimiter=self.layout.dialect.separator, quote_char=quote)
@@ -141,23 +143,19 @@ class Parser:
         width = len(self.layout.names)
         for record in self.layout.records(chunk):
             if len(record.cells) != width:
-                return ragged(path, record, width)
+                is_text = not any(map(NUMBER.fullmatch, record.cells))
+                return ragged(path, record, width, self.layout.advice_under_header(record.line) if is_text else "")
         return ValueError(f"{path} cannot be read, at or after line {chunk.line}.")
 
     def _not_a_number(self, found: _WordsAmongNumbers) -> ValueError:
         layout = self.layout
         chunk = found.chunk
         line = next(islice(layout.records(chunk), found.row, None)).line
-        advice = ""
-        if line == layout.skip_lines + 1 and layout.has_header:
-            advice = (
-                " If this line holds units, skip it and the header, "
-                f"with header=False, skip_rows={line} (--no-header --skip-rows {line})."
-            )
-        elif line == layout.skip_lines + 1:
-            advice = f" If this line holds names, use {option('header')}."
-        elif chunk.is_last and chunk.line + chunk.n_lines - line <= FOOTER_LINES:
-            advice = f" If the table ends above this line, use {option('skip_footer')}."
+        advice = layout.advice_under_header(line)
+        if line == layout.skip_lines + 1 and not layout.has_header:
+            advice = f"If this line holds names, use {option('header')}."
+        elif not advice and chunk.is_last and chunk.line + chunk.n_lines - line <= FOOTER_LINES:
+            advice = f"If the table ends above this line, use {option('skip_footer')}."
         word = found.words[0]
         others = [] if is_dressed(word) else self._words_from(chunk.line)[1:]
         return not_a_number(f"{layout.file.path}, line {line}", self.features[found.feature], word, advice, others)

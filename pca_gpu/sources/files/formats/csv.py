@@ -17,10 +17,11 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, glance, read_head, sniff
 from pca_gpu.sources.files.delimited.parser import Parsed, Parser
-from pca_gpu.sources.files.delimited.text import Chunk, TextFile, start_of_line
+from pca_gpu.sources.files.delimited.summary_rows import count_summary_rows, last_labels
+from pca_gpu.sources.files.delimited.text import Chunk, TextFile
 from pca_gpu.sources.files.formats import COMPRESSIONS
 from pca_gpu.sources.files.paths import refuse_by_content
-from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.read_options import ReadOptions, listing
 from pca_gpu.sources.runs import Workers, prefetched
 from pca_gpu.sources.tables.numerals import MOST_STATUSES, TextCells
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table
@@ -32,8 +33,7 @@ BLOCK_CHUNKS = 4  # enough cells for the back end to use its kernels; more where
 SAMPLE_BYTES = 2**25  # the most text that is parsed for a sample
 PLAIN_BYTES_PER_SECOND = 5e8
 PACKED_BYTES_PER_SECOND = 1e8
-TOTAL_LABELS = ("total", "totals", "grand total", "sum")
-TOTAL_TOLERANCE = 1e-3  # a spreadsheet adds its cells before they are rounded for display
+CHECKED_CELLS = 2**22  # that are read again to confirm rows of statistics, in at least one column
 SURELY_DISTINCT = 20  # rows of distinct integers in a first column that has no name
 
 
@@ -107,17 +107,14 @@ class CsvFile(Table, Rereadable):
         watched = {name: set[str | None]() for name in self.passed_over if name in self.contents.statuses}
         parser = self._parser(dict.fromkeys([*self.carried, *watched]))
         start = 0
-        total = 0.0  # of the first feature
         with Workers() as workers, closing(self._batches(max_rows, parser, workers)) as batches:
             for last, parts in batches:
                 values, texts = parser.join(parts)
                 for name, words in watched.items():
                     self._check_still_text(texts[name], words)
-                total += np.nansum(values[:, 0], dtype=float)
-                if last.is_last and len(values) and self._is_totals_row(last, values[-1, 0], total):
-                    warnings.warn(f"The last row of {self.label} holds totals, and is left out.", stacklevel=1)
-                    values = values[:-1]
-                    texts = texts[:-1]
+                if last.is_last and (n_left_out := self._summary_rows(last)):
+                    values = values[:-n_left_out]
+                    texts = texts[:-n_left_out]
                 carried = texts[list(self.carried)] if self.carried else None
                 yield from Block(values, start, carried=carried).pieces(max_rows)
                 start += len(values)
@@ -170,12 +167,20 @@ class CsvFile(Table, Rereadable):
             for chunk in self.layout.chunks(CHUNK_BYTES):
                 parser.parse(chunk)  # raises at the first word
 
-    def _is_totals_row(self, chunk: Chunk, value: float, total: float) -> bool:
-        """Whether the last row is labelled as a total, and its `value` is half of the `total` that includes it."""
-        last_line = chunk.data[start_of_line(chunk.data, len(chunk.data) - 1) :].decode(errors="replace")
-        labels = {cell.strip(' \t":\r\n').lower() for cell in last_line.split(self.layout.dialect.separator)}
-        is_sum = math.isclose(value, total / 2, rel_tol=TOTAL_TOLERANCE, abs_tol=1e-9)
-        return is_sum and not labels.isdisjoint(TOTAL_LABELS)
+    def _summary_rows(self, last: Chunk) -> int:
+        """How many of the last rows are statistics of the others. If their labels suggest so, all are read again."""
+        labels = last_labels(last.data, self.layout.dialect.separator)
+        if not any(labels):
+            return 0
+        features = self.features[: max(1, CHECKED_CELLS // max(1, self.expected_rows))]
+        parser = Parser(self.layout, features, flags=self.contents.flags)
+        values = np.concatenate([parser.parse(chunk).values for chunk in self.layout.chunks(CHUNK_BYTES)])
+        if count := count_summary_rows(labels, values):
+            named = listing(filter(None, labels[-count:]), most=count)
+            warnings.warn(
+                f"The end of {self.label} holds totals or other statistics ({named}), which are left out.", stacklevel=1
+            )
+        return count
 
 
 def _glance(file: TextFile, head: Chunk, options: ReadOptions) -> _Ordinary | None:

@@ -1,6 +1,7 @@
 """A sheet of an Excel or OpenDocument workbook. It is turned into CSV in memory, so the rules for text all apply."""
 
 import io
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -57,7 +58,8 @@ def _as_csv(cells: pl.DataFrame, numbers: pl.DataFrame) -> bytes:
         .alias(text.name)
         for text, number in zip(cells, numbers, strict=True)
     ]
-    return pl.select(columns).write_csv(include_header=False).encode()
+    text = pl.select(columns).write_csv(include_header=False).encode()
+    return re.sub(rb'(?m)("[^"]*")|^,+$', rb"\1", text)  # an empty row is a blank line, and no sample
 
 
 @dataclass(frozen=True)
