@@ -13,6 +13,7 @@ from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.estimator.scikit import PCA
 from pca_gpu.sources import as_source
 from pca_gpu.sources.cells import gene_names, genes_source
+from pca_gpu.sources.read_options import ReadOptions
 
 __all__ = ["PcaResult", "pca", "project"]
 
@@ -127,7 +128,7 @@ def pca(
     else:
         scores = model.set_output(transform="default").fit_transform(as_source(matrix))
     if place.attribute == "layers":
-        model._schema = replace(model._schema, dataset=f"layers/{place.key}")
+        model._schema = replace(model._schema, read_options=ReadOptions(dataset=f"layers/{place.key}"))
 
     # A model that normalises has every gene as a feature.
     features = np.arange(matrix.shape[1]) if model.n_features_in_ == matrix.shape[1] else genes

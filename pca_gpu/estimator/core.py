@@ -255,7 +255,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
             A batch of any size, even one row.
         y : ignored
         sample_weight : array or str, optional
-            As in `fit`, for this batch.
+            As in `fit`, for this batch. By default, the column that gave earlier weights, if the batch has it.
 
         Returns
         -------
@@ -272,21 +272,19 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
         array([25.])
         """
         self._options()  # a bad parameter is refused before the input is opened
-        weight_column = sample_weight if isinstance(sample_weight, str) else None
-        X, sample_weight = split_weights(X, sample_weight)
+        split = self._schema.split_weights if hasattr(self, "_schema") else split_weights
+        X, sample_weight = split(X, sample_weight)
         with self._lock:
             self._check_takes_rows()
             is_started = hasattr(self, "_batches")
             source = self._matched(X, adds_rows=True) if is_started else as_source(X)
-            if weight_column and weight_column in (source.feature_names or ()):
-                raise ValueError(f"Column {weight_column!r} is a feature of this model, so it cannot hold the weights.")
             options = self._fit_options(self._schema if is_started else Schema.of(source))
             weights = checked_weights(sample_weight, source.n_rows)
             if not is_started:
                 return self._adopt(with_rows(None, source, options, weights), Schema.of(source))
             self._batches = self._batches.with_batch(source, options, weights)
             if isinstance(X, Source):
-                self._schema = self._schema.with_na_values(X.origin.na_values)
+                self._schema = self._schema.joined(Schema.of(X))
             return self
 
     def merge(self, other: "Core") -> Self:
@@ -323,7 +321,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
                 return self._adopt(theirs, their_schema)
             self._check_takes_rows()
             self._schema.check_mergeable(their_schema)
-            return self._adopt(self._state.merge(theirs), self._schema.with_na_values(their_schema.na_values))
+            return self._adopt(self._state.merge(theirs), self._schema.joined(their_schema))
 
     def fit_transform(self, X: Any, y: object = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`.

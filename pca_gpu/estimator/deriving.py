@@ -208,7 +208,7 @@ class DerivingMethods(FittedState):
             None if scale is None else _vector(scale, "scale", n_features, "column"),
         )
         check_axes(model)
-        schema = Schema(n_features, None, unused_columns=(), vector_column=None, na_values=())
+        schema = Schema(n_features, None)
         if feature_names is not None:
             labels = tuple(map(str, feature_names))
             require(len(set(labels)) == len(labels) == n_features, "feature_names", f"be {n_features} different names")

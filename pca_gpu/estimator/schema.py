@@ -8,8 +8,9 @@ from pca_gpu.core.grid import Grid
 from pca_gpu.sources import as_source, named_paths
 from pca_gpu.sources.base import Source, matched, with_na_values
 from pca_gpu.sources.mapped import Mapped, with_na_as_nan
-from pca_gpu.sources.read_options import listing
+from pca_gpu.sources.read_options import NO_OPTIONS, ReadOptions, listing
 from pca_gpu.sources.recognise import column_names, is_anndata, is_frame, is_from, without_columns
+from pca_gpu.sources.weight_column import has_column, split_weights
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,14 @@ class Schema:
 
     n_features: int
     feature_names: tuple[str, ...] | None
-    unused_columns: tuple[str, ...]
-    vector_column: str | None  # the list column that held the features, if one did
-    na_values: tuple[str, ...]  # what marked a missing value in the fit, and so does in all later input
+    unused_columns: tuple[str, ...] = ()
+    vector_column: str | None = None  # the list column that held the features, if one did
     numbered_columns: tuple[str, ...] | None = None  # what `read` calls the features of a table without a header
     axes: Grid | None = None  # of the features, if the input was N-D or had named axes
     mapped_from: tuple[str, ...] | None = None  # if the input went through `map`, the columns that the function took
     passed_over: tuple[str, ...] = ()  # the unused columns that held no numbers
-    dataset: str | None = None  # the array or sheet that was chosen by name
+    read_options: ReadOptions = NO_OPTIONS  # for later paths; the `na_values` hold for all later input
+    weight_column: str | None = None
 
     @classmethod
     def of(cls, source: Source) -> "Schema":
@@ -34,13 +35,21 @@ class Schema:
             feature_names=source.feature_names,
             unused_columns=() if source.sample_grid else source.columns.unused,  # coordinates are no columns
             vector_column=source.columns.vector,
-            na_values=source.origin.na_values,
             numbered_columns=source.columns.numbered,
             axes=source.grid if source.grid and source.grid.size == source.n_features else None,
             mapped_from=source.origin.mapped_from,
             passed_over=() if source.columns.vector else source.columns.passed_over,
-            dataset=source.origin.dataset,
+            read_options=source.origin.options,
+            weight_column=source.columns.weights,
         )
+
+    @property
+    def na_values(self) -> tuple[str, ...]:
+        return self.read_options.na_values
+
+    @property
+    def dataset(self) -> str | None:
+        return self.read_options.dataset
 
     @property
     def features(self) -> Features:
@@ -58,16 +67,38 @@ class Schema:
             return self.grid.labels
         return self.feature_names or self.numbered_columns or tuple(f"x{column}" for column in range(self.n_features))
 
-    def with_na_values(self, na_values: tuple[str, ...]) -> "Schema":
-        """The marks of a missing value in rows that are added hold for later input too."""
-        return replace(self, na_values=tuple(dict.fromkeys([*self.na_values, *na_values])))
+    def joined(self, other: "Schema") -> "Schema":
+        """This schema after rows of another were added: their marks of a gap, and their weight column, hold too."""
+        if other.na_values == self.na_values and other.weight_column in (None, self.weight_column):
+            return self
+        options = replace(self.read_options, na_values=tuple(dict.fromkeys([*self.na_values, *other.na_values])))
+        return replace(self, read_options=options, weight_column=other.weight_column or self.weight_column)
+
+    def opened(self, data: Any, **stated: Any) -> Any:
+        """A bare path, read as the fit's input was but for the `stated` options. Most other input stays as it is."""
+        if not self._needs_read(data):
+            return data
+        from pca_gpu.sources.reading import read_as_fitted
+
+        options = self.read_options
+        if not named_paths(data):
+            options = ReadOptions(dataset=self.dataset, na_values=self.na_values)
+        elif self.axes and self.axes.is_labelled:  # names tell the axes apart, wherever they stand
+            options = replace(options, sample_dims=())
+        return read_as_fitted(data, options, self.features, **stated)
+
+    def split_weights(self, data: Any, sample_weight: Any) -> tuple[Any, Any]:
+        """A later batch and its weights, which by default come from the fit's weight column if the batch has it."""
+        data = self.opened(data)
+        if sample_weight is None and self.weight_column and has_column(data, self.weight_column):
+            sample_weight = self.weight_column
+        if isinstance(sample_weight, str) and sample_weight in (self.feature_names or self.numbered_columns or ()):
+            raise ValueError(f"Column {sample_weight!r} is a feature of this model, so it cannot hold the weights.")
+        return split_weights(data, sample_weight)
 
     def matched(self, data: Any, adds_rows: bool = False) -> Source:
         """The source for `data`. Files and AnnData objects are matched by name; anything else must already agree."""
-        if self._needs_read(data):
-            from pca_gpu.sources.reading import read_preferring
-
-            data = read_preferring(self.dataset, data, na_values=self.na_values or None)
+        data = self.opened(data)
         if is_anndata(data):
             from pca_gpu.sources.cells import cells_source
 
@@ -90,15 +121,13 @@ class Schema:
         return with_na_as_nan(source, self.na_values)
 
     def _needs_read(self, data: Any) -> bool:
-        """Whether only `read` would find the fit's dataset, its marks of a missing value, or its vectors."""
+        """Whether it is a path, or only `read` would find the fit's dataset, its marks of a gap, or its vectors."""
         if isinstance(data, Source):
             return False
-        if self.dataset and (named_paths(data) or is_from(data, "xarray.Dataset")):
+        if named_paths(data) or (self.dataset and is_from(data, "xarray.Dataset")):
             return True
-        if not (self.na_values or self.vector_column):
+        if not ((self.na_values or self.vector_column) and is_frame(data)):
             return False
-        if not is_frame(data):
-            return bool(named_paths(data))
         needed = (self.vector_column,) if self.vector_column else self.feature_names
         return needed is not None and set(needed) <= set(column_names(data))
 

@@ -18,6 +18,7 @@ from pca_gpu.core.arrays import Array, Matrix, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.features import Features
 from pca_gpu.core.grid import Grid
+from pca_gpu.sources.read_options import NO_OPTIONS, ReadOptions
 
 INDEX_BYTES = 4  # of the column number that a sparse matrix stores beside each value
 Result = TypeVar("Result")
@@ -30,8 +31,8 @@ class Origin:
     paths: tuple[Path, ...] = ()  # the files behind them, which no output may replace
     hides_files: bool = False  # whether other files may be read too, as by a query or a generator
     given: tuple[str | os.PathLike[str], ...] = ()  # the paths, folders and globs that `read` was given
-    na_values: tuple[str, ...] = ()  # the words and numbers that `read` was told mean a missing value
-    dataset: str | None = None  # the array or sheet that `read` was told to take
+    na_values: tuple[str, ...] = ()  # the words and numbers that have been turned into NaN, by `read` or since
+    options: ReadOptions = NO_OPTIONS  # that `read` was given
     is_logged: bool = False  # whether it is an AnnData's X, taken by default, that scanpy marks as logarithms
     notes: tuple[str, ...] = ()  # how the files were understood, for a summary
     mapped_from: tuple[str, ...] | None = None  # after `map`, the names of the columns that it was given, if any
@@ -50,6 +51,7 @@ class TableColumns:
     vector: str | None = None  # the list column that holds the features, if one does
     numbered: tuple[str, ...] | None = None  # the features of a table without a header: column_2, column_3
     passed_over: tuple[str, ...] = ()  # unused ones that were left out for holding no numbers, and not by request
+    weights: str | None = None  # the unused one that gave the rows' weights
 
 
 def _unchanged(result: Array) -> Array:

@@ -1,13 +1,22 @@
 """How the user wants files read."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
 from itertools import islice
+from typing import Any
 
 
-class NoDatasetError(ValueError):
+class InapplicableError(ValueError):
+    """An option of `read` means nothing for this input. `name` is the option's."""
+
+    name: str
+
+
+class NoDatasetError(InapplicableError):
     """The input has no array or sheet of the name that was asked for."""
+
+    name = "dataset"
 
 
 def option(name: str) -> str:
@@ -45,6 +54,7 @@ class ReadOptions:
     skip_rows: int = 0
     skip_footer: int = 0
     sample_dims: tuple[str, ...] = ()
+    transpose: bool = False
 
     def __post_init__(self) -> None:
         if not (self.header is None or isinstance(self.header, bool)):
@@ -63,12 +73,18 @@ class ReadOptions:
         except LookupError:
             raise ValueError(f"Unknown `encoding` {self.encoding!r}. Try 'cp1252' or 'utf-16'.") from None
 
-    def allow(self, names: Iterable[str], label: str) -> None:
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The options that are not at their defaults, as arguments for `read`."""
+        return {item.name: value for item in fields(self) if (value := getattr(self, item.name)) != item.default}
+
+    def allow(self, names: Collection[str], label: str) -> None:
         """Refuse the options that an input would otherwise ignore."""
-        for field in fields(self):
-            if field.name not in names and getattr(self, field.name) != field.default:
-                error = NoDatasetError if field.name == "dataset" else ValueError
-                raise error(f"{option(field.name)} does not apply to {label}.")
+        for name in self.stated:
+            if name not in names:
+                error = InapplicableError(f"{option(name)} does not apply to {label}.")
+                error.name = name
+                raise error
 
     @property
     def na_numbers(self) -> list[float]:
@@ -80,3 +96,6 @@ class ReadOptions:
             except ValueError:
                 continue
         return numbers
+
+
+NO_OPTIONS = ReadOptions()

@@ -1,5 +1,6 @@
 """`read`: files, or a data frame, as an input for PCA."""
 
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pca_gpu._util.paths import StorageOptions, for_each
+from pca_gpu.core.features import Features
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Reopenable, Rereadable, Source
 from pca_gpu.sources.changes import Stamp, Stamps
@@ -28,8 +32,12 @@ from pca_gpu.sources.files.paths import (
 )
 from pca_gpu.sources.mapped import Mapped, mapped, with_na_as_nan
 from pca_gpu.sources.part import Part
-from pca_gpu.sources.read_options import NoDatasetError, ReadOptions, as_words, listing
+from pca_gpu.sources.read_options import InapplicableError, ReadOptions, as_words, listing, option
 from pca_gpu.sources.recognise import is_table, named_paths, with_storage_options
+
+SELECTING = {"columns", "exclude"}
+SKIPPING = {"skip_rows", "skip_footer"}
+EDGE_ROWS = 2**14  # that are read at a time, on the way to a table's last row
 
 
 def read(
@@ -112,17 +120,17 @@ def read(
     if columns is not None and not options.columns:
         raise ValueError("`columns` is empty. Name the features, or leave it out to use the numeric columns.")
     source: Any = cubes.open_transposed(path_or_frame, options, _open) if transpose else _open(path_or_frame, options)
+    options = replace(options, transpose=bool(transpose))
     source.origin = replace(
-        source.origin, given=named_paths(path_or_frame), na_values=options.na_values, dataset=dataset
+        source.origin, given=named_paths(path_or_frame), na_values=options.na_values, options=options
     )
     source.mapper = mapped
-    arguments: dict[str, Any] = vars(options) | {"columns": options.columns or None, "transpose": transpose}
     again = path_or_frame
     if isinstance(source, Concatenated) and not isinstance(source, Rereadable):
         again = source.parts[0]  # opening a reader takes its first rows, which from then on only its table has
     if isinstance(source, Mapped) and not isinstance(source, Rereadable):
         return source  # opening an iterator again would lose its first block
-    source.reopen = partial(read, again, **arguments)
+    source.reopen = partial(read, again, **options.stated)
     return source
 
 
@@ -130,9 +138,79 @@ def read_preferring(usual_dataset: str | None, given: Any, **options: Any) -> So
     """As `read`, but a fit's dataset is the default wherever the input has one of that name."""
     if usual_dataset and options.get("dataset") is None:
         preferred: dict[str, Any] = options | {"dataset": usual_dataset}
-        with suppress(NoDatasetError):
+        with suppress(InapplicableError):
             return read(given, **preferred)
     return read(given, **options)
+
+
+def read_as_fitted(given: Any, fitted: ReadOptions, features: Features, **stated: Any) -> Source:
+    """Open later input with the options of a model's fit, except for those that are `stated` anew.
+
+    A file may be saved in another way than the fit's was. So if it does not show the model's features, it is tried with
+    fewer of the fit's options, down to `dataset` and `na_values`.
+    """
+    usual = {name: value for name, value in fitted.stated.items() if name not in stated}
+    layout = frozenset(usual) - {"dataset", "na_values"}
+    attempts: list[tuple[float, Source | ValueError]] = []
+    for left_out in dict.fromkeys(
+        layout & names for names in (set(), SELECTING, SKIPPING, SELECTING | SKIPPING, layout)
+    ):
+        try:
+            source = _read_with_defaults(given, {name: usual[name] for name in usual.keys() - left_out}, stated)
+            attempts.append((_likeness(source, features), source))
+        except ValueError as error:
+            attempts.append((0, error))
+        if attempts[-1][0] == 1:
+            break
+    _, best = max(attempts, key=lambda attempt: attempt[0])
+    if isinstance(best, ValueError):
+        raise best
+    for name in sorted(SKIPPING & layout & best.origin.options.stated.keys()):
+        _check_skips_no_rows(best, name)
+    return best
+
+
+def _read_with_defaults(given: Any, defaults: dict[str, Any], stated: dict[str, Any]) -> Source:
+    """`read`, without those of the defaults that mean nothing for this input."""
+    while True:
+        try:
+            return read(given, **defaults, **stated)
+        except InapplicableError as error:
+            if error.name not in defaults:
+                raise
+            del defaults[error.name]
+
+
+def _likeness(source: Source, features: Features) -> float:
+    """How well an input shows these features, from 0 to 1. Any of their names count for more than their number."""
+    is_as_wide = source.n_features == features.count
+    if not features.names:
+        return float(is_as_wide)
+    wanted = set(features.names)
+    share = len(wanted & {*(source.feature_names or ()), *source.columns.names}) / len(wanted)
+    return (1 + share) / 2 if share else is_as_wide / 2
+
+
+def _check_skips_no_rows(source: Any, name: str) -> None:
+    """Refuse a table that has rows where the fit's had a title or a footer. Names above the rows rule out the first."""
+    is_top = name == "skip_rows"
+    if source.origin.options.transpose or (is_top and source.feature_names):
+        return
+
+    def edge_row(table: Source) -> np.ndarray:
+        return next(table.blocks(1)).values[0] if is_top else deque(table.blocks(EDGE_ROWS), maxlen=1)[0].values[-1]
+
+    try:
+        skipped = edge_row(source.reopen(**{name: 0}))
+    except (ValueError, IndexError, StopIteration):  # those lines are no rows
+        return
+    is_row = len(skipped) == source.n_features and np.isfinite(skipped).any()
+    if is_row and not (is_top and np.array_equal(skipped, edge_row(source), equal_nan=True)):
+        count = getattr(source.origin.options, name)
+        raise ValueError(
+            f"The model's own input was read with {name}={count}, but here that would leave out what looks like data. "
+            f"Say which is meant, by reading this input with {option(name)} set to 0 or to {count}."
+        )
 
 
 def _open(given: Any, options: ReadOptions) -> Any:

@@ -1,6 +1,7 @@
 """Sample weights that are a column of the table itself."""
 
 import tempfile
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from pca_gpu.sources.recognise import (
     column_names,
     is_arrow_batches,
     is_bare_frame,
+    is_frame,
     named_paths,
     only_columns,
     without_columns,
@@ -37,7 +39,7 @@ def split_weights(data: Any, sample_weight: Any) -> tuple[Any, Any]:
     if is_bare_frame(data):
         _check_present(name, column_names(data))
         features = as_source(without_columns(data, (name,)))
-        features.columns = replace(features.columns, unused=(name,))
+        features.columns = replace(features.columns, unused=(name,), weights=name)
         return features, _values(as_source(only_columns(data, [name])))
     if not (isinstance(data, Rereadable) and isinstance(data, Reopenable) and data.reopen and data.columns.names):
         raise ValueError(
@@ -50,6 +52,12 @@ def split_weights(data: Any, sample_weight: Any) -> tuple[Any, Any]:
     return _excluding(data, name), _values(data.reopen(columns=[name], exclude=None))
 
 
+def has_column(data: Any, name: str) -> bool:
+    if isinstance(data, Source):
+        return name in data.columns.names
+    return is_frame(data) and name in column_names(data)
+
+
 def _check_present(name: str, columns: Any) -> None:
     if name not in columns:
         raise ValueError(f"The input has no column {name!r} to take the weights from. It has {listing(columns)}.")
@@ -57,9 +65,10 @@ def _check_present(name: str, columns: Any) -> None:
 
 def _excluding(table: Reopenable, name: str) -> Source:
     assert table.reopen is not None
-    if name in table.columns.unused:
-        return table
-    return table.reopen(exclude=[name, *(other for other in table.columns.unused if other in table.columns.names)])
+    unused = [other for other in table.columns.unused if other in table.columns.names]
+    features = copy(table) if name in unused else table.reopen(exclude=[name, *unused])
+    features.columns = replace(features.columns, weights=name)
+    return features
 
 
 def _values(column: Source) -> Floats:

@@ -42,8 +42,9 @@ def edited(path, **changes):
 
 def assert_same_model(found, expected):
     for field in fields(expected._model):
-        if field.init:
+        if field.init and field.name != "sample":
             np.testing.assert_equal(getattr(found._model, field.name), getattr(expected._model, field.name))
+    assert found.control_limits() == expected.control_limits()
     assert found._schema == expected._schema and found.get_params() == expected.get_params()
 
 

@@ -33,6 +33,7 @@ from pca_gpu.fitting.held import HeldFit, room_for
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources.held import HeldRows
 from pca_gpu.sources.memory.array import canonical, check_matrix
+from pca_gpu.sources.read_options import ReadOptions
 
 # Each value is a number, text, a tuple of texts, a NumPy array, or a dictionary that a file holds as JSON.
 Entries: TypeAlias = Mapping[str, Any]
@@ -84,7 +85,7 @@ SCHEMA_OPTIONAL = {
     "numbered_columns": ("U", "d"),
     "vector_column": ("U",),
     "mapped_from": ("U", "inputs"),
-    "dataset": ("U",),
+    "weight_column": ("U",),
 }
 ENTRIES: dict[str, tuple[Any, ...]] = {
     "format": ("U",),
@@ -100,6 +101,8 @@ ENTRIES: dict[str, tuple[Any, ...]] = {
     "unused_columns": ("U", "unused"),
     "passed_over": ("U", "passed"),
     "na_values": ("U", "words"),
+    "dataset": ("U",),
+    "read_options": ("json",),
     "grid": ("json",),
     **COUNTS,
     "empty": ("b", "d"),
@@ -122,6 +125,7 @@ ENTRIES: dict[str, tuple[Any, ...]] = {
 
 IMPORTED = ("components", "explained_variance", "mean")
 PLAN = ("device", "solver", "precision", "passes", "memory", "estimated_error", "compiled")
+OWN_READ_ENTRIES = ("na_values", "dataset")  # the other options of `read` share one entry
 CHUNK_PARTS = ("values", "indices", "indptr")  # a dense chunk has only the first
 # The parameters that shape the solution. Changing one on a fitted model has no effect until it is fitted again.
 SOLVED_WITH = ("n_components", "min_eigenvalue", "standardize", "scale_ddof", "feature_weight", "center")
@@ -251,20 +255,26 @@ def _optional(entries: Entries, names: Iterable[str], prefix: str = "") -> dict[
 
 
 def _schema_entries(schema: Schema) -> dict[str, Any]:
+    read_options = schema.read_options.stated
     return {
         **_fields(schema, ("n_features", "unused_columns", *SCHEMA_OPTIONAL)),
         "passed_over": schema.passed_over or None,
-        "na_values": schema.na_values or None,
+        **{name: read_options.pop(name, None) for name in OWN_READ_ENTRIES},
+        "read_options": read_options or None,
         **(_grid_entries(schema.axes) if schema.axes else {}),
     }
 
 
 def _stored_schema(entries: Entries) -> Schema:
+    read_options = entries.get("read_options", {})
     return Schema(
         **_required(entries, ("n_features", "unused_columns")),
         **_optional(entries, SCHEMA_OPTIONAL),
         passed_over=entries.get("passed_over", ()),
-        na_values=entries.get("na_values", ()),
+        read_options=ReadOptions(
+            **{name: entries[name] for name in OWN_READ_ENTRIES if name in entries},
+            **{name: tuple(value) if isinstance(value, list) else value for name, value in read_options.items()},
+        ),
         axes=_stored_grid(entries) if "grid" in entries else None,
     )
 

@@ -121,7 +121,7 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
 
     def aligned(self, features: Grid, owner: str) -> "CubeSource":
         own = self._features
-        if self.origin.dataset:  # the user has said which variable is meant
+        if self.origin.options.dataset:  # the user has said which variable is meant
             own = replace(own, name=None)
         is_array = not self.origin.paths  # which may be derived, as an anomaly is, and named for that
         check_same_quantity(own, self._cubes[0].label, features, owner, may_be_renamed=is_array)

@@ -63,7 +63,7 @@ def test_bad_weight_columns(tmp_path):
             PCA().fit(data, sample_weight="w")
     with pytest.raises(ValueError, match="After `map`"):
         PCA().fit(read(TABLE).map(np.square), sample_weight="w")
-    with pytest.raises(ValueError, match="- w"):
+    with pytest.raises(ValueError, match="is a feature of this model"):
         PCA().fit(TABLE).partial_fit(TABLE, sample_weight="w")
 
 
