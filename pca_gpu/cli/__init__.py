@@ -7,24 +7,26 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
 
 from pca_gpu import __version__
-from pca_gpu._util.stores import Url, without_secrets
-from pca_gpu.cli.fit import with_kind_of_scaling
+from pca_gpu.cli.apply import impute, inverse, report, transform
+from pca_gpu.cli.bench import bench, doctor
+from pca_gpu.cli.fit import demo, fit, with_kind_of_scaling
 from pca_gpu.cli.help import GroupedCommand
-from pca_gpu.cli.places import takes_places
+from pca_gpu.cli.models import info, loadings, select
+from pca_gpu.cli.places import as_command
 from pca_gpu.cli.terminal import complain
 
-COMMANDS = ("fit", "transform", "inverse", "impute", "info", "loadings", "select", "report", "demo", "bench", "doctor")
+COMMANDS = (fit, transform, inverse, impute, info, loadings, select, report, demo, bench, doctor)
 # What the library raises for bad input, a missing extra, too little memory or no GPU.
 EXPECTED = (ValueError, OSError, ImportError, MemoryError, RuntimeError)
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 SIGNAL_STATUS = 128  # plus the signal's number is the exit status that shells report
+STOPPING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 
 
 class _Commands(TyperGroup):
@@ -35,15 +37,8 @@ class _Commands(TyperGroup):
         except Exception as error:
             usage: Any = error
             if hasattr(usage, "format_message"):  # its class is click's or typer's, depending on typer's version
-                for url in _urls(ctx.obj["args"]):
-                    usage.message = without_secrets(usage.message.replace(url.query, ""), url, {})
+                usage.message = re.sub(r"(://)(?:.*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", usage.message)
             raise
-
-
-def _urls(args: Sequence[str]) -> list[Url]:
-    """Also those that follow --option=, and the links of a chain."""
-    found = [re.search(r"[a-zA-Z][\w+.-]+://.*", link) for arg in args for link in arg.split("::")]
-    return [url for match in found if match and (url := Url.parse(match[0]))]
 
 
 app = typer.Typer(
@@ -54,8 +49,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _name in COMMANDS:
-    app.command(cls=GroupedCommand)(takes_places(getattr(import_module(f"pca_gpu.cli.{_name}"), _name)))
+for _command in COMMANDS:
+    app.command(cls=GroupedCommand)(as_command(_command))
 
 
 def _show_version(wanted: bool) -> None:
@@ -80,8 +75,9 @@ def main(args: Sequence[str] | None = None) -> None:
         gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
     args = with_kind_of_scaling(sys.argv[1:] if args is None else args)
-    settings = {"traceback": False, "args": args}
-    earlier_handler = signal.signal(signal.SIGTERM, _stop)
+    settings = {"traceback": False}
+    heeded = [number for number in STOPPING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup ignores one
+    earlier_handlers = {number: signal.signal(number, _stop) for number in heeded}
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: complain("Warning", str(message))
@@ -92,7 +88,8 @@ def main(args: Sequence[str] | None = None) -> None:
         complain("Error", _message(error))
         sys.exit(1)
     finally:
-        signal.signal(signal.SIGTERM, earlier_handler)
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)
 
 
 def _message(error: Exception) -> str:
@@ -102,5 +99,7 @@ def _message(error: Exception) -> str:
 
 
 def _stop(number: int, _: object) -> NoReturn:
-    """Unwind as for Ctrl-C, so that a half-written output is removed."""
+    """Unwind as for Ctrl-C, so that half-written outputs and copies of the input are removed."""
+    for each in STOPPING_SIGNALS:  # a hangup often comes twice, and the second must not cut that short
+        signal.signal(each, signal.SIG_IGN)
     sys.exit(SIGNAL_STATUS + number)

@@ -1,37 +1,29 @@
-"""pca-gpu bench"""
+"""The commands that examine this machine: `bench` and `doctor`."""
 
-import inspect
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from pca_gpu.cli.inputs import Inputs, reads_files
+from pca_gpu.cli.options import Inputs
 from pca_gpu.cli.terminal import say, show_facts, show_table
 
 if TYPE_CHECKING:
     from pca_gpu.backends.base import Backend
-    from pca_gpu.cli.race.matrix import Rows
-    from pca_gpu.cli.race.timing import Failure, Race, Result
+    from pca_gpu.cli.race import Outcome, Race, RaceData
 
 N_COMPONENTS = 10
-OptionalPaths = Annotated[
-    list[str] | None, Argument(metavar="INPUT", help="Files, folders or globs. By default, generated data.")
-]
 
 
-def _with_optional_input(command: Callable[..., None]) -> Callable[..., None]:
-    paths, *options = inspect.signature(command).parameters.values()
-    paths = paths.replace(annotation=OptionalPaths, default=None)
-    command.__signature__ = inspect.Signature([paths, *options])  # type: ignore[attr-defined]
-    command.__annotations__[paths.name] = OptionalPaths
-    return command
+@dataclass(frozen=True)
+class OptionalInputs(Inputs):
+    paths: Annotated[  # type: ignore[assignment]
+        list[str] | None, Argument(metavar="INPUT", help="Files, folders or globs. By default, generated data.")
+    ] = None
 
 
-@_with_optional_input
-@reads_files
 def bench(
-    inputs: Inputs,
+    inputs: OptionalInputs,
     n_components: Annotated[
         int | None, Option("--components", "-k", metavar="K", min=1, help=f"How many. By default, {N_COMPONENTS}.")
     ] = None,
@@ -48,32 +40,31 @@ def bench(
         raise BadParameter("it is for generated data. Choose an input's with --columns.", param_hint="--features")
 
     from pca_gpu._util.memory import default_host_limit
-    from pca_gpu.cli.race import entrants, matrix
-    from pca_gpu.cli.race.timing import Failure, Race
+    from pca_gpu.cli import race
     from pca_gpu.estimator.core import Core
 
     memory = Core(device=device, memory_limit=memory_limit)._options().memory_limit or default_host_limit()
     gpu, about_gpu = _gpu(device)
     if inputs.paths:
-        data = matrix.first_rows(inputs.open(), rows, memory)
+        data = race.first_rows(inputs.open(), rows, memory)
     else:
-        data = matrix.generated(rows or matrix.GENERATED_ROWS, features or matrix.GENERATED_FEATURES, memory)
-    race = Race(data.values, _checked_count(n_components, data), repeats)
+        data = race.generated(rows or race.GENERATED_ROWS, features or race.GENERATED_FEATURES, memory)
+    contest = race.Race(data.values, _checked_count(n_components, data), repeats)
 
-    _show_setting(race, data, "from the input" if inputs.paths else "generated", about_gpu)
-    outcomes = [race.run(entrant) for entrant in entrants.entrants(gpu)]
+    _show_setting(contest, data, "from the input" if inputs.paths else "generated", about_gpu)
+    outcomes = [contest.run(entrant) for entrant in race.entrants(gpu)]
     say()
     _show_outcomes(outcomes)
     say()
-    _show_details(race, outcomes)
-    if any(isinstance(outcome, Failure) and outcome.entrant.library == entrants.OURS for outcome in outcomes):
+    _show_details(contest, outcomes)
+    if any(outcome.failure and outcome.entrant.library == race.OURS for outcome in outcomes):
         raise Exit(1)
 
 
 def _gpu(device: str) -> tuple["Backend | None", str]:
     """The GPU to race on, if any, and a line about it."""
     from pca_gpu.backends import NoGpuError, open_backend
-    from pca_gpu.cli.race.entrants import has_cuml
+    from pca_gpu.cli.race import has_cuml
 
     if device == "cpu":
         return None, "not used"
@@ -86,7 +77,7 @@ def _gpu(device: str) -> tuple["Backend | None", str]:
     return gpu, gpu.description + ("" if has_cuml() else "; cuML is not installed")
 
 
-def _checked_count(n_components: int | None, data: "Rows") -> int:
+def _checked_count(n_components: int | None, data: "RaceData") -> int:
     n_rows, n_features = data.values.shape
     if n_rows < 2:
         raise ValueError(f"PCA needs at least 2 complete rows, but the input has {n_rows}.")
@@ -96,7 +87,7 @@ def _checked_count(n_components: int | None, data: "Rows") -> int:
     return n_components or min(N_COMPONENTS, most)
 
 
-def _show_setting(race: "Race", data: "Rows", origin: str, about_gpu: str) -> None:
+def _show_setting(race: "Race", data: "RaceData", origin: str, about_gpu: str) -> None:
     from pca_gpu._util.memory import format_bytes
     from pca_gpu.backends import open_backend
 
@@ -113,30 +104,29 @@ def _show_setting(race: "Race", data: "Rows", origin: str, about_gpu: str) -> No
     )
 
 
-def _show_outcomes(outcomes: list["Result | Failure"]) -> None:
-    from pca_gpu.cli.race.entrants import SCIKIT_LEARN
-    from pca_gpu.cli.race.timing import Result
+def _show_outcomes(outcomes: list["Outcome"]) -> None:
+    from pca_gpu.cli.race import SCIKIT_LEARN
 
     baseline = next(outcome for outcome in outcomes if outcome.entrant.library == SCIKIT_LEARN)
     lines = []
     for outcome in outcomes:
         entrant = outcome.entrant
         figures = ["failed", "", "", ""]
-        if isinstance(outcome, Result):
-            speed = f"{baseline.seconds / outcome.seconds:.2f}x" if isinstance(baseline, Result) else ""
+        if not outcome.failure:
+            speed = "" if baseline.failure else f"{baseline.seconds / outcome.seconds:.2f}x"
             figures = [_duration(outcome.seconds), str(outcome.n_runs), speed, f"{outcome.error:.0e}"]
         lines.append([entrant.library, entrant.device, entrant.data_in, *figures])
     show_table(("Library", "Device", "Data in", "Time", "Runs", "Speed", "Error"), lines)
 
 
-def _show_details(race: "Race", outcomes: list["Result | Failure"]) -> None:
-    from pca_gpu.cli.race.timing import Failure
-
+def _show_details(race: "Race", outcomes: list["Outcome"]) -> None:
     facts = []
     for outcome in outcomes:
         entrant = outcome.entrant
-        if isinstance(outcome, Failure):
-            facts.append(("Failed", f"{entrant.library} on {entrant.device}, {entrant.data_in} data: {outcome.reason}"))
+        if outcome.failure:
+            facts.append(
+                ("Failed", f"{entrant.library} on {entrant.device}, {entrant.data_in} data: {outcome.failure}")
+            )
         elif outcome.plan:
             facts.append(("Plan", f"{entrant.data_in} data: {outcome.plan}"))
     facts.append(("Time", "the median of the runs of fit, after one to warm up; reading the input is not timed"))
@@ -151,3 +141,23 @@ def _show_details(race: "Race", outcomes: list["Result | Failure"]) -> None:
 
 def _duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.2f} ms"
+
+
+def doctor() -> None:
+    """Check the installation and each GPU."""
+    from pca_gpu.doctor import examine
+
+    findings = examine()
+    facts = []
+    for finding in findings:
+        fault = "FAILED" if finding.essential else "absent"
+        verdict = "ok" if finding.ok else fault
+        facts.append((f"{verdict:<6}  {finding.subject}", finding.detail))
+        if not finding.ok:
+            facts += [("", line) for line in finding.remedy.splitlines()]
+    show_facts(facts)
+    say()
+    if failed := [finding.subject for finding in findings if finding.essential and not finding.ok]:
+        say(f"pca_gpu does not work properly here: {', '.join(failed)} failed.")
+        raise Exit(1)
+    say("pca_gpu works here.")

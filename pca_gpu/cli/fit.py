@@ -1,8 +1,8 @@
-"""pca-gpu fit"""
+"""The commands that fit a model: `fit` and `demo`."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from copy import copy
 from enum import StrEnum
 from math import inf
 from time import perf_counter
@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from pca_gpu.cli import shared
-from pca_gpu.cli.inputs import Inputs, reads_files
-from pca_gpu.cli.spelling import in_options
-from pca_gpu.cli.summary import show_json, show_summary
-from pca_gpu.cli.terminal import as_given, say, show_written
+from pca_gpu._util.atomic import together
+from pca_gpu.cli import options
+from pca_gpu.cli.options import Inputs
+from pca_gpu.cli.terminal import as_given, in_options, say, show_written
 
 if TYPE_CHECKING:
     from pca_gpu.sources.base import Source
+
+DEMO_TITLE = "Breast cancer Wisconsin (diagnostic) data"
 
 
 class Solver(StrEnum):
@@ -61,7 +62,6 @@ def _feature_weight(given: list[str] | None) -> str | dict[str, float] | None:
     raise BadParameter("give NAME=WEIGHT for each feature that has one, or coslat.", param_hint="--feature-weight")
 
 
-@reads_files
 def fit(
     inputs: Inputs,
     n_components: Annotated[
@@ -70,15 +70,15 @@ def fit(
             "--components",
             "-k",
             metavar="K",
-            parser=shared.count_or_share,
+            parser=options.count_or_share,
             help="How many to keep: a count (10), a share of the variance (0.95) or mle. By default, all.",
         ),
     ] = None,
     output: Annotated[str | None, Option("--output", "-o", metavar="MODEL.npz", help="Save the model.")] = None,
-    scores: Annotated[str | None, Option(metavar="OUT", help=f"Write the scores: {shared.TABLE_HELP}")] = None,
+    scores: Annotated[str | None, Option(metavar="OUT", help=f"Write the scores: {options.TABLE_HELP}")] = None,
     report: Annotated[str | None, Option(metavar="OUT.html", help="Write a one-page report with plots.")] = None,
-    color: shared.Color = None,
-    as_json: shared.AsJson = False,
+    color: options.Color = None,
+    as_json: options.AsJson = False,
     normalize: Annotated[
         Any,
         Option(
@@ -111,16 +111,16 @@ def fit(
         float | None, Option(metavar="X", help="Keep only components with at least this variance.")
     ] = None,
     missing: Annotated[
-        shared.Missing, Option(help="For a gap: stop, drop its row, use the mean, use each pair of cells, or iterate.")
-    ] = shared.Missing.RAISE,
+        options.Missing, Option(help="For a gap: stop, drop its row, use the mean, use each pair of cells, or iterate.")
+    ] = options.Missing.RAISE,
     weight_column: Annotated[
         str | None, Option(metavar="COLUMN", help="How many times each row counts. It is no feature.")
     ] = None,
     solver: Annotated[Solver, Option(help="All are exact.")] = Solver.AUTO,
-    dtype: shared.Dtype = None,
-    unit_length: shared.UnitLength = False,
-    device: shared.Device = "auto",
-    memory_limit: shared.MemoryLimit = None,
+    dtype: options.Dtype = None,
+    unit_length: options.UnitLength = False,
+    device: options.Device = "auto",
+    memory_limit: options.MemoryLimit = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Read the files on the workers of this running Dask cluster.")
     ] = None,
@@ -134,6 +134,7 @@ def fit(
         raise BadParameter("it scales the scores, so give --scores too.", param_hint="--unit-length")
 
     from pca_gpu.analysis.remarks import dominant_column
+    from pca_gpu.cli.summary import show_json, show_summary
     from pca_gpu.estimator.core import Core
     from pca_gpu.sources.files.concatenated import parse_once
     from pca_gpu.sources.weight_column import split_weights
@@ -152,12 +153,12 @@ def fit(
         svd_solver=solver.value,
         device=device,
         memory_limit=memory_limit,
-        progress=shared.wants_progress(),
+        progress=sys.stderr.isatty(),
     )
     pca._options()  # so that a bad option is refused before the input is opened
-    shared.check_outputs(inputs.paths, model=output, table=scores, report=report)
+    options.check_outputs(inputs.paths, model=output, table=scores, report=report)
     source = inputs.open(color)
-    shared.check_outputs(inputs.paths, source, model=output, table=scores, report=report)
+    options.check_outputs(inputs.paths, source, model=output, table=scores, report=report)
     source, weights = split_weights(source, weight_column)
     if (scores or report) and scheduler is None:
         parse_once(source)
@@ -166,34 +167,32 @@ def fit(
         started = perf_counter()
         pca.fit(placed, sample_weight=weights)
         seconds = perf_counter() - started
-    remark = dominant_column(pca)
-    if not as_json:
-        show_summary(pca, source.origin.notes, seconds)
-        if remark:
-            say()
-            say(in_options(remark))
 
     written: list[list[Any]] = []
-    if output is not None:
-        # A bar is this run's choice, not the model's.
-        quiet = copy(pca)
-        quiet.progress = False
-        quiet.save(output)
-        written.append([output])
-    if scores is not None:
-        written.append(pca.transform_to(source, scores, dtype=dtype, unit_length=unit_length))
-    if report is not None:
-        from pca_gpu.report import write_report
+    with together():
+        if scores is not None:
+            written.append(pca.transform_to(source, scores, dtype=dtype, unit_length=unit_length))
+        if report is not None:
+            from pca_gpu.report import write_report
 
-        write_report(pca, source, report, color=color)
-        written.append([report])
+            write_report(pca, source, report, color=color)
+            written.append([report])
+        if output is not None:  # last, since an upload cannot be taken back
+            pca.progress = False  # a bar is this run's choice, and not the model's
+            pca.save(output)
+            written.insert(0, [output])
 
+    remark = dominant_column(pca)
     if as_json:
         files = [as_given(str(path)) for paths in written for path in paths]
         notes = [*source.origin.notes, in_options(remark)] if remark else source.origin.notes
         show_json(pca, seconds=seconds, notes=notes, written=files)
         return
+    show_summary(pca, source.origin.notes, seconds)
     say()
+    if remark:
+        say(in_options(remark))
+        say()
     for paths in written:
         show_written(paths)
     if not written:
@@ -206,3 +205,31 @@ def _placed(source: "Source", scheduler: str | None) -> Any:
     from pca_gpu.distributed import on_cluster
 
     return on_cluster(source, scheduler)
+
+
+def demo(
+    report: Annotated[
+        str, Option("--report", "--output", "-o", metavar="OUT.html", help="Where to write the report.")
+    ] = "pca-gpu-demo.html",
+    device: options.Device = "auto",
+) -> None:
+    """Analyse the breast cancer data that comes with scikit-learn."""
+    options.check_outputs([], report=report)
+
+    import polars as pl
+    from sklearn.datasets import load_breast_cancer
+
+    from pca_gpu import PCA, read
+    from pca_gpu.cli.summary import show_summary
+    from pca_gpu.report import write_report
+
+    data = load_breast_cancer()
+    frame = pl.from_numpy(data.data, data.feature_names.tolist())
+    source = read(frame.with_columns(diagnosis=data.target_names[data.target]))
+    pca = PCA(0.95, standardize=True, device=device).fit(source)
+    say(f"{DEMO_TITLE}: the components that hold 95% of the variance")
+    say()
+    show_summary(pca)
+    write_report(pca, source, report, color="diagnosis", title=DEMO_TITLE)
+    say()
+    show_written([report])

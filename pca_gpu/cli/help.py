@@ -5,7 +5,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from pca_gpu.cli.inputs import Inputs
+from pca_gpu.cli.options import Inputs
 
 READING_FLAGS = " ".join(f"--{field.name.replace('_', '-')}" for field in fields(Inputs))
 # Each heading's flags, in the order shown. A flag that is not here comes last, under OTHER.

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import fields, is_dataclass
 from functools import wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +16,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from pca_gpu._util.paths import located
-from pca_gpu.cli.terminal import STAND_INS
+from pca_gpu.cli.terminal import STAND_INS, until_closed
 
 STREAM = "-"
 INPUTS = ("paths", "model", "align_to")  # the commands' parameters that name files
@@ -36,9 +37,16 @@ StorageOption = Annotated[
 ]
 
 
-def takes_places(command: Callable[..., None]) -> Callable[..., None]:
-    """Let each path that a command takes be a URL or `-`."""
-    parameters = inspect.signature(command).parameters
+def as_command(command: Callable[..., None]) -> Callable[..., None]:
+    """The function that typer is given for a command.
+
+    Each path that it takes may be a URL or `-`, and a parameter that is a dataclass stands for all its fields.
+    """
+    own = inspect.signature(command).parameters
+    groups = {name: item.annotation for name, item in own.items() if is_dataclass(item.annotation)}
+    parameters: dict[str, inspect.Parameter] = {}
+    for name, item in own.items():
+        parameters |= inspect.signature(groups[name]).parameters if name in groups else {name: item}
     names = [name for name in (*INPUTS, *OUTPUTS) if name in parameters]
     if not names:
         return command
@@ -46,23 +54,25 @@ def takes_places(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(storage_option: list[str] | None, **given: Any) -> None:
         options = _storage_options(storage_option or [])
+        _check_streams(command.__name__, given)
         with ExitStack() as stack:
-            streams = _Streams(command.__name__, stack)
-            streams.check(given)
 
             def place(name: str, path: str) -> Any:
-                return streams.file_for(name) if path == STREAM else located(path, options)
+                return _stand_in(command.__name__, name, stack) if path == STREAM else located(path, options)
 
             for name in names:
                 if isinstance(given[name], str):
                     given[name] = place(name, given[name])
                 elif given[name]:
                     given[name] = [place(name, path) for path in given[name]]
+            for name, group in groups.items():
+                given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
             command(**given)
 
     added = inspect.Parameter("storage_option", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=StorageOption)
-    run.__signature__ = inspect.Signature([*parameters.values(), added])  # type: ignore[attr-defined]
-    run.__annotations__ = {item.name: item.annotation for item in (*parameters.values(), added)}
+    flat = [item.replace(kind=added.kind) for item in (*parameters.values(), added)]
+    run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    run.__annotations__ = {item.name: item.annotation for item in flat}
     return run
 
 
@@ -82,37 +92,33 @@ def _storage_options(pairs: list[str]) -> dict[str, Any]:
     return options
 
 
-class _Streams:
-    """Temporary files that stand in for the standard streams, since a command may read its input several times."""
+def _check_streams(command: str, given: dict[str, Any]) -> None:
+    n_read = [given.get("model"), given.get("align_to"), *(given.get("paths") or ())].count(STREAM)
+    written = [name for name in OUTPUTS if given.get(name) == STREAM]
+    if n_read > 1 or len(written) > 1:
+        raise BadParameter("only one input and one output can be -.")
+    if n_read and sys.stdin.isatty():
+        raise BadParameter("- means standard input, but nothing is piped in.")
+    for name in OUTPUTS:
+        if n_read and given.get(name) not in (None, STREAM) and _is_standard_input(given[name]):
+            raise ValueError(f"The output {given[name]} would replace standard input's file. Choose another name.")
+    if written and _output_suffix(command, *written) == ".npz" and sys.stdout.isatty():
+        raise BadParameter("a model is not text, so send standard output to a file or a pipe.")
 
-    def __init__(self, command: str, stack: ExitStack) -> None:
-        self._command = command
-        self._stack = stack
 
-    def check(self, given: dict[str, Any]) -> None:
-        n_read = [given.get("model"), given.get("align_to"), *(given.get("paths") or ())].count(STREAM)
-        written = [name for name in OUTPUTS if given.get(name) == STREAM]
-        if n_read > 1 or len(written) > 1:
-            raise BadParameter("only one input and one output can be -.")
-        if n_read and sys.stdin.isatty():
-            raise BadParameter("- means standard input, but nothing is piped in.")
-        for name in OUTPUTS:
-            if n_read and given.get(name) not in (None, STREAM) and _is_standard_input(given[name]):
-                raise ValueError(f"The output {given[name]} would replace standard input's file. Choose another name.")
-        if written and self._suffix(*written) == ".npz" and sys.stdout.isatty():
-            raise BadParameter("a model is not text, so send standard output to a file or a pipe.")
+def _stand_in(command: str, name: str, stack: ExitStack) -> str:
+    """A temporary file in place of a standard stream, since a command may read its input several times."""
+    folder = Path(stack.enter_context(TemporaryDirectory(prefix="pca-gpu-")))
+    if name in INPUTS:
+        file = _saved_input(folder)
+    else:
+        file = stack.enter_context(_sent_to_output(folder / f"stdout{_output_suffix(command, name)}"))
+    STAND_INS[str(file)] = "standard input" if name in INPUTS else "standard output"
+    return str(file)
 
-    def file_for(self, name: str) -> str:
-        folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="pca-gpu-")))
-        if name in INPUTS:
-            file = _saved_input(folder)
-        else:
-            file = self._stack.enter_context(_sent_to_output(folder / f"stdout{self._suffix(name)}"))
-        STAND_INS[str(file)] = "standard input" if name in INPUTS else "standard output"
-        return str(file)
 
-    def _suffix(self, name: str) -> str:
-        return OUTPUT_SUFFIXES.get(self._command if name == "output" else name, ".csv")
+def _output_suffix(command: str, name: str) -> str:
+    return OUTPUT_SUFFIXES.get(command if name == "output" else name, ".csv")
 
 
 def _is_standard_input(path: str) -> bool:
@@ -139,9 +145,5 @@ def _sent_to_output(path: Path) -> Iterator[Path]:
     """The file is sent only once it is whole. What the command prints goes to standard error."""
     with redirect_stdout(sys.stderr):
         yield path
-    try:
-        with path.open("rb") as file:
-            shutil.copyfileobj(file, sys.stdout.buffer)
-        sys.stdout.flush()
-    except BrokenPipeError:  # a reader such as `head` has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+    with until_closed(sys.stdout), path.open("rb") as file:
+        shutil.copyfileobj(file, sys.stdout.buffer)

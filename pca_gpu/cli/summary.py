@@ -1,23 +1,24 @@
 """What a model says about itself, for people and as JSON."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pca_gpu.cli.terminal import say, show_facts, show_table
-
-if TYPE_CHECKING:
-    from pca_gpu.estimator.core import Core
+from pca_gpu.analysis.remarks import lowered_variances, steps_in_words
+from pca_gpu.cli.terminal import say, show_facts, show_table, until_closed
+from pca_gpu.estimator.core import Core
+from pca_gpu.estimator.fitted import view_of
 
 MOST_COMPONENTS = 30  # lines of the table, so that the summary fits a screen
 MOST_NAMES = 8
 MOST_UNUSED_NAMES = 40  # more, because a feature that was left out by mistake should be noticed
 
 
-def show_json(pca: "Core", **more: Any) -> None:
+def show_json(pca: Core, **more: Any) -> None:
     plan = pca.plan_
-    schema = pca._schema
+    schema = view_of(pca).schema
     is_fitted = _knows_its_rows(pca)
     summary = {
         "n_samples": pca.n_samples_ if is_fitted else None,
@@ -43,10 +44,11 @@ def show_json(pca: "Core", **more: Any) -> None:
         "passes": plan.passes,
         "estimated_error": plan.estimated_error,
     }
-    print(json.dumps(summary | more, indent=2))
+    with until_closed(sys.stdout):
+        print(json.dumps(summary | more, indent=2))
 
 
-def show_summary(pca: "Core", notes: Sequence[str] = (), seconds: float | None = None) -> None:
+def show_summary(pca: Core, notes: Sequence[str] = (), seconds: float | None = None) -> None:
     show_facts([*_data_facts(pca), *(("Note", note) for note in notes)])
     say()
     _show_variances(pca)
@@ -59,19 +61,22 @@ def show_summary(pca: "Core", notes: Sequence[str] = (), seconds: float | None =
         ("Solver", f"{plan.solver}, {plan.precision} products, {_counted(plan.passes, 'pass', 'passes')}"),
     ]
     if seconds is not None:
-        facts.append(("Time", f"{seconds:.2f} s, {(pca._model.n_rows + pca.n_rows_dropped_) / seconds:,.0f} rows/s"))
+        facts.append(
+            ("Time", f"{seconds:.2f} s, {(view_of(pca).model.n_rows + pca.n_rows_dropped_) / seconds:,.0f} rows/s")
+        )
     show_facts(facts)
 
 
-def _knows_its_rows(pca: "Core") -> bool:
+def _knows_its_rows(pca: Core) -> bool:
     return hasattr(pca, "n_samples_")
 
 
-def _rows(pca: "Core") -> str:
+def _rows(pca: Core) -> str:
     if not _knows_its_rows(pca):
         return "not known, as the model was made from arrays"
-    rows = f"{pca._model.n_rows:,} used"
-    if pca.n_samples_ != pca._model.n_rows:
+    n_rows = view_of(pca).model.n_rows
+    rows = f"{n_rows:,} used"
+    if pca.n_samples_ != n_rows:
         rows += f", of total weight {pca.n_samples_:,.10g}"
     if pca.n_rows_dropped_:
         rows += f", {pca.n_rows_dropped_:,} left out for missing values"
@@ -81,10 +86,8 @@ def _rows(pca: "Core") -> str:
     return rows
 
 
-def _data_facts(pca: "Core") -> Iterator[tuple[str, str]]:
-    from pca_gpu.analysis.remarks import lowered_variances
-
-    schema = pca._schema
+def _data_facts(pca: Core) -> Iterator[tuple[str, str]]:
+    schema = view_of(pca).schema
     yield "Rows", _rows(pca)
     if _knows_its_rows(pca) and (remark := lowered_variances(pca)):
         yield "Note", remark
@@ -103,13 +106,12 @@ def _data_facts(pca: "Core") -> Iterator[tuple[str, str]]:
     yield "Scaling", ", ".join(_steps(pca) + ["whitened scores"] * pca.whiten) or "none"
 
 
-def _steps(pca: "Core") -> list[str]:
-    from pca_gpu.analysis.remarks import steps_in_words
+def _steps(pca: Core) -> list[str]:
+    view = view_of(pca)
+    return steps_in_words(view.model, view.fit_options)
 
-    return steps_in_words(pca._model, pca._state.options)
 
-
-def _show_variances(pca: "Core") -> None:
+def _show_variances(pca: Core) -> None:
     columns = {
         "Component": [f"PC{number + 1}" for number in range(pca.n_components_)],
         "Variance": [_variance(variance) for variance in pca.explained_variance_],

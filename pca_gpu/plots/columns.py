@@ -22,7 +22,7 @@ class RowValues:
         if self._series is None and not self.is_carried and given not in self._features:
             others = ", ".join(map(repr, source.columns.unused[:10])) or "none"
             raise ValueError(
-                f"The input has no column {given!r} to use as {option}. Its columns that are not features: {others}."
+                f"The input has no column {given!r} to use as `{option}`. Its columns that are not features: {others}."
             )
 
     def of(self, block: Block) -> pl.Series:

@@ -1,11 +1,17 @@
 """Which files an output means, and whether they may be written."""
 
+import gc
 import os
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from operator import methodcaller
 from pathlib import Path, PurePath
+from types import FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+import numpy as np
 
 from pca_gpu._util.atomic import check_output, replacing
 from pca_gpu._util.paths import RemotePath, StrPath, absolute, as_path, for_each, is_below, is_remote, names_folder
@@ -13,8 +19,11 @@ from pca_gpu.sinks import format_for, known_suffix
 from pca_gpu.sources.base import Source, shards
 from pca_gpu.sources.files.formats import COMPRESSIONS
 from pca_gpu.sources.files.paths import OUTPUT_LIST, common_folder, common_parent, format_of, grid_format
+from pca_gpu.sources.recognise import is_from
 
 NAME = "{name}"  # in an output, it stands for the name of each input file
+MEMORY_MAPS = Path("/proc/self/maps")
+NOT_DATA = (type, ModuleType, FunctionType, FrameType, GeneratorType, str, int, float)
 
 
 def is_per_shard(out: StrPath) -> bool:
@@ -54,15 +63,62 @@ def checked_targets(source: Source, out: StrPath, given: Sequence[StrPath] = ())
 
 
 def check_overwrite(source: Source, targets: Iterable[StrPath], overwrite: bool) -> None:
-    """Refuse to replace a file that may be behind a lazy input, unless the user has said that it is not."""
-    if overwrite or not source.origin.hides_files:
-        return
+    """Refuse to replace a file that the input maps, or that may be behind a lazy one unless the user says it is not."""
+    targets = list(map(as_path, targets))
+    on_disk = [target for target in targets if not is_remote(target) and target.is_file()]
+    mapped = {_identity(path): path for path in _mapped_files(source) if path.is_file()} if on_disk else {}
+    for target in on_disk:
+        if same := mapped.get(_identity(target)):
+            check_output(target, [same])
     for target in targets:
-        if as_path(target).is_file():
+        if source.origin.hides_files and not overwrite and target.is_file():
             raise FileExistsError(
                 f"The output {target} exists, and may be one of the files that this lazy input reads. "
                 "Choose another name or, if it is not, pass overwrite=True."
             )
+
+
+def _mapped_files(source: Source) -> set[Path]:
+    """The files that any of the input's memory is a map of. Only Linux tells this of memory that is not NumPy's."""
+    files = set()
+    addresses = []
+    for item in _held_by(source):
+        if isinstance(item, np.memmap) and item.filename:
+            files.add(Path(item.filename))
+        addresses += _addresses(item)
+    addresses.sort()
+    for line in MEMORY_MAPS.read_bytes().splitlines() if addresses and MEMORY_MAPS.exists() else ():
+        span, _, _, _, _, *name = line.split(maxsplit=5)
+        start, stop = (bisect_left(addresses, int(end, 16)) for end in span.split(b"-"))
+        if name and start < stop:
+            files.add(Path(os.fsdecode(name[0])))
+    return files
+
+
+def _held_by(source: Source) -> Iterator[object]:
+    """Every object that a source holds, however deep in a frame or a wrapper. Code, which leads everywhere, is not."""
+    seen: dict[int, object] = {}
+    waiting: list[Any] = [source]
+    while waiting:
+        item = waiting.pop()
+        if id(item) not in seen and not isinstance(item, NOT_DATA):
+            seen[id(item)] = item
+            yield item
+            waiting += [item.base] if isinstance(item, np.ndarray) else gc.get_referents(item)
+
+
+def _addresses(data: Any) -> list[int]:
+    """Where an array's or a table's values lie."""
+    if isinstance(data, np.ndarray):
+        return [data.ctypes.data]
+    if is_from(data, "torch.Tensor"):
+        return [data.data_ptr()] if str(data.layout) == "torch.strided" else []
+    if is_from(data, "polars.DataFrame"):
+        data = data[[name for name, kind in data.schema.items() if kind.is_numeric() or kind.is_nested()]].to_arrow()
+    if is_from(data, "pyarrow.Table", "pyarrow.RecordBatch", "pyarrow.ChunkedArray"):
+        chunks = [chunk for column in getattr(data, "columns", [data]) for chunk in getattr(column, "chunks", [column])]
+        return [buffer.address for chunk in chunks for buffer in chunk.buffers() if buffer]
+    return []
 
 
 def _identity(path: Path) -> object:

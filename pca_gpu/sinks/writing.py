@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu._util.atomic import replacing
+from pca_gpu._util.atomic import replacing, together
 from pca_gpu._util.paths import StorageOptions, StrPath, located
 from pca_gpu._util.progress import tracked
 from pca_gpu._util.threads import serial_blas
@@ -51,20 +51,20 @@ class Output:
         ]
         carries = any(kind.is_table for kind in formats)
         renamings = self.layout.renamings(source.columns.unused) if carries else {}
-        with ExitStack() as stack:
+        with together() as staging, ExitStack() as stack:
             # Setting BLAS's threads for each block takes a tenth of the time. But a user's own code may want them all.
             stack.enter_context(serial_blas(source.origin.mapped_from is None and not source.origin.hides_files))
-            stack.enter_context(folders_for(targets))
-            temporaries = [stack.enter_context(replacing(target)) for target in targets]
+            staging.cleanup.enter_context(folders_for(targets))
             blocks: Any = stack.enter_context(closing(self._blocks(shards, renamings)))
             if self.progress:
                 blocks = tracked(blocks, source.expected_rows, "Writing")
                 stack.enter_context(closing(blocks))
-            for kind, temporary, shard in zip(formats, temporaries, shards, strict=True):
+            for kind, target, shard in zip(formats, targets, shards, strict=True):
                 own = takewhile(lambda block: block is not END_OF_FILE, blocks)
                 layout = replace(self.layout, rows=rows_of(shard))
-                write_behind(partial(kind.write, temporary, layout=layout), own)
-        record_outputs(targets, given)
+                with replacing(target) as temporary:
+                    write_behind(partial(kind.write, temporary, layout=layout), own)
+            record_outputs(targets, given)
         return list(targets)
 
     def _carrying(self, shard: Source) -> Source:

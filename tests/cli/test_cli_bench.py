@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pca_gpu import read
 from pca_gpu.backends import NoGpuError
-from pca_gpu.cli.race import matrix, timing
-from pca_gpu.cli.race.entrants import Entrant
+from pca_gpu.cli import race
+from pca_gpu.cli.race import Entrant
 from pca_gpu.core.arrays import on_device, to_host
 from tests.reference import planted
 
@@ -107,17 +107,17 @@ def test_without_a_gpu_the_cpu_races_alone(bench, monkeypatch):
 
 @pytest.mark.parametrize("source", ["x.npy", "--rows 9000 --features 24"])
 def test_only_the_rows_that_fit_are_taken(bench, source):
-    printed = bench(f"{source} --memory-limit {matrix.COPIES * X[:100].nbytes} --device cpu")
+    printed = bench(f"{source} --memory-limit {race.COPIES * X[:100].nbytes} --device cpu")
     assert "100 rows x" in printed and "Only the first 100 rows are used: no more fit" in printed
 
 
 @pytest.mark.parametrize("most_rows", [None, 398, 397, 50])
 def test_the_first_complete_rows_of_a_table(tmp_path, monkeypatch, most_rows):
-    monkeypatch.setattr(matrix, "BLOCK_CELLS", 500)
+    monkeypatch.setattr(race, "BLOCK_CELLS", 500)
     rows = X.copy()
     rows[[3, 20], 5] = np.nan
     np.savetxt(tmp_path / "x.csv", rows, "%.17g", ",")
-    data = matrix.first_rows(read(tmp_path / "x.csv"), most_rows, 10**9)
+    data = race.first_rows(read(tmp_path / "x.csv"), most_rows, 10**9)
     assert_array_equal(data.values, np.delete(X, [3, 20], axis=0)[:most_rows])
     assert data.notes[-1].endswith("left out: 2.") and len(data.notes) == 1 + (len(data.values) < 398)
 
@@ -146,7 +146,7 @@ def test_the_reference_has_planted_eigenvalues_and_no_null_ones(shape):
     scores = np.linalg.qr(scores - scores.mean(axis=0))[0] * np.sqrt(variances * (shape[0] - 1))
     values = scores @ np.linalg.qr(rng.standard_normal((shape[1], 3)))[0].T + 100
     before = values.copy()
-    assert_allclose(timing.Race(values, 5, 1).reference, variances, rtol=1e-8)
+    assert_allclose(race.Race(values, 5, 1).reference, variances, rtol=1e-8)
     assert_array_equal(values, before)
 
 
@@ -163,6 +163,6 @@ def test_the_clock_leaves_out_the_warm_up_and_waits_for_the_gpu(monkeypatch, dur
         clock.queued = 0
 
     monkeypatch.setattr(Entrant, "synchronize", synchronize)
-    monkeypatch.setattr(timing, "perf_counter", lambda: clock.now)
-    result = timing.Race(X, 2, repeats=3).run(Entrant("late", launch))
+    monkeypatch.setattr(race, "perf_counter", lambda: clock.now)
+    result = race.Race(X, 2, repeats=3).run(Entrant("late", launch))
     assert (result.n_runs, result.seconds) == (n_runs, seconds)

@@ -1,6 +1,6 @@
 import pytest
 
-cli = pytest.importorskip("pca_gpu.cli")
+from pca_gpu import cli
 
 
 @pytest.mark.parametrize(
@@ -11,26 +11,26 @@ cli = pytest.importorskip("pca_gpu.cli")
             "do without: --no-header --skip-rows 1.",
         ),
         ("with header=True or header=False (--header or --no-header).", "with --header or --no-header."),
-        ("pass missing='pairwise' or 'em'.", "pass --missing pairwise or --missing em."),
+        ("pass missing='pairwise', as a value is missing.", "pass --missing pairwise, as a value is missing."),
         ("Fit again with n_components=3.", "Fit again with -k 3."),
         ("as in normalize=1e4.", "as in --normalize 1e4."),
         ('pass device="cuda:1".', "pass --device cuda:1."),
-        ("X has 3 features, but PCA is expecting 4", "The input has 3 features, but the model is expecting 4"),
+        ("Raise memory_limit or `clip`, and call `select`.", "Raise --memory-limit or --clip, and call `select`."),
     ],
 )
 def test_parameters_become_flags(message, spelled):
-    assert cli.spelling.in_options(message) == spelled
+    assert cli.terminal.in_options(message) == spelled
 
 
 @pytest.mark.parametrize(
     "name", ["'memory_limit'", "normalize.csv", "runs/alpha=1/a.csv", "device=2/a.csv", "'clip=3'"]
 )
 def test_the_users_own_names_stay(name):
-    assert cli.spelling.in_options(f"No {name} here.") == f"No {name} here."
+    assert cli.terminal.in_options(f"No {name} here.") == f"No {name} here."
 
 
 def test_every_flag_exists():
     from typer.main import get_command
 
     options = [option for command in get_command(cli.app).commands.values() for option in command.params]
-    assert set(cli.spelling.FLAGS.values()) <= {flag for option in options for flag in option.opts}
+    assert set(cli.terminal.FLAGS.values()) <= {flag for option in options for flag in option.opts}

@@ -1,0 +1,214 @@
+"""What `pca-gpu bench` runs: one dense matrix in memory, the libraries that fit it, and their times and errors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from scipy.fft import dct
+from scipy.linalg import svdvals
+
+from pca_gpu._util.memory import format_bytes
+from pca_gpu.backends.base import Backend
+from pca_gpu.core.arrays import Floats, float_dtype, to_dense, to_host
+from pca_gpu.sources.base import Source
+
+# The matrix, and beside it scikit-learn's centred copy, LAPACK's copy, the singular vectors and a workspace.
+COPIES = 6
+BLOCK_CELLS = 1 << 20  # read or generated at a time
+GENERATED_ROWS = 200_000
+GENERATED_FEATURES = 256
+OURS = "pca_gpu"
+SCIKIT_LEARN = "scikit-learn"
+CUML = "cuML"
+ENOUGH_SECONDS = 10  # of timed fits, after which an entrant is not run again
+LEAST_SHARE = 1e-12  # of the largest eigenvalue. One under it may be rounding, and then has no relative error.
+
+
+@dataclass
+class RaceData:
+    values: np.ndarray
+    notes: list[str] = field(default_factory=list)  # how they differ from what was asked for
+
+
+def generated(n_rows: int, n_features: int, memory: int) -> RaceData:
+    """Correlated Gaussian float32 columns, whose i-th eigenvalue is about 1 / i, with means near 1."""
+    dtype = np.dtype(np.float32)
+    room = _rows_that_fit(n_features, dtype, memory)
+    rng = np.random.default_rng(0)
+    deviations = np.arange(1, n_features + 1) ** -0.5
+    values = np.empty((min(n_rows, room), n_features), dtype)
+    step = max(1, BLOCK_CELLS // n_features)
+    for first in range(0, len(values), step):
+        block = values[first : first + step]
+        # The cosine transform is a rotation that needs no d x d matrix.
+        block[...] = dct(rng.standard_normal(block.shape) * deviations, norm="ortho") + 1
+    return RaceData(values, [_memory_note(room, memory)] if room < n_rows else [])
+
+
+def first_rows(source: Source, most_rows: int | None, memory: int) -> RaceData:
+    """The first complete rows, as floats, since the other libraries take no missing values."""
+    dtype = float_dtype(source.dtype)
+    room = _rows_that_fit(source.n_features, dtype, memory)
+    limit = min(room, most_rows or room)
+    parts = [np.empty((0, source.n_features), dtype)]
+    n_taken = n_incomplete = 0
+    for block in source.blocks(max(1, BLOCK_CELLS // source.n_features)):
+        values = to_dense(to_host(block.values))
+        is_complete = np.isfinite(values).all(axis=1)
+        parts.append(values[is_complete].astype(dtype, copy=False))
+        n_taken += len(parts[-1])
+        n_incomplete += len(block) - len(parts[-1])
+        if n_taken > limit:
+            break
+
+    notes = []
+    if n_taken > limit:
+        notes.append(_memory_note(room, memory) if limit == room else f"Only the first {limit:,} rows are used.")
+    if n_incomplete:
+        notes.append(f"Of the rows read, those with missing or infinite values are left out: {n_incomplete:,}.")
+    if source.density is not None:
+        notes.append("The sparse input is made dense for every library.")
+    if source.dtype != dtype:
+        notes.append(f"The {source.dtype} input is converted to {dtype} for every library.")
+    return RaceData(np.ascontiguousarray(np.concatenate(parts)[:limit]), notes)
+
+
+def _rows_that_fit(n_features: int, dtype: np.dtype, memory: int) -> int:
+    room = memory // (COPIES * n_features * dtype.itemsize)
+    if room < 2:
+        raise MemoryError(f"{format_bytes(memory)} is too little for two rows and their copies. Raise memory_limit.")
+    return room
+
+
+def _memory_note(room: int, memory: int) -> str:
+    return (
+        f"Only the first {room:,} rows are used: no more fit in {format_bytes(memory)} beside the copies that the "
+        "libraries make. For more, raise --memory-limit."
+    )
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A library in the race. It runs with its default settings, as a user would call it."""
+
+    library: str
+    fit: Callable[[Any, int], Any]  # from the matrix and the number of components to a fitted model
+    gpu: Backend | None = None
+    resident: bool = False  # whether the matrix is on the GPU before the clock starts
+
+    @property
+    def device(self) -> str:
+        return self.gpu.name if self.gpu else "cpu"
+
+    @property
+    def data_in(self) -> str:
+        return "GPU" if self.resident else "host"
+
+    @contextmanager
+    def placed(self, values: np.ndarray) -> Iterator[Any]:
+        """The matrix where this entrant takes it, with its GPU as the current one."""
+        if self.gpu is None:
+            yield values
+            return
+        cupy = self.gpu.xp
+        with cupy.cuda.Device(int(self.gpu.name.removeprefix("cuda:"))):
+            # Memory that earlier entrants left in CuPy's pool is of no use to another allocator.
+            cupy.get_default_memory_pool().free_all_blocks()
+            yield cupy.asarray(values) if self.resident else values
+
+    def synchronize(self) -> None:
+        """Wait for all work on the GPU, on any library's streams."""
+        if self.gpu:
+            self.gpu.xp.cuda.Device().synchronize()
+
+
+def has_cuml() -> bool:
+    return find_spec("cuml") is not None
+
+
+def entrants(gpu: Backend | None) -> list[Entrant]:
+    """cuML is last, because importing it replaces CuPy's memory allocator."""
+    chosen = [Entrant(OURS, partial(_fit_ours, "cpu")), Entrant(SCIKIT_LEARN, _fit_scikit_learn)]
+    if gpu:
+        chosen += [Entrant(OURS, partial(_fit_ours, gpu.name), gpu, resident) for resident in (False, True)]
+    if gpu and has_cuml():
+        chosen += [Entrant(CUML, _fit_cuml, gpu, resident) for resident in (False, True)]
+    return chosen
+
+
+def _fit_ours(device: str, X: Any, n_components: int) -> Any:
+    from pca_gpu import PCA
+
+    return PCA(n_components, device=device).fit(X)
+
+
+def _fit_scikit_learn(X: Any, n_components: int) -> Any:
+    from sklearn.decomposition import PCA
+
+    return PCA(n_components, random_state=0).fit(X)
+
+
+def _fit_cuml(X: Any, n_components: int) -> Any:
+    from cuml.decomposition import PCA
+
+    return PCA(n_components=n_components, output_type="numpy").fit(X)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    entrant: Entrant
+    seconds: float = np.nan  # the median
+    n_runs: int = 0
+    error: float = np.nan  # relative, of the worst eigenvalue
+    plan: str | None = None  # only ours has one
+    failure: str | None = None
+
+
+class Race:
+    """Times each entrant, and judges its eigenvalues against a reference that shares no code with any."""
+
+    def __init__(self, values: np.ndarray, n_components: int, repeats: int) -> None:
+        self.values = values
+        self.n_components = n_components
+        self.repeats = repeats
+        eigenvalues = _eigenvalues(values)[:n_components]
+        self.reference = eigenvalues[eigenvalues > LEAST_SHARE * eigenvalues[0]]
+        if not len(self.reference):
+            raise ValueError("Every column is constant, so there are no components to compare.")
+
+    def run(self, entrant: Entrant) -> Outcome:
+        try:
+            return self._timed(entrant)
+        except Exception as error:  # another library may raise anything, and the rest can still be compared
+            return Outcome(entrant, failure=f"{type(error).__name__}: {error}")
+
+    def _timed(self, entrant: Entrant) -> Outcome:
+        times: list[float] = []
+        with entrant.placed(self.values) as X:
+            entrant.fit(X, self.n_components)  # the warm-up, which imports, compiles and fills memory pools
+            while len(times) < self.repeats and sum(times) < ENOUGH_SECONDS:
+                entrant.synchronize()
+                started = perf_counter()
+                model = entrant.fit(X, self.n_components)
+                entrant.synchronize()
+                times.append(perf_counter() - started)
+            found = np.asarray(model.explained_variance_, np.float64)[: len(self.reference)]
+        error = float(np.abs(found / self.reference - 1).max())
+        plan = str(model.plan_) if entrant.library == OURS else None
+        return Outcome(entrant, median(times), len(times), error, plan)
+
+
+def _eigenvalues(values: np.ndarray) -> Floats:
+    """The covariance matrix's eigenvalues, from LAPACK's float64 SVD of the centred rows, which squares nothing."""
+    # LAPACK works in place on columns, and is quickest when they are the longer side.
+    is_tall = len(values) >= values.shape[1]
+    centred = values.astype(np.float64, order="F" if is_tall else "C")
+    for _ in range(2):  # the second round takes off what rounding the mean left
+        centred -= centred.mean(axis=0)
+    return svdvals(centred if is_tall else centred.T, overwrite_a=True) ** 2 / (len(values) - 1)

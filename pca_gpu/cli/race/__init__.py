@@ -1,1 +1,0 @@
-"""What `pca-gpu bench` runs: the matrix, the libraries that fit it, and their times and errors."""
