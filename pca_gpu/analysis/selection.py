@@ -24,7 +24,7 @@ def rearranged(model: Model, places: NDArray[np.intp], signs: Floats) -> Model:
     total = model.total_variance
     if model.pairwise_excess:  # the total is the trace, unless either part exceeds that
         total = max(float(model.diagonal.sum()), float(kept.sum()), residual)
-    measured = tuple(part.fitted_to(model).rearranged(places) for part in model.sample.measured)
+    measured = tuple(part.rearranged(places) for part in model.sample.variations(model))
     return replace(
         model,
         components=components,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pca_gpu.core.arrays import TINY, Floats, Mask
+from pca_gpu.core.variation import NO_SAMPLE, RowSample
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,9 @@ class Observed:
     weight: Floats
     n_missing: int = 0
     n_rows: int = 0
-    count: float = 0.0  # the rows' total weight; it and `squares` are measured only for EM
+    count: float = 0.0  # the rows' total weight; it and the next two are measured only for EM
     squares: Floats | float = 0.0  # of those cells, about their mean
+    sample: RowSample = NO_SAMPLE
 
     @np.errstate(over="ignore", invalid="ignore")
     def merge(self, other: "Observed") -> "Observed":
@@ -30,6 +32,7 @@ class Observed:
             n_rows=self.n_rows + other.n_rows,
             count=self.count + other.count,
             squares=self.squares + other.squares + step * step * self.weight * share,
+            sample=self.sample.merge(other.sample),
         )
 
     @property

@@ -6,57 +6,14 @@ from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array, issparse, vstack
 
-from pca_gpu.core.arrays import Array, Floats, Mask, Matrix, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Floats, Mask, to_host
 from pca_gpu.core.gap_rules import GAP_RULES
 from pca_gpu.core.moments import Moments, split_sum
 from pca_gpu.core.observed import Observed
 from pca_gpu.core.pairs import Pairs
 from pca_gpu.core.precision import Precision
-from pca_gpu.core.variation import Variation
-
-SAMPLE_PARTS = 64  # with more, a sample is thinned into one
-
-
-@dataclass(frozen=True, eq=False)
-class RowSample:
-    """Some of a fit's rows, as the steps left them, for its control limits.
-
-    Measuring them would slow every fit, so they wait in memory until limits are wanted. A file or a pickle gets only
-    their `Variation`, which takes their place when it is opened.
-    """
-
-    parts: tuple[Block, ...] = ()  # each row's weight is that of all the rows that it stands for
-    size: int = 0  # the number of rows to thin them to
-    measured: tuple[Variation, ...] = ()  # of other rows of the fit, which are gone
-
-    def merge(self, other: "RowSample") -> "RowSample":
-        merged = RowSample(self.parts + other.parts, max(self.size, other.size), self.measured + other.measured)
-        if len(merged.parts) <= SAMPLE_PARTS and sum(map(len, merged.parts)) <= 2 * merged.size:
-            return merged
-        values, weights = merged.joined()
-        # Systematic resampling: evenly spaced points along the rows' weights.
-        step = weights.sum() / merged.size
-        n_points = np.diff(np.floor(np.cumsum(weights) / step + 0.5), prepend=0)
-        chosen = np.flatnonzero(n_points)
-        return replace(merged, parts=(Block(values[chosen], weights=step * n_points[chosen]),))
-
-    def joined(self) -> tuple[Matrix, Floats]:
-        """All the rows as one host matrix, and their weights."""
-        matrices = [to_host(part.values) for part in self.parts]
-        weights = np.concatenate([part.weights for part in self.parts if part.weights is not None])
-        if any(map(issparse, matrices)):
-            return vstack([csr_array(matrix) for matrix in matrices], format="csr"), weights
-        # A column that is empty in one block may have values in others, and then its zeros are gaps.
-        pairs = zip(self.parts, matrices, strict=True)
-        return np.vstack(
-            [rows if part.empty is None else np.where(part.empty, np.nan, rows) for part, rows in pairs]
-        ), weights
-
-
-NO_SAMPLE = RowSample()
+from pca_gpu.core.variation import NO_SAMPLE, RowSample
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""How T² and SPE vary among real rows. The control limits come from this, and it holds no row.
+"""How T² and SPE vary among real rows. The control limits come from this.
 
 Box's approximation needs only a distance's mean and variance (Box, 1954; Nomikos and MacGregor, 1995). The variance is
 kept as its excess over that of Gaussian rows, which changes little as the fit grows or its components move.
@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array, issparse, vstack
 
-from pca_gpu.core.arrays import TINY, Floats
+from pca_gpu.core.arrays import TINY, Floats, Matrix, to_host
+from pca_gpu.core.blocks import Block
 
 if TYPE_CHECKING:
     from pca_gpu.core.model import Model
@@ -20,6 +22,52 @@ T2, SPE = 0, 1  # the rows of a `Variation`'s arrays
 LEAST_FREEDOM = 10  # that the components must leave to the fitted rows, or those say nothing of new ones
 FENCE = 4  # times the step from the median to the 90th percentile, in logarithms; a fitted row beyond is an outlier
 LEAST_ERRORS = 3  # an excess of fewer standard errors may be chance
+SAMPLE_PARTS = 64  # with more, a sample is thinned into one
+
+
+@dataclass(frozen=True, eq=False)
+class RowSample:
+    """Some of a fit's rows, as the steps left them, for its control limits.
+
+    Measuring them would slow every fit, so they wait in memory until limits are wanted. A file or a pickle gets only
+    their `Variation`, which takes their place when it is opened.
+    """
+
+    parts: tuple[Block, ...] = ()  # each row's weight is that of all the rows that it stands for
+    size: int = 0  # the number of rows to thin them to
+    measured: tuple["Variation | ScoredRows", ...] = ()  # other rows of the fit, which are gone
+
+    def merge(self, other: "RowSample") -> "RowSample":
+        if self is NO_SAMPLE or other is NO_SAMPLE:
+            return other if self is NO_SAMPLE else self
+        merged = RowSample(self.parts + other.parts, max(self.size, other.size), self.measured + other.measured)
+        if len(merged.parts) <= SAMPLE_PARTS and sum(map(len, merged.parts)) <= 2 * merged.size:
+            return merged
+        values, weights = merged.joined()
+        # Systematic resampling: evenly spaced points along the rows' weights.
+        step = weights.sum() / merged.size
+        n_points = np.diff(np.floor(np.cumsum(weights) / step + 0.5), prepend=0)
+        chosen = np.flatnonzero(n_points)
+        return replace(merged, parts=(Block(values[chosen], weights=step * n_points[chosen]),))
+
+    def variations(self, model: "Model") -> list["Variation"]:
+        """What was `measured`, for each count of the model's components."""
+        return [variation for part in self.measured if (variation := part.fitted_to(model))]
+
+    def joined(self) -> tuple[Matrix, Floats]:
+        """All the rows as one host matrix, and their weights."""
+        matrices = [to_host(part.values) for part in self.parts]
+        weights = np.concatenate([part.weights for part in self.parts if part.weights is not None])
+        if any(map(issparse, matrices)):
+            return vstack([csr_array(matrix) for matrix in matrices], format="csr"), weights
+        # A column that is empty in one block may have values in others, and then its zeros are gaps.
+        pairs = zip(self.parts, matrices, strict=True)
+        return np.vstack(
+            [rows if part.empty is None else np.where(part.empty, np.nan, rows) for part, rows in pairs]
+        ), weights
+
+
+NO_SAMPLE = RowSample()
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +141,8 @@ class Variation:
         places = np.minimum(np.arange(expected.shape[1]), self.means.shape[1] - 1)
         means = self.means[:, places]
         means[T2] += expected[T2] - expected[T2, places]
-        means[SPE] *= expected[SPE] / np.maximum(expected[SPE, places], TINY)
+        last = places[-1]
+        means[SPE, last + 1 :] *= expected[SPE, last + 1 :] / max(expected[SPE, last], TINY)
         is_calibrated = self.is_calibrated and len(places) <= self.means.shape[1]
         return Variation(means, self.excess[:, places], self.errors[:, places], self.weight, is_calibrated)
 
@@ -109,6 +158,21 @@ class Variation:
         share = np.stack([0 * skipped, skipped / np.maximum(means[SPE], TINY)])
         excess, errors = ((1 - share) * array[:, ends] + share * array[:, :1] for array in (self.excess, self.errors))
         return replace(self, means=means, excess=excess, errors=errors)
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredRows:
+    """What the Gram matrix of wide data shows of every fitted row, so that no sample is needed."""
+
+    scores: Floats
+    squared_lengths: Floats
+    weights: Floats
+
+    def fitted_to(self, model: "Model") -> Variation | None:
+        """Their variation under the model that they were scored by."""
+        spe = np.maximum(self.squared_lengths - np.vecdot(self.scores, self.scores), 0)
+        variation = Variation.of_fitted_rows(model, by_count(model, self.scores, spe), self.weights)
+        return variation and variation.fitted_to(model)
 
 
 def by_count(model: "Model", scores: Floats, spe: Floats) -> Floats:
@@ -138,7 +202,7 @@ def _concentrations(model: "Model") -> Floats:
     of_residual = min(model.residual_shape[0], 1) if model.residual_variance else 0
     squares = shares**2 * np.append(np.ones(model.rank), of_residual)
     of_spe = _sums_from_the_end(squares) / (residuals / residuals[0]) ** 2
-    return np.stack([(counts - model.t2_of_mean**2) / counts**2, of_spe])
+    return np.nan_to_num([(counts - model.t2_of_mean**2) / counts**2, of_spe])
 
 
 def _sums_from_the_end(terms: Floats) -> Floats:

@@ -54,6 +54,7 @@ def model_of(spectrum: Spectrum, plan: Plan, totals: Totals) -> Model:
         count=moments.count,
         n_dropped=totals.n_dropped,
         n_filled=totals.n_filled,
+        sample=spectrum.sample or totals.sample,
         empty=None if problem.used.all() else ~problem.used,
         plan=replace(plan, solver="qr" if moments.form == "factor" else plan.solver, estimated_error=spectrum.error),
     )

@@ -19,6 +19,7 @@ from pca_gpu.core.observed import Observed
 from pca_gpu.core.pairs import Pairs
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals, are_same_columns, empty_in_both, with_all_markers
+from pca_gpu.core.variation import NO_SAMPLE
 from pca_gpu.passes import executors
 from pca_gpu.passes.missing import observed, only_rows
 from pca_gpu.passes.rows import Rows, only_kept
@@ -38,7 +39,8 @@ def totals_of(rows: Rows, measure: Measure, state_bytes: int = 0, pairwise: bool
     rule = PAIRWISE if pairwise else MEAN
     if any(isinstance(step, DropGaps) for step in rows.steps):
         rule = DROP
-    return executors.reduce(rows, partial(_totals, measure, rule), Totals.merge, state_bytes)
+    job = partial(_totals, measure, rule, rows.source.expected_rows or 0)
+    return executors.reduce(rows, job, Totals.merge, state_bytes)
 
 
 def observed_means(rows: Rows) -> Observed:
@@ -145,11 +147,11 @@ def _merged(
 # The jobs that an executor runs
 
 
-def _totals(measure: Measure, rule: GapRule, rows: Rows) -> Totals:
+def _totals(measure: Measure, rule: GapRule, n_expected: int, rows: Rows) -> Totals:
     """Each run of blocks that have the same empty columns is measured at once."""
     totals = Totals()
     for _, blocks in groupby(rows.blocks(), _empty_columns_of):
-        totals = totals.merge(_totals_of_run(measure, rule, rows.backend, blocks))
+        totals = totals.merge(_totals_of_run(measure, rule, n_expected, rows, blocks))
     return totals if rows.is_whole else totals.moved(to_host)
 
 
@@ -157,14 +159,16 @@ def _empty_columns_of(block: Block) -> bytes:
     return b"" if block.empty is None else block.empty.tobytes()
 
 
-def _totals_of_run(measure: Measure, rule: GapRule, backend: Backend, blocks: Iterator[Block]) -> Totals:
+def _totals_of_run(measure: Measure, rule: GapRule, n_expected: int, rows: Rows, blocks: Iterator[Block]) -> Totals:
     """Complete rows go straight to `measure`. Those with gaps are measured apart, in pairs or with markers."""
+    backend = rows.backend
     incomplete = Totals()
+    sample = NO_SAMPLE
     n_dropped = 0
     empty = None
 
     def complete_blocks() -> Iterator[Block]:
-        nonlocal incomplete, n_dropped, empty
+        nonlocal incomplete, sample, n_dropped, empty
         for stepped in blocks:
             n_dropped += stepped.n_dropped
             empty = stepped.empty
@@ -172,6 +176,7 @@ def _totals_of_run(measure: Measure, rule: GapRule, backend: Backend, blocks: It
             n_features = block.values.shape[1]
             if not len(block):
                 continue
+            sample = sample.merge(rows.sample_of(stepped, block, n_expected))
             if block.gaps is None or not block.gaps.any():
                 yield block
                 continue
@@ -187,7 +192,7 @@ def _totals_of_run(measure: Measure, rule: GapRule, backend: Backend, blocks: It
     complete = measure(backend, complete_blocks())
     if incomplete.pairs:
         incomplete = Totals(pairs=incomplete.pairs.moved(to_host))
-    return replace(complete.merge(incomplete), n_dropped=n_dropped, empty=empty, missing=rule.name)
+    return replace(complete.merge(incomplete), n_dropped=n_dropped, empty=empty, missing=rule.name, sample=sample)
 
 
 def _in_pairs(piece: Block, backend: Backend) -> Totals:

@@ -50,6 +50,7 @@ class Columns:
         source = rows.source
         counted = self._stepped(np.empty((source.n_rows or 0, 0)), slice(0, 0))
         self.n_rows = len(counted)
+        self.weights = np.ones(self.n_rows) if counted.weights is None else counted.weights
         check_size(self.n_rows, counted.total_weight, source.n_features, options, self.n_dropped)
         origin, offset, spread, noise = self.backend.xp.zeros((4, source.n_features))
         count = counted.total_weight

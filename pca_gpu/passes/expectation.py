@@ -1,7 +1,8 @@
 """The passes of EM: what each column's own cells show, and then what is expected of the rows' hidden scores."""
 
 import operator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from pca_gpu.core.arrays import Array, Floats, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Centring
 from pca_gpu.core.observed import Observed
+from pca_gpu.core.variation import NO_SAMPLE
 from pca_gpu.passes import executors
 from pca_gpu.passes.missing import measured_with_gaps
 from pca_gpu.passes.rows import Rows
@@ -56,7 +58,7 @@ class Expected:
 
 def observed_columns(rows: Rows) -> Observed:
     """One pass, for each column's mean and squares."""
-    return executors.reduce(rows, _observed, Observed.merge)
+    return executors.reduce(rows, partial(_observed, rows.source.expected_rows or 0), Observed.merge)
 
 
 def expected(rows: Rows, guess: Guess) -> Expected:
@@ -75,7 +77,7 @@ def _piece_rows(backend: Backend, row_bytes: int) -> int:
     return max(1, least, backend.panel_bytes // PIECE_COPIES // row_bytes)
 
 
-def _observed(rows: Rows) -> Observed:
+def _observed(n_expected: int, rows: Rows) -> Observed:
     backend = rows.backend
     n_features = rows.source.n_features
 
@@ -84,9 +86,16 @@ def _observed(rows: Rows) -> Observed:
         mean, squares, weight = map(to_host, (found.moments.mean, found.moments.squares, found.weight))
         return total.merge(Observed(mean, weight, int(found.n_gaps.sum()), len(piece), piece.total_weight, squares))
 
+    def sampled_blocks() -> Iterator[Block]:
+        nonlocal sample
+        for block in rows.kept_blocks():
+            sample = sample.merge(rows.sample_of(block, block, n_expected))
+            yield block
+
+    sample = NO_SAMPLE
     nothing = Observed(np.zeros(n_features), np.zeros(n_features))
-    parts = backend.fold(rows.kept_blocks(), lambda: nothing, add, _piece_rows(backend, 2 * n_features))
-    return backend.merged(Observed.merge, [nothing, *parts])
+    parts = backend.fold(sampled_blocks(), lambda: nothing, add, _piece_rows(backend, 2 * n_features))
+    return replace(backend.merged(Observed.merge, [nothing, *parts]), sample=sample)
 
 
 def _without_gaps(piece: Block, centring: Centring, real: np.dtype, backend: Backend) -> tuple[Array, Array]:

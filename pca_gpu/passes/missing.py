@@ -94,14 +94,17 @@ def _first_refused_cell(rows: Matrix, allow_nan: bool) -> tuple[int, int] | None
     return divmod(place, rows.shape[1])
 
 
+def rows_at(values: Matrix, numbers: NDArray[np.intp]) -> Matrix:
+    """A copy of the rows with these numbers."""
+    values = unpacked(values)
+    if isinstance(values, np.ndarray) and values.flags.c_contiguous:
+        return values.take(numbers, axis=0)  # several times as fast as indexing, on short rows
+    return values[namespace(values).asarray(numbers)]
+
+
 def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
     """A copy of the rows to `keep`."""
-    values = unpacked(block.values)
-    rows = np.flatnonzero(keep)
-    if isinstance(values, np.ndarray) and values.flags.c_contiguous:
-        values = values.take(rows, axis=0)  # several times as fast as indexing, on short rows
-    else:
-        values = values[namespace(values).asarray(rows)]
+    values = rows_at(block.values, np.flatnonzero(keep))
     weights = None if block.weights is None else block.weights[keep]
     gaps = None if block.gaps is None else block.gaps[keep]
     return Block(values, block.start, weights, gaps=gaps, columns=block.columns, empty=block.empty)

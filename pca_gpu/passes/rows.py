@@ -3,19 +3,27 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from math import ceil
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pca_gpu._util.progress import tracked
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array
+from pca_gpu.core.arrays import Array, on_device
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.errors import NotFiniteError
-from pca_gpu.passes.missing import incomplete_rows, only_rows
+from pca_gpu.core.variation import NO_SAMPLE, RowSample
+from pca_gpu.passes.missing import incomplete_rows, only_rows, rows_at
 from pca_gpu.passes.steps import Step, through
 from pca_gpu.sources.base import ColumnReadable, Rereadable, Source
 
 COPIED_BLOCK_BYTES = 16 << 20  # small enough that the allocator recycles the copies that steps make
+SAMPLE_ROWS = 1024  # for the control limits; they give a distance's variance to about 10%
+SAMPLE_BYTES = 16 << 20
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # the fractions of its multiples have no period
 
 
 @dataclass
@@ -122,6 +130,18 @@ class Rows:
         steps = [adapted for step in self.steps if (adapted := step.for_samples())]
         return through(steps, Block(self.source.sample(n_rows)), self.source).values
 
+    def sample_of(self, stepped: Block, kept: Block, n_expected: int) -> RowSample:
+        """A copy of a block's share of the `RowSample` of an input that is thought to have `n_expected` rows."""
+        row_bytes = max(8, self.source.row_bytes, *(step.row_bytes(self.source) for step in self.steps))
+        size = int(min(SAMPLE_ROWS, min(SAMPLE_BYTES, self.backend.memory / 16) // row_bytes))
+        count = min(len(kept), ceil(size * len(stepped) / max(n_expected, stepped.rows.stop)))
+        if not count or on_device(kept.values):
+            return NO_SAMPLE
+        chosen = _scattered(len(kept), count)
+        weights = np.ones(count) if kept.weights is None else kept.weights[chosen]
+        values = kept.values.copy() if count == len(kept) else rows_at(kept.values, chosen)
+        return RowSample((Block(values, weights=weights * (len(kept) / count), empty=kept.empty),), size)
+
     def finish(self, n_rows: int) -> None:
         """Tell the steps how many rows the whole input has."""
         if self.is_whole:
@@ -140,6 +160,13 @@ class Rows:
             for block in self.blocks(self.block_rows(small=True)):
                 if block.gaps is None:  # otherwise a step has looked already
                     incomplete_rows(block, self.source, allow_nan=False)
+
+
+@lru_cache(maxsize=16)
+def _scattered(n_rows: int, count: int) -> NDArray[np.intp]:
+    """One row from each of `count` equal stretches. A fixed stride could keep step with a cycle in the data."""
+    edges = np.arange(count + 1) * n_rows // count
+    return edges[:-1] + (np.arange(count) * GOLDEN_RATIO % 1 * np.diff(edges)).astype(np.intp)
 
 
 def only_kept(block: Block) -> Block:

@@ -67,7 +67,7 @@ def solve(rows: Rows, observed: Observed, options: Options, accuracy: Accuracy) 
         estimate, error = _iterated(rows, observed, problem, count)
         spectrum = estimate.without_overfit(observed).spectrum()
         if count == problem.n_live or estimate.problem.n_needed(spectrum.values) <= count:
-            return replace(spectrum, error=min(error, 1.0)), _precision(estimate)
+            return replace(spectrum, error=min(error, 1.0), sample=observed.sample), _precision(estimate)
         count = min(2 * count, problem.n_live)
 
 

@@ -1,6 +1,7 @@
 """Wide data: the eigenvectors of the n x n Gram matrix say how to mix the rows into components."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
+from pca_gpu.core.variation import RowSample, ScoredRows
 from pca_gpu.passes.columns import Columns
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import NULL_MARGIN, TAIL_SLACK, Spectrum, spectrum_of
@@ -26,10 +28,10 @@ def solve(columns: Columns, options: Options, accuracy: Accuracy, precision: Pre
     """The spectrum, or None if the products overflowed or underflowed."""
     xp = columns.backend.xp
     gram = columns.gram(precision, without=xp.empty((0, columns.n_rows)))
-    trace = to_host(gram.diagonal()).sum()
+    diagonal = to_host(gram.diagonal())
     problem = Problem(columns.moments, options, accuracy, columns.observed.empty)
     is_coarse = precision < Precision.FLOAT64
-    if is_coarse and not abs(trace - problem.total) <= TRACE_MISMATCH * problem.total:
+    if is_coarse and not abs(diagonal.sum() - problem.total) <= TRACE_MISMATCH * problem.total:
         return None
 
     pairs = _eigenpairs_in_stages(gram, problem, columns, precision)
@@ -45,13 +47,17 @@ def solve(columns: Columns, options: Options, accuracy: Accuracy, precision: Pre
     refined[:n_found] = lengths[:n_found] ** 2
     uncertainty = np.zeros(n_kept)
     uncertainty[:n_found] = np.abs(refined[:n_found] - values) + EIGH_ERROR * values
+    mixes = to_host(mixes)
     if is_coarse:
-        uncertainty[:n_found] += _product_error(precision) * to_host(mixes**2 @ gram.diagonal())
+        uncertainty[:n_found] += _product_error(precision) * (mixes**2 @ diagonal)
         uncertainty[n_found : problem.most_components - options.center] = np.inf  # too coarse to call anything null
         if _loses_tail(problem, refined, precision):
             uncertainty[:] = np.inf
     later = np.concatenate([pairs.values[n_kept:], pairs.later])
-    return spectrum_of(problem, Eigenpairs(refined, components, uncertainty, later, pairs.rest_norm))
+    spectrum = spectrum_of(problem, Eigenpairs(refined, components, uncertainty, later, pairs.rest_norm))
+    scores = mixes[: len(spectrum.values)].T * np.sqrt(values[: len(spectrum.values)] / columns.weights[:, None])
+    scored = ScoredRows(scores, diagonal / columns.weights, columns.weights)
+    return replace(spectrum, sample=RowSample(measured=(scored,)))
 
 
 def _n_kept(problem: Problem, values: Floats) -> int:

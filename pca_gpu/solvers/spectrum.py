@@ -8,6 +8,7 @@ from pca_gpu.core.accuracy import EIGH_ERROR, READ_ONCE_FLOOR, SVD_FLOOR
 from pca_gpu.core.arrays import TINY, Array, Floats, to_host
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.rounding import correlated_squares
+from pca_gpu.core.variation import RowSample
 from pca_gpu.solvers.problem import Problem
 
 TIE = 1e-6  # entries this close to a component's largest compete with it to set the sign
@@ -29,6 +30,7 @@ class Spectrum:
     accurate: bool  # whether that keeps the promise
     accurate_if_read_once: bool  # whether it keeps the wider one for rows that cannot be read again
     excess: float = 0.0  # what each of the other eigenvalues lost on joining the tail; see covariance.py
+    sample: RowSample | None = None  # for the control limits, from a solver that takes no totals
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from pca_gpu.core.arrays import TINY, Floats, Mask
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
-from pca_gpu.core.totals import RowSample
-from pca_gpu.core.variation import LEAST_FREEDOM, T2, Variation, by_count
+from pca_gpu.core.variation import LEAST_FREEDOM, T2, RowSample, Variation, by_count
 from pca_gpu.passes import executors
 from pca_gpu.passes.apply import Application, side_by_side
 from pca_gpu.passes.missing import rows_with_no_finite_sum, zeroed
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = ["COLUMNS"]
 
 MOST_GAPPY_COMPONENTS = 32  # with which a sample of incomplete rows is measured; the work grows as their cube
+GAPPY_ROWS_PER_COMPONENT = 8  # with fewer, such rows vary unlike those of a complete fit
 CALIBRATION_CELLS = 1 << 20  # of scores, that are measured at a time
 
 
@@ -74,8 +74,9 @@ def diagnosed_blocks(
 @per_model
 def variation_of(model: Model, options: Options, accuracy: Accuracy) -> Variation | None:
     """How the distances vary among the rows of the fit, or of `calibrate`. None if that is not known."""
-    sampled = _variation_of_sample(model, options, accuracy) if model.sample.parts else None
-    parts = [part.fitted_to(model) for part in (*model.sample.measured, sampled) if part]
+    parts = model.sample.variations(model)
+    if model.sample.parts and (sampled := _variation_of_sample(model, options, accuracy)):
+        parts.append(sampled.fitted_to(model))
     return Variation.pooled(parts) if parts else None
 
 
@@ -102,7 +103,9 @@ def _variation_of_sample(model: Model, options: Options, accuracy: Accuracy) -> 
     has_gaps = rows_with_no_finite_sum(values)
     is_gappy = has_gaps.mean() > 0.5
     if is_gappy:
-        count = min(model.rank, MOST_GAPPY_COMPONENTS, int(model.live.sum()) // 2)
+        count = min(
+            model.rank, MOST_GAPPY_COMPONENTS, int(model.live.sum()) // 2, model.n_rows // GAPPY_ROWS_PER_COMPONENT
+        )
         model = rearranged(model, np.arange(count), np.ones(count))
     else:
         values, weights = values[np.flatnonzero(~has_gaps)], weights[~has_gaps]

@@ -4,7 +4,7 @@ The model's eigenvalues give each distance's distribution for Gaussian rows. A `
 rows, then widens or narrows that. Models that were saved by earlier releases have none.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import numpy as np
@@ -84,11 +84,17 @@ def new_spe(model: Model, variation: Variation | None) -> NewDistance | None:
     if model.is_complete:
         return None
     if variation and variation.is_calibrated:
-        return _calibrated(variation, SPE, min(float(model.residual_shape[0]), 1) if model.residual_variance else 0)
+        second = min(float(model.residual_shape[0]), 1) if model.residual_variance else 1 / MOST_DEGREES
+        return _calibrated(variation, SPE, second)
     if _freedom(model) < 1 or not model.residual_variance:
         return None
     gaussian = residual_with_skipped(model) if n_skipped(model) else new_residual(model)
-    return gaussian.widened(variation.clear_excess(SPE) if variation else 0)
+    if variation is None:
+        return gaussian
+    if model.n_filled and model.plan.solver != "em":  # filling with means has added to the fit's own residual
+        mean = float(variation.means[SPE, -1]) / (1 + gaussian.n_regressors / gaussian.freedom)
+        gaussian = replace(gaussian, mean=mean or gaussian.mean)
+    return gaussian.widened(variation.clear_excess(SPE))
 
 
 def _calibrated(variation: Variation, distance: int, gaussian_second: float) -> NewDistance | None:
