@@ -2,11 +2,14 @@
 
 import json
 import re
+import secrets
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import geometric_mean
 from time import perf_counter, sleep
 
+import numpy as np
 import pytest
 
 OURS = "pca_gpu"
@@ -14,6 +17,7 @@ SECONDS_EACH = 1
 MEANS = {
     "fits of arrays in the sweep": r"^sweep: fit \d",
     "fits of drawn shapes": r"^drawn: fit",
+    "drawn jobs through the other interfaces": r"^drawn: (?!fit)",
     "fits through every interface": r"(\b|_)fit\b|^AnnData",
 }
 
@@ -37,6 +41,13 @@ LINES: list[str] = []
 
 def pytest_addoption(parser):
     parser.addoption("--results", type=Path, help="write the races to this JSON file")
+    parser.addoption("--seed", type=int, default=secrets.randbelow(10**6), help="for the drawn cases; new by default")
+
+
+@pytest.fixture
+def rng(request):
+    """A generator for one drawn case, which the run's seed and the case's name fix."""
+    return np.random.default_rng([request.config.getoption("--seed"), zlib.crc32(request.node.name.encode())])
 
 
 @pytest.fixture
@@ -115,6 +126,8 @@ def pytest_terminal_summary(terminalreporter, config):
     for name, pattern in MEANS.items():
         if ratios := [result.ratio for result in RESULTS if re.search(pattern, result.job)]:
             write(f"Geometric mean of {len(ratios)} {name}: {geometric_mean(ratios):.2f}x")
+    if any(result.job.startswith("drawn") for result in RESULTS):
+        write(f"To draw the same cases again, pass --seed {config.getoption('--seed')}")
     for line in LINES:
         write(line)
     if RESULTS and (path := config.getoption("--results", None)):

@@ -12,7 +12,6 @@ from sklearn.pipeline import make_pipeline
 from benchmarks import data, peers
 from pca_gpu import PCA
 
-DTYPES = ["float32", "float32", "float32", "float64", "float64", "float16", "uint8"]
 CASES = [
     (1_000, 3, 2, "float64", "C"),
     (20_000_000, 3, 2, "float32", "C"),
@@ -43,17 +42,6 @@ def name_of(n, d, k, dtype, order):
     return f"{n:,} x {d:,} {dtype}{' column-major' * (order == 'F')}, k={k}"
 
 
-def drawn_cases(count, seed):
-    """Sizes drawn evenly on a log scale, from about 10 ms of work to a few hundred megabytes."""
-    rng, cases = np.random.default_rng(seed), []
-    while len(cases) < count:
-        n, d = (int(np.exp(rng.uniform(*np.log(limits)))) for limits in ((1_000, 2e7), (3, 5_000)))
-        k, dtype = (2, 10, 50, 0.9, None)[rng.integers(5)], str(rng.choice(DTYPES))
-        if n * d < 1e8 and 1e9 < n * d * (50 + min(n, d)) < 5e10 and (k or 0) < d:
-            cases.append((n, d, k, dtype, str(rng.choice(["C", "C", "F"])), bool(rng.integers(2))))
-    return cases
-
-
 def race_fit(race, job, X, k):
     (n, d), ours = X.shape, PCA(k, device="cpu")
     error = data.eigenvalue_error(data.eigenvalues(X, ours.fit(X).n_components_))
@@ -74,13 +62,6 @@ def race_fit(race, job, X, k):
 def test_fit(race, case):
     n, d, k, dtype, order = case
     race_fit(race, f"sweep: fit {name_of(*case)}", data.dense(n, d, dtype, order), k)
-
-
-@pytest.mark.parametrize("case", drawn_cases(20, seed=1), ids=lambda case: "-".join(map(str, case)))
-def test_drawn_fit(race, case):
-    n, d, k, dtype, order, flat = case
-    X = data.dense(n, d, dtype, order, strength=0 if flat else 8)
-    race_fit(race, f"drawn: fit {name_of(*case[:5])}{', pure noise' * flat}", X, k)
 
 
 @pytest.mark.parametrize("method", ["transform", "inverse_transform"])
