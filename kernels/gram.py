@@ -6,13 +6,14 @@ summed over the panel in registers and then added to the float64 total.
 
 import numpy as np
 
-from .deviations import Cells, store_deviations
+from .deviations import GROUP, Cells, store_deviations
 from .launch import aligned_empty, aligned_zeros, ceil_div, lanes, padded, round_up, rows_kernel
-from .narrow import add_narrow_gram
 from .operands import Factor, Product, Rows, Upcoming, at, at_byte
-from .simd import MULTIPLIES_PAIRS, TILE_STRIPS
+from .simd import MULTIPLIES_PAIRS, TILE_STRIPS, VECTOR_BYTES
 from .tiles import (
+    DOT_COLUMNS,
     DOT_ROWS,
+    add_dots,
     add_square,
     add_sums,
     is_gapless,
@@ -27,10 +28,11 @@ from .tiles import (
 PANEL_ROWS = 241  # two strips fit the first cache, and an odd count keeps them off each other's lines
 WIDE_FROM = 512  # columns, from which the float64 total is out of cache
 WIDE_PANEL_ROWS = 481  # so that it is visited less often
-# The kernel in narrow.py is quicker up to this many columns, if they fill no more than this share of their vectors.
+# The narrow kernel is quicker up to this many columns, if they fill no more than this share of their vectors.
 NARROW_COLUMNS = 24
 NARROW_FILL = 0.78
 ROWS_READ_TOGETHER = 16  # of row-major data, where each is a stream for the prefetcher to follow
+NARROW_PANEL_VECTORS = 31  # of each column; an odd count keeps columns off each other's cache lines
 
 
 def new_gram(n_features: int) -> np.ndarray:
@@ -46,7 +48,7 @@ def add_gram(
     n_features = values.shape[1]
     is_narrow = n_features <= min(NARROW_COLUMNS, NARROW_FILL * round_up(n_features, lanes(precision)))
     if is_narrow and weights is None:
-        return add_narrow_gram(values, shift, precision, gram)
+        return _by_columns(values, shift, precision, gram)
     # Bytes less a whole shift multiply exactly as int16, two rows at a time.
     paired = MULTIPLIES_PAIRS and values.itemsize == 1 and weights is None and (shift == np.rint(shift)).all()
     precision = "float32" if paired else precision
@@ -114,3 +116,57 @@ def _add_gram(
                 upcoming = Upcoming(at_byte(x, next_byte), bytes_per_term)
                 add_square(product, n_features - s * width, Rows(at(gram, corner), pitch), upcoming)
                 next_byte += depth * bytes_per_term
+
+
+def _by_columns(
+    values: np.ndarray, shift: np.ndarray, precision: str, gram: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`add_gram` for few columns, with vectors that run down the columns, so that no lane is wasted on padding."""
+    n_features = len(shift)
+    width = lanes(precision)
+    sums, squares = by_lane = np.zeros((2, n_features, width))
+    _add_narrow_gram(
+        values.T,
+        shift=padded(shift)[:, None],
+        ones=np.ones(NARROW_PANEL_VECTORS),
+        panel=aligned_zeros((round_up(n_features, DOT_ROWS * DOT_COLUMNS), NARROW_PANEL_VECTORS * width), precision),
+        sums=sums,
+        squares=squares,
+        gram=gram,
+    )
+    return tuple(by_lane.sum(axis=2))
+
+
+@rows_kernel
+def _add_narrow_gram(
+    columns: np.ndarray,  # the data, transposed
+    shift: np.ndarray,
+    ones: np.ndarray,  # in place of weights
+    panel: np.ndarray,  # a row for each feature
+    sums: np.ndarray,
+    squares: np.ndarray,
+    gram: np.ndarray,
+) -> None:
+    n_features, n_rows = columns.shape
+    width = VECTOR_BYTES // panel.itemsize
+    pitch = panel.shape[1]
+    gram_pitch = gram.shape[1]
+    # Row-major cells are read fastest in whole groups, so a read runs on into the next rows while there are some.
+    row_major = columns.strides[0] == columns.itemsize and columns.strides[1] >= columns.itemsize
+    in_whole_groups = round_up(n_features, GROUP) if row_major else n_features
+    for first in range(0, n_rows, pitch):
+        rows = min(pitch, n_rows - first)
+        depth = ceil_div(rows, width)
+        for row in range(0, rows, width):
+            can_run_on = first + row + width + GROUP - 1 <= n_rows
+            cells = Cells(0, in_whole_groups if can_run_on else n_features, first + row)
+            store_deviations(columns, cells, shift, Rows(at(panel, row), pitch))
+        for i in range(n_features):
+            for row in range(rows, depth * width):
+                panel[i, row] = 0
+            add_sums(at(panel, i * pitch), depth, at(ones, 0), at(sums, i * width), at(squares, i * width))
+        for i in range(0, n_features, DOT_ROWS):
+            left = Factor(at(panel, i * pitch), pitch, step=width)
+            for j in range(0, min(i + DOT_ROWS, n_features), DOT_COLUMNS):
+                right = Factor(at(panel, j * pitch), pitch, step=width)
+                add_dots(left, right, depth, Rows(at(gram, i * gram_pitch + j), gram_pitch))

@@ -2,17 +2,19 @@
 
 import inspect
 import math
+import pickle
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.serialize import dumps
 from numba.extending import register_jitable
 
-from .cache import ForgivingCache
-from .simd import VECTOR_BYTES
-from .target import CONVERTS_FLOAT16
+from .simd import CONVERTS_FLOAT16, VECTOR_BYTES
 
 _HALF = np.dtype([("half", np.uint16)])  # Numba has no float16, but passes records through
 
@@ -23,7 +25,7 @@ def jit(function: Callable[..., Any]) -> Any:
     """Compile at the first call, without the GIL, and keep the result on disk."""
     dispatcher: Any = numba.njit(function, nogil=True)
     with suppress(RuntimeError, OSError):  # no folder can be written to
-        dispatcher._cache = ForgivingCache(function)  # as `cache=True` sets Numba's own
+        dispatcher._cache = _ForgivingCache(function)  # as `cache=True` sets Numba's own
     return dispatcher
 
 
@@ -92,3 +94,38 @@ def padded(vector: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
     result = np.zeros(len(vector) + lanes(np.float32), dtype)
     result[: len(vector)] = vector
     return result
+
+
+class _WithChecksum(CompileResultCacheImpl):
+    """A cached kernel with a checksum, since damaged machine code would crash the process."""
+
+    def reduce(self, compiled: Any) -> tuple[bytes, int]:
+        data = dumps(super().reduce(compiled))
+        return data, zlib.crc32(data)
+
+    def rebuild(self, target_context: Any, payload: tuple[bytes, int]) -> Any:
+        data, checksum = payload
+        if zlib.crc32(data) != checksum:
+            raise ValueError("The cached kernel fails its checksum.")
+        return super().rebuild(target_context, pickle.loads(data))
+
+
+class _ForgivingCache(FunctionCache):
+    """Numba's cache on disk, made so that no fault in it can fail a fit.
+
+    What cannot be read is compiled again, and what cannot be written is kept only in memory.
+    """
+
+    _impl_class = _WithChecksum
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # unpickling bad bytes may raise anything
+            with suppress(OSError):
+                self.flush()  # an empty index, to which the new compilation can be added
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(Exception):  # a full disk, or a damaged index that could not be replaced
+            super().save_overload(sig, data)

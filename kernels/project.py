@@ -1,17 +1,22 @@
-"""Shifted rows times a matrix, plus a bias, in one read."""
+"""Shifted rows times a matrix, in one read: for scores, and for the scores and residuals of a deflation."""
 
 from typing import Any
 
 import numpy as np
 
 from .deviations import Cells, store_deviations
-from .launch import aligned_zeros, ceil_div, inlined, lanes, odd_pitch, padded, rows_kernel
+from .launch import aligned_empty, aligned_zeros, ceil_div, inlined, lanes, odd_pitch, padded, round_up, rows_kernel
 from .operands import Factor, Product, Rows, at
 from .simd import TILE_ROWS, TILE_STRIPS, VECTOR_BYTES
 from .tiles import is_gapless, prefetch, second_strip, store_tile, store_vectors
 
 PANEL_ROWS = 64  # enough to repay loading a strip of the matrix
 DEPTH = 384  # columns multiplied at a time, so that a strip of the matrix stays in the first cache
+# Any scores will do, since the residuals hold the rest. So each row's are stretched a little, by an amount of its own,
+# and equal rows then have unrelated rounding errors in their residuals.
+MOST_STRETCH = 2.0**-16
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # the fractions of its multiples are evenly spread
+MOST_SCORE = 1e30  # a larger one becomes 0, so that no residual overflows
 
 
 def strips_of(matrix: np.ndarray) -> np.ndarray:
@@ -114,3 +119,41 @@ def _project(
                     out[first + i, j] = scores[i, j]
                     finite &= np.isfinite(out[first + i, j])
     return finite
+
+
+class Deflate:
+    """For ``y = x - shift`` and scores ``t`` near ``y @ forward``, the float32 rows ``[y - t @ backward, t]``."""
+
+    def __init__(self, shift: np.ndarray, forward: np.ndarray, backward: np.ndarray) -> None:
+        self.n_directions = len(backward)
+        self.arguments = {"shift": padded(shift), "forward": strips_of(forward), "backward": strips_of(-backward)}
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        width = values.shape[1] + self.n_directions
+        out = aligned_empty((round_up(len(values), PANEL_ROWS), odd_pitch(width, np.float32)), np.float32)
+        out[len(values) :] = 0
+        scores = new_scores(PANEL_ROWS, np.zeros(self.n_directions), np.float32)
+        _deflate(values, **self.arguments, scores=scores, out=out)
+        return out[: len(values), :width]
+
+
+@rows_kernel
+def _deflate(
+    x: np.ndarray, shift: np.ndarray, forward: np.ndarray, backward: np.ndarray, scores: np.ndarray, out: np.ndarray
+) -> None:
+    n_rows, n_features = x.shape
+    n_directions = backward.shape[1]
+    for first in range(0, n_rows, PANEL_ROWS):
+        rows = min(PANEL_ROWS, n_rows - first)
+        panel = out[first : first + PANEL_ROWS]
+        project_panel(x, first, shift, forward, panel=panel, scores=scores)
+        for i in range(rows):
+            stretch = np.float32(1 + MOST_STRETCH * ((first + i) * GOLDEN_RATIO % 1))
+            for j in range(n_directions):
+                score = scores[i, j] * stretch
+                scores[i, j] = score if abs(score) < np.float32(MOST_SCORE) else np.float32(0)
+        add_back(scores, rows, backward, panel)
+        for i in range(rows):
+            own_scores = panel[i][n_features:]
+            for j in range(n_directions):
+                own_scores[j] = scores[i, j]

@@ -10,8 +10,7 @@ from numba.extending import register_jitable
 
 from .launch import ceil_div, inlined
 from .operands import Array, Factor, Pointer, Product, Rows, Upcoming, operation
-from .simd import FUSED, REGISTER_BYTES, TILE_ROWS, TILE_STRIPS, VECTOR_BYTES, Vectors, emit_prefetch
-from .target import HAS_AVX512
+from .simd import FUSED, HAS_AVX512, REGISTER_BYTES, TILE_ROWS, TILE_STRIPS, VECTOR_BYTES, Vectors, emit_prefetch
 
 # The tile of `add_dots`. Its 12 sums, 3 left vectors and 1 right vector fill the 16 registers of AVX2.
 DOT_ROWS = 3

@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pca_gpu.backends import systems
-from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.linalg import Eigenpairs
-from pca_gpu.core.maps import Affine, Centring
+from pca_gpu.core.maps import Affine, Centring, Subspace
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
 

@@ -1,4 +1,4 @@
-"""The linear maps that a back end applies to rows."""
+"""The maps that a back end applies to rows: to centre them, to project them, and to measure their distances."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, beside, namespace
+from pca_gpu.core.arrays import Array, Floats, beside, namespace
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Options, PerFeature
 
@@ -82,3 +82,35 @@ def centring_for(moments: Moments, options: Options, columns: slice = ALL) -> Ce
     if not options.center:
         return Centring(0 * moments.origin, 0 * moments.offset, 1 / scales)
     return Centring(moments.origin, moments.offset, (moments.squares > 0) / scales)
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace:
+    """Host arrays that give each centred and scaled row ``z`` two or three squared distances.
+
+    - within: the sum of the squares of ``t = z @ whitening``;
+    - outside: the sum of the squares of ``z - t @ axes``, over the `counted` columns;
+    - drift, if there are `constant` columns: the sum of the squares of their moves from `mean` beyond `tolerance`.
+    """
+
+    mean: Floats
+    variance: Floats
+    centring: Centring
+    whitening: Floats  # has at least one column
+    axes: Floats  # has no rows if no counted column has a part in `whitening`
+    counted: Floats  # 1 or 0
+    constant: Array  # column numbers
+    tolerance: Floats  # for each of those
+    precision: str  # the name of the float to compute in
+    thin: bool  # whether what lies outside is too little to find by Pythagoras
+
+    @property
+    def n_distances(self) -> int:
+        return 2 + bool(len(self.constant))
+
+    @property
+    def column_tolerance(self) -> Floats:
+        """`tolerance` for every column: infinite for those that are not constant."""
+        tolerance = np.full(len(self.mean), np.inf)
+        tolerance[self.constant] = self.tolerance
+        return tolerance

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from pca_gpu.core.accuracy import FLOAT32_LIMIT, in_float32_range
 from pca_gpu.core.arrays import Floats, Mask
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.plan import Plan
@@ -15,7 +16,6 @@ from pca_gpu.core.totals import NO_SAMPLE, RowSample
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.
 FLOAT32_SHARE = 1e-4
-FLOAT32_SIZES = (1e-20, 1e20)  # of deviations and means: well inside float32's range, so that sums stay in it too
 MOST_FROM_MEAN = 1 - 1e-9  # of a unit of variance, so that some of it is always left to vary
 
 
@@ -159,10 +159,7 @@ class Model:
     @cached_property
     def _in_float32_range(self) -> bool:
         variances = np.concatenate([self._column_variance, self._column_variance * self.centring.gain**2])
-        variances = variances[variances > 0]
-        smallest, largest = FLOAT32_SIZES
-        in_range = (variances > smallest**2) & (variances < largest**2)
-        return bool(in_range.all() and (np.abs(self.mean) < largest).all())
+        return in_float32_range(np.sqrt(variances)) and bool((np.abs(self.mean) < FLOAT32_LIMIT).all())
 
     @cached_property
     def bears_rounding(self) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import RowBuffer
-from pca_gpu.backends.cpu.small import SMALL_CELLS
+from pca_gpu.backends.cpu.plain import SMALL_CELLS
 from pca_gpu.core.accuracy import accuracy_for
 from pca_gpu.core.arrays import Floats, Matrix, device_of, on_device
 from pca_gpu.core.options import Options

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pca_gpu.backends.cpu.small import deviations
+from pca_gpu.backends.cpu.plain import deviations
 from pca_gpu.core.accuracy import accuracy_for
 from pca_gpu.core.arrays import Floats
 from pca_gpu.sources.held import HeldRows, HeldSource

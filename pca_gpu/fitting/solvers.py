@@ -22,7 +22,7 @@ from pca_gpu.planning.outlook import deflation_of
 from pca_gpu.planning.planner import Method
 from pca_gpu.planning.precisions import deflated_count, float_precisions, gram_precisions, resolves
 from pca_gpu.planning.prices import PASS_SECONDS, Prices, prices_of
-from pca_gpu.solvers import covariance, em, gram, krylov, short_side
+from pca_gpu.solvers import covariance, em, gram, krylov
 from pca_gpu.solvers.lanczos import BLOCK, Budget, basis_size
 from pca_gpu.solvers.spectrum import TAIL_SLACK, Spectrum
 
@@ -280,7 +280,7 @@ class Krylov(Solver):
         )
         spectrum = None
         if problem.n_live and self._takes_short_side(run.job, prices_of(rows.backend)):
-            spectrum = short_side.solve(problem, rows, budget, plan.block)
+            spectrum = krylov.solve_on_short_side(problem, rows, budget, plan.block)
         spectrum = spectrum or krylov.solve(problem, rows, precision, budget, plan.block)
         return Attempt(spectrum, precision, replace(totals, joint=None))
 
@@ -296,7 +296,7 @@ class Krylov(Solver):
         if job.density is None or not job.can_slice or prices.is_gpu or 2 * job.n_rows > job.n_features:
             return False
         basis_bytes = 8 * (job.n_features - job.n_rows) * basis_size(job.n_components)
-        return short_side.COPY_BYTES * job.n_stored <= 2 * basis_bytes
+        return krylov.TRANSPOSING_BYTES * job.n_stored <= 2 * basis_bytes
 
 
 def _krylov_count(job: Job) -> int:

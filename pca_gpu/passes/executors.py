@@ -7,23 +7,22 @@ or a CUDA stream. Jobs and their results must pickle.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
-from pca_gpu._util.threads import on_one_thread, thread_count
+from pca_gpu._util.threads import Result, on_all_threads, on_one_thread, thread_count
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.cpu.team import Team, split
+from pca_gpu.backends.cpu.team import Team, result_of, split
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
-from pca_gpu.passes.dealing import dealt
 from pca_gpu.passes.rows import COPIED_BLOCK_BYTES, Rows
 from pca_gpu.passes.steps import Step
 from pca_gpu.sources.base import Partitioned, Source, StreamsResults
-from pca_gpu.sources.wrappers import Partition
+from pca_gpu.sources.wrappers import Partition, Resumed
 
-Result = TypeVar("Result")
 Job = Callable[[Rows], Result]
 Merge = Callable[[Result, Result], Result]
 COPIES_PER_THREAD = 4  # of a block, while the steps work on it
@@ -146,3 +145,56 @@ def _merge_with_devices(
     second_result, second_device = second
     device = second_device if first_device == "cpu" else first_device
     return merge(first_result, second_result), device
+
+
+def dealt(
+    whole: Source, blocks: Iterator[Block], task: Callable[[Source], Result], n_threads: int, team: Team
+) -> list[Result]:
+    """The result of `task` on each thread's parts. This thread reads the blocks, and takes the first part of each.
+
+    Each thread runs one task for the whole pass. A task that keeps a large state, such as a scatter matrix, would spend
+    most of its time on making and merging that if it started again for each block. A thread's parts are not
+    consecutive, and count their rows in the whole.
+    """
+    followers: list[_Follower] = []
+
+    def own_parts() -> Iterator[Block]:
+        while (block := on_all_threads(next, blocks, None)) is not None:
+            own, *others = split(block, n_threads) or [block]
+            while len(followers) < len(others):
+                follower = _Follower()
+                followers.append(follower)  # first, so that even after Ctrl-C it is told to end
+                team.start(len(followers) - 1, partial(task, Resumed(whole, follower.parts())), follower.replies)
+            for follower, part in zip(followers, others, strict=False):
+                follower.give(part)
+            yield own
+            for follower in followers[: len(others)]:  # a block is valid only until the next is read
+                follower.wait()
+
+    try:
+        own_result = task(Resumed(whole, own_parts()))
+    finally:
+        for follower in followers:
+            follower.give(None)
+    return [own_result, *(follower.wait() for follower in followers)]
+
+
+class _Follower:
+    """The way to another thread that runs the task, and the way back."""
+
+    def __init__(self) -> None:
+        self._inbox: SimpleQueue[Block | None] = SimpleQueue()
+        self.replies: SimpleQueue[Any] = SimpleQueue()
+
+    def give(self, part: Block | None) -> None:
+        """Hand it a part, or None to end the task."""
+        self._inbox.put(part)
+
+    def wait(self) -> Any:
+        """Wait until it is done with the latest part, or after the end for its result. Raise any error that it met."""
+        return result_of(self.replies)
+
+    def parts(self) -> Iterator[Block]:
+        while (part := self._inbox.get()) is not None:
+            yield part
+            self.replies.put((None, None))  # no result, and no error

@@ -13,7 +13,7 @@ import numpy as np
 
 from pca_gpu._util.threads import serial_blas
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.cpu.small import SMALL_CELLS
+from pca_gpu.backends.cpu.plain import SMALL_CELLS
 from pca_gpu.core.accuracy import accuracy_for
 from pca_gpu.core.arrays import Array, Floats, is_sparse, on_device, to_dense, to_host
 from pca_gpu.core.blocks import Block

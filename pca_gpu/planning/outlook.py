@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from pca_gpu.backends import open_backend
+from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.arrays import TINY, Array, Floats, float_dtype
 from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.maps import Centring, centring_for
@@ -34,7 +35,6 @@ LONG_ROWS = 2048
 LONG_ROWS_PER_FEATURE = 4
 SAMPLE_COPIES = 4  # in memory, with room for the fit's other needs
 MOST_SAMPLE_BYTES = 1 << 30  # for those copies, so that a fit's peak does not grow with a million features
-FLOAT32_VARIANCES = (1e-30, 1e30)  # within which float32 products neither underflow nor overflow
 NOISE_FROM = 16  # eigenvalues after those wanted, the rest of a short sample's are taken for noise, however large
 LISTED_PER_COMPONENT = 2  # eigenvalues, since an iteration's pace depends on those after the kept ones
 CLEAR_RATIO = 2  # to the edge of a sample's noise; a larger sample would tell little more of such an eigenvalue
@@ -132,8 +132,7 @@ def outlook_of(sample: Array, n_rows: int, options: Options) -> Outlook | None:
     else:
         return None
     is_clear = is_measured and bool(found[count - 1] > CLEAR_RATIO * sample_edge)
-    smallest, largest = FLOAT32_VARIANCES
-    suits_float32 = bool((((variances > smallest) & (variances < largest)) | (variances == 0)).all())
+    suits_float32 = in_float32_range(np.sqrt(variances))
     return Outlook(tuple(shares), count, tail, least_to_diagonal, is_long, is_measured, is_clear, suits_float32)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pca_gpu.backends.cpu.small import SMALL_CELLS
+from pca_gpu.backends.cpu.plain import SMALL_CELLS
 from pca_gpu.core.deflation import LEFTOVER_GROWTH, RESIDUAL_NOISE
 from pca_gpu.core.precision import Precision
 from pca_gpu.planning.job import FEW_SHARE, Job

@@ -11,7 +11,7 @@ from math import inf, sqrt
 import numpy as np
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.cpu.small import SMALL_CELLS
+from pca_gpu.backends.cpu.plain import SMALL_CELLS
 from pca_gpu.backends.cuda.sizes import is_narrow_gram
 from pca_gpu.core.precision import Precision
 from pca_gpu.planning.job import Workload

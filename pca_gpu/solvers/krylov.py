@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy.sparse import csr_array, vstack
 
-from pca_gpu.core.accuracy import EIGH_ERROR, RESIDUAL_SHARE
+from pca_gpu.core.accuracy import EIGH_ERROR, RESIDUAL_SHARE, in_float32_range
 from pca_gpu.core.arrays import Array, Floats, namespace
+from pca_gpu.core.blocks import Block
 from pca_gpu.core.linalg import Eigenpairs
-from pca_gpu.core.maps import centring_for
+from pca_gpu.core.maps import Centring, centring_for
 from pca_gpu.core.precision import Precision
 from pca_gpu.passes.accumulate import normal_product
 from pca_gpu.passes.rows import Rows
@@ -16,20 +18,21 @@ from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
 
 FLOAT32_ERROR = 3e-7  # of a product, relative to the largest singular value
-FLOAT32_SQUARES = (1e-25, 1e25)  # a column's, within which float32 products neither underflow nor overflow
 FLOAT32_TAIL = 1e-3  # of the total variance: the least that float32 products can measure what is left over to
 SMALL_CELLS = 1 << 23  # up to here, float64 components are converged as far as a direct solver would take them
 FLOAT32_MEAN = 3  # standard deviations; a sparse product with a larger mean in it cancels too many of float32's digits
 SURELY_NULL = 100  # times under the null floor, a whole stage's eigenvalues need no more steps
+TRANSPOSING_BYTES = 36  # for each stored value, while a transposed copy is made
+SHORT_SIDE_RATIO = 1e-5  # of an eigenvalue to the largest, or to the mean's square; smaller ones lose digits there
 
 
 def suits_float32(problem: Problem, rows: Rows) -> bool:
+    """Whether float32 products would stay in range, and would not lose a sparse column's digits to its mean."""
     moments = problem.moments
     squares = moments.squares[problem.live]
-    smallest, largest = FLOAT32_SQUARES
-    in_range = (((squares > smallest) & (squares < largest)) | (squares == 0)).all()
+    in_range = in_float32_range(np.sqrt(squares))
     if rows.source.density is None or not problem.options.center:
-        return bool(in_range)
+        return in_range
     return bool(in_range and (moments.count * moments.mean[problem.live] ** 2 <= FLOAT32_MEAN**2 * squares).all())
 
 
@@ -118,3 +121,45 @@ def _gram_schmidt(rows: Array, earlier: Array) -> Array:
             basis[i] /= abs(basis[i]).max()
         basis[i] /= xp.sqrt(basis[i] @ basis[i])
     return basis[len(earlier) :]
+
+
+def solve_on_short_side(problem: Problem, rows: Rows, budget: Budget, block: int) -> Spectrum | None:
+    """For wide sparse data: Lanczos on ``Z @ Z.T``, whose vectors are short. None if the spectrum is too steep for it.
+
+    With few stored values in each column, keeping long vectors orthogonal would cost more than the products do.
+    """
+    gain = centring_for(problem.moments, problem.options).gain * problem.live
+    columns, roots = _transposed(rows, gain)
+    as_it_is = Centring(np.zeros(len(roots)), np.zeros(len(roots)), np.ones(len(roots)))
+
+    def apply(mixes: Floats) -> Floats:
+        return rows.backend.normal_product([Block(columns)], as_it_is, np.ascontiguousarray(mixes.T)).T
+
+    # Centring the columns is the same as using only mixtures of the rows in which the mean cancels.
+    locked = roots[None] / np.linalg.norm(roots) if problem.options.center else np.empty((0, len(roots)))
+    goal = Goal(problem.n_needed, lambda _: problem.accuracy.residual)
+    with rows.backend.light_algebra():
+        pairs = leading_eigenpairs(Operator(apply, locked, rows.backend), goal, problem.rng, budget, block)
+
+    mean_squares = problem.moments.count * np.square(problem.moments.mean * gain).sum()
+    is_clear = pairs.values[-1] > SHORT_SIDE_RATIO * max(pairs.values[0], mean_squares)
+    if not is_clear or len(pairs.values) < problem.n_needed(pairs.values):
+        return None
+    components = (columns @ pairs.vectors.T).T
+    components /= np.linalg.norm(components, axis=1, keepdims=True)
+    return spectrum_of(problem, replace(pairs, vectors=components))
+
+
+def _transposed(rows: Rows, gain: Floats) -> tuple[csr_array, Floats]:
+    """The scaled and weighted rows as columns, not centred; and the roots of their weights."""
+    parts = []
+    weights = []
+    with rows.reading():
+        for block in rows.kept_blocks():
+            parts.append(csr_array(block.values, dtype=np.float64))
+            weights.append(np.ones(len(block)) if block.weights is None else block.weights)
+    roots = np.sqrt(np.concatenate(weights))
+    columns = vstack(parts, format="csr").T.tocsr()
+    columns.data *= roots[columns.indices]
+    columns.data *= np.repeat(gain, np.diff(columns.indptr))
+    return columns, roots

@@ -41,7 +41,7 @@ def spiked(n_rows, n_features, k, noise=1.0, seed=0):
 
 
 def use_kernels(patch):
-    patch.setattr("pca_gpu.backends.cpu.small.SMALL_CELLS", 0)
+    patch.setattr("pca_gpu.backends.cpu.plain.SMALL_CELLS", 0)
     patch.setattr("pca_gpu.backends.cpu.team.SHARE_OPERATIONS", 1)
 
 

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.arrays import to_host
-from pca_gpu.core.maps import Affine, Centring
+from pca_gpu.core.maps import Affine, Centring, Subspace
 from tests.cuda.stand_in import installed
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-12}

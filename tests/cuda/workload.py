@@ -4,9 +4,8 @@ import numpy as np
 from scipy import sparse
 
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.maps import Affine, Centring
+from pca_gpu.core.maps import Affine, Centring, Subspace
 from pca_gpu.core.precision import Precision
 
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from pca_gpu import PCA
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.cpu import vector_lanczos
+from pca_gpu.backends.cpu import eigen
 from pca_gpu.core.errors import NotConvergedError
 from pca_gpu.solvers import lanczos, symmetric
 from pca_gpu.solvers.lanczos import BLOCK, Budget
@@ -23,7 +23,7 @@ FALLING = 1 / np.arange(1, SIZE + 1)
 
 
 def by_vector(values, k, seed=0):
-    return vector_lanczos.leading_eigenpairs(AXES * values @ AXES.T, k, 1e-7, np.random.default_rng(seed), np.inf)
+    return eigen.by_lanczos(AXES * values @ AXES.T, k, 1e-7, np.random.default_rng(seed), np.inf)
 
 
 def by_block(values, k, block, budget=None, seed=0):
@@ -81,7 +81,7 @@ def test_the_second_run_is_what_finds_a_copy(monkeypatch):
     values = np.r_[FALLING[:-1] ** 0.2, FALLING[3] ** 0.2]
     with pytest.raises(NotConvergedError, match="repeated"):
         by_vector(values, 5)
-    monkeypatch.setattr(vector_lanczos, "_check_all_under", lambda *_: None)
+    monkeypatch.setattr(eigen, "_check_all_under", lambda *_: None)
     assert_allclose(by_vector(values, 5).values, values[:5])
 
 

@@ -184,8 +184,7 @@ def test_a_decomposition_that_does_not_converge_hands_over(device, monkeypatch, 
     with monkeypatch.context() as patch:
         for module, name in [(np.linalg, "eigh"), (np.linalg, "svd"), (linalg, "eigh_tridiagonal")]:
             patch.setattr(module, name, fails)
-        for module in ("pca_gpu.backends.cpu.vector_lanczos", "pca_gpu.backends.cpu.eigen"):
-            patch.setattr(f"{module}.eigh_tridiagonal", fails)
+        patch.setattr("pca_gpu.backends.cpu.eigen.eigh_tridiagonal", fails)
         pca = PCA(k, svd_solver=solver, device=device).fit(X)
     assert_exact(pca, X)
 

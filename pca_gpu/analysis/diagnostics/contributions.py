@@ -6,7 +6,7 @@ import numpy as np
 
 from pca_gpu.analysis.diagnostics.monitor import Monitor
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.cpu.small import centre
+from pca_gpu.backends.cpu.plain import centre
 from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.passes.incomplete import piece_rows

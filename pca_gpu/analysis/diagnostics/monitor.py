@@ -11,10 +11,10 @@ from pca_gpu.analysis.diagnostics.limits import Limits, check_alpha, rounding_li
 from pca_gpu.analysis.diagnostics.spread import Spread
 from pca_gpu.analysis.diagnostics.subspace import subspace_of
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.accuracy import Accuracy, accuracy_for
 from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype
 from pca_gpu.core.gap_rules import GapRule
+from pca_gpu.core.maps import Subspace
 from pca_gpu.core.options import Options
 from pca_gpu.core.variation import Variation
 from pca_gpu.passes.incomplete import IncompleteRows

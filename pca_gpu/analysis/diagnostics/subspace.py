@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.accuracy import in_float32_range
+from pca_gpu.core.maps import Subspace
 from pca_gpu.core.model import Model
 
 THIN_SHARE = 1e-6  # of the variance; a residual under it would lose its digits in float32

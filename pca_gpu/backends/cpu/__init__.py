@@ -1,7 +1,7 @@
 """The CPU back end: each block's rows are split evenly over a team of threads.
 
 The compiled kernels are imported only if the back end is `compiled` and the piece is not small. Otherwise NumPy does
-the work, in `small.py` and `plain.py`.
+the work, in `plain.py`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,11 +20,9 @@ from scipy.sparse import issparse
 from pca_gpu._util.memory import default_host_limit
 from pca_gpu._util.threads import serial_blas, thread_count
 from pca_gpu.backends.base import PRODUCT_BYTES_PER_ENTRY, Backend, State
-from pca_gpu.backends.cpu import eigen, plain, small, sparse, vector_lanczos
-from pca_gpu.backends.cpu.products import NormalProduct, transposed_product
-from pca_gpu.backends.cpu.team import Team, split
-from pca_gpu.backends.cpu.triangles import symmetric_sum
-from pca_gpu.backends.distances import Subspace
+from pca_gpu.backends.cpu import distances, eigen, plain
+from pca_gpu.backends.cpu.products import NormalProduct, project_sparse, transposed_product
+from pca_gpu.backends.cpu.team import Team, split, symmetric_sum
 from pca_gpu.backends.shifts import assemble
 from pca_gpu.backends.systems import Solved
 from pca_gpu.core import linalg
@@ -32,7 +30,7 @@ from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.linalg import Eigenpairs
-from pca_gpu.core.maps import Affine, Centring
+from pca_gpu.core.maps import Affine, Centring, Subspace
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
 
@@ -68,7 +66,7 @@ class CpuBackend(Backend):
         self._team = Team()
 
     def uses_kernels(self, values: Matrix) -> bool:
-        return self.compiled and not small.is_small(values)
+        return self.compiled and not plain.is_small(values)
 
     def active(self) -> AbstractContextManager[object]:
         return self._team
@@ -117,15 +115,15 @@ class CpuBackend(Backend):
         total: Moments | None = None
         for block in blocks:
             n_features = block.values.shape[1]
-            is_long = total is not None and total.n_rows * n_features > LONG_STREAM * small.SMALL_CELLS
-            if is_long or not small.is_small(block.values):  # the threads take this block and all the others
+            is_long = total is not None and total.n_rows * n_features > LONG_STREAM * plain.SMALL_CELLS
+            if is_long or not plain.is_small(block.values):  # the threads take this block and all the others
                 if self.compiled:
                     more = self._compiled_moments(chain([block], blocks), n_features, precision)
                 else:
                     more = self._plain_moments(chain([block], self._until_compiled(blocks)), n_features, precision)
             else:
                 with serial_blas(len(block) * n_features > SERIAL_BLAS_FROM):
-                    more = small.moments(block.on_host())
+                    more = plain.small_moments(block.on_host())
             total = total.merge(more) if total else more
         assert total is not None
         return total if total.precision == precision else replace(total, precision=precision)
@@ -176,9 +174,9 @@ class CpuBackend(Backend):
 
     def panel(self, piece: Block, centring: Centring, real: np.dtype) -> Array:
         if not self.uses_kernels(piece.values):
-            panel = small.centre(piece.values, centring, real.name)
+            panel = plain.centre(piece.values, centring, real.name)
         else:
-            from pca_gpu.kernels.centre import centre
+            from pca_gpu.kernels.columnwise import centre
 
             panel = centre(to_dense(piece.values), centring.origin, centring.offset, centring.gain, real.name)
         if piece.weights is not None:
@@ -188,7 +186,7 @@ class CpuBackend(Backend):
     def observed_sums(self, piece: Block, shift: Array) -> Array:
         if not self.uses_kernels(piece.values):
             return super().observed_sums(piece, shift)
-        from pca_gpu.kernels.observed import observed_sums
+        from pca_gpu.kernels.columnwise import observed_sums
 
         weights = np.ones(len(piece)) if piece.weights is None else piece.weights
         return observed_sums(to_dense(piece.values), shift, weights)
@@ -196,7 +194,7 @@ class CpuBackend(Backend):
     def filled(self, panel: Array, fill: Array) -> Array:
         if not self.uses_kernels(panel):
             return super().filled(panel, fill)
-        from pca_gpu.kernels.observed import fill_gaps
+        from pca_gpu.kernels.columnwise import fill_gaps
 
         fill_gaps(panel, fill)
         return panel
@@ -229,7 +227,7 @@ class CpuBackend(Backend):
         blocks = iter(blocks)
         ahead = list(islice(blocks, 1))
         blocks = chain(ahead, blocks)
-        if all(small.is_small(block.values) for block in ahead):
+        if all(plain.is_small(block.values) for block in ahead):
             return super().normal_product(blocks, centring, vectors)
         product = NormalProduct(centring, vectors, self.compiled)
         piece_rows = max(1, self.panel_bytes // (8 * product.n_vectors))  # so that their scores fill a panel
@@ -239,18 +237,18 @@ class CpuBackend(Backend):
         return product.finished(self.merged(iadd, totals))
 
     def transposed_product(self, piece: Block, centring: Centring, matrix: Array) -> Array:
-        if small.is_small(piece.values) or issparse(piece.values):
+        if plain.is_small(piece.values) or issparse(piece.values):
             return super().transposed_product(piece, centring, matrix)
         return transposed_product(piece, centring, matrix, self.compiled)
 
     def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
         values = to_host(values)
-        if small.is_small(values):
-            return small.project(values, affine, out)
+        if plain.is_small(values):
+            return plain.project_panel(values, affine, out)
         if issparse(values):
 
             def write(piece: Block) -> bool:
-                return sparse.project(piece.values, affine, out[piece.rows], self.compiled)
+                return project_sparse(piece.values, affine, out[piece.rows], self.compiled)
         elif not self.compiled:
 
             def write(piece: Block) -> bool:
@@ -269,11 +267,9 @@ class CpuBackend(Backend):
 
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         values = to_host(values)
-        if small.is_small(values):
-            return small.distances(values, subspace, out)
-        from pca_gpu.backends.cpu.distances import writer
-
-        write = writer(subspace, issparse(values), self.compiled)
+        if plain.is_small(values):
+            return distances.plain_distances(values, subspace, out)
+        write = distances.writer(subspace, issparse(values), self.compiled)
         n_results = subspace.whitening.shape[1]
         return self._write_pieces(values, lambda piece: write(piece.values, out[:, piece.rows]), n_results)
 
@@ -300,4 +296,4 @@ class CpuBackend(Backend):
 
     def few_eigenpairs(self, matrix: Array, count: int, tolerance: float, rng: np.random.Generator) -> Eigenpairs:
         with serial_blas(len(matrix) < eigen.LARGE and self.threads <= MOST_THREADS_FOR_SERIAL_ALGEBRA):
-            return vector_lanczos.leading_eigenpairs(to_host(matrix), count, tolerance, rng)
+            return eigen.by_lanczos(to_host(matrix), count, tolerance, rng)

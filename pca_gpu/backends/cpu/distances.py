@@ -5,10 +5,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pca_gpu.backends.cpu import small
-from pca_gpu.backends.cpu.sparse import product, shifted
-from pca_gpu.backends.distances import Subspace
-from pca_gpu.core.arrays import Floats, Matrix
+from pca_gpu.backends.cpu.plain import deviations, shifted
+from pca_gpu.backends.cpu.products import sparse_product
+from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense
+from pca_gpu.core.blocks import Block
+from pca_gpu.core.maps import Subspace
+
+CACHED_CELLS = 1 << 16  # so many stay in the cache through several operations
+LEAST_PIECE_ROWS = 64  # so that a piece's products are worth a call
+BY_COLUMN_UNDER = 32  # columns; NumPy is slow on shorter rows, so they are held column by column
 
 Writer = Callable[[Matrix, Floats], bool]  # writes the rows' distances, and says whether all are finite
 
@@ -16,11 +21,41 @@ _packed: WeakKeyDictionary[Subspace, Writer] = WeakKeyDictionary()
 
 
 def writer(subspace: Subspace, sparse: bool, compiled: bool) -> Writer:
+    """The function that writes the distances of a thread's rows, in the quickest way that suits them."""
     if sparse and not subspace.thin:
         return _sparse_writer(subspace, compiled)
     if sparse or not compiled:
-        return lambda rows, out: small.distances(rows, subspace, out)
+        return lambda rows, out: plain_distances(rows, subspace, out)
     return _dense_writer(subspace)
+
+
+@np.errstate(all="ignore")
+def plain_distances(values: Matrix, subspace: Subspace, out: Array) -> bool:
+    """`Backend.distances` in NumPy."""
+    real = np.dtype(subspace.precision)
+    centring = subspace.centring
+    n_features = values.shape[1]
+    shift = subspace.mean.astype(real)
+    gain = centring.gain.astype(real, copy=False)
+    offset = centring.apply(shift).astype(real, copy=False)
+    whitening = subspace.whitening.T.astype(real, copy=False)
+    axes = subspace.axes.astype(real, copy=False)
+    counted = subspace.counted.astype(real, copy=False)
+    for piece in Block(values).pieces(max(LEAST_PIECE_ROWS, CACHED_CELLS // n_features)):
+        dense = to_dense(piece.values)
+        rows = deviations(np.asfortranarray(dense) if n_features < BY_COLUMN_UNDER else dense, shift)
+        rows *= gain
+        rows += offset
+        if len(subspace.constant):
+            moves = rows[:, subspace.constant] - (subspace.mean - centring.origin)[subspace.constant]
+            out[2, piece.rows] = (moves * moves * (np.abs(moves) > subspace.tolerance)).sum(axis=1)
+        scores = whitening @ rows.T
+        if len(axes):
+            rows -= np.matmul(scores.T, axes, out=np.empty_like(rows))
+        rows *= rows
+        out[0, piece.rows] = np.einsum("ij,ij->j", scores, scores)
+        out[1, piece.rows] = rows @ counted
+    return bool(np.isfinite(out).all())
 
 
 def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, Floats]:
@@ -52,7 +87,7 @@ def _dense_writer(subspace: Subspace) -> Writer:
 
 
 def _sparse_writer(subspace: Subspace, compiled: bool) -> Writer:
-    """By Pythagoras in float64, so that the work follows the stored entries. Not for a thin residual."""
+    """A writer that goes by Pythagoras in float64, and so only visits stored entries. A thin residual defeats it."""
     # Only a mostly filled column can have a mean beyond two standard deviations, so the rows stay sparse.
     shift = subspace.mean * (subspace.mean**2 > 4 * subspace.variance)
     matrix, bias, gain, offset = _about(subspace, shift)
@@ -62,7 +97,7 @@ def _sparse_writer(subspace: Subspace, compiled: bool) -> Writer:
     @np.errstate(all="ignore")
     def write(rows: Matrix, out: Floats) -> bool:
         rows = shifted(rows, shift)
-        squares = product(rows, matrix, compiled)
+        squares = sparse_product(rows, matrix, compiled)
         squares += bias
         squares *= squares
         whole, out[2:] = _sparse_squares(rows, gain, offset, tolerance, compiled)

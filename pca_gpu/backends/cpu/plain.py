@@ -1,22 +1,33 @@
-"""The kernels in NumPy and SciPy, for a large piece of a job that would not earn back compiling them.
+"""The kernels in NumPy and SciPy, for small inputs and for jobs that would not earn back compiling them.
 
-Rows are shifted a panel at a time, so that BLAS finds the copy in the cache and no piece is copied whole.
+Large rows are shifted a panel at a time, so that BLAS finds the copy in the cache and no piece is copied whole.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import isfinite
+from typing import Literal
 
 import numpy as np
-from scipy.sparse import issparse
+from scipy.sparse import csr_array, issparse
 
-from pca_gpu.backends.cpu import small
-from pca_gpu.backends.cpu.sparse import shifted
 from pca_gpu.backends.shifts import ShiftedSums, choose_shift
 from pca_gpu.core.accuracy import in_float32_range
-from pca_gpu.core.arrays import Array, Floats, Matrix
+from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.errors import NotFiniteError
-from pca_gpu.core.maps import Affine
+from pca_gpu.core.maps import Affine, Centring
+from pca_gpu.core.moments import Moments, float64_noise
+
+SMALL_CELLS = 1 << 19  # NumPy takes a few milliseconds over so many
+SAMPLE_ROWS = 32  # whose mean is the shift
+LOW_BITS = 2**11 - 1  # without these a 64-bit integer has 53, and converts to float64 exactly
+
+# NumPy is slow on short rows. With fewer columns than these, it is quicker to:
+JOINED_COLUMNS = 64  # treat several rows as one, when adding a vector to each
+PRODUCT_BY_COLUMN = 16  # hold the rows column by column, for a product
+JOINED_ROWS = 40  # that are treated as one
+LEAST_ROWS_TO_JOIN = 260  # with fewer, repeating the vector costs more than it saves
 
 PANEL_CELLS = 1 << 18  # so that a narrow panel stays in the cache
 LEAST_PANEL_ROWS = 128  # so that packing the other factor is cheap beside a product with a wide one
@@ -27,6 +38,101 @@ LEAST_RUN_ROWS = 512
 MOST_RUN_ROWS = 8192
 RUN_ROWS_PER_FEATURE = 16
 SQUARES_PER_SUM = 32  # so few are added in float32 that their sums can check the products
+
+
+def is_small(values: Matrix) -> bool:
+    """Whether NumPy on one thread is done with these values before a kernel or a team could be started."""
+    return bool(values.shape[0] * values.shape[1] <= SMALL_CELLS)
+
+
+def deviations(values: Matrix, shift: Array) -> Array:
+    """``values - shift``, in the dtype of `shift`."""
+    values = to_dense(values)
+    if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
+        low = values & LOW_BITS
+        return ((values - low) - shift + low).astype(shift.dtype, copy=False)
+    if not _has_short_rows(values):
+        return np.subtract(values, shift, dtype=shift.dtype)
+    rows = values.astype(shift.dtype)
+    _add_to_rows(rows, -shift)
+    return rows
+
+
+def shifted(rows: Matrix, shift: Floats) -> Matrix:
+    """``rows - shift``, still sparse, for a shift that is zero in most columns."""
+    columns = np.flatnonzero(shift)
+    if not len(columns):
+        return rows
+    n_rows = rows.shape[0]
+    rest = csr_array((np.where(shift[rows.indices] == 0, rows.data, 0), rows.indices, rows.indptr), rows.shape)
+    full = deviations(rows[:, columns], shift[columns]).ravel()
+    return rest + csr_array((full, np.tile(columns, n_rows), np.arange(n_rows + 1) * len(columns)), rows.shape)
+
+
+def _has_short_rows(values: Array) -> bool:
+    return bool(values.flags.c_contiguous and values.shape[1] < JOINED_COLUMNS and len(values) >= LEAST_ROWS_TO_JOIN)
+
+
+def _add_to_rows(rows: Array, vector: Array) -> None:
+    """``rows += vector``."""
+    n_joined = len(rows) - len(rows) % JOINED_ROWS if _has_short_rows(rows) else 0
+    if n_joined:
+        joined = rows[:n_joined].reshape(-1, JOINED_ROWS * len(vector))
+        joined += vector[None].repeat(JOINED_ROWS, axis=0).ravel()
+    if n_joined < len(rows):
+        rows[n_joined:] += vector
+
+
+@np.errstate(all="ignore")
+def small_moments(block: Block) -> Moments:
+    """The moments of a small block, in float64 and in one product."""
+    values = to_dense(block.values)
+    weights = block.weights
+    count = block.total_weight
+    origin = values[0 if weights is None else weights.argmax()].astype(np.float64)
+    if weights is None:  # a nearer shift keeps more digits; a constant column keeps its own value
+        sample = values[:: 1 + len(values) // SAMPLE_ROWS]
+        origin += deviations(sample, origin).sum(axis=0) / len(sample)
+    rows = deviations(values, origin)
+    offset = (np.ones(len(rows)) if weights is None else weights) @ rows / count
+    if not np.isfinite(offset).all():
+        raise NotFiniteError
+    # The offset is taken from the rows, or else from their scatter matrix, where that is much smaller than they are.
+    centres_rows = weights is not None or len(rows) < 4 * len(origin)
+    if centres_rows:
+        rows -= offset
+    if weights is not None:
+        rows *= np.sqrt(weights)[:, None]
+    scatter = rows.T @ rows
+    noise = float64_noise(len(rows)) * scatter.diagonal()
+    if not centres_rows:
+        scatter -= offset[:, None] * offset * count
+    return Moments(len(rows), count, origin, offset, spread=scatter, noise=noise)
+
+
+@np.errstate(all="ignore")
+def project_panel(values: Matrix, affine: Affine, out: Array) -> bool:
+    """`Backend.project` for rows that are few enough to copy."""
+    if 2 * values.shape[1] < out.shape[1]:  # the bias is cheaper as one more row of the matrix
+        order: Literal["C", "F"] = "F" if values.shape[1] < PRODUCT_BY_COLUMN else "C"
+        rows = np.empty((len(out), values.shape[1] + 1), affine.matrix.dtype, order)
+        rows[:, :-1] = deviations(values, affine.shift) if affine.shifts else to_dense(values)
+        rows[:, -1] = 1
+        np.matmul(rows, affine.bordered, out=out)
+    else:
+        np.matmul(deviations(values, affine.shift), affine.matrix, out=out)
+        _add_to_rows(out, affine.bias)
+    # The sum of squares is the quicker test, but finite results can overflow it.
+    return isfinite(np.vdot(out, out)) or bool(np.isfinite(out).all())
+
+
+@np.errstate(all="ignore")
+def centre(values: Matrix, centring: Centring, precision: str) -> Array:
+    """A new array of the centred and scaled rows, worked out in float64."""
+    rows = deviations(values, centring.origin)
+    rows -= centring.offset
+    rows *= centring.gain
+    return rows.astype(precision, copy=False)
 
 
 class PlainTally:
@@ -62,7 +168,7 @@ class PlainTally:
         """Return the panel's column sums and sums of squares."""
         roots = np.ones(len(part)) if part.weights is None else np.sqrt(part.weights)
         for real in dict.fromkeys([self.real, np.dtype(np.float64)]):
-            panel = small.deviations(part.values, shift.astype(real))
+            panel = deviations(part.values, shift.astype(real))
             if part.weights is not None:
                 panel *= roots[:, None]
             squares = _column_squares(panel)
@@ -129,7 +235,7 @@ def column_sums(piece: Block) -> ShiftedSums:
     else:
         sums, squares = np.zeros((2, len(shift)))
         for part in piece.pieces(max(1, PANEL_CELLS // len(shift))):
-            panel = small.deviations(part.values, shift)
+            panel = deviations(part.values, shift)
             weights = np.ones(len(part)) if part.weights is None else part.weights
             sums += weights @ panel
             squares += weights @ np.square(panel, out=panel)
@@ -137,7 +243,7 @@ def column_sums(piece: Block) -> ShiftedSums:
 
 
 def project(values: Array, affine: Affine, out: Array) -> bool:
-    are_finite = [small.project(part.values, affine, out[part.rows]) for part in _panels(values)]
+    are_finite = [project_panel(part.values, affine, out[part.rows]) for part in _panels(values)]
     return all(are_finite)
 
 
@@ -150,7 +256,7 @@ def new_total(count: int, n_features: int) -> Floats:
 def add_cross(values: Array, shift: Floats, scores: Array, total: Floats) -> None:
     """Add ``scores.T @ (values - shift)`` to `total`."""
     for part in _panels(values):
-        _add_cross(small.deviations(part.values, shift.astype(scores.dtype)), scores[part.rows], total)
+        _add_cross(deviations(part.values, shift.astype(scores.dtype)), scores[part.rows], total)
 
 
 def _add_cross(panel: Array, scores: Array, total: Floats) -> None:
@@ -170,7 +276,7 @@ class Normal:
     def add(self, values: Array, weights: Floats | None, total: Floats) -> None:
         shift = self.shift.astype(self.vectors.dtype)
         for part in _panels(values):
-            panel = small.deviations(part.values, shift)
+            panel = deviations(part.values, shift)
             scores = panel @ self.vectors
             scores += self.bias
             if weights is not None:

@@ -1,15 +1,19 @@
-"""Products of thin matrices with rows that are centred as they are read."""
+"""Products of thin matrices with dense or CSR rows, which are centred as they are read."""
 
 from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.backends.cpu import plain, sparse
-from pca_gpu.core.arrays import Array, Floats
+from pca_gpu.backends.cpu import plain
+from pca_gpu.core.arrays import Array, Floats, Matrix
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.maps import Centring
+from pca_gpu.core.maps import Affine, Centring
+
+SAMPLE_ROWS = 32  # enough to tell which columns are mostly filled
+MOSTLY_FILLED = 0.9  # of a column's cells; with fewer stored, its mean is within three standard deviations of zero
 
 
 def _dense_products(compiled: bool) -> Any:
@@ -39,6 +43,7 @@ def _centred(total: Floats, rest: Floats, gain: Floats) -> Floats:
 
 
 def transposed_product(piece: Block, centring: Centring, matrix: Array, compiled: bool) -> Floats:
+    """`Backend.transposed_product` for large, dense rows."""
     dense = _dense_products(compiled)
     shift, rest = _split_mean(centring, matrix.dtype)
     if piece.weights is not None:
@@ -69,7 +74,7 @@ class NormalProduct:
 
     def add(self, total: Floats, piece: Block) -> Floats:
         if issparse(piece.values):
-            product = sparse.normal_product(piece, self.centring, self.matrix, self.compiled)
+            product = _sparse_normal_product(piece, self.centring, self.matrix, self.compiled)
             total[: self.n_vectors, : self.n_features] += product.T
         else:
             self._dense.add(piece.values, piece.weights, total)
@@ -77,3 +82,50 @@ class NormalProduct:
 
     def finished(self, total: Floats) -> Floats:
         return _centred(total[: self.n_vectors], self.rest, self.centring.gain)
+
+
+def _split_shift(rows: Matrix, shift: Floats) -> tuple[Matrix, Floats]:
+    """Subtract `shift` from the columns that are mostly filled, and return what is left of it.
+
+    Only in those can the mean be much larger than the spread, so that it must go before any product.
+    """
+    if not shift.any():
+        return rows, shift
+    sample = rows[:: ceil(rows.shape[0] / SAMPLE_ROWS)]
+    full = np.bincount(sample.indices, minlength=len(shift)) > MOSTLY_FILLED * sample.shape[0]
+    return plain.shifted(rows, shift * full), shift * ~full
+
+
+def sparse_product(rows: Matrix, matrix: Array, compiled: bool) -> Floats:
+    """``rows @ matrix``, summed in float64."""
+    if not compiled:
+        return rows @ np.asarray(matrix, np.float64)
+    from pca_gpu.kernels import sparse
+
+    return sparse.product(rows, matrix)
+
+
+def _sparse_normal_product(piece: Block, centring: Centring, vectors: Floats, compiled: bool) -> Floats:
+    """``Z.T @ (Z @ vectors)`` for CSR rows that are centred implicitly, and not scaled."""
+    rows, origin = _split_shift(piece.values, centring.origin)
+    mean = origin + centring.offset
+    if compiled:
+        from pca_gpu.kernels import sparse
+
+        total, score_sums = sparse.normal_product(rows, vectors, -mean @ vectors, piece.weights)
+    else:
+        scores = rows @ vectors - mean @ vectors
+        if piece.weights is not None:
+            scores *= piece.weights[:, None]
+        total = rows.T @ scores
+        score_sums = scores.sum(axis=0)
+    total -= mean[:, None] * score_sums
+    return total
+
+
+@np.errstate(all="ignore")
+def project_sparse(rows: Matrix, affine: Affine, out: Array, compiled: bool) -> bool:
+    """`Backend.project` for one thread's CSR rows."""
+    rows, shift = _split_shift(rows, affine.shift.astype(np.float64))
+    np.add(sparse_product(rows, affine.matrix, compiled), affine.bias - shift @ affine.matrix, out=out)
+    return bool(np.isfinite(out).all())

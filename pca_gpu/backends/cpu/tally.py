@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.backends.cpu.sparse import shifted
+from pca_gpu.backends.cpu.plain import shifted
 from pca_gpu.backends.shifts import ShiftedSums, choose_shift
 from pca_gpu.core.arrays import Floats, to_dense
 from pca_gpu.core.blocks import Block
@@ -15,10 +15,10 @@ from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.precision import Precision
 from pca_gpu.kernels import sparse
-from pca_gpu.kernels.deflate import Deflate
+from pca_gpu.kernels.columnwise import column_sums
 from pca_gpu.kernels.gram import add_gram, new_gram
+from pca_gpu.kernels.project import Deflate
 from pca_gpu.kernels.rounded_gram import add_rounded_gram
-from pca_gpu.kernels.sums import column_sums
 
 # Above these shares of stored cells, dense tiles multiply faster than the sparse kernel does.
 DENSE_FROM = {Precision.INT16: 0.12, Precision.FLOAT32: 0.17, Precision.FLOAT64: 0.24}
@@ -88,7 +88,7 @@ class Tally:
 
 
 class DeflatedTally(Tally):
-    """That of the rows' residuals and scores, side by side, and the sums of the rows themselves."""
+    """The tally of the rows' residuals and scores, side by side, and the sums of the rows themselves."""
 
     def __init__(self, precision: Precision, deflation: Deflation) -> None:
         super().__init__(precision, deflation.width)

@@ -1,4 +1,4 @@
-"""Sharing rows out among our own threads."""
+"""Our own threads: sharing rows out among them, and adding up the Gram matrices that they fill."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -7,10 +7,12 @@ from math import ceil, sqrt
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 from scipy.sparse import issparse
 
 from pca_gpu._util.threads import Result, on_one_thread, serial_blas
-from pca_gpu.backends.cpu.small import is_small
+from pca_gpu.backends.cpu.plain import is_small
+from pca_gpu.core.arrays import Floats
 from pca_gpu.core.blocks import Block
 
 SPARSE_COST = 8  # of a stored entry, in dense cells
@@ -18,6 +20,9 @@ SPARSE_COST = 8  # of a stored entry, in dense cells
 READ_OPERATIONS = 50  # reading a cell
 SHARE_OPERATIONS = 2e7  # handing a thread its share of the rows
 STATE_OPERATIONS = 6  # making and merging a byte of a thread's state
+BAND_ROWS = 128  # of the Gram matrices, which stay in the cache while they are added up and mirrored
+BANDS_PER_THREAD = 4  # the fewest, over all the matrices, that are worth a thread
+ABOVE_DIAGONAL = ~np.tri(BAND_ROWS, dtype=bool)
 
 
 def split(block: Block, most: int, state_bytes: int = 0, cell_operations: float | None = None) -> list[Block]:
@@ -111,3 +116,25 @@ def result_of(reply: SimpleQueue[Any]) -> Any:
     if error is not None:
         raise error
     return result
+
+
+def symmetric_sum(grams: Sequence[Floats], total: Floats, team: Team) -> Floats:
+    """Fill `total`, which may be the first of `grams`, with the sum of their lower triangles and its mirror image."""
+    size = len(total)
+
+    @np.errstate(all="ignore")
+    def fill(tops: Sequence[int]) -> None:
+        """Add up the bands of rows that start at `tops`, as far as the diagonal, and mirror them above it."""
+        for top in tops:
+            end = min(top + BAND_ROWS, size)
+            band = total[top:end, :end]
+            band[...] = grams[0][top:end, :end]
+            for gram in grams[1:]:
+                band += gram[top:end, :end]
+            np.copyto(band[:, top:], band[:, top:].T, where=ABOVE_DIAGONAL[: end - top, : end - top])
+            total[:top, top:end] = band[:, :top].T
+
+    tops = range(0, size, BAND_ROWS)
+    n_threads = max(1, min(len(grams), len(tops), len(tops) * len(grams) // BANDS_PER_THREAD))
+    team.map(fill, [tops[thread::n_threads] for thread in range(n_threads)])
+    return total

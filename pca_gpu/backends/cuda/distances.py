@@ -9,10 +9,9 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cuda import blas, launches
 from pca_gpu.backends.cuda.feeding import Feeder, Piece
 from pca_gpu.backends.cuda.projection import is_narrow, project_piece
-from pca_gpu.backends.distances import Subspace
 from pca_gpu.core.arrays import Array, Matrix, on_device
 from pca_gpu.core.blocks import Block
-from pca_gpu.core.maps import Affine
+from pca_gpu.core.maps import Affine, Subspace
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from pca_gpu.kernels.centre import centre
+from pca_gpu.kernels.columnwise import centre, column_sums
 from pca_gpu.kernels.cross import Normal, add_cross, new_total
 from pca_gpu.kernels.gram import add_gram, new_gram
 from pca_gpu.kernels.project import project, strips_of
-from pca_gpu.kernels.sums import column_sums
 
 
 @st.composite
