@@ -79,6 +79,7 @@ class Numerals:
 
     def _ungrouped(self, text: pl.Series) -> pl.Series:
         """The cells without those marks between thousands that cannot be taken for a decimal mark."""
+        text = text.str.replace_all("\u2212", "-", literal=True)  # the minus of typesetters and of Swedish spreadsheets
         marks = SPACERS + OTHER_MARK.get(self.decimal or "", "")
         is_grouped = text.str.contains(_grouped(marks, self.decimal or "."))
         if not self.has_thousands:

@@ -66,6 +66,7 @@ SPELLINGS = {
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "decimal commas and tabs": CLEAN.replace(",", "\t").replace(".", ","),
     "quoted decimal commas": 'name,a,b,c\nx,"1,5",-2,"30,25"\ny,"0,25",4,1e3\nz,7,-6,"0,5"\nw,"2,5",1,8\n',
+    "typeset minus": CLEAN.replace("-", "\u2212"),
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", "|"),
     "spaces": CLEAN.replace(",", " "),
@@ -228,7 +229,7 @@ def test_an_unnamed_index_of_two_levels(table):
     assert table(",,a\n1,7,0.5\n1,3,0.25\n2,7,1.5\n").feature_names == ("a",)
 
 
-@pytest.mark.parametrize("cell", ["$12.50", "12%", "12.5 kg", "(3.5)", "\u22123.5", '"[0.1, 0.2]"'])
+@pytest.mark.parametrize("cell", ["$12.50", "12%", "12.5 kg", "(3.5)", '"[0.1, 0.2]"'])
 def test_a_column_of_formatted_numbers_is_not_dropped(table, cell):
     remedy = "save the table as Parquet" if "[" in cell else "plain numbers"
     with pytest.raises(ValueError, match=f"line 2, column 'b'.*{remedy}"):

@@ -93,7 +93,7 @@ def test_a_workbook_beside_the_data_is_passed_over_and_one_in_a_store_is_read(wo
 
 def test_an_empty_row_is_no_sample_and_keeps_the_numbers_of_later_rows(workbook):
     rows = with_cell(3, 0, "a\n,,\nb")
-    source = read(workbook(data=[*rows[:11], [], [], *rows[11:]]))
+    source = read(workbook(data=[*rows[:11], [], [], *rows[11:]]), exclude="code")
     assert_allclose(values(source), X, rtol=1e-14)
     assert next(source.carrying().blocks(100)).carried["code"][2] == "a\n,,\nb"
     assert read(workbook(data=[*TABLE[:11], [], *TABLE[11:]])).locate(10, 0).endswith("line 13, column 'a'")
