@@ -48,6 +48,9 @@ class SavedModel:
         options.check_outputs(given, source, **outputs)
         for note in source.origin.notes:
             say(note)
+        usual = fitted.read_options.stated.keys() & source.origin.options.stated.keys() if fitted else set()
+        if flags := sorted(f"--{name}" for name in usual - {"na_values"} if getattr(inputs, name) is None):
+            say(f"As in the fit, the input is read with {', '.join(flags).replace('_', '-')}")
         if fitted and fitted.na_values:
             say(f"As in the fit, these mark a missing value: {', '.join(fitted.na_values)}")
         return pca, source

@@ -128,31 +128,28 @@ class Inputs:
     separator: Annotated[str | None, Option(metavar="CHAR", help="Between fields. By default, worked out.")] = None
     decimal: Annotated[str | None, Option(metavar="CHAR", help="The decimal mark. By default, worked out.")] = None
     encoding: Annotated[str | None, Option(metavar="NAME", help="Of a text file. By default, UTF-8.")] = None
-    skip_rows: Annotated[int, Option(metavar="N", min=0, help="Lines to skip at the top.", show_default=False)] = 0
-    skip_footer: Annotated[int, Option(metavar="N", min=0, help="Lines to skip at the bottom.", show_default=False)] = 0
+    skip_rows: Annotated[int | None, Option(metavar="N", min=0, help="Lines to skip at the top.")] = None
+    skip_footer: Annotated[int | None, Option(metavar="N", min=0, help="Lines to skip at the bottom.")] = None
     sample_dims: Annotated[
         list[str] | None,
         Option(metavar="A,B", help="The axes of a cube that number its samples. By default, time or else the first."),
     ] = None
-    transpose: Annotated[bool, Option("--transpose", help="The file has one feature a row.")] = False
+    transpose: Annotated[bool | None, Option(help="Whether the file has one feature a row.")] = None
 
     def open(self, color: str | None = None, fitted: "Schema | None" = None) -> "Source":
         """The data, without the column `color` among its features, and by default as a `fitted` model's was read."""
-        from pca_gpu.sources.reading import read_preferring
+        from pca_gpu.sources.reading import read
 
-        na_values = [word for given in self.na_values or [] for word in self._words(given)]
-        options: dict[str, Any] = vars(self) | {
-            "columns": None if self.columns is None else _names(self.columns),
-            "exclude": _names(self.exclude or []),
-            "sample_dims": _names(self.sample_dims or []),
-            "na_values": [*na_values, *(fitted.na_values if fitted else ())],
-        }
-        opened = partial(read_preferring, fitted.dataset if fitted else None, _unshuffled(options.pop("paths")))
+        stated: dict[str, Any] = {name: value for name, value in vars(self).items() if value not in (None, [])}
+        stated |= {name: _names(stated[name]) for name in ("columns", "exclude", "sample_dims") if name in stated}
+        if self.na_values:
+            stated["na_values"] = [word for given in self.na_values for word in self._words(given)]
+        opened: partial[Source] = partial(fitted.opened if fitted else read, _unshuffled(stated.pop("paths")))
         try:
             if color is not None:
                 with suppress(ValueError):  # it need not be a column of a table, and the report checks what it is
-                    return opened(**options | {"exclude": [*options["exclude"], color]})
-            return opened(**options)
+                    return opened(**stated | {"exclude": [*stated.get("exclude", ()), color]})
+            return opened(**stated)
         except FileNotFoundError as error:
             if len(self.paths) > 1 and (self.columns or self.exclude or self.na_values):
                 raise FileNotFoundError(f"{error}\nTo give an option several values, use commas: a,b,c") from None

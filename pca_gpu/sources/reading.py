@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -37,6 +36,7 @@ from pca_gpu.sources.recognise import is_table, named_paths, with_storage_option
 
 SELECTING = {"columns", "exclude"}
 SKIPPING = {"skip_rows", "skip_footer"}
+ADDING_UP = ("exclude", "na_values")  # stating these anew adds to those of the fit
 EDGE_ROWS = 2**14  # that are read at a time, on the way to a table's last row
 
 
@@ -134,22 +134,13 @@ def read(
     return source
 
 
-def read_preferring(usual_dataset: str | None, given: Any, **options: Any) -> Source:
-    """As `read`, but a fit's dataset is the default wherever the input has one of that name."""
-    if usual_dataset and options.get("dataset") is None:
-        preferred: dict[str, Any] = options | {"dataset": usual_dataset}
-        with suppress(InapplicableError):
-            return read(given, **preferred)
-    return read(given, **options)
-
-
 def read_as_fitted(given: Any, fitted: ReadOptions, features: Features, **stated: Any) -> Source:
     """Open later input with the options of a model's fit, except for those that are `stated` anew.
 
     A file may be saved in another way than the fit's was. So if it does not show the model's features, it is tried with
     fewer of the fit's options, down to `dataset` and `na_values`.
     """
-    usual = {name: value for name, value in fitted.stated.items() if name not in stated}
+    usual = {name: value for name, value in fitted.stated.items() if name in ADDING_UP or name not in stated}
     layout = frozenset(usual) - {"dataset", "na_values"}
     attempts: list[tuple[float, Source | ValueError]] = []
     for left_out in dict.fromkeys(
@@ -173,8 +164,9 @@ def read_as_fitted(given: Any, fitted: ReadOptions, features: Features, **stated
 def _read_with_defaults(given: Any, defaults: dict[str, Any], stated: dict[str, Any]) -> Source:
     """`read`, without those of the defaults that mean nothing for this input."""
     while True:
+        both = {name: [*stated[name], *defaults[name]] for name in ADDING_UP if name in stated and name in defaults}
         try:
-            return read(given, **defaults, **stated)
+            return read(given, **defaults | stated | both)
         except InapplicableError as error:
             if error.name not in defaults:
                 raise

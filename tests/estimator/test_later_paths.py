@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pca_gpu import PCA, load, read
+from pca_gpu.cli import main
 
 X = np.random.default_rng(0).standard_normal((30, 3)).round(6) * [1, 2, 4] + [0, 8, 16]
 SCORES = PCA(2).fit_transform(X)
@@ -122,3 +123,36 @@ def test_the_weight_column_is_used_wherever_a_batch_has_it(has_header):
     if has_header:
         assert pca.partial_fit(table).n_samples_ == 3 * total + 30
         assert pca.partial_fit(table.drop("w")).n_samples_ == 3 * total + 60
+
+
+def status_of(words):
+    with pytest.raises(SystemExit) as stopped:
+        main(words)
+    return stopped.value.code
+
+
+def scores_by_command(*words):
+    status = status_of(["transform", "model.npz", *words, "-o", "scores.npy"])
+    return status or np.load("scores.npy")
+
+
+@pytest.mark.parametrize("case", FILES)
+def test_the_command_line_reads_as_the_fit_did(case, capsys):
+    pca, name = fitted(case)
+    pca.save("model.npz")
+    assert_allclose(scores_by_command(name), SCORES)
+    assert f"read with --{next(iter(FILES[case][2])).replace('_', '-')}" in capsys.readouterr().out
+
+
+def test_a_flag_overrides_the_fit(capsys):
+    fitted("footer")[0].save("model.npz")
+    assert scores_by_command(written("plain.csv", TABLE)) == 1
+    assert "--skip-footer set to 0 or to 1" in " ".join(capsys.readouterr().err.split())
+    assert_allclose(scores_by_command("plain.csv", "--skip-footer", "0"), SCORES)
+    assert_allclose(scores_by_command("plain.csv", "--skip-footer", "1"), SCORES[:-1])
+
+
+def test_the_command_line_saves_the_weight_column():
+    pl.from_numpy(X, list("abc")).with_columns(w=WEIGHTS).write_csv("x.csv")
+    assert not status_of(["fit", "x.csv", "-k", "2", "--weight-column", "w", "-o", "model.npz"])
+    assert load("model.npz").partial_fit("x.csv").n_samples_ == 2 * WEIGHTS.sum()
