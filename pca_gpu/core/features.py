@@ -174,7 +174,7 @@ def _spelled(coord: Coordinate, names: tuple[str, ...]) -> tuple[str, ...] | Non
 
 def _cell_order(wanted: Grid, given: Grid) -> Places | None:
     """Where each cell is in the given grid, or None if in the same place."""
-    if given.shape != wanted.shape or (wanted.is_labelled and given.is_labelled and given.dims != wanted.dims):
+    if given.shape != wanted.shape or (wanted.needs_its_names and given.needs_its_names and given.dims != wanted.dims):
         raise ValueError(f"it is {given}, not {wanted}")
     shared = [name for name in wanted.coords if name in given.coords]
     for name in shared:

@@ -90,6 +90,11 @@ class Grid:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def needs_its_names(self) -> bool:
+        """Whether only axes of the same names can match these. A bare matrix with no coordinates is any matrix."""
+        return self.is_labelled and bool(self.coords or not self.is_matrix)
+
     def __str__(self) -> str:
         sizes = " x ".join(f"{size:,}" for size in self.shape)
         return f"{sizes} ({', '.join(map(repr, self.dims))})" if self.is_labelled else sizes

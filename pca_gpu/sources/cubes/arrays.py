@@ -59,10 +59,10 @@ def cube_of(data: Any, dataset: str | None = None) -> Cube:
     return _numpy(np.asarray(data))
 
 
-def stack_of(images: list[Any] | tuple[Any, ...]) -> list[Cube]:
+def stack_of(images: list[Any] | tuple[Any, ...], dataset: str | None) -> list[Cube]:
     """Each image is one sample. xarray objects have axes of their own for the samples, and are not stacked."""
     if is_from(images[0], "xarray"):
-        return [cube_of(image) for image in images]
+        return [cube_of(image, dataset) for image in images]
     are_frames = any(image.tell() for image in images if is_from(image, "PIL"))  # which the user has sought out
     cubes = [_image_cube(image, all_frames=not are_frames) for image in images]
     if len({cube.device for cube in cubes}) > 1:

@@ -67,9 +67,10 @@ class Cube:
         dims = self.grid.dims
         axes = self.feature_axes
         if features.is_labelled and self.grid.is_labelled:
-            if not set(features.dims) <= set(dims):
+            if set(features.dims) <= set(dims) and (features.needs_its_names or not self.grid.is_matrix):
+                axes = tuple(map(dims.index, features.dims))
+            elif features.needs_its_names and self.features.needs_its_names:
                 raise ValueError(f"it has the axes {listing(dims)}, not {listing(features.dims)}")
-            axes = tuple(map(dims.index, features.dims))
         elif not keeps_axes and len(dims) == features.n_whole_axes:
             axes = features.axes
         elif not keeps_axes:

@@ -47,7 +47,7 @@ def rows_of_matrix(array: Any) -> Source:
             f"For samples along {columns!r}, pass read(X). To keep the rows, pass read(X, sample_dims={rows!r}).",
             stacklevel=5,
         )
-    grid = replace(cube.grid, is_labelled=bool(cube.grid.part([1]).coords), is_matrix=True)
+    grid = replace(cube.grid, is_matrix=True)
     return cube_source([replace(cube, grid=grid).split([rows])], Reading(keeps_axes=True))
 
 
@@ -59,13 +59,15 @@ def are_arrays(given: Any, options: ReadOptions) -> bool:
 
 
 def _is_stack(given: Any) -> bool:
-    return is_list_of_blocks(given) or (isinstance(given, list | tuple) and bool(given) and is_from(given[0], "PIL"))
+    return is_list_of_blocks(given) or (
+        isinstance(given, list | tuple) and bool(given) and is_from(given[0], "PIL", "xarray")
+    )
 
 
 def open_arrays(given: Any, options: ReadOptions) -> CubeSource:
-    is_dataset = is_from(given, "xarray.Dataset")
+    is_dataset = is_from(given[0] if _is_stack(given) else given, "xarray.Dataset")
     options.allow(("sample_dims", "na_values", *(["dataset"] if is_dataset else [])), "an array")
-    cubes = stack_of(given) if _is_stack(given) else [cube_of(given, options.dataset)]
+    cubes = stack_of(given, options.dataset) if _is_stack(given) else [cube_of(given, options.dataset)]
     return _source(cubes, options)
 
 

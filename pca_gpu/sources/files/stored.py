@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from pca_gpu._util.paths import is_remote
+from pca_gpu._util.stores import concurrently
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.grid import Grid
@@ -35,6 +37,7 @@ class StoredArray(Part, Rereadable):
             self.shape = shape = tuple(array.shape)
             self.dtype = np.dtype(array.dtype)
             self.chunks = getattr(array, "chunks", None)
+            decoded_integers = integer_columns(array)
         self._chunk_rows = (self.chunks or (1,))[0]
         if len(shape) > 2:  # `sources.cubes` reads it
             shape = shape[0], math.prod(shape[1:])
@@ -43,7 +46,7 @@ class StoredArray(Part, Rereadable):
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         self.n_rows, self.n_features = shape
-        self.integer_columns = integer_columns(array) or wide_columns(self)
+        self.integer_columns = decoded_integers or wide_columns(self)
 
     @abstractmethod
     def opened(self) -> AbstractContextManager[Any]:
@@ -60,7 +63,10 @@ class StoredArray(Part, Rereadable):
             yield from Block(self._rows(start, start + step), start).pieces(max_rows)
 
     def sample(self, n_rows: int) -> Array:
-        return np.concatenate([self._rows(run.start, run.stop) for run in sampled_runs(self.n_rows, n_rows)])
+        each: Any = concurrently if is_remote(self.path) else map
+        return np.concatenate(
+            list(each(lambda run: self._rows(run.start, run.stop), sampled_runs(self.n_rows, n_rows)))
+        )
 
     def locate(self, row: int, column: int) -> str:
         return f"{self.path}, {super().locate(row, column)}"
