@@ -19,9 +19,6 @@ UNKNOWN = ("0", ".")  # PLINK's marks for an id that is not given, or an allele 
 NAME = re.compile(r"(?P<key>.+)_(?P<counted>[^_]+)\(/(?P<other>.+)\)")
 NUMBERED = re.compile(r"#\d+$")
 COMPLEMENTS = str.maketrans("ACGT", "TGCA")
-NOT_AUTOSOMES = {"X", "Y", "M", "MT"}
-HUMAN_CODES = {"23", "24", "26"}  # of X, Y and MT. In a species with higher numbers, they are autosomes.
-LAST_HUMAN_CODE = 26
 ABSENCE = Absence(
     kind="variants that the model uses",
     effect="They count as missing calls.",
@@ -52,6 +49,8 @@ def _keys(variants: Sequence[Variant]) -> list[str]:
     """Each variant's id or, if that is missing or shared, its locus. Any that are still alike get numbers."""
     keys = [variant.id for variant in variants]
     n_with_id = Counter(keys)
+    if len(n_with_id) == len(keys) and n_with_id.keys().isdisjoint(UNKNOWN):
+        return keys
     alike = defaultdict(list)
     for place, variant in enumerate(variants):
         if variant.id in UNKNOWN or n_with_id[variant.id] > 1:
@@ -60,13 +59,6 @@ def _keys(variants: Sequence[Variant]) -> list[str]:
         for number, place in enumerate(places, start=1):
             keys[place] = locus if len(places) == 1 and locus not in n_with_id else f"{locus}#{number}"
     return keys
-
-
-def are_autosomal(variants: Sequence[Variant]) -> NDArray[np.bool_]:
-    chromosomes = {variant.chromosome for variant in variants}
-    is_human = not any(name.isdecimal() and int(name) > LAST_HUMAN_CODE for name in chromosomes)
-    others = NOT_AUTOSOMES | HUMAN_CODES if is_human else NOT_AUTOSOMES
-    return np.array([variant.chromosome not in others for variant in variants], bool)
 
 
 def matched(names: Sequence[str], variants: Sequence[Variant], label: str) -> tuple[Places, NDArray[np.bool_]]:

@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pca_gpu import PCA, load, read
 from pca_gpu.sources.files.variants import Variant, matched, names_of
 
-pytest.importorskip("bed_reader")
 pl = pytest.importorskip("polars")
 
 
@@ -223,6 +222,64 @@ def test_choosing_variants(tmp_path):
         names("1 1 1 1", exclude="rs9")
     with pytest.raises(ValueError, match="no variants left"):
         names("X X X X")
+
+
+def on_chromosomes(numbers, n_each=100):
+    chromosomes = np.repeat(numbers, n_each)
+    return [v._replace(chromosome=str(name)) for v, name in zip(variants(len(chromosomes)), chromosomes, strict=True)]
+
+
+def test_chromosomes_23_and_24_are_kept_if_they_are_autosomes(tmp_path):
+    calls = genotypes(30, 300)
+    fish = write_bed(tmp_path / "fish.bed", calls, on_chromosomes([22, 23, 24]))
+    named = write_bed(tmp_path / "named.bed", calls, on_chromosomes([22, 23, "X"]))
+    y = calls[:, 200:]
+    y[y == 1] = 0
+    human = write_bed(tmp_path / "human.bed", calls, on_chromosomes([22, 23, 24]))
+    with pytest.warns(UserWarning, match="200 variants on chromosomes 23, 24 are left out"):
+        pca = model().fit(human)
+    with warnings.catch_warnings(action="error"):
+        assert pca.transform(human).shape == (30, 3) and pca.n_features_in_ == 100
+        assert model().fit(fish).n_features_in_ == 300
+        assert model().fit(named).n_features_in_ == 200
+        assert model().fit(read(human, columns="chr1-23")).n_features_in_ == 200
+        assert model().fit(read(human, exclude=["chr23", "chr24"])).n_features_in_ == 100
+
+
+def test_variants_at_negative_positions_are_left_out(tmp_path):
+    described = variants(4)
+    described[1] = described[1]._replace(position="-101")
+    source = read(write_bed(tmp_path / "a.bed", genotypes(9, 4), described))
+    assert_array_equal(rows_of(source), genotypes(9, 4)[:, [0, 2, 3]])
+    assert "negative" in source.origin.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "header"),
+    [
+        (".fam", "#FID IID PAT MAT SEX PHENO1\n"),
+        (".fam", "V1 V2 V3 V4 V5 V6\r\n"),
+        (".fam", "\ufeff"),
+        (".bim", "CHR SNP CM BP A1 A2\n"),
+        (".bim", "## made by a tool of 1\n#CHROM\tID\tCM\tPOS\tALT\tREF\n"),
+    ],
+)
+def test_a_header_is_no_sample_and_no_variant(cohort, suffix, header):
+    path = cohort.with_suffix(suffix)
+    path.write_text(header + path.read_text(), "utf-8")
+    assert_array_equal(rows_of(read(cohort)), genotypes())
+    assert next(read(cohort).carrying().blocks(1)).carried.row(0) == ("f0", "000")
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 14), st.integers(1, 9), st.integers(1, 6), st.sampled_from(["SNP", "individual"]))
+def test_calls_are_those_that_bed_reader_wrote(tmp_path, n_samples, n_variants, step, major):
+    calls = genotypes(n_samples, n_variants)
+    pytest.importorskip("bed_reader").to_bed(tmp_path / "a.bed", calls, major=major)
+    source = read(tmp_path / "a.bed")
+    assert_array_equal(rows_of(source, step), calls)
+    assert_array_equal(np.concatenate([block.values for block in source.column_blocks(step)]), calls.T)
+    assert {row.tobytes() for row in source.sample(step)} <= {row.tobytes() for row in calls}
 
 
 def test_a_text_file_of_that_name_is_a_table(tmp_path):
