@@ -152,3 +152,32 @@ def test_a_model_remembers_its_layer(tmp_path):
     del adata.uns["log1p"]
     for scores in scored(adata):
         assert_allclose(scores(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_logged_cells_are_not_logged_again(tmp_path, has_names):
+    counts = raw()
+    if not has_names:
+        counts.var_names = list(map(str, range(counts.n_vars)))
+    logged = counts.copy()
+    logged.X = counts.X.log1p()
+    logged.uns["log1p"] = {"base": None}
+    logged.write_h5ad(path := tmp_path / "logged.h5ad")
+    model = pca(counts, 3, normalize="total", log1p=True, return_model=True)
+    for call in (
+        lambda: pca(logged, 3, normalize="total", log1p=True),
+        lambda: pca(logged, 3, log1p=True, mask=None),
+        lambda: project(logged, model),
+        lambda: project(logged, model, use="X"),
+        lambda: model.transform(logged),
+        lambda: PCA(3, log1p=True).fit(path),
+        lambda: PCA(3, log1p=True).fit([logged, logged]),
+        lambda: PCA(3, log1p=True).fit(iter([logged])),
+        lambda: PCA(3, normalize="pearson").partial_fit(logged),
+    ):
+        with pytest.raises(ValueError, match="X has been logged"):
+            call()
+    project(logged, pca(logged, 3, standardize=True, mask=None, return_model=True))  # which takes them as they are
+
+    logged.X = counts.X  # the mark stays when the counts are put back
+    assert_allclose(project(logged, model), counts.obsm["X_pca"], atol=1e-4)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pca_gpu.anndata.genes import fit_some_genes, for_all_genes
-from pca_gpu.anndata.places import Keys, Place, input_place, is_reference, matrix_at, output_keys, place_of
-from pca_gpu.anndata.projection import project
+from pca_gpu.anndata.places import Keys, Place, cells_at, input_place, is_reference, output_keys, place_of
+from pca_gpu.anndata.projection import fit_some_genes, for_all_genes, project
 from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.estimator.scikit import PCA
 from pca_gpu.sources import as_source
-from pca_gpu.sources.cells import gene_names, genes_source
+from pca_gpu.sources.cells import GeneMatrix
 from pca_gpu.sources.read_options import ReadOptions
 
 __all__ = ["PcaResult", "pca", "project"]
@@ -115,24 +114,25 @@ def pca(
     keys = output_keys(out, key_added)
     mask = _chosen_mask(adata, place, mask, mask_var)
     adata = adata.copy() if copy else adata
-    matrix = matrix_at(adata, place)
+    cells = cells_at(adata, place)
+    n_columns = cells.matrix.shape[1]
     of_genes = place.attribute != "obsm"
-    genes = _chosen_genes(adata, mask) if of_genes else np.arange(matrix.shape[1])
+    genes = _chosen_genes(adata, mask) if of_genes else np.arange(n_columns)
     if n_comps is None:
         n_comps = min(N_COMPS, adata.n_obs - 1, len(genes) - 1)
     solver = "auto" if svd_solver in SCANPY_SHORTCUTS else str(svd_solver)
     steps: dict[str, Any] = {"normalize": normalize, "log1p": log1p, "standardize": standardize, "clip": clip}
     model = PCA(n_comps, center=zero_center, svd_solver=solver, **steps, **params)
     if of_genes:
-        scores = _fit(model, matrix, genes, gene_names(adata))
+        scores = _fit(model, cells, genes)
     else:
-        scores = model.set_output(transform="default").fit_transform(as_source(matrix))
+        scores = model.set_output(transform="default").fit_transform(as_source(cells.matrix))
     if place.attribute == "layers":
         model._schema = replace(model._schema, read_options=ReadOptions(dataset=f"layers/{place.key}"))
 
     # A model that normalises has every gene as a feature.
-    features = np.arange(matrix.shape[1]) if model.n_features_in_ == matrix.shape[1] else genes
-    loadings = for_all_genes(model.components_.T, features, matrix.shape[1])
+    features = np.arange(n_columns) if model.n_features_in_ == n_columns else genes
+    loadings = for_all_genes(model.components_.T, features, n_columns)
     result = PcaResult(scores.astype(dtype, copy=False), loadings)
     if out is True:
         return (result, model) if return_model else result
@@ -187,15 +187,13 @@ def _chosen_genes(adata: Any, mask: str | np.ndarray | None) -> NDArray[np.intp]
     return np.flatnonzero(chosen)
 
 
-def _fit(model: PCA, matrix: Any, genes: NDArray[np.intp], names: Any) -> Any:
+def _fit(model: PCA, cells: GeneMatrix, genes: NDArray[np.intp]) -> Any:
     """Fit these columns, and return the scores."""
-    chosen = genes_source(matrix, genes, as_source)
-    chosen.feature_names = None if names is None else tuple(names[genes])
-    if model.normalize is None or len(genes) == matrix.shape[1]:
+    chosen = cells.source(genes, as_source)
+    all_genes = np.arange(cells.matrix.shape[1])
+    if model.normalize is None or len(genes) == len(all_genes):
         return model.set_output(transform="default").fit_transform(chosen)
-    whole = as_source(matrix)
-    whole.feature_names = None if names is None else tuple(names)
-    return fit_some_genes(model, chosen, genes, whole)
+    return fit_some_genes(model, chosen, genes, cells.source(all_genes, as_source))
 
 
 def _write_scaling(adata: Any, keys: Keys, model: PCA, genes: NDArray[np.intp]) -> None:

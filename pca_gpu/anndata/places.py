@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pca_gpu.sources.cells import GeneMatrix, gene_names
+
 
 class Place(NamedTuple):
-    """``adata.X``, or an item such as ``adata.layers["counts"]``."""
+    """A place in an AnnData: ``adata.X``, or an item such as ``adata.layers["counts"]``."""
 
     attribute: str
     key: str = ""
@@ -14,7 +16,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Keys:
-    """Those of the results in `obsm`, `varm` and `uns`."""
+    """The keys of the results in `obsm`, `varm` and `uns`."""
 
     scores: str = "X_pca"
     loadings: str | None = "PCs"  # None if they are not to be written
@@ -62,18 +64,18 @@ def input_place(use: Any, layer: str | None, obsm: str | None) -> Place:
     return Place("X") if use is None else place_of(use, "use", ("X", "layers", "obsm"))
 
 
-def matrix_at(adata: Any, place: Place) -> Any:
+def cells_at(adata: Any, place: Place) -> GeneMatrix:
     if place.attribute == "obsm":
         if place.key not in adata.obsm:
             raise ValueError(f"adata.obsm has no array {place.key!r}. It has {list(adata.obsm)}.")
-        return adata.obsm[place.key]
+        return GeneMatrix(adata.obsm[place.key], names=None)
     layers = list(filter(None, adata.layers))
     if place.attribute == "layers" and place.key not in layers:
         raise ValueError(f"adata has no layer {place.key!r}. Its layers are {layers}.")
     matrix = adata.layers[place.key] if place.key else adata.X
     if matrix is None:
         raise ValueError(f"adata.X is empty. Pass one of the layers {layers} as `layer`.")
-    return matrix
+    return GeneMatrix(matrix, gene_names(adata), is_logged=not place.key and "log1p" in adata.uns)
 
 
 def output_keys(out: Any, key_added: str | None) -> Keys:

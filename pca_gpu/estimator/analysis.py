@@ -8,12 +8,13 @@ import numpy as np
 from pca_gpu.analysis import diagnostics, tables
 from pca_gpu.analysis.diagnostics.contributions import chosen_rows, contributions
 from pca_gpu.analysis.diagnostics.limits import Limits
-from pca_gpu.estimator.fitted import FittedState, view_of
+from pca_gpu.estimator.fitted import view_of
 from pca_gpu.estimator.frames import RowLabels, as_output
 from pca_gpu.estimator.rotated import Varimax
+from pca_gpu.estimator.shapes import ShapeMethods
 
 
-class AnalysisMethods(FittedState):
+class AnalysisMethods(ShapeMethods):
     def summary(self) -> Any:
         """How much of the variance each component explains.
 
@@ -36,9 +37,9 @@ class AnalysisMethods(FittedState):
 
         Parameters
         ----------
-        kind : {"weights", "correlations", "contributions"}
-            The entries of `components_`, the correlations of features with scores, or the squared weights, which add
-            up to 1 in each component.
+        kind : {"weights", "correlations", "covariances", "contributions"}
+            The entries of `components_`; the correlations of features with scores; their covariances, in their own
+            units, with scores of unit variance; or the squared weights, which add up to 1 in each component.
 
         Returns
         -------
@@ -64,7 +65,7 @@ class AnalysisMethods(FittedState):
         Returns
         -------
         Varimax
-            With the `loadings`, the `variance` of each rotated component, the `rotation` and a `transform`.
+            With the `loadings`, the `variance` of each rotated component, the `rotation`, `maps` and `transform`.
 
         Examples
         --------

@@ -242,7 +242,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
         self._options()  # a bad parameter is refused before the input is opened
         X, sample_weight = split_weights(X, sample_weight)
         source = as_source(X)
-        options = self._fit_options(Schema.of(source))
+        options = self._options_for(source)
         fit = driver.fit(source, options, checked_weights(sample_weight, source.n_rows))
         return self._adopt(fit, Schema.of(source))
 
@@ -278,7 +278,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
             self._check_takes_rows()
             is_started = hasattr(self, "_batches")
             source = self._matched(X, adds_rows=True) if is_started else as_source(X)
-            options = self._fit_options(self._schema if is_started else Schema.of(source))
+            options = self._fit_options(self._schema) if is_started else self._options_for(source)
             weights = checked_weights(sample_weight, source.n_rows)
             if not is_started:
                 return self._adopt(with_rows(None, source, options, weights), Schema.of(source))
@@ -352,7 +352,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
                 "Call fit and then transform, each with a new iterator, or pass a list of blocks."
             )
         weights = checked_weights(sample_weight, source.n_rows)
-        fit, scores = driver.fit_and_score(source, self._fit_options(Schema.of(source)), weights, self.whiten)
+        fit, scores = driver.fit_and_score(source, self._options_for(source), weights, self.whiten)
         self._adopt(fit, Schema.of(source))
         return self._shaped_scores(scores, source)
 
@@ -530,4 +530,4 @@ def plan(X: Any, n_components: int | float | str | None = None, **params: Any) -
     if isinstance(X, Iterator):
         raise ValueError("Planning would use up the iterator's first block. Pass one block, or an array.")
     source = as_source(X)
-    return driver.preview(source, Core(n_components, **params)._fit_options(Schema.of(source)))
+    return driver.preview(source, Core(n_components, **params)._options_for(source))

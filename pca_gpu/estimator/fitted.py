@@ -25,8 +25,9 @@ from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.batches import BatchedFit
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources import as_source, named_paths
-from pca_gpu.sources.base import Source, selected
+from pca_gpu.sources.base import Rereadable, Source, selected
 
+TRIED_CELLS = 64  # which show whether a matrix holds counts
 # The locks are kept beside the models, so that a model can be pickled and copied, and a copy has its own.
 _LOCKS: "WeakKeyDictionary[FittedState, RLock]" = WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
@@ -186,6 +187,11 @@ class FittedState:
         """The options for fitting these features."""
         return with_scaling(self._options(), vars(self), schema)
 
+    def _options_for(self, source: Source) -> Options:
+        """The options for a new fit of this input."""
+        self._check_not_logged(source)
+        return self._fit_options(Schema.of(source))
+
     def _adopt(self, fit: Fit, schema: Schema) -> Self:
         """Take on a new state, all at once and only after the work has succeeded."""
         with self._lock:
@@ -207,18 +213,25 @@ class FittedState:
 
     def _matched(self, X: Any, adds_rows: bool = False) -> Source:
         source = self._schema.matched(X, adds_rows)
-        if source.origin.is_logged:
-            self._check_takes_logged()
+        self._check_not_logged(source)
         return source
 
-    def _check_takes_logged(self) -> None:
-        """An AnnData's X may stand in for the fit's matrix, but not logarithms for counts."""
-        steps = self._options().preprocessing
-        if (dataset := self._schema.dataset) and steps and steps.takes_counts:
-            raise ValueError(
-                f"This model takes the counts in {dataset!r}, which the input lacks, and its X has been logged, as "
-                "uns['log1p'] shows. Put the counts there or, if X holds counts after all, delete uns['log1p']."
-            )
+    def _check_not_logged(self, source: Source) -> None:
+        """Refuse cells that scanpy has logged, if the steps take counts. Whole numbers are counts after all."""
+        if not (source.origin.is_logged and (steps := self._options().preprocessing) and steps.takes_counts):
+            return
+        if (
+            isinstance(source, Rereadable)
+            and (values := source.sample(TRIED_CELLS)).any()
+            and not (values % 1 > 0).any()
+        ):
+            return
+        dataset = self._schema.dataset if hasattr(self, "_schema") else None
+        counts = f"the counts in {dataset!r}, which the input lacks, and its" if dataset else "counts, but the input's"
+        raise ValueError(
+            f"This model's normalize or log1p takes {counts} X has been logged, as uns['log1p'] shows. Pass the "
+            "counts, or fit without those steps. If X has not been logged, delete uns['log1p']."
+        )
 
     def _score_source(self, X: Any) -> Source:
         """The scores of an N-D input have its axes for the samples, and one for the components."""

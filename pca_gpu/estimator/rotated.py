@@ -10,8 +10,8 @@ from pca_gpu.analysis import tables
 from pca_gpu.analysis.rotation import varimax
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.maps import Affine
-from pca_gpu.estimator.fitted import FittedState
 from pca_gpu.estimator.frames import as_output
+from pca_gpu.estimator.shapes import ShapeMethods
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Scores
 from pca_gpu.sources.engines import UnnamedColumns
@@ -31,7 +31,7 @@ class Varimax:
         The orthogonal matrix that the loadings and the whitened scores are multiplied by.
     """
 
-    def __init__(self, pca: FittedState, kaiser: bool) -> None:
+    def __init__(self, pca: ShapeMethods, kaiser: bool) -> None:
         self._pca = copy(pca)  # which a later fit leaves as it is
         model = self._pca._model
         n_axes = model.rank
@@ -46,6 +46,29 @@ class Varimax:
     @property
     def loadings(self) -> Any:
         return as_output(self._pca, tables.by_feature(self._matrix, self._pca._schema.labels, self._names))
+
+    def maps(self, kind: str = "loadings") -> Any:
+        """The rotated loadings in the shape of the features, as from `PCA.maps`.
+
+        Parameters
+        ----------
+        kind : {"loadings", "covariances", "correlations"}
+            The `loadings`, or how each feature in its own units varies with the rotated scores.
+
+        Returns
+        -------
+        xarray.DataArray or array of shape (n_components, *feature axes)
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).varimax().maps("covariances")
+        array([[3., 4.]])
+        """
+        if kind not in ("loadings", "covariances", "correlations"):
+            raise ValueError(f"kind must be 'loadings', 'covariances' or 'correlations', not {kind!r}.")
+        values = self._matrix if kind == "loadings" else tables.with_features(self._pca._model, self._matrix, kind)
+        return self._pca._as_maps(values, kind)
 
     def transform(self, X: Any) -> Any:
         """The rotated scores, which over the fitted rows are uncorrelated and have unit variance.

@@ -62,7 +62,7 @@ class Schema:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The features' columns, or for an array x0, x1, ... as in scikit-learn."""
+        """What to call each feature: by its name or its coordinates, or else x0, x1, ... as in scikit-learn."""
         if self.grid and self.grid.is_labelled:
             return self.grid.labels
         return self.feature_names or self.numbered_columns or tuple(f"x{column}" for column in range(self.n_features))
@@ -83,7 +83,7 @@ class Schema:
         options = self.read_options
         if not named_paths(data):
             options = ReadOptions(dataset=self.dataset, na_values=self.na_values)
-        elif self.axes and self.axes.is_labelled:  # names tell the axes apart, wherever they stand
+        elif self.axes:  # which tell the features from the samples
             options = replace(options, sample_dims=())
         return read_as_fitted(data, options, self.features, **stated)
 

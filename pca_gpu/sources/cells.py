@@ -5,17 +5,32 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pca_gpu.core.features import ABSENT, Places, places_of
 from pca_gpu.sources.base import Opener, Source
 from pca_gpu.sources.files.open_arrays import BackedRows, OpenArray
 from pca_gpu.sources.wrappers import Selected
 
 
 class GeneMatrix(NamedTuple):
+    """One of an AnnData's matrices of cells by genes."""
+
     matrix: Any
-    names: Any  # of its genes, as from `gene_names`
+    names: tuple[str, ...] | None  # of its genes
     is_logged: bool = False  # as in `Origin`
+
+    def source(self, genes: Places, as_source: Opener) -> Source:
+        """These columns: copied out once from a matrix in memory, and block by block from one in a file."""
+        matrix = self.matrix
+        source = as_source(matrix)
+        has_all = np.array_equal(genes, np.arange(source.n_features))
+        if not has_all and isinstance(source, OpenArray | BackedRows):
+            source = Selected(source, genes)
+        elif not has_all:
+            source = as_source(matrix.take(genes, axis=1) if type(matrix) is np.ndarray else matrix[:, genes])
+        source.origin = replace(source.origin, is_logged=self.is_logged)
+        source.feature_names = self.names and tuple(self.names[gene] for gene in genes)
+        return source
 
 
 def cells_of(adata: Any, dataset: str | None) -> GeneMatrix:
@@ -34,32 +49,19 @@ def cells_source(
     adata: Any, as_source: Opener, wanted: Sequence[str] | None = None, dataset: str | None = None
 ) -> Source:
     """The matrix of `cells_of`. If it has all the `wanted` genes, then only those, in that order."""
-    matrix, names, is_logged = cells_of(adata, dataset)
-    genes = np.arange(matrix.shape[1])
-    if wanted and names is not None:
-        found = names.get_indexer(list(wanted))
-        if (found >= 0).all():
-            genes = found
-    source = genes_source(matrix, genes, as_source)
-    source.origin = replace(source.origin, is_logged=is_logged, index=adata.obs_names)
-    source.feature_names = None if names is None else tuple(names[genes])
+    cells = cells_of(adata, dataset)
+    genes = np.arange(cells.matrix.shape[1])
+    if wanted and cells.names and ABSENT not in (found := places_of(wanted, cells.names, "genes")):
+        genes = found
+    source = cells.source(genes, as_source)
+    source.origin = replace(source.origin, index=adata.obs_names)
     return source
 
 
-def genes_source(matrix: Any, genes: NDArray[np.intp], as_source: Opener) -> Source:
-    """These columns: copied out once from a matrix in memory, and block by block from one in a file."""
-    source = as_source(matrix)
-    if np.array_equal(genes, np.arange(source.n_features)):
-        return source
-    if isinstance(source, OpenArray | BackedRows):
-        return Selected(source, genes)
-    return as_source(matrix.take(genes, axis=1) if type(matrix) is np.ndarray else matrix[:, genes])
-
-
-def gene_names(adata: Any) -> Any:
-    """A pandas index, made unique as for an .h5ad file. None if AnnData only numbered the genes, for want of names."""
+def gene_names(adata: Any) -> tuple[str, ...] | None:
+    """The genes' names, made unique as for an .h5ad file. None if AnnData only numbered them, for want of names."""
     from anndata.utils import make_index_unique
 
     if all(name == str(number) for number, name in enumerate(adata.var_names)):
         return None
-    return make_index_unique(adata.var_names.astype(str))
+    return tuple(make_index_unique(adata.var_names.astype(str)))

@@ -10,7 +10,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.core.arrays import on_device
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.base import LAZY, Alignable, Opener, Origin, Rereadable, Source, matched
+from pca_gpu.sources.base import Alignable, Opener, Origin, Rereadable, Source, matched
 from pca_gpu.sources.changes import changed
 from pca_gpu.sources.runs import in_one_run, total_rows
 
@@ -53,14 +53,13 @@ class _Batches(Source):
 class Stream(_Batches):
     """It is read once, since it may give other rows the next time, as a shuffling or augmenting data loader does."""
 
-    origin = LAZY
-
     def __init__(self, items: Iterable[object], as_source: Opener) -> None:
         sources = (as_source(_checked_block(item)) for item in items)
         first = next(sources, None)
         if first is None:
             raise ValueError("The input gave no blocks. An iterator that was read before must be made anew.")
         super().__init__(first)
+        self.origin = Origin(hides_files=True, is_logged=first.origin.is_logged)
         self._unread: Iterator[Source] | None = chain([first], sources)
 
     def _sources(self) -> Iterator[Source]:
@@ -84,6 +83,7 @@ class BlockList(_Batches, Rereadable):
         self.origin = Origin(
             paths=tuple(dict.fromkeys(path for source in sources for path in source.origin.paths)),
             hides_files=any(source.origin.hides_files for source in sources),
+            is_logged=any(source.origin.is_logged for source in sources),
         )
 
     def _sources(self) -> Iterator[Source]:

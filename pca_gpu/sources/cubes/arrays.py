@@ -134,6 +134,7 @@ def _decoded_as_its_file(cube: Cube, array: Any, is_in_file: bool) -> Cube:
         check_classic_length(path)
     is_netcdf = path.suffix.lower() in NETCDF or "contiguous" in array.encoding
     decoder = Decoder(cube.dtype, array.attrs, is_netcdf, array.encoding)
+    cube = replace(cube, may_round=decoder.may_round)
     if decoder.is_plain:
         return cube
 
@@ -147,7 +148,7 @@ def _decoded_as_its_file(cube: Cube, array: Any, is_in_file: bool) -> Cube:
             )
         return decoder(values)
 
-    return replace(cube, convert=convert, dtype=decoder.dtype, may_round=decoder.may_round)
+    return replace(cube, convert=convert, dtype=decoder.dtype)
 
 
 def _in_stored_order(variable: Any) -> Any:

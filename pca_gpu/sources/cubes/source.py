@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from pca_gpu._util.paths import is_remote
+from pca_gpu._util.stores import concurrently
 from pca_gpu.core.arrays import Array, namespace, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.features import ABSENT, Features, check_same_quantity, places_of
@@ -65,7 +67,8 @@ def _source(cubes: Sequence[Cube], reading: Reading, features: Grid) -> "CubeSou
     # A chunk that holds a whole sample would be unpacked again for each block of columns.
     chunk_bytes = max(cube.chunk_length(cube.feature_axes) * n_rows * cube.dtype.itemsize for cube in cubes)
     are_few = len(cubes) <= MOST_FILES_BY_COLUMNS or cubes[0].is_in_memory
-    has_columns = are_few and chunk_bytes <= BLOCK_BYTES and all(cube.order is None for cube in cubes)
+    need_whole_rows = any(cube.order is not None or cube.may_round for cube in cubes)  # to be ordered, or checked
+    has_columns = are_few and chunk_bytes <= BLOCK_BYTES and not need_whole_rows
     return (CubeColumns if has_columns else CubeSource)(cubes, reading, features)
 
 
@@ -160,7 +163,8 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
         if not self.n_rows:
             return np.empty((0, self.n_features), self.dtype)
         with self._stamps.unchanged(), self.owner.active(), Workers() as workers:
-            runs = (Block(self._read(run, None, workers)) for run in sampled_runs(self.n_rows, n_rows))
+            each: Any = concurrently if any(map(is_remote, self.origin.paths)) else map
+            runs = map(Block, each(lambda run: self._read(run, None, workers), sampled_runs(self.n_rows, n_rows)))
             return np.concatenate([np.array(to_host(block.values)) for block in self.owner.lend(runs)])
 
     def locate(self, row: int, column: int) -> str:

@@ -347,3 +347,28 @@ def test_models_of_different_variables_are_not_merged():
     rain = clone(PCA3).fit(FIELD.rename("rain"))
     with pytest.raises(ValueError, match="other model holds the variable 'sst', but this one holds 'rain'"):
         rain.merge(PCA3)
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_maps_of_covariances_and_correlations(device, standardize):
+    pca = PCA(3, missing="drop", feature_weight="coslat", standardize=standardize, device=device).fit(FIELD)
+    rotated = pca.varimax()
+    for results, scores in (pca, pca.transform(FIELD)), (rotated, SCORES.copy(data=rotated.transform(FIELD))):
+        series = scores / scores.std("time", ddof=1)
+        xr.testing.assert_allclose(results.maps("covariances"), xr.cov(series, FIELD, "time"), atol=1e-8)
+        xr.testing.assert_allclose(results.maps("correlations"), xr.corr(series, FIELD, "time"), atol=1e-8)
+        assert results.maps("covariances").attrs == {"units": "degC"}
+    loadings = rotated.loadings[:, 1:].to_numpy().T.reshape(3, 6, 8)
+    xr.testing.assert_allclose(rotated.maps(), pca.maps().copy(data=loadings).where(FIELD.notnull().all("time")))
+    assert_allclose(pca.maps("contributions").sum(["lat", "lon"]), 1)
+
+
+def test_maps_as_eofs_scales_them():
+    solver = Eof(FIELD, weights=np.sqrt(np.cos(np.deg2rad(FIELD.lat.values)))[:, None])
+    assert_allclose(abs(PCA3.maps("correlations")), abs(solver.eofsAsCorrelation(3)), atol=1e-7)
+    assert_allclose(abs(PCA3.maps("covariances")), abs(solver.eofsAsCovariance(3)), atol=1e-7)
+
+
+def test_a_cell_with_no_weight_has_no_covariance():
+    pca = PCA(2, missing="drop", feature_weight="coslat").fit(FIELD.assign_coords(lat=np.linspace(-90, 60, 6)))
+    assert pca.maps("covariances")[:, 0].isnull().all() and (pca.maps()[:, 0] == 0).all()
