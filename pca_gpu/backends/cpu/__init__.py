@@ -48,6 +48,10 @@ SERIAL_BLAS_FROM = 1 << 17  # cells of a small block; from here, BLAS's threads 
 LONG_STREAM = 8  # times `SMALL_CELLS`; after so many cells in small blocks, the kernels are the quicker
 MOST_THREADS_FOR_SERIAL_ALGEBRA = 8  # with more, it would cost more than the spinning of BLAS's idle threads does
 LARGEST_IN_KERNEL = 96  # equations; a batch of larger systems would not stay in the cache
+# Rows of a symmetric matrix, from which:
+LEAST_FOR_FEW_VECTORS = 64  # a few eigenvectors are quicker to find than all, and BLAS would start its threads
+THREADED_EIGH = 400  # those threads gain on a whole decomposition
+THREADED_FEW_VECTORS = 1100  # they gain on a few eigenvectors, even while NumPy's still spin beside SciPy's
 _STRIPS: WeakKeyDictionary[Affine, Array] = WeakKeyDictionary()  # each matrix in the form that `project` reads
 
 
@@ -287,13 +291,14 @@ class CpuBackend(Backend):
         return all(self.fold([Block(values)], lambda: True, step, piece_rows, state_bytes, cell_operations))
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
-        with serial_blas(eigen.is_serial(len(matrix), n_wanted is not None, self.threads)):
-            if n_wanted and eigen.few_are_quicker(len(matrix), self.threads):
-                with suppress(np.linalg.LinAlgError):
-                    return eigen.few_eigenvectors(matrix, n_wanted)
+        size = len(matrix)
+        if n_wanted and size >= LEAST_FOR_FEW_VECTORS:
+            with suppress(np.linalg.LinAlgError), serial_blas(size < THREADED_FEW_VECTORS):
+                return eigen.few_eigenvectors(matrix, n_wanted)
+        with serial_blas(LEAST_FOR_FEW_VECTORS <= size < THREADED_EIGH):
             values, vectors = linalg.eigh(matrix)
-            return values[::-1], vectors.T[::-1]
+        return values[::-1], vectors.T[::-1]
 
     def few_eigenpairs(self, matrix: Array, count: int, tolerance: float, rng: np.random.Generator) -> Eigenpairs:
-        with serial_blas(len(matrix) < eigen.LARGE and self.threads <= MOST_THREADS_FOR_SERIAL_ALGEBRA):
+        with serial_blas(len(matrix) < THREADED_FEW_VECTORS):
             return eigen.by_lanczos(to_host(matrix), count, tolerance, rng)

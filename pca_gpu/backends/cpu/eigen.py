@@ -14,26 +14,11 @@ from pca_gpu.core.errors import NotConvergedError
 from pca_gpu.core.linalg import Eigenpairs
 
 PANEL_COLUMNS = 12  # quicker than the 32 that LAPACK asks for
-FEW_SHARE = 0.2  # of the eigenvectors; more are quicker to find all together than one by one
-# Rows of the matrix, from which:
-SMALL = 64  # BLAS would start its threads
-THREADED = 400  # they gain on a whole decomposition
-LARGE = 1400  # the reduction takes so long that NumPy's spinning threads no longer matter
-SERIAL_ROWS = 2200  # under this over the thread count, a few vectors come as quickly on one thread
+FEW_SHARE = 0.3  # of the eigenvectors; more are quicker to find all together than one by one
 
 MISS_CHANCE = 1e-7  # that the second run overlooks a copy
 DIRECT_STEPS = 0.35  # for each row of the matrix: so many steps take as long as a direct decomposition
 N_LATER = 16  # eigenvalues after those wanted that are estimated too
-
-
-def is_serial(size: int, few: bool, threads: int) -> bool:
-    """Whether to hold BLAS to one thread. It keeps to one by itself on a small matrix."""
-    return SMALL <= size < max(THREADED, few * SERIAL_ROWS // threads)
-
-
-def few_are_quicker(size: int, threads: int) -> bool:
-    """Whether `few_eigenvectors` beats `eigh`. It runs on SciPy's threads, against NumPy's spinning ones."""
-    return is_serial(size, True, threads) or size >= LARGE
 
 
 def few_eigenvectors(matrix: Floats, n_wanted: Callable[[Floats], int]) -> tuple[Floats, Floats]:
