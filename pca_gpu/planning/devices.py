@@ -19,6 +19,7 @@ from pca_gpu.sources.base import Partitioned, Source
 
 WARM_VARIABLE = "PCA_GPU_WARM"  # in the environment, so that worker processes inherit it
 LOOP_JOBS = 5  # a process that has had so many jobs is taken to be in a loop
+BRIEF_CELLS = 1 << 17  # a job with no more goes to NumPy, unpriced
 GPU_WORTH_SECONDS = 0.02  # a job that takes less on the CPU stays there
 LEAST_GPU_BYTES = 1 << 28  # with less free, another process has the GPU
 USUAL_GPU = gpu_prices("cuda", 80, (8, 0), 32)  # it stands for the real one until that is worth opening
@@ -81,8 +82,15 @@ class DeviceChoice:
             except NoGpuError:
                 if not self.may_lack_gpu:
                     raise
+        if self._is_brief(source):
+            return CpuBackend(self.options.memory_limit, self.has_kernels, threads=1)
         cpu = self._cpu(source)
         return (device == "auto" and self._quicker_gpu(source, cpu)) or cpu
+
+    def _is_brief(self, source: Source) -> bool:
+        """Whether NumPy would be done before prices or threads could repay the asking. Gaps make any job longer."""
+        is_tiny = source.n_rows is not None and source.n_rows * source.n_features <= BRIEF_CELLS
+        return is_tiny and not self.options.gaps.allows_gaps
 
     def _cpu(self, source: Source) -> Backend:
         cpu = CpuBackend(self.options.memory_limit, compiled=self.has_kernels)

@@ -59,11 +59,11 @@ class CpuBackend(Backend):
     name = "cpu"
     xp = np
 
-    def __init__(self, memory_limit: int | None = None, compiled: bool = True) -> None:
+    def __init__(self, memory_limit: int | None = None, compiled: bool = True, threads: int | None = None) -> None:
         self.compiled = compiled
         self.earns_kernels: Callable[[int], bool] | None = None  # asked after each block of a stream, with its rows
         self.memory = memory_limit or default_host_limit()
-        self.threads = thread_count()
+        self.threads = threads or thread_count()
         self.description = "cpu (1 thread)" if self.threads == 1 else f"cpu ({self.threads} threads)"
         self.block_bytes = min(THREAD_BLOCK_BYTES * self.threads, self.memory // 8)
         self.panel_bytes = min(PANEL_BYTES, self.block_bytes // self.threads)
