@@ -77,6 +77,8 @@ def beside(other: Array, array: Array) -> Array:
 
 
 def to_dense(matrix: Matrix) -> Array:
+    if isinstance(matrix, np.ndarray):  # the tests below take longer than the arithmetic on a row
+        return matrix
     matrix = unpacked(matrix)
     return matrix.toarray() if issparse(matrix) else matrix
 

@@ -259,7 +259,7 @@ def _on_partition(function: BlockFunction, task: Callable[[Source], Result], par
 def with_na_as_nan(source: Source, na_values: Sequence[str]) -> Source:
     """The source with NaN for these marks. It is for what `read` cannot open again with them, such as an array."""
     new = tuple(word for word in na_values if word not in source.origin.na_values)
-    marks = ReadOptions(na_values=new).na_numbers
+    marks = ReadOptions(na_values=new).na_numbers if new else ()
     if not marks:
         return source
     if isinstance(source, Mapped):  # the marks are in what the function is given
