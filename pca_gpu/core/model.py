@@ -12,7 +12,7 @@ from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.preprocessing import Preprocessing
-from pca_gpu.core.totals import NO_SAMPLE, RowSample
+from pca_gpu.core.variation import NO_SAMPLE, RowSample
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.
 FLOAT32_SHARE = 1e-4

@@ -130,6 +130,11 @@ class Pairs:
             products=self.products + other.products + between * between.T,
         )
 
+    def centred(self) -> "Pairs":
+        """The same, with each column's mean as its origin. A first origin may be a row of the data."""
+        origin = self.origin + self.means.diagonal()
+        return replace(self, origin=origin, means=self.means + (self.origin - origin)[:, None])
+
     def with_gaps(self, columns: Mask) -> "Pairs":
         """The same rows, if the constant zeros in these columns were gaps."""
         paired = ~columns & ~columns[:, None]

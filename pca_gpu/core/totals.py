@@ -80,6 +80,10 @@ class Totals:
         n_filled = self.n_filled + joint.n_rows * int(gaps.sum())
         return replace(self, joint=replace(joint, origin=origin), fill=fill, n_filled=n_filled)
 
+    def for_storage(self) -> "Totals":
+        """The same on the host, with the incomplete rows' pairs merged into the others', lest a lone one show."""
+        return replace(self, joint=None, pairs=self._all_pairs().centred()) if self.pairs else self.moved(to_host)
+
     def _all_pairs(self) -> Pairs:
         """Of the complete rows too."""
         complete = self.joint and Pairs.of_complete(self.joint)

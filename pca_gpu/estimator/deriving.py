@@ -17,7 +17,7 @@ from pca_gpu.core.accuracy import DOUBLE
 from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.core.model import ImportedModel, Model
 from pca_gpu.core.options import checked_options
-from pca_gpu.core.totals import RowSample
+from pca_gpu.core.variation import RowSample
 from pca_gpu.estimator.fitted import FittedState, view_of
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.estimator.storage.model_file import check_axes, require

@@ -1,6 +1,6 @@
 """`PCA.impute`: a pass that fills gaps from a model, and hands every other cell on as it came."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -25,7 +25,7 @@ from pca_gpu.sources.base import Source
 from pca_gpu.sources.files.concatenated import Files
 from pca_gpu.sources.recognise import is_frame, is_from
 from pca_gpu.sources.runs import BLOCK_BYTES
-from pca_gpu.sources.wide_integers import EXACT_UP_TO
+from pca_gpu.sources.wide_integers import EXACT_UP_TO, wide_columns
 
 
 class Estimates(RowMap):
@@ -54,14 +54,22 @@ class Estimates(RowMap):
         out[...] = beside(out, estimates)
 
 
+@dataclass(frozen=True)
 class Imputation(Application):
     """The pass that writes `Estimates` into the gaps, and copies the other cells."""
+
+    integer_columns: list[int]  # that come back only as floats, and so must not be too large for those
 
     def write(self, rows: Rows, stored: Block, out: Array) -> None:
         super().write(rows, stored, out)
         xp = namespace(out)
         given = beside(out, to_dense(stored.values))
         out[...] = xp.where(xp.isnan(given), out, given)
+        if self.integer_columns and bool((xp.abs(out[:, self.integer_columns]) >= EXACT_UP_TO).any()):
+            raise ValueError(
+                "The input has integers beyond 2^53, which would lose digits in an array of floats. Subtract each "
+                "such column's smallest value from it, or pass a data frame or a table, and write .parquet or .csv."
+            )
 
 
 class ImputingMethods(ShapeMethods, FileMethods):
@@ -107,26 +115,34 @@ class ImputingMethods(ShapeMethods, FileMethods):
             if is_frame(X):
                 source = self._as_table(X, source)
             layout = self._row_layout(source, dtype)
+            rounded = []
             if dtype is None:
                 layout = _with_stored_types(layout, source)
-            results = self._imputation(self._quiet_options).to_blocks
+                rounded = [place for place in _integer_columns(source) if layout.names[place] not in layout.copied]
+            results = self._imputation(self._quiet_options, rounded).to_blocks
             output = Output(layout, results, self.progress, overwrite, storage_options)
             return output.write(with_index(X, source), out, named_paths(X))
         if dtype is not None:
             raise ValueError("dtype is that of a file. Pass out too, or convert the result.")
-        rows = self._imputation(self._options()).to_array(source)
         if is_from(X, "pandas", "polars") and type(X).__name__ != "LazyFrame":
-            return _in_frame(X, rows, source)
-        return self._shaped_rows(rows, source)
+            rounded = _integer_columns(source) if source.columns.vector else []
+            return _in_frame(X, self._imputation(self._options(), rounded).to_array(source), source)
+        return self._shaped_rows(self._imputation(self._options(), _integer_columns(source)).to_array(source), source)
 
-    def _imputation(self, options: Options) -> Imputation:
+    def _imputation(self, options: Options, integer_columns: list[int]) -> Imputation:
         preprocessing = self._model.preprocessing
         if preprocessing and preprocessing.normalize is not None:
             raise ValueError(
                 "This model normalises each row by a total or a length that its gaps hide, so it cannot fill them. "
                 "Fit one without normalize."
             )
-        return Imputation(Estimates(self._model), replace(options, missing="pairwise"))
+        return Imputation(Estimates(self._model), replace(options, missing="pairwise"), integer_columns)
+
+
+def _integer_columns(source: Source) -> list[int]:
+    """The features that are stored as 64-bit integers."""
+    parts = source.parts if isinstance(source, Files) else [source]
+    return sorted({*wide_columns(source), *(place for part in parts for place in getattr(part, "integer_columns", ()))})
 
 
 def _with_stored_types(layout: Layout, source: Source) -> Layout:
@@ -163,9 +179,30 @@ def _in_frame(frame: Any, rows: Array, source: Source) -> Any:
     changed = {}
     for name, column in zip(names, rows.T, strict=True):
         given = frame[name].to_numpy(na_value=np.nan) if _is_nullable(frame[name]) else frame[name].to_numpy()
-        if not np.array_equal(given.astype(column.dtype), column, equal_nan=True):
+        if np.array_equal(given.astype(column.dtype), column, equal_nan=True):
+            continue
+        if np.nanmax(np.abs(column)) >= EXACT_UP_TO and (integers := _filled_integers(frame[name], column)) is not None:
+            changed[name] = integers
+        else:
             changed[name] = column.astype(given.dtype if given.dtype.kind == "f" else column.dtype)
     return _with_columns(frame, changed)
+
+
+def _filled_integers(given: Any, estimates: Array) -> Any:
+    """A frame's column of integers with the nearest ones in its gaps. None if it holds anything else."""
+    if is_from(given, "polars"):
+        import polars as pl
+
+        is_integer = given.dtype.is_integer()
+        return given.fill_null(pl.Series(estimates).round().cast(given.dtype, strict=False)) if is_integer else None
+    from pandas.api.types import infer_dtype
+
+    if infer_dtype(given) != "integer":
+        return None
+    gaps = given.isna().to_numpy()
+    filled = given.array.copy()
+    filled[gaps] = [round(estimate) for estimate in estimates[gaps].tolist()]
+    return filled
 
 
 def _is_nullable(column: Any) -> bool:

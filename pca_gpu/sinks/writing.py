@@ -45,6 +45,11 @@ class Output:
         formats = [format_for(target) for target in targets]
         if self.layout.trailing and not all(kind.is_table for kind in formats):
             raise ValueError("A .npy or .nc file has no room for diagnostics. Write .csv or .parquet.")
+        if self.layout.copied and not all(kind.is_table for kind in formats):
+            raise ValueError(
+                f"Column {self.layout.copied[0]!r} has integers beyond 2^53, which would lose digits as floats. "
+                "Write .csv or .parquet."
+            )
         shards = [
             self._carrying(shard) if kind.is_table else shard
             for shard, kind in zip(targets.values(), formats, strict=True)

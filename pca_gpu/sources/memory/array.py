@@ -180,14 +180,14 @@ def masked_source(masked: np.ma.MaskedArray) -> Source:
 class MaskedSource(Rereadable):
     def __init__(self, masked: np.ma.MaskedArray, unmasked: Source) -> None:
         self._masked = masked
-        self._integer_columns = wide_columns(unmasked)
+        self.integer_columns = wide_columns(unmasked)
         self.n_rows, self.n_features = masked.shape
         self.dtype = float_dtype(unmasked.dtype)
         self.origin = unmasked.origin
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         step = min(max_rows, max(1, FILLED_CELLS // self.n_features))
-        return unrounded(map(self._filled, Block(self._masked).pieces(step)), self, self._integer_columns)
+        return unrounded(map(self._filled, Block(self._masked).pieces(step)), self, self.integer_columns)
 
     def _filled(self, block: Block) -> Block:
         return replace(block, values=np.asarray(block.values.astype(self.dtype).filled(np.nan)))
