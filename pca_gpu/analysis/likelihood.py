@@ -9,6 +9,7 @@ import numpy as np
 from pca_gpu.analysis.diagnostics.subspace import subspace_of
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype, namespace
+from pca_gpu.core.gap_rules import GapRule
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
 from pca_gpu.passes import executors
@@ -45,13 +46,13 @@ class LogLikelihood(RowMap):
         out[:, 0] = result
         return finite
 
-    def write_incomplete(self, backend: Backend, values: Matrix, out: Array) -> None:
+    def write_incomplete(self, backend: Backend, values: Matrix, out: Array, rule: GapRule) -> None:
         """The density of the cells that are there: that of the filled row, over that of the fill given the rest."""
         noise = self.model.noise_variance or cell_noise(self.model)
         rows = IncompleteRows(self.model, backend, values)
-        filling = rows.likeliest(noise)
-        self.write(backend, rows.in_data_units(filling), out, careful=True)
-        of_fill = filling.log_determinants - rows.gaps.sum(axis=1) * float(np.log(2 * np.pi * noise))
+        placing = rows.likeliest(noise)
+        self.write(backend, rows.in_data_units(placing), out, careful=True)
+        of_fill = placing.log_determinants - rows.gaps.sum(axis=1) * float(np.log(2 * np.pi * noise))
         out[:, 0] -= beside(out, of_fill / 2)
 
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from pca_gpu.core.arrays import to_host
 from pca_gpu.core.model import Model
+from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Options, PerFeature
 from pca_gpu.core.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
-    from pca_gpu.estimator.fitted import FittedState
+    from pca_gpu.estimator.fitted import FittedView
 
 DOMINANT_SHARE = 0.5  # of the variance, in one column
 DOMINANT_RATIO = 25  # to the median column's variance: a standard deviation five times as large
@@ -19,31 +20,32 @@ WEAK_CORRELATION = 0.3  # likewise
 BEYOND_CHANCE = 6  # times a squared correlation's mean in independent columns
 MOST_NAMES = 5
 VISIBLE_FILLING = 0.025  # of the cells, which lowers an eigenvalue by 5%
+VISIBLE_SHRINKAGE = 0.8  # of the spread of the scores
 # A few rows are worth a remark if at most one row in 20 holds a quarter of the variation, each 20 times its part.
 OUTLYING_SHARE = 0.25
 OUTLYING_RATIO = 20
 SCALINGS = {"pareto": "Pareto scaling", "binomial": "binomial scaling"}
 
 
-def dominant_column(pca: "FittedState") -> str | None:
-    """When one column's units give it most of the variance."""
-    model = pca._model
+def dominant_column(view: "FittedView") -> str | None:
+    """A remark if one column's units give it most of the variance."""
+    model = view.model
     varying = np.sort(model.variance[model.variance > 0])
     if model.scale is not None or model.feature_weight is not None or len(varying) < 2:
         return None
     share = varying[-1] / varying.sum()
     if share <= DOMINANT_SHARE or varying[-1] < DOMINANT_RATIO * np.median(varying[:-1]):
         return None
-    name = pca._schema.labels[int(np.argmax(model.variance))]
+    name = view.schema.labels[int(np.argmax(model.variance))]
     return (
         f"Column {name!r} holds {'over 99%' if share > 0.99 else format(share, '.0%')} of the variance, so the first "
         "component mostly repeats it. If the columns have different units, pass standardize=True (--standardize)."
     )
 
 
-def lowered_variances(pca: "FittedState") -> str | None:
-    """When filling with means has shrunk the eigenvalues. A covariance loses its share of gaps twice over."""
-    model = pca._model
+def lowered_variances(view: "FittedView") -> str | None:
+    """A remark if filling with means has shrunk the eigenvalues. A covariance loses its share of gaps twice over."""
+    model = view.model
     share = model.n_filled / (model.n_rows * model.n_used)
     if share < VISIBLE_FILLING or model.plan.solver == "em":
         return None
@@ -54,9 +56,10 @@ def lowered_variances(pca: "FittedState") -> str | None:
     )
 
 
-def few_rows(pca: "FittedState") -> str | None:
-    n_rows = pca._model.count
-    n_features = pca.n_features_in_
+def few_rows(view: "FittedView") -> str | None:
+    """A remark if there are too few rows for each feature."""
+    n_rows = view.model.count
+    n_features = len(view.model.mean)
     if n_rows >= ROWS_PER_FEATURE * n_features:
         return None
     return (
@@ -65,11 +68,23 @@ def few_rows(pca: "FittedState") -> str | None:
     )
 
 
-def weak_correlations(pca: "FittedState") -> str | None:
-    """When a feature's squared correlations with all the others add up to little more than chance gives."""
-    model = pca._model
+def shrunken_scores(view: "FittedView") -> str | None:
+    """A remark if new rows will score well inside the fitted ones."""
+    shrinkage = view.model.shrinkage
+    if shrinkage.min(initial=1) > VISIBLE_SHRINKAGE:
+        return None
+    place = int(np.argmax(shrinkage <= VISIBLE_SHRINKAGE))
+    return (
+        f"With so many features for each row, the scores of new rows shrink towards 0: on PC{place + 1}, to about "
+        f"{shrinkage[place]:.0%} of the fitted rows' spread. To undo that, transform them with unshrink=True "
+        "(--unshrink)."
+    )
+
+
+def weak_correlations(model: Model, moments: Moments | None) -> str | None:
+    """A remark if a feature's squared correlations with all the others add up to little more than chance gives."""
     n_varying = np.count_nonzero(model.variance)
-    if n_varying < 2 or not model.centered or (moments := pca.moments_) is None:
+    if n_varying < 2 or not model.centered or moments is None:
         return None
     scatter = to_host(moments.scatter)
     chance = 1 / (model.count - 1)  # the mean squared correlation of independent columns
@@ -86,11 +101,12 @@ def weak_correlations(pca: "FittedState") -> str | None:
     )
 
 
-def constant_columns(pca: "FittedState") -> str | None:
-    columns = np.flatnonzero((pca._model.variance == 0) & pca._model.used & (pca._model.centring.gain > 0))
+def constant_columns(view: "FittedView") -> str | None:
+    """A remark that names the columns which did not vary."""
+    columns = np.flatnonzero((view.model.variance == 0) & view.model.used & (view.model.centring.gain > 0))
     if not len(columns):
         return None
-    labels = pca._schema.labels
+    labels = view.schema.labels
     names = ", ".join(repr(labels[column]) for column in columns[:MOST_NAMES])
     if len(columns) > MOST_NAMES:
         names += ", ..."
@@ -98,14 +114,15 @@ def constant_columns(pca: "FittedState") -> str | None:
     return f"{subject} constant ({names}). A row in which such a column moves raises an SPE alarm."
 
 
-def nothing_discarded(pca: "FittedState") -> str | None:
-    if not pca._model.is_complete or not pca._model.total_variance:
+def nothing_discarded(view: "FittedView") -> str | None:
+    """A remark if the components leave no residual."""
+    if not view.model.is_complete or not view.model.total_variance:
         return None
     return "All components were kept, so SPE has nothing to measure. Keep fewer to find rows that break the pattern."
 
 
 def dominant_rows(largest: np.ndarray, total: float, n_rows: int) -> str | None:
-    """When a few rows hold much of the variation, given the largest squared distances from the centre and their sum."""
+    """A remark if a few rows hold much of the variation. `total` is the sum of all the rows' squared lengths."""
     few = np.sort(largest)[::-1][: n_rows // OUTLYING_RATIO]
     enough = np.cumsum(few) > OUTLYING_SHARE * total
     if not 0 < total < np.inf or not enough.any():
@@ -121,14 +138,22 @@ def dominant_rows(largest: np.ndarray, total: float, n_rows: int) -> str | None:
     )
 
 
-def about_model(pca: "FittedState") -> list[str]:
+def about_model(view: "FittedView", moments: Moments | None) -> list[str]:
     """All that can be said without reading data."""
-    checks = dominant_column, lowered_variances, few_rows, weak_correlations, constant_columns, nothing_discarded
-    return [remark for check in checks if (remark := check(pca))]
+    found = (
+        dominant_column(view),
+        lowered_variances(view),
+        few_rows(view),
+        shrunken_scores(view),
+        weak_correlations(view.model, moments),
+        constant_columns(view),
+        nothing_discarded(view),
+    )
+    return [remark for remark in found if remark]
 
 
 def steps_in_words(model: Model, options: Options) -> list[str]:
-    """In their order. `options` are those of the fit."""
+    """What the fit did to the rows before it decomposed them, in order. `options` are those of the fit."""
     asked = model.preprocessing or Preprocessing()
     steps = [
         _normalisation(asked),

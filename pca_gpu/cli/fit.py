@@ -136,6 +136,7 @@ def fit(
     from pca_gpu.analysis.remarks import dominant_column
     from pca_gpu.cli.summary import show_json, show_summary
     from pca_gpu.estimator.core import Core
+    from pca_gpu.estimator.fitted import view_of
     from pca_gpu.sources.files.concatenated import parse_once
     from pca_gpu.sources.weight_column import split_weights
 
@@ -182,7 +183,7 @@ def fit(
             pca.save(output)
             written.insert(0, [output])
 
-    remark = dominant_column(pca)
+    remark = dominant_column(view_of(pca))
     if as_json:
         files = [as_given(str(path)) for paths in written for path in paths]
         notes = [*source.origin.notes, in_options(remark)] if remark else source.origin.notes

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from pca_gpu.analysis.remarks import lowered_variances, steps_in_words
+from pca_gpu.analysis.remarks import lowered_variances, shrunken_scores, steps_in_words
 from pca_gpu.cli.terminal import say, show_facts, show_table, until_closed
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.fitted import view_of
@@ -89,8 +89,9 @@ def _rows(pca: Core) -> str:
 def _data_facts(pca: Core) -> Iterator[tuple[str, str]]:
     schema = view_of(pca).schema
     yield "Rows", _rows(pca)
-    if _knows_its_rows(pca) and (remark := lowered_variances(pca)):
-        yield "Note", remark
+    for check in (lowered_variances, shrunken_scores) if _knows_its_rows(pca) else ():
+        if remark := check(view_of(pca)):
+            yield "Note", remark
     features = f"{pca.n_features_in_:,}"
     if schema.vector_column is not None:
         features += f", the vectors in {schema.vector_column}"

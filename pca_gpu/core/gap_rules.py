@@ -1,6 +1,6 @@
 """The rules for gaps: one object for each value of `missing`. The rest of the code asks them, and never their name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MOST_FEATURES_FOR_ALL = 64  # under EM with all components, a step's work grows as the cube of the features
 
@@ -14,6 +14,7 @@ class GapRule:
     drops_rows: bool = False
     fills_with_means: bool = False  # the moments then have a marker column for each feature
     scores_from_other_cells: bool = False  # a row's scores come from the cells that it has
+    by_least_squares: bool = False  # which it fits as closely as it can, with no allowance for their noise
     keeps_pairs: bool = False  # each pair of columns has its own moments, so the fit needs d x d matrices in float64
     iterates: bool = False  # the fit reads all of the rows many times, and has no moments
     n_matrices: int = 6  # of d x d cells, that one pass to the moments holds
@@ -21,6 +22,11 @@ class GapRule:
     @property
     def counts_incomplete_rows(self) -> bool:
         return self.allows_gaps and not self.drops_rows
+
+    @property
+    def scores_filled_rows(self) -> bool:
+        """Whether a row is scored with the fitted means in its gaps."""
+        return self.fills_with_means and not self.scores_from_other_cells
 
     def check_normalize(self) -> None:
         """Refuse to normalise rows if this rule estimates their gaps."""
@@ -61,4 +67,6 @@ DROP = GapRule("drop", allows_gaps=True, drops_rows=True)
 MEAN = GapRule("mean", allows_gaps=True, fills_with_means=True, n_matrices=16)
 PAIRWISE = GapRule("pairwise", allows_gaps=True, scores_from_other_cells=True, keeps_pairs=True, n_matrices=24)
 EM = _EmRule("em", allows_gaps=True, scores_from_other_cells=True, iterates=True)
+# A sample filled with means would drift towards the origin, which looks like admixture. This is smartpca's lsqproject.
+MEAN_OF_GENOTYPES = replace(MEAN, scores_from_other_cells=True, by_least_squares=True)
 GAP_RULES = {rule.name: rule for rule in (RAISE, DROP, MEAN, PAIRWISE, EM)}

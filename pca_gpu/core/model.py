@@ -16,6 +16,9 @@ from pca_gpu.core.variation import NO_SAMPLE, RowSample
 
 # Scores are formed in float32 only if each component has this share of its columns' variance.
 FLOAT32_SHARE = 1e-4
+EDGE_DEVIATIONS = 3  # by which an eigenvalue must exceed those of noise
+NOISE_ROUNDS = 30  # of estimating the noise, which settles in a few
+LEAST_NOISE_SHARE = 1e-16  # of the total variance
 MOST_FROM_MEAN = 1 - 1e-9  # of a unit of variance, so that some of it is always left to vary
 
 
@@ -118,6 +121,30 @@ class Model:
         if self.feature_weight is not None:
             gain *= np.sqrt(self.feature_weight)
         return Centring(self.mean * self.centered, self.mean_remainder * self.centered, gain)
+
+    @cached_property
+    def shrinkage(self) -> Floats:
+        """For each component, the spread of new rows' scores over that of the fitted rows' (Lee, Zou and Wright, 2010).
+
+        It is 1 for a component that does not stand out from the noise, of which nothing can be said.
+        """
+        n_rows = self.count - self.centered
+        n_features = max(1, int(self.live.sum()))
+        ratio = n_features / n_rows
+        # The largest eigenvalue of noise, in units of its variance, and how much that varies (Johnstone, 2001).
+        edge = (1 + ratio**0.5) ** 2
+        edge += EDGE_DEVIATIONS * (1 + ratio**0.5) * (1 + ratio**-0.5) ** (1 / 3) / n_rows ** (2 / 3)
+        skipped = () if self.skipped_variance is None else self.skipped_variance
+        shares = np.append(self.explained_variance, skipped) / (self.total_variance or 1)
+        noise = 1 / n_features
+        for _ in range(NOISE_ROUNDS):  # the noise is what the true eigenvalues leave, and they are in its units
+            is_clear = shares > edge * noise
+            seen = shares[is_clear] / noise
+            true = (seen + 1 - ratio + np.sqrt((seen + 1 - ratio) ** 2 - 4 * seen)) / 2
+            noise = max((1 - noise * true.sum()) / max(1, n_features - len(true)), LEAST_NOISE_SHARE)
+        factors = np.ones(len(shares))
+        factors[is_clear] = (true - 1) / (true + ratio - 1)
+        return factors[: len(self.components)]
 
     def score_scale(self, whiten: bool) -> Floats:
         """What each component's score is multiplied by."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from pca_gpu._util.memory import parse_bytes
 from pca_gpu.core.arrays import Floats
-from pca_gpu.core.gap_rules import GAP_RULES, GapRule
+from pca_gpu.core.gap_rules import GAP_RULES, MEAN, MEAN_OF_GENOTYPES, GapRule
 from pca_gpu.core.preprocessing import Preprocessing
 
 NORMALIZATIONS = ("l2", "total", "pearson")
@@ -66,6 +66,8 @@ class Options:
     @property
     def gaps(self) -> GapRule:
         """The rule that `missing` names."""
+        if self.missing == MEAN.name and self.standardize == "binomial":
+            return MEAN_OF_GENOTYPES
         return GAP_RULES[self.missing]
 
     @property

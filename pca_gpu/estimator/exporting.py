@@ -19,7 +19,7 @@ class ExportMethods(FittedState):
     def to_sklearn(self) -> Any:
         """A fitted estimator of scikit-learn's own classes, with the same `transform`.
 
-        It refuses rows with gaps, unless the model has ``missing="mean"`` and no `normalize`.
+        It refuses rows with gaps, unless the model has ``missing="mean"``, no `normalize` and no genotypes.
 
         Returns
         -------
@@ -38,7 +38,7 @@ class ExportMethods(FittedState):
         for name in ("explained_variance_ratio_", "singular_values_", "noise_variance_", "n_samples_"):
             if hasattr(self, name):  # a model from `from_arrays` does not know them
                 setattr(pca, name, getattr(self, name))
-        steps = [*_sklearn_steps(model, self._options().gaps.fills_with_means), pca]
+        steps = [*_sklearn_steps(model, self._options().gaps.scores_filled_rows), pca]
         steps[0].n_features_in_ = self.n_features_in_
         if hasattr(self, "feature_names_in_"):
             steps[0].feature_names_in_ = self.feature_names_in_
@@ -47,7 +47,7 @@ class ExportMethods(FittedState):
     def to_torch(self) -> Any:
         """A PyTorch module with the same `transform`, steps included, that passes gradients to its input.
 
-        It fills gaps under ``missing="mean"``, and otherwise gives NaN for rows that have them.
+        It fills gaps under ``missing="mean"``, except in genotypes. Other rows that have gaps get NaN.
 
         Returns
         -------
@@ -64,7 +64,7 @@ class ExportMethods(FittedState):
         require("torch", "torch", "to_torch")
         from pca_gpu.estimator.torch_module import TorchScores
 
-        return TorchScores(self._exportable_model(), self.whiten, self._options().gaps.fills_with_means)
+        return TorchScores(self._exportable_model(), self.whiten, self._options().gaps.scores_filled_rows)
 
     def _exportable_model(self) -> Model:
         """The model, unless `transform` does something to its input that no export would repeat."""

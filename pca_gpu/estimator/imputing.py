@@ -10,6 +10,7 @@ from pca_gpu._util.paths import StorageOptions, StrPath
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import Array, Matrix, beside, namespace, to_dense
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.gap_rules import GapRule
 from pca_gpu.core.options import Options
 from pca_gpu.estimator.files import FileMethods
 from pca_gpu.estimator.frames import with_index
@@ -22,7 +23,7 @@ from pca_gpu.sinks.layout import Layout
 from pca_gpu.sinks.writing import Output
 from pca_gpu.sources import named_paths, with_storage_options
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.files.concatenated import Files
+from pca_gpu.sources.files.concatenated import Concatenated, Files
 from pca_gpu.sources.recognise import is_frame, is_from
 from pca_gpu.sources.runs import BLOCK_BYTES
 from pca_gpu.sources.wide_integers import EXACT_UP_TO, wide_columns
@@ -45,7 +46,7 @@ class Estimates(RowMap):
         out[...] = np.nan
         return False  # nothing has looked for the gaps yet
 
-    def write_incomplete(self, backend: Backend, values: Matrix, out: Array) -> None:
+    def write_incomplete(self, backend: Backend, values: Matrix, out: Array, rule: GapRule) -> None:
         rows = IncompleteRows(self.model, backend, values)
         estimates = rows.in_data_units(rows.likeliest())
         undo_steps(self.model, estimates)
@@ -127,7 +128,8 @@ class ImputingMethods(ShapeMethods, FileMethods):
         if is_from(X, "pandas", "polars") and type(X).__name__ != "LazyFrame":
             rounded = _integer_columns(source) if source.columns.vector else []
             return _in_frame(X, self._imputation(self._options(), rounded).to_array(source), source)
-        return self._shaped_rows(self._imputation(self._options(), _integer_columns(source)).to_array(source), source)
+        integers = _integer_columns(self._as_table(X, source) if is_frame(X) else source)
+        return self._shaped_rows(self._imputation(self._options(), integers).to_array(source), source)
 
     def _imputation(self, options: Options, integer_columns: list[int]) -> Imputation:
         preprocessing = self._model.preprocessing
@@ -141,7 +143,7 @@ class ImputingMethods(ShapeMethods, FileMethods):
 
 def _integer_columns(source: Source) -> list[int]:
     """The features that are stored as 64-bit integers."""
-    parts = source.parts if isinstance(source, Files) else [source]
+    parts = source.parts if isinstance(source, Concatenated) else [source]
     return sorted({*wide_columns(source), *(place for part in parts for place in getattr(part, "integer_columns", ()))})
 
 

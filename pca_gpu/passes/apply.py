@@ -92,7 +92,7 @@ class Application:
         incomplete = Block(block.values) if block.gaps.all() else Block(only_rows(block, block.gaps).values)
         for piece in incomplete.pieces(piece_rows(self.row_map.model, backend)):
             found = self.row_map.empty(len(piece), results.dtype, namespace(results))
-            self.row_map.write_incomplete(backend, piece.values, found)
+            self.row_map.write_incomplete(backend, piece.values, found, self.options.gaps)
             results[numbers[piece.rows]] = found
 
     def _needs_second_try(self, block: Block, results: Array) -> bool:

@@ -20,6 +20,7 @@ from pca_gpu.core.model import Model, NotKnownError
 FEW_COMPONENTS = 16  # up to here, an equation for each is quick however few the gaps are
 LEAST_NOISE = 1e-9  # of the smallest component's variance, so that a row with too few cells still has one answer
 NOISE_SHARES = 1e-13, 1 - 1e-9  # of a component's variance; nearer to 0 or 1, rounding would hide the other part
+RIDGE = 1e-9  # in least squares, a direction of which a row shows less than this share counts as not seen
 LEAST_PIECE_ROWS = 32
 SYSTEM_COPIES = 4  # of a row's matrix, for each array of its cells that the diagnostics hold
 PIECE_PANELS = 2  # the size of the largest array in the work
@@ -46,16 +47,17 @@ def cell_noise(model: Model) -> float:
 
 
 @dataclass(frozen=True)
-class Filling:
-    """Rows with their gaps filled, and what their systems showed."""
+class Placing:
+    """Where incomplete rows lie along the components. The matrices have a column for each row."""
 
-    rows: Array  # centred and scaled
-    log_determinants: Array
+    scores: Array  # of the rows once they are filled
+    signal: Array  # the part of those that is not noise, which is what fills the gaps
+    log_determinants: Array  # of the rows' systems
 
 
 @dataclass(frozen=True)
 class FewGaps:
-    """The same number of places for each row: its gaps, and then some that say nothing."""
+    """The gaps of each row, padded to the same number with places that say nothing."""
 
     columns: Array
     axes: Array  # for each row and place, that column of the components, or zeros
@@ -72,12 +74,16 @@ class IncompleteRows:
         self.gaps = backend.xp.isnan(rows)
         self.variances = model.explained_variance[model.explained_variance > 0]
         self.axes = backend.put(model.components[: len(self.variances)])
-        self._rows = backend.filled(rows, backend.xp.zeros(rows.shape[1]))
-        self._scores = self.axes @ self._rows.T
+        self.cells = backend.filled(rows, backend.xp.zeros(rows.shape[1]))  # with zeros in the gaps
+        self._scores = self.axes @ self.cells.T
 
-    def likeliest(self, noise: float | None = None) -> Filling:
-        """Each gap at its mean given the other cells."""
-        return self.filled(self.noise_shares(noise))
+    def likeliest(self, noise: float | None = None) -> Placing:
+        """The places that put each gap at its mean given the other cells."""
+        return self._placed(self.noise_shares(noise))
+
+    def least_squares(self) -> Placing:
+        """The places of the components' closest fit to the cells that are there."""
+        return self._placed(np.full(len(self.axes), RIDGE))
 
     def noise_shares(self, noise: float | None = None) -> Floats:
         """The part of each component's variance that is noise."""
@@ -85,7 +91,7 @@ class IncompleteRows:
 
     @cached_property
     def few_gaps(self) -> FewGaps | None:
-        """None if an equation for each component is quicker than one for each gap."""
+        """The rows' gaps, or None if an equation for each component is quicker than one for each gap."""
         xp = self.backend.xp
         if len(self.axes) <= FEW_COMPONENTS:
             return None
@@ -99,7 +105,7 @@ class IncompleteRows:
         return FewGaps(columns, axes)
 
     def packed_products(self, loadings: Array, weights: Array) -> Array:
-        """For each row of `weights`, ``loadings @ diag(row) @ loadings.T``."""
+        """The packed matrix ``loadings @ diag(row) @ loadings.T`` for each row of `weights`."""
         layout = packing(len(loadings))
         matrices = self.backend.xp.empty((len(layout.rows), len(weights)))
         step = max(1, self.backend.panel_bytes // (8 * loadings.shape[1]))
@@ -108,42 +114,38 @@ class IncompleteRows:
             matrices[some] = (loadings[layout.rows[some]] * loadings[layout.columns[some]]) @ weights.T
         return matrices
 
-    def in_data_units(self, filling: Filling) -> Array:
-        centring = self._centring
-        rows = filling.rows * self.backend.put(self.model.centring.inverse_gain)
-        rows += centring.offset
-        rows += centring.origin
+    def filled(self, placing: Placing) -> Array:
+        """The centred and scaled rows, with the values in their gaps that give them these scores."""
+        rows = placing.signal.T @ self.axes
+        rows *= self.gaps
+        rows += self.cells
         return rows
 
-    def filled(self, noise_shares: Floats) -> Filling:
-        """Each component's share is 1 less these."""
+    def in_data_units(self, placing: Placing) -> Array:
+        """The filled rows, with their centring and scaling undone."""
+        rows = self.filled(placing)
+        rows *= self.backend.put(self.model.centring.inverse_gain)
+        rows += self._centring.offset
+        rows += self._centring.origin
+        return rows
+
+    def _placed(self, noise_shares: Floats) -> Placing:
+        """The rows' places, if so much of each component's variance is noise."""
         xp = self.backend.xp
         if not len(self.axes):
-            return Filling(self._rows, xp.zeros(len(self._rows)))
-        roots = xp.asarray(np.sqrt(1 - noise_shares))
-        loadings = roots[:, None] * self.axes
-        scores = roots[:, None] * self._scores
-        if self.few_gaps:
-            return self._by_gap(loadings, scores, self.few_gaps.axes * roots)
-        return self._by_component(loadings, scores, noise_shares)
-
-    def _by_component(self, loadings: Array, scores: Array, noise_shares: Floats) -> Filling:
-        matrices = self.packed_products(loadings, (~self.gaps).astype(np.float64))
-        matrices[packing(len(loadings)).diagonal] += self.backend.xp.asarray(noise_shares)[:, None]
-        solved = self.backend.solved(matrices, scores)
-        return Filling(self._with_fit(solved.solutions, loadings), solved.log_determinants)
-
-    def _by_gap(self, loadings: Array, scores: Array, of_gaps: Array) -> Filling:
-        """The same by Woodbury's identity, from the loadings of each row's gaps."""
-        layout = packing(of_gaps.shape[1])
-        matrices = -(of_gaps @ of_gaps.transpose(0, 2, 1))[:, layout.rows, layout.columns].T
-        matrices[layout.diagonal] += 1
-        solved = self.backend.solved(matrices, (of_gaps @ scores.T[:, :, None])[:, :, 0].T)
-        scores = scores + (solved.solutions.T[:, None] @ of_gaps)[:, 0].T
-        return Filling(self._with_fit(scores, loadings), solved.log_determinants)
-
-    def _with_fit(self, scores: Array, loadings: Array) -> Array:
-        rows = scores.T @ loadings
-        rows *= self.gaps
-        rows += self._rows
-        return rows
+            return Placing(self._scores, self._scores, xp.zeros(len(self.cells)))
+        roots = xp.asarray(np.sqrt(1 - noise_shares))[:, None]
+        scores = roots * self._scores
+        if self.few_gaps:  # by Woodbury's identity, from the loadings of each row's gaps
+            of_gaps = self.few_gaps.axes * roots[:, 0]
+            layout = packing(of_gaps.shape[1])
+            matrices = -(of_gaps @ of_gaps.transpose(0, 2, 1))[:, layout.rows, layout.columns].T
+            matrices[layout.diagonal] += 1
+            solved = self.backend.solved(matrices, (of_gaps @ scores.T[:, :, None])[:, :, 0].T)
+            scores += (solved.solutions.T[:, None] @ of_gaps)[:, 0].T
+        else:
+            matrices = self.packed_products(roots * self.axes, (~self.gaps).astype(np.float64))
+            matrices[packing(len(self.axes)).diagonal] += xp.asarray(noise_shares)[:, None]
+            solved = self.backend.solved(matrices, scores)
+            scores = solved.solutions
+        return Placing(scores / roots, scores * roots, solved.log_determinants)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array, Matrix, float_dtype, namespace
+from pca_gpu.core.arrays import Array, Matrix, beside, float_dtype, namespace
+from pca_gpu.core.gap_rules import GapRule
 from pca_gpu.core.maps import Affine
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
@@ -41,10 +42,9 @@ class RowMap(ABC):
     def fills_with_means(self, options: Options) -> bool:
         return options.gaps.fills_with_means and not self.takes_gaps(options)
 
-    def write_incomplete(self, backend: Backend, values: Matrix, out: Array) -> None:
+    @abstractmethod
+    def write_incomplete(self, backend: Backend, values: Matrix, out: Array, rule: GapRule) -> None:
         """Fill `out` for rows with gaps, from the cells that they have."""
-        rows = IncompleteRows(self.model, backend, values)
-        self.write(backend, rows.in_data_units(rows.likeliest()), out, careful=True)
 
     def steps(self, options: Options, checks: bool) -> list[Step]:
         """Those that the input goes through first."""
@@ -63,6 +63,7 @@ class RowMap(ABC):
 @dataclass(frozen=True)
 class Scores(RowMap):
     whiten: bool
+    unshrink: bool = field(default=False, kw_only=True)
     unit_length: bool = field(default=False, kw_only=True)
     measures_distances = False
 
@@ -79,9 +80,23 @@ class Scores(RowMap):
             out[...] = namespace(out).asarray(affine.bias)
             return False  # no product has looked at the input
         are_finite = backend.project(values, affine, out)
-        if self.unit_length:
-            self._scale_to_unit_length(out)
+        self._rescale(out)
         return are_finite
+
+    def write_incomplete(self, backend: Backend, values: Matrix, out: Array, rule: GapRule) -> None:
+        rows = IncompleteRows(self.model, backend, values)
+        placing = rows.least_squares() if rule.by_least_squares else rows.likeliest()
+        if self.model.rank < self.n_columns:  # only the filled rows have scores on the null components
+            self.write(backend, rows.in_data_units(placing), out, careful=True)
+        else:
+            out[...] = beside(out, placing.scores.T * backend.put(self.model.score_scale(self.whiten)))
+            self._rescale(out)
+
+    def _rescale(self, scores: Array) -> None:
+        if self.unshrink:
+            scores /= namespace(scores).asarray(self.model.shrinkage, scores.dtype)
+        if self.unit_length:
+            self._scale_to_unit_length(scores)
 
     @np.errstate(all="ignore")
     def _scale_to_unit_length(self, scores: Array) -> None:

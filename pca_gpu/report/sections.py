@@ -9,6 +9,7 @@ from pca_gpu import __version__, plots
 from pca_gpu.analysis import remarks, tables
 from pca_gpu.analysis.remarks import steps_in_words
 from pca_gpu.estimator.core import Core
+from pca_gpu.estimator.fitted import view_of
 from pca_gpu.plots.canvas import FIGURE_SIZE, MOST_NAMES, plain
 from pca_gpu.plots.fields import figure_size, has_maps
 from pca_gpu.plots.ordered import are_ordered
@@ -54,7 +55,7 @@ def what_was_read(survey: Survey, source: Source) -> Html:
 
 
 def suitability(survey: Survey) -> Html:
-    found = remarks.about_model(survey.pca)
+    found = remarks.about_model(view_of(survey.pca), survey.pca.moments_)
     if few := remarks.dominant_rows(survey.farthest, survey.variation, survey.n_complete):
         found.append(few)
     if found:

@@ -8,6 +8,7 @@ from sklearn.exceptions import NotFittedError
 
 from pca_gpu import PCA, load, read
 from pca_gpu.analysis import remarks
+from pca_gpu.estimator.fitted import view_of
 
 pl = pytest.importorskip("polars")
 CANCER = load_breast_cancer()
@@ -16,6 +17,10 @@ CANCER = load_breast_cancer()
 @pytest.fixture
 def frame():
     return pl.DataFrame(CANCER.data, schema=list(CANCER.feature_names))
+
+
+def about(pca):
+    return remarks.about_model(view_of(pca), pca.moments_)
 
 
 def numbers(table):
@@ -144,19 +149,21 @@ def test_choosing_rows_for_contributions():
 
 
 def test_a_column_that_dominates_by_its_units_is_named(frame):
-    assert "'worst area' holds 72%" in remarks.dominant_column(PCA(2).fit(frame))
-    assert remarks.dominant_column(PCA(2, standardize=True).fit(frame)) is None
-    assert remarks.dominant_column(PCA(2).fit(load_iris().data)) is None
-    assert remarks.dominant_column(PCA(2).fit(load_digits().data)) is None
+    assert "'worst area' holds 72%" in remarks.dominant_column(view_of(PCA(2).fit(frame)))
+    assert remarks.dominant_column(view_of(PCA(2, standardize=True).fit(frame))) is None
+    assert remarks.dominant_column(view_of(PCA(2).fit(load_iris().data))) is None
+    assert remarks.dominant_column(view_of(PCA(2).fit(load_digits().data))) is None
 
 
 def test_remarks_on_the_model():
     noise = np.random.default_rng(0).normal(size=(400, 20))
-    assert remarks.about_model(PCA(5, standardize=True).fit(CANCER.data)) == []
-    assert "nearly uncorrelated" in "".join(remarks.about_model(PCA(2).fit(noise)))
-    assert "30 rows for 20 features" in "".join(remarks.about_model(PCA(2).fit(noise[:30])))
-    assert "3 columns are constant ('x0', 'x32', 'x39')" in remarks.constant_columns(PCA(2).fit(load_digits().data))
-    assert remarks.weak_correlations(PCA(2).fit(noise + 0.6 * noise[:, :1])) is None
+    assert about(PCA(5, standardize=True).fit(CANCER.data)) == []
+    assert "nearly uncorrelated" in "".join(about(PCA(2).fit(noise)))
+    assert "30 rows for 20 features" in "".join(about(PCA(2).fit(noise[:30])))
+    assert "3 columns are constant ('x0', 'x32', 'x39')" in remarks.constant_columns(
+        view_of(PCA(2).fit(load_digits().data))
+    )
+    assert "uncorrelated" not in "".join(about(PCA(2).fit(noise + 0.6 * noise[:, :1])))
 
 
 def test_remark_on_a_few_dominant_rows():

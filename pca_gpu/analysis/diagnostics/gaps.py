@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pca_gpu.analysis.diagnostics.limits import new_spe, new_t2
-from pca_gpu.analysis.diagnostics.spread import RIDGE, Spread, of_complete_spe
+from pca_gpu.analysis.diagnostics.spread import Spread, of_complete_spe
 from pca_gpu.core.arrays import TINY, Array, Floats, namespace
 from pca_gpu.core.variation import SPE, Variation
 from pca_gpu.passes.incomplete import IncompleteRows
@@ -35,7 +35,7 @@ def t2_of(rows: IncompleteRows, spread: Spread, variation: Variation | None) -> 
     """The T² of the rows' likeliest scores."""
     xp = rows.backend.xp
     n_axes = len(rows.axes)
-    whitened = rows.likeliest().rows @ rows.axes.T / xp.asarray(np.sqrt(rows.variances))
+    whitened = rows.likeliest().scores.T / xp.asarray(np.sqrt(rows.variances))
     least_second = 1 / max(1, n_axes)
     expected = spread.of_t2()
     ratios = (whitened * whitened).sum(axis=1) / expected.mean
@@ -49,9 +49,9 @@ def t2_of(rows: IncompleteRows, spread: Spread, variation: Variation | None) -> 
 def spe_of(rows: IncompleteRows, spread: Spread, variation: Variation | None, counted: Floats) -> Measured:
     """The SPE of a least-squares fit to the rows' cells. `counted` is 1 for each column of the residual."""
     xp = rows.backend.xp
-    fit = rows.filled(np.full(len(rows.axes), RIDGE))
-    squares = (fit.rows @ rows.axes.T) @ rows.axes
-    squares -= fit.rows
+    fit = rows.least_squares()
+    squares = fit.scores.T @ rows.axes
+    squares -= rows.cells
     squares *= squares
     squares *= ~rows.gaps
     spe = squares @ xp.asarray(counted)

@@ -58,14 +58,14 @@ class Monitor(RowMap):
     def takes_gaps(self, options: Options) -> bool:
         return self.gaps.counts_incomplete_rows
 
-    def write_incomplete(self, backend: Backend, values: Matrix, out: Array) -> None:
+    def write_incomplete(self, backend: Backend, values: Matrix, out: Array, rule: GapRule) -> None:
         self.write(backend, filled(values, self.model.mean), out, careful=True)  # which finds any drift
         for column, measured in self.from_other_cells(backend, values).items():
             out[:, column] = beside(out, measured.distances)
 
     def from_other_cells(self, backend: Backend, values: Matrix) -> dict[int, Measured]:
         """T² as column 0 and SPE as column 1, where they are not those of the rows filled with means."""
-        keeps_t2 = self.gaps.fills_with_means  # so that it agrees with the scores
+        keeps_t2 = self.gaps.scores_filled_rows  # so that it agrees with the scores
         if keeps_t2 and self.model.is_complete:
             return {}
         rows = IncompleteRows(self.model, backend, values)

@@ -14,9 +14,8 @@ from pca_gpu.analysis.diagnostics.subspace import per_model
 from pca_gpu.backends.systems import packing
 from pca_gpu.core.arrays import Array, Floats, namespace
 from pca_gpu.core.model import Model
-from pca_gpu.passes.incomplete import IncompleteRows, cell_noise
+from pca_gpu.passes.incomplete import RIDGE, IncompleteRows, cell_noise
 
-RIDGE = 1e-9  # a direction of which a row shows less than this share counts as not seen
 LEAST_SEEN = 1e-9  # so that a row that shows nothing divides by something
 LEAST_OUTSIDE = 1e-6  # of a column, outside the components; with less, its own noise cannot be told
 REFINEMENTS = 10  # of the levels
