@@ -105,3 +105,6 @@ class _RotatedScores(Scores):
         n_axes = len(self.rotation)
         rotation = self.rotation.astype(whitened.matrix.dtype)
         return Affine(whitened.shift, whitened.matrix[:, :n_axes] @ rotation, whitened.bias[:n_axes] @ rotation)
+
+    def from_plain_scores(self) -> Floats:
+        return super().from_plain_scores() @ self.rotation

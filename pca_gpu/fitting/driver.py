@@ -18,8 +18,8 @@ from pca_gpu.fitting.solvers import SOLVERS, Attempt, Covariance, Solver
 from pca_gpu.fitting.state import Fit, model_of
 from pca_gpu.passes import wild
 from pca_gpu.passes.apply import Application
-from pca_gpu.passes.kept import KeptRows
 from pca_gpu.passes.row_maps import Scores
+from pca_gpu.passes.rows import KeptRows
 from pca_gpu.solvers.spectrum import Spectrum
 from pca_gpu.sources.base import Source
 

@@ -25,7 +25,7 @@ def learn_preprocessing(run: Run) -> None:
     run.keep_if_planned()
     run.preprocess(None)
     if asked.normalize == "total":
-        if run.options.missing == "drop":  # only a pass shows which columns are empty, and so which rows count
+        if run.options.gaps.drops_rows:  # only a pass shows which columns are empty, and so which rows count
             _column_moments(run)
         asked = asked.knowing(total=median_total(run.rows, asked))
     if asked.normalize == "pearson":
@@ -55,18 +55,18 @@ def _with_bounds(asked: Preprocessing, clip: float, run: Run) -> Preprocessing:
 
 def _column_moments(run: Run) -> Moments:
     """Each column's mean and variance, as `missing` defines them."""
-    missing = run.options.missing
-    observed = None if missing in ("raise", "drop") else accumulate.observed_means(run.rows)
+    rule = run.options.gaps
+    observed = accumulate.observed_means(run.rows) if rule.counts_incomplete_rows else None
     if observed is not None:
         run.leave_out(observed.empty, observed.mean)
     totals = accumulate.totals_of(run.rows, accumulate.diagonal)
-    if missing == "drop":
+    if rule.drops_rows:
         run.leave_out(totals.empty)
     moments = totals.moments
     n_rows, count = (moments.n_rows, moments.count) if moments else (0, 0)
     check_size(n_rows, count, run.rows.source.n_features, run.options, totals.n_dropped)
     assert moments is not None
-    if observed is None or missing == "mean":
+    if observed is None or rule.fills_with_means:
         return moments
     # The other kinds take each variance over the cells that are there.
     ddof = run.options.scale_ddof

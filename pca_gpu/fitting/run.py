@@ -15,9 +15,8 @@ from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.core.totals import Totals
 from pca_gpu.passes import accumulate
 from pca_gpu.passes.columns import Columns
-from pca_gpu.passes.kept import KeptRows, kept_on_device
 from pca_gpu.passes.preprocess import Preprocess
-from pca_gpu.passes.rows import Rows
+from pca_gpu.passes.rows import KeptRows, Rows, kept_on_device
 from pca_gpu.passes.steps import FillGaps, LeaveOutEmpty, steps_for
 from pca_gpu.planning.devices import DeviceChoice
 from pca_gpu.planning.job import Job, job_for

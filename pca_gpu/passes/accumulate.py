@@ -15,10 +15,9 @@ from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.gap_rules import DROP, MEAN, PAIRWISE, GapRule
 from pca_gpu.core.maps import Centring
 from pca_gpu.core.moments import FLOAT64_NOISE, Moments
-from pca_gpu.core.observed import Observed
 from pca_gpu.core.pairs import Pairs
 from pca_gpu.core.precision import Precision
-from pca_gpu.core.totals import Totals, are_same_columns, empty_in_both, with_all_markers
+from pca_gpu.core.totals import Observed, Totals, are_same_columns, empty_in_both, with_all_markers
 from pca_gpu.core.variation import NO_SAMPLE
 from pca_gpu.passes import executors
 from pca_gpu.passes.missing import observed, only_rows

@@ -15,9 +15,9 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.core.errors import check_size
 from pca_gpu.core.maps import ALL, Centring, centring_for
 from pca_gpu.core.moments import Moments
-from pca_gpu.core.observed import Observed
 from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
+from pca_gpu.core.totals import Observed
 from pca_gpu.passes.accumulate import complete_rows
 from pca_gpu.passes.measure_rows import steps_with_sizes
 from pca_gpu.passes.missing import measured_with_gaps

@@ -12,7 +12,7 @@ from pca_gpu.backends.systems import Solved, packing
 from pca_gpu.core.arrays import Array, Floats, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Centring
-from pca_gpu.core.observed import Observed
+from pca_gpu.core.totals import Observed
 from pca_gpu.core.variation import NO_SAMPLE
 from pca_gpu.passes import executors
 from pca_gpu.passes.missing import measured_with_gaps

@@ -15,7 +15,7 @@ from pca_gpu.core.arrays import TINY, Array, Floats, Mask, Matrix, float_dtype, 
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.moments import FLOAT64_NOISE, Moments
-from pca_gpu.core.observed import Observed
+from pca_gpu.core.totals import Observed
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.wrappers import first_row
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array, Matrix, beside, float_dtype, namespace
+from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype, namespace
 from pca_gpu.core.gap_rules import GapRule
 from pca_gpu.core.maps import Affine
 from pca_gpu.core.model import Model
@@ -89,8 +89,12 @@ class Scores(RowMap):
         if self.model.rank < self.n_columns:  # only the filled rows have scores on the null components
             self.write(backend, rows.in_data_units(placing), out, careful=True)
         else:
-            out[...] = beside(out, placing.scores.T * backend.put(self.model.score_scale(self.whiten)))
+            out[...] = beside(out, placing.scores.T @ backend.put(self.from_plain_scores()))
             self._rescale(out)
+
+    def from_plain_scores(self) -> Floats:
+        """The matrix that gives these results from the scores on the components that have variance."""
+        return np.diag(self.model.score_scale(self.whiten)[: self.model.rank])
 
     def _rescale(self, scores: Array) -> None:
         if self.unshrink:

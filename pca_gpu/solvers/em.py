@@ -17,9 +17,9 @@ from pca_gpu.core.arrays import TINY, Floats, to_host
 from pca_gpu.core.errors import TooFewRowsError
 from pca_gpu.core.maps import centring_for, column_divisors
 from pca_gpu.core.moments import Moments
-from pca_gpu.core.observed import Observed
 from pca_gpu.core.options import Options, PerFeature
 from pca_gpu.core.precision import Precision
+from pca_gpu.core.totals import Observed
 from pca_gpu.passes.expectation import Guess, expected, filled_product, n_terms
 from pca_gpu.passes.rows import Rows
 from pca_gpu.solvers.em_estimate import Estimate, is_graded

@@ -9,7 +9,7 @@ from sklearn.datasets import load_breast_cancer, load_wine
 
 from pca_gpu import PCA
 from pca_gpu.analysis import diagnostics
-from pca_gpu.analysis.diagnostics.spread import Spread, noise_of
+from pca_gpu.analysis.diagnostics.incomplete_distances import GapSpread, noise_of
 from pca_gpu.backends import open_backend
 from pca_gpu.estimator.fitted import view_of
 from pca_gpu.passes.incomplete import IncompleteRows
@@ -98,7 +98,7 @@ def test_the_spread_is_that_of_the_full_matrices(k):
     X = population("uneven", 300, seed=1)
     pca = PCA(k).fit(X)
     rows = with_holes(X[:5], 0.08)
-    spread = Spread(IncompleteRows(pca._model, open_backend("cpu", compiled=False), rows))
+    spread = GapSpread(IncompleteRows(pca._model, open_backend("cpu", compiled=False), rows))
     t2, (spe, freedom) = spread.of_t2(), spread.of_spe()
 
     axes = pca.components_
@@ -158,3 +158,28 @@ def test_a_row_with_no_cell_gets_nothing(device):
     X[7], X[7, 2] = np.nan, 1
     for found in pca.transform(X)[:, 0], pca.score_samples(X), measured(pca, X)["t2"], measured(pca, X)["spe"]:
         assert_array_equal(np.flatnonzero(np.isnan(found)), [7])
+
+
+def genotypes(n_samples, n_variants=600, seed=0):
+    frequencies = np.random.default_rng(0).uniform(0.1, 0.9, (3, n_variants))
+    return np.random.default_rng(seed).binomial(2, frequencies[np.arange(n_samples) % 3]).astype(float)
+
+
+@pytest.mark.parametrize(("k", "share"), [(2, 0.5), (20, 0.01)], ids=["by component", "by gap"])
+@pytest.mark.parametrize("whiten", [False, True])
+def test_genotypes_are_placed_by_least_squares_on_their_calls(device, k, share, whiten):
+    pca = PCA(k, standardize="binomial", missing="mean", whiten=whiten, device=device)
+    reference = with_holes(genotypes(90), 0.02)
+    assert_allclose(pca.fit_transform(reference), pca.transform(reference), atol=1e-9)
+    calls = with_holes(genotypes(12, seed=1), share)
+    expected = [
+        np.linalg.lstsq(pca.components_.T[seen], row[seen])[0]
+        for row, seen in zip((calls - pca.mean_) / pca.scale_, ~np.isnan(calls), strict=True)
+    ]
+    assert_allclose(pca.transform(calls), expected / pca.explained_variance_ ** (whiten / 2), atol=1e-6)
+
+
+def test_rotated_scores_of_incomplete_rows_are_rotated(device):
+    X = planted(300, 9)
+    pca, rows = PCA(3, device=device).fit(X).set_params(missing="em"), with_holes(X[:20], 0.3)
+    assert_allclose(pca.varimax().transform(rows), pca.varimax().transform(conditional_means(pca, rows)), atol=1e-7)

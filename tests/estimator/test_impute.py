@@ -120,3 +120,34 @@ def test_a_file_keeps_the_types_and_digits_of_its_columns(kind, tmp_path):
     assert kind == "csv" or written["a"].dtype == pl.Float32
     assert written["wide_gappy"].scatter(100, None).equals(table["wide_gappy"])
     assert_allclose(written.cast(pl.Float64), pca.impute(table).cast(pl.Float64), rtol=1e-6)
+
+
+TIMES = 17 * 10**17 + 1 + np.arange(len(X)) ** 2 * 10**9
+
+
+def with_times(kind):
+    frame = pytest.importorskip("pandas").DataFrame({"x": X[:, 0] + np.arange(len(X)), "time": TIMES})
+    frame = frame.astype({"time": "Int64"}).mask(np.eye(len(X), 2, -2, dtype=bool) & [False, True])
+    return pytest.importorskip("polars").from_pandas(frame) if kind == "polars" else frame.astype({"time": kind})
+
+
+@pytest.mark.parametrize("kind", ["Int64", "UInt64", "int64[pyarrow]", "object", "polars"])
+def test_a_frame_keeps_the_digits_of_large_integers(kind):
+    frame = with_times(kind)
+    filled = PCA(1, missing="mean", standardize=True).fit(frame).impute(frame)["time"]
+    assert filled.dtype == frame["time"].dtype
+    assert np.delete(filled.to_list(), 3).tolist() == np.delete(TIMES, 3).tolist()
+    assert abs(filled[3] - int(TIMES[3])) < np.ptp(TIMES)
+
+
+def test_large_integers_are_not_rounded_into_floats(tmp_path):
+    frame = with_times("polars")
+    pca = PCA(1, missing="mean", standardize=True).fit(frame)
+    for arguments in (frame.lazy(),), (frame, tmp_path / "out.npy"):
+        with pytest.raises(ValueError, match="would lose digits"):
+            pca.impute(*arguments)
+    integers = np.column_stack([TIMES, TIMES[::-1] // 7])
+    for rows in integers, np.ma.masked_equal(integers, TIMES[3]):
+        with pytest.raises(ValueError, match="would lose digits"):
+            PCA(1, missing="mean").fit(rows).impute(rows)
+    assert not list(tmp_path.iterdir())

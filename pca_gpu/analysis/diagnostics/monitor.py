@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.analysis.diagnostics.gaps import Measured, spe_of, t2_of
+from pca_gpu.analysis.diagnostics.incomplete_distances import GapSpread, RowDistances, spe_of, t2_of
 from pca_gpu.analysis.diagnostics.limits import Limits, check_alpha, rounding_limit, spe_limit, t2_limit
-from pca_gpu.analysis.diagnostics.spread import Spread
 from pca_gpu.analysis.diagnostics.subspace import subspace_of
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import Accuracy, accuracy_for
@@ -63,13 +62,13 @@ class Monitor(RowMap):
         for column, measured in self.from_other_cells(backend, values).items():
             out[:, column] = beside(out, measured.distances)
 
-    def from_other_cells(self, backend: Backend, values: Matrix) -> dict[int, Measured]:
+    def from_other_cells(self, backend: Backend, values: Matrix) -> dict[int, RowDistances]:
         """T² as column 0 and SPE as column 1, where they are not those of the rows filled with means."""
         keeps_t2 = self.gaps.scores_filled_rows  # so that it agrees with the scores
         if keeps_t2 and self.model.is_complete:
             return {}
         rows = IncompleteRows(self.model, backend, values)
-        spread = Spread(rows)
+        spread = GapSpread(rows)
         found = {} if keeps_t2 else {0: t2_of(rows, spread, self.variation)}
         if not self.model.is_complete:
             found[1] = spe_of(rows, spread, self.variation, self.subspace(careful=True).counted)

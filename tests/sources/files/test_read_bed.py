@@ -83,7 +83,9 @@ def test_the_command_agrees_with_plink2(tmp_path):
     ours = pl.read_csv(tmp_path / "scores.csv", infer_schema_length=0)
     assert ours.select("FID", "IID").rows() == theirs.select("#FID", "IID").rows()
     vectors = theirs[:, 2:].to_numpy().astype(float)
-    scores = ours[:, 2:].to_numpy().astype(float) / pca.singular_values_
+    assert_allclose(ours[:, 2:].to_numpy().astype(float), pca.transform(tmp_path / "cohort.bed"), atol=1e-4)
+    # PLINK fills missing calls with the means here too.
+    scores = pca.set_params(standardize=pca.scale_).transform(tmp_path / "cohort.bed") / pca.singular_values_
     assert_allclose(scores * np.sign((scores * vectors).sum(axis=0)), vectors, atol=5e-5)
 
 
@@ -104,7 +106,11 @@ def test_a_fit_equals_the_textbook_formula(cohort, device, solver):
     pca = model(device=device, svd_solver=solver)
     scores = pca.fit_transform(cohort)
     assert_allclose(pca.singular_values_, np.linalg.svd(standard, compute_uv=False)[:3], rtol=5e-6)
-    assert_allclose(scores, standard @ pca.components_.T, atol=1e-4)
+    placed = [
+        np.linalg.lstsq(pca.components_.T[seen], row[seen])[0] for row, seen in zip(standard, calls >= 0, strict=True)
+    ]
+    assert_allclose(scores, placed, atol=1e-4)
+    assert_allclose(pca.set_params(standardize=pca.scale_).transform(cohort), standard @ pca.components_.T, atol=1e-4)
 
 
 def test_one_file_for_each_chromosome(tmp_path):

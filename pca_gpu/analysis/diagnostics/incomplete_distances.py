@@ -1,25 +1,45 @@
-"""How T² and SPE vary among normal rows that have the same gaps.
+"""T² and SPE of rows with gaps, on the scale of complete rows, so that the same limits give the same false alarms.
 
-A normal row is taken to be its scores along the axes ``V``, plus independent noise less its part along them. Each
-column's noise has its own level, since the estimate of a gap can lean on columns that are far noisier than the mean.
-Both distances are then weighted sums of chi-squares. The sums of the weights and of their squares are traces of
+T² starts from the row's likeliest scores, and SPE from what a least-squares fit leaves of its cells. Both are about
+chi-square, but smaller and with fewer degrees of freedom than a complete row's. Each is moved to the same quantile of
+a complete row's distribution. `GapSpread` gives the distributions.
+
+For those, a normal row is taken to be its scores along the axes ``V``, plus independent noise less its part along them.
+Each column's noise has its own level, since the estimate of a gap can lean on columns that are far noisier than the
+mean. Both distances are then weighted sums of chi-squares. The sums of the weights and of their squares are traces of
 products of small matrices, in which ``V @ diag(gaps * weights) @ V.T`` alternates with matrices that all rows share.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from pca_gpu.analysis.diagnostics.limits import new_spe, new_t2
 from pca_gpu.analysis.diagnostics.subspace import per_model
 from pca_gpu.backends.systems import packing
-from pca_gpu.core.arrays import Array, Floats, namespace
+from pca_gpu.core.arrays import TINY, Array, Floats, namespace
 from pca_gpu.core.model import Model
+from pca_gpu.core.variation import SPE, Variation
 from pca_gpu.passes.incomplete import RIDGE, IncompleteRows, cell_noise
 
+LEAST_FREEDOM = 0.5  # with less, the components pass through all of a row's cells
 LEAST_SEEN = 1e-9  # so that a row that shows nothing divides by something
 LEAST_OUTSIDE = 1e-6  # of a column, outside the components; with less, its own noise cannot be told
 REFINEMENTS = 10  # of the levels
 LEAST_LEVEL = 1e-3  # of the mean noise, for a column's own
+
+
+@dataclass(frozen=True)
+class RowDistances:
+    """One distance for each row, and the way to split it among the cells."""
+
+    distances: Array
+    proportions: Callable[[], Array]  # for host rows, of each cell's part in its row's distance
+
+    def parts(self) -> Floats:
+        proportions = self.proportions()
+        return proportions * (self.distances / np.maximum(proportions.sum(axis=1), TINY))[:, None]
 
 
 @dataclass(frozen=True)
@@ -36,8 +56,8 @@ class ChiSquares:
 
 
 @dataclass(frozen=True)
-class Noise:
-    """In units of the mean noise."""
+class ColumnNoise:
+    """The noise of each column, in units of the mean noise."""
 
     levels: Floats  # each column's variance; 0 unless it is live
     along: Floats  # the covariance of the scores of that noise
@@ -45,10 +65,10 @@ class Noise:
 
 
 @per_model
-def noise_of(model: Model) -> Noise:
+def noise_of(model: Model) -> ColumnNoise:
     axes = model.components[: model.rank]
     levels = _levels(model) * model.live
-    return Noise(levels, (axes * levels) @ axes.T, (axes * levels**2) @ axes.T)
+    return ColumnNoise(levels, (axes * levels) @ axes.T, (axes * levels**2) @ axes.T)
 
 
 def _levels(model: Model) -> Floats:
@@ -74,14 +94,19 @@ def _levels(model: Model) -> Floats:
 
 @per_model
 def of_complete_spe(model: Model) -> ChiSquares:
+    """The distribution of the SPE of a row with no gaps, under the same noise."""
     noise = noise_of(model)
     total = noise.levels.sum() - noise.along.trace()
     squares = noise.levels @ noise.levels - 2 * noise.of_squares.trace() + (noise.along**2).sum()
     return ChiSquares.of(total, squares)
 
 
-class Spread:
-    """A trace is the same wherever its product starts, so the matrices have a line for each gap if those are few."""
+class GapSpread:
+    """The distributions of T² and SPE among normal rows that have the same gaps as each of these rows.
+
+    They come from traces of products of matrices with a line for each component. A trace is the same wherever its
+    product starts, so where a row has fewer gaps than components, its matrices have a line for each gap instead.
+    """
 
     def __init__(self, rows: IncompleteRows) -> None:
         self._rows = rows
@@ -95,7 +120,7 @@ class Spread:
         self._along = self._shared(self._noise.along)
 
     def of_t2(self) -> ChiSquares:
-        """The weights are the eigenvalues of the covariance of the whitened likeliest scores."""
+        """The distribution of T². Its weights are the eigenvalues of the whitened likeliest scores' covariance."""
         noise_shares = self._rows.noise_shares()
         hidden = self._hidden
         signal = self._shared(1 - noise_shares)
@@ -111,7 +136,7 @@ class Spread:
         return ChiSquares.of(total, 2 * total - self._n_axes + _trace_of(change, change))
 
     def of_spe(self) -> tuple[ChiSquares, Array]:
-        """That of what a least-squares fit leaves of the row's cells, and how many degrees of freedom it leaves."""
+        """The distribution of what a least-squares fit leaves of the row's cells, and its degrees of freedom."""
         noise = self._noise
         complete = of_complete_spe(self._rows.model)
         gain = self._gain(self._overlap * (1 - RIDGE))
@@ -138,7 +163,7 @@ class Spread:
         return self._xp.linalg.inv(identity - self._hidden @ signal)
 
     def _over_gaps(self, weights: Floats) -> Array:
-        """For each row, ``V @ diag(gaps * weights) @ V.T``. With few gaps, `_shared` takes the factors ``V``."""
+        """The matrix ``V @ diag(gaps * weights) @ V.T`` of each row. With few gaps, `_shared` has the ``V``."""
         rows = self._rows
         on_device = self._xp.asarray(weights)
         if few := rows.few_gaps:
@@ -165,5 +190,54 @@ def _trace(matrices: Array) -> Array:
 
 
 def _trace_of(first: Array, second: Array) -> Array:
-    """Of their products."""
+    """The traces of their products."""
     return (first * _transposed(second)).sum(axis=(1, 2))
+
+
+def t2_of(rows: IncompleteRows, spread: GapSpread, variation: Variation | None) -> RowDistances:
+    """The T² of the rows' likeliest scores."""
+    xp = rows.backend.xp
+    n_axes = len(rows.axes)
+    whitened = rows.likeliest().scores.T / xp.asarray(np.sqrt(rows.variances))
+    least_second = 1 / max(1, n_axes)
+    expected = spread.of_t2()
+    ratios = (whitened * whitened).sum(axis=1) / expected.mean
+    complete = new_t2(rows.model, variation) if variation and rows.model.centered else None
+    level, wanted = (complete.mean / n_axes, complete.second) if complete else (1, least_second)
+    second = xp.clip(expected.second, least_second, 1.0) + (wanted - least_second)
+    t2 = n_axes * level * _at_same_quantile(ratios / level, second, wanted)
+    return RowDistances(t2, lambda: (whitened @ rows.axes) ** 2 * ~rows.gaps)
+
+
+def spe_of(rows: IncompleteRows, spread: GapSpread, variation: Variation | None, counted: Floats) -> RowDistances:
+    """The SPE of a least-squares fit to the rows' cells. `counted` is 1 for each column of the residual."""
+    xp = rows.backend.xp
+    fit = rows.least_squares()
+    squares = fit.scores.T @ rows.axes
+    squares -= rows.cells
+    squares *= squares
+    squares *= ~rows.gaps
+    spe = squares @ xp.asarray(counted)
+    if residual := new_spe(rows.model, variation):
+        expected, freedom = spread.of_spe()
+        complete = of_complete_spe(rows.model)
+        # The rest of the spread comes from what a row's cells share, which gaps do not thin out.
+        is_narrow = variation is not None and variation.clear_excess(SPE) < 0
+        wanted = min(residual.second if is_narrow else max(residual.second, complete.second), 1)
+        complete_mean = residual.mean * (1 + residual.n_regressors / residual.freedom)
+        ratios = spe / (complete_mean * expected.mean / complete.mean)
+        second = xp.clip(expected.second + (wanted - complete.second), min(wanted, 1 / len(counted)), 1.0)
+        moved = _at_same_quantile(ratios, second, wanted)
+        spe = xp.where(freedom > LEAST_FREEDOM, complete_mean * moved, 0.0)
+    return RowDistances(spe, lambda: squares * counted)
+
+
+def _at_same_quantile(ratios: Array, second: Array, wanted_second: float) -> Array:
+    """Move chi-squares over their mean from ``1 / second`` degrees of freedom to ``1 / wanted_second``.
+
+    The cube root of each is nearly normal (Wilson and Hilferty, 1931).
+    """
+    variance = 2 / 9 * second
+    wanted_variance = 2 / 9 * wanted_second
+    normal = (ratios ** (1 / 3) - 1 + variance) / variance**0.5
+    return namespace(ratios).maximum(1 - wanted_variance + normal * wanted_variance**0.5, 0.0) ** 3
