@@ -2,16 +2,16 @@
 //
 //   gram[i][j] += sum over the slabs of steps[i] * steps[j] * 256^(a + b) * products[i][a][j][b]
 //
-// The digits of 8-bit values are each `middles[i]` short of the shifted value. Given `middles` and the shifted values'
-// `sums`, that is put right here, exactly, because every term is a whole number. A thread owns one entry.
+// The one digit of an 8-bit value is `middle - shift` short of the shifted value. Given the shifted values' `sums`,
+// that is put right here, exactly, because every term is a whole number. A thread owns one entry.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     add_digits(const int32* __restrict__ products, int n_slabs, int64 pitch, int n_digits, int n_columns,
-               const double* __restrict__ steps, const double* __restrict__ middles, const double* __restrict__ sums,
-               double n_rows, double* __restrict__ gram) {
+               const double* __restrict__ steps, double middle, const double* __restrict__ shifts,
+               const double* __restrict__ sums, double n_rows, double* __restrict__ gram) {
   const int i = blockIdx.x;  // a grid's second axis would hold only 65,535 rows
   const int j = blockIdx.y * THREADS + threadIdx.x;
   if (j > i) return;
@@ -27,6 +27,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
     total += product * steps[int64(slab) * n_columns + i] * steps[int64(slab) * n_columns + j];
   }
-  if (middles) total += middles[i] * sums[j] + middles[j] * sums[i] - n_rows * middles[i] * middles[j];
+  if (n_digits == 1) {
+    const double short_i = middle - shifts[i], short_j = middle - shifts[j];
+    total += short_i * sums[j] + short_j * sums[i] - n_rows * short_i * short_j;
+  }
   gram[int64(i) * n_columns + j] += total;
 }

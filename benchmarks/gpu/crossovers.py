@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.gpu.races import sparse_rows, variances
 from pca_gpu import PCA
-from pca_gpu.backends.cuda import backend, digits, eigen, projection, sizes, transfers
+from pca_gpu.backends.cuda import backend, eigen, gram, projection, sizes, transfers
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.precision import Precision
 from pca_gpu.solvers import symmetric
@@ -105,7 +105,7 @@ def fused_gram(bench, n_columns, precision):
 
 
 def digit_sizes(bench, n_columns, name, *values):
-    module = digits if name == "HEADROOM" else sizes
+    module = gram if name == "HEADROOM" else sizes
     return _moments(bench, n_columns, Precision.INT8X2, module, name, {f"{name}={value}": value for value in values})
 
 

@@ -31,9 +31,15 @@ class NoGpuError(RuntimeError):
 class RowBuffer:
     """Room on the host for short batches of one kind. Rows are only ever added, so earlier ones can be relied on."""
 
+    is_checked = True  # whether `append` refuses a bad value
+
     def __init__(self, rows: Matrix) -> None:
         self.rows = rows
-        self.n_used = 0
+        self.ends = [0]  # where each batch ends
+
+    @property
+    def n_used(self) -> int:
+        return self.ends[-1]
 
     def takes(self, values: Matrix) -> bool:
         same_kind = type(values) is type(self.rows) and values.dtype == self.rows.dtype
@@ -42,12 +48,16 @@ class RowBuffer:
     def append(self, values: Matrix) -> bool:
         """Return False if a value is not finite, or is huge. The buffer is then of no further use."""
         target = self.rows[self.n_used : self.n_used + len(values)]
-        self.n_used += len(values)
+        self.ends.append(self.n_used + len(values))
         return self.copy(values, target)
 
     def copy(self, values: Matrix, target: Matrix) -> bool:
         target[...] = values
         return float(np.abs(target).max()) < LARGEST_GATHERED
+
+    def filled(self) -> Matrix:
+        """The rows, once every copy has arrived."""
+        return self.rows
 
 
 class Backend(ABC):
@@ -63,6 +73,11 @@ class Backend(ABC):
     block_bytes: int  # how much input to hand over at a time
     panel_bytes: int  # a good size for what `panel` returns
     compiled = False  # whether a CPU may load Numba's kernels
+
+    @property
+    def memory_remedy(self) -> str:
+        """The start of a sentence that says how to get more than `memory`."""
+        return "Raise memory_limit"
 
     def uses_kernels(self, values: Matrix) -> bool:
         """Whether to give these values to a Numba kernel. Otherwise NumPy or CuPy must do the work."""

@@ -1,5 +1,6 @@
 """Adding batches to a fit. Short ones are gathered first, because each update touches all d x d cells of the state."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -36,20 +37,45 @@ class BatchedFit:
     def fit(self) -> Fit:
         """Of all the rows. Any that were waiting are added now, and their buffer is let go."""
         counted, buffer, n_waiting = self._parts
-        if buffer is not None:
-            counted = with_rows(counted, ArraySource(buffer.rows[:n_waiting]), counted.options, None)
-            self._parts = _Parts(counted)
-        return counted
+        if buffer is None:
+            return counted
+        try:
+            self._parts = _Parts(_with_array(counted, buffer.filled()[:n_waiting]))
+        except ValueError:
+            if buffer.is_checked:
+                raise
+            self._add_good_batches(buffer)
+        return self._parts.counted
+
+    def _add_good_batches(self, buffer: RowBuffer) -> None:
+        """Add the waiting batches one by one, and then report those that were refused."""
+        counted, _, n_waiting = self._parts
+        batches = [buffer.rows[start:end] for start, end in pairwise(buffer.ends) if end <= n_waiting]
+        refusals = []
+        for number, rows in enumerate(batches):
+            try:
+                counted = _with_array(counted, rows)
+            except ValueError as error:
+                refusals.append(f"In the batch given {len(batches) - number} before this call: {error}")
+        self._parts = _Parts(counted)
+        if refusals:
+            raise ValueError(
+                f"{len(refusals)} of the last {len(batches)} batches were left out, and the others count. Batches on "
+                f"a GPU are checked together, so this call was not at fault: repeat it. {refusals[0]}"
+            ) from None
 
     def with_batch(self, source: Source, options: Options, weights: Floats | None) -> "BatchedFit":
         if weights is None and isinstance(source, InMemory) and self._can_wait(source.matrix, options):
             with source.owner.active():
-                if gathered := self._with_waiting(source.matrix):
-                    return gathered
+                gathered = self._with_waiting(source.matrix)
+            if gathered:
+                if not source.owner.shares_stream and gathered._parts.buffer:
+                    gathered._parts.buffer.filled()  # after which the owner may reuse the batch's memory
+                return gathered
         return BatchedFit(with_rows(self.fit, source, options, weights))
 
     def _can_wait(self, rows: Matrix, options: Options) -> bool:
-        """Nothing may wait that would be refused later."""
+        """Nothing may wait that would be refused later, except for its values on a GPU."""
         fit = self._parts.counted
         return (
             (isinstance(rows, np.ndarray) or on_device(rows))
@@ -74,6 +100,10 @@ class BatchedFit:
         if buffer is None or not buffer.append(rows):
             return None
         return BatchedFit(counted, buffer, n_waiting + len(rows))
+
+
+def _with_array(fit: Fit, rows: Matrix) -> Fit:
+    return with_rows(fit, ArraySource(rows), fit.options, None)
 
 
 def rows_for_a_gpu(batch_rows: int, row_bytes: int, most_bytes: int) -> int:

@@ -11,7 +11,7 @@ from scipy.sparse import coo_array, issparse
 
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import in_float32_range
-from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype, is_sparse, namespace, to_host
+from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype, is_sparse, namespace, on_device, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.passes.cells import StoredCells, cells_of, densified, with_columns_stored
@@ -58,7 +58,27 @@ class Preprocess(Step):
         if 0 in block.values.shape:
             return block
         asked = self.preprocessing
-        cells = cells_of(self._with_room(block))
+        rows = self._with_room(block)
+        matrix = self._in_one_kernel(rows, block, source) if on_device(rows) else None
+        if matrix is None:
+            matrix = self._step_by_step(cells_of(rows), block, source)
+        if block.empty is not None and asked.n_learning_passes:  # those are the steps that can move a zero
+            matrix = zeroed(matrix, block.empty)
+        return replace(block, values=matrix)
+
+    def _in_one_kernel(self, rows: Matrix, block: Block, source: Source) -> Matrix:
+        """The rows after all the steps, in one pass over a GPU's memory. None if a value needs a closer look."""
+        from pca_gpu.backends.cuda.launches import preprocessed
+
+        learned = self.preprocessing.learned
+        by_feature = {"shares": learned.shares, "low": learned.low, "high": learned.high}
+        parts = {name: whole[block.columns or slice(None)] for name, whole in by_feature.items() if whole is not None}
+        if learned.row_sizes is not None:
+            parts["row_sizes"] = learned.row_sizes[first_row(source) + block.start :][: len(block)]
+        return preprocessed(rows, self.preprocessing.knowing(**parts), self._real(rows.dtype), PEARSON_THETA)
+
+    def _step_by_step(self, cells: StoredCells, block: Block, source: Source) -> Matrix:
+        asked = self.preprocessing
         real = self._real(cells.values.dtype)
         if asked.normalize is None:
             check_cells(cells, block, source, asked)
@@ -72,10 +92,7 @@ class Preprocess(Step):
         if asked.learned.low is not None and asked.learned.high is not None:
             xp.maximum(values, cells.by_column(_like(values, asked.learned.low, block)), out=values)
             xp.minimum(values, cells.by_column(_like(values, asked.learned.high, block)), out=values)
-        matrix = cells.matrix(values)
-        if block.empty is not None and asked.n_learning_passes:  # those are the steps that can move a zero
-            matrix = zeroed(matrix, block.empty)
-        return replace(block, values=matrix)
+        return cells.matrix(values)
 
     def _real(self, stored: np.dtype) -> np.dtype:
         return float_dtype(stored) if self.may_round else FLOAT64

@@ -65,6 +65,7 @@ class Owner:
     hand_back: Callable[[Array], Any] = _unchanged  # turns a result into one of its arrays
     active: Callable[[], AbstractContextManager[object]] = nullcontext  # in it, our GPU work is ordered after its own
     lend: Callable[[Iterator[Block]], Iterator[Block]] = iter  # keeps it from reusing a block that is still being read
+    shares_stream: bool = True  # whether it too works on CuPy's current stream while `active`
 
 
 class Source(ABC):

@@ -14,7 +14,7 @@ from pca_gpu.core.arrays import on_device
 from pca_gpu.sources import recognise
 from pca_gpu.sources.base import Opener, Source
 from pca_gpu.sources.memory.array import ArraySource, SparseSource, masked_source, numpy_source
-from pca_gpu.sources.memory.foreign import CupySparse, foreign_source
+from pca_gpu.sources.memory.foreign import CudfFrame, CupySparse, foreign_source
 from pca_gpu.sources.stream import BlockList, Stream
 
 
@@ -61,6 +61,7 @@ INPUTS: tuple[tuple[Callable[[Any], object], Opener], ...] = (
     (_instance_of(np.ndarray), numpy_source),
     (on_device, ArraySource),
     (_from("torch.Tensor"), lambda data: _module("memory.tensors").tensor_source(data)),
+    (_from("cudf.DataFrame"), CudfFrame),
     (issparse, SparseSource),
     (_instance_of(IOBase), lambda data: _refuse(data, "the file's path or URL")),
     (_instance_of(deque), lambda data: as_source(list(data))),

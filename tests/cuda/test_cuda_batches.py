@@ -26,7 +26,7 @@ def on_gpu(rows, kind="bfloat16"):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "float32"])
-def test_a_batch_costs_one_launch_and_one_wait(kind):
+def test_a_batch_costs_one_copy_and_no_wait(kind):
     with installed() as machine:
         batches = [on_gpu(rows, kind) for rows in np.split(X, 60)]
         pca = PCA().partial_fit(batches[0]).partial_fit(batches[1])
@@ -34,7 +34,7 @@ def test_a_batch_costs_one_launch_and_one_wait(kind):
         for batch in batches[2:]:
             pca.partial_fit(batch)
         ledger = machine.counts
-        assert (ledger["launches"], ledger.waits, ledger["array operations"], ledger["allocations"]) == (58, 58, 0, 0)
+        assert (ledger["launches"], ledger.waits, ledger["array operations"], ledger["allocations"]) == (0, 0, 58, 0)
         assert pca.plan_.precision.digits
         assert_exact(pca, X)
 
@@ -48,14 +48,57 @@ def test_any_split_gives_one_model(device, sizes):
 
 
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (np.inf, "infinity")])
-def test_a_bad_batch_leaves_the_state_as_it_was(device, value, word):
+def test_a_bad_batch_is_reported_once_and_only_it_is_left_out(device, value, word):
     pca, bad = PCA(5), X[:500].copy()
     bad[77, 3] = value
-    for rows in np.split(X, 12):
+    first, *others, last = np.split(X, 12)
+    for rows in (first, *others, bad, last):
         pca.partial_fit(on_gpu(rows))
-        with pytest.raises(ValueError, match=f"{word}.* row 77, column 3"):
-            pca.partial_fit(on_gpu(bad))
+    with pytest.raises(ValueError, match=f"1 of the last 12 .* given 2 before this call: .*{word}.* row 77, column 3"):
+        pca.transform(X)
     assert_exact(pca, X)
+
+
+def test_the_batch_that_finds_a_bad_one_before_it_can_be_given_again(device):
+    pca = PCA(5)
+    batches = np.split(X, 12)
+    for rows in (*batches[:-1], np.full_like(batches[0], np.nan)):
+        pca.partial_fit(on_gpu(rows))
+    last = on_gpu(batches[-1], "float32")  # of another kind, so that those before it are added
+    with pytest.raises(ValueError, match="repeat it"):
+        pca.partial_fit(last)
+    pca.partial_fit(last)
+    assert_exact(pca, X)
+
+
+def test_gaps_in_waiting_batches_are_handled_as_in_a_fit(device):
+    gappy = X.copy()
+    gappy[::700, 3] = np.nan
+    pca = PCA(5, missing="drop")
+    for rows in np.split(gappy, 12):
+        pca.partial_fit(on_gpu(rows))
+    assert_exact(pca, np.delete(X, np.s_[::700], axis=0))
+
+
+def test_batches_may_come_on_several_streams_and_be_read_on_another(device):
+    cupy, pca = import_module("cupy"), PCA(5)
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    for number, rows in enumerate(np.split(X, 12)):
+        with streams[number // 3 % 2]:
+            pca.partial_fit(on_gpu(rows, "float32"))
+    assert_exact(pca, X)
+
+
+def test_a_batch_of_another_library_has_been_read_when_the_call_returns():
+    class Foreign:
+        def __init__(self, rows):
+            self.__dlpack__, self.__dlpack_device__ = rows.__dlpack__, lambda: (2, 0)
+
+    with installed() as machine:
+        pca = PCA(5).partial_fit(Foreign(X[:500])).partial_fit(Foreign(X[500:1_000]))
+        machine.counts.clear()
+        pca.partial_fit(Foreign(X[1_000:1_500]))
+        assert machine.counts.waits == 1
 
 
 @pytest.mark.parametrize("place", [np.asarray, on_gpu])

@@ -75,7 +75,7 @@ def test_subnormal_values_reach_the_float64_sums(nvrtc, name):
 
 @pytest.mark.parametrize("stored", ["float32", "bfloat16"])
 def test_the_rounding_error_of_a_subnormal_shift_is_exact(nvrtc, stored):
-    variant = Variant("round_digits", stored, "float32")
+    variant = Variant("round_digits", stored, "float32", 4)
     ptx = compile_kernel(nvrtc, variant.source, (*variant.options, "-arch=sm_90"))
     assert "mul.rn.f32" in ptx
     assert not re.search(r"neg\.ftz|cvt\.ftz\.f64|cvt\.rn\.ftz\.f32\.f64", ptx)

@@ -226,10 +226,10 @@ def test_floating_point_takes_over_from_a_faulty_cublas(monkeypatch, fault):
         blas = import_module("pca_gpu.backends.cuda.blas")
         refuse = Mock(side_effect=import_module("cupy_backends.cuda.libs.cublas").CUBLASError("NOT_SUPPORTED"))
 
-        def faulty(left, right, out, multiply=blas.multiply):
+        def faulty(left, right, out, multiply=blas.multiply, **factors):
             if left.dtype == np.int8 and (fault == "refuses" or (fault == "refuses later" and out.shape[-1] > 500)):
                 refuse()
-            multiply(left, right, out)
+            multiply(left, right, out, **factors)
             if left.dtype == np.int8 and fault == "errs":
                 out[...] = out.astype("f4").astype("i4")
 

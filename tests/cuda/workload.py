@@ -1,8 +1,12 @@
 """Small calls that between them take every path through every kernel, for sanitizers to watch."""
 
+from contextlib import nullcontext
+from unittest.mock import patch
+
 import numpy as np
 from scipy import sparse
 
+from pca_gpu import PCA
 from pca_gpu.backends import open_backend
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Affine, Centring, Subspace
@@ -28,11 +32,12 @@ def use_every_kernel(gpu):
     gappy = gpu.put(np.where(X > 1, np.nan, X).astype("f4"))
     for values in (gappy, gappy.T.copy().T):
         gpu.observed_sums(Block(values[::-1], weights=np.ones(260)), centring.origin)
-        gpu.filled(values * 1, values[0].copy())
+        for normalize in ("l2", "total"):
+            PCA(2, normalize=normalize, log1p=True, clip=2, missing="mean").fit(abs(values))
+    PCA(2, normalize="l2", clip=20, device=gpu.name).fit(sparse.csr_array(X * (X > 0)))
+    PCA(2, normalize="pearson", device=gpu.name).fit(abs(X))
     _use_integer_kernels(gpu, rng)
 
-    rows = gpu.put(X.astype("f4"))
-    assert gpu.new_buffer(rows, 300).append(rows[::2, ::-1])
     thin = sparse.random_array((70, 3_000), density=0.03, format="csr", dtype="f4", rng=rng)
     gpu.column_moments(Block(thin[:, :90]))
     gpu.project(thin, Affine(np.zeros(3_000), np.ones((3_000, 19)), np.zeros(19)), np.empty((70, 19)))
@@ -49,6 +54,7 @@ def _use_integer_kernels(gpu, rng):
 
 if __name__ == "__main__":
     backend = open_backend("cuda")
-    backend.xp.cuda.set_allocator(None)  # within the pool's large blocks, an overrun would go unseen
-    use_every_kernel(backend)
+    backend.xp.cuda.set_allocator(None)  # within a pool's large blocks, an overrun would go unseen
+    with patch("pca_gpu.backends.cuda.memory.pooled", nullcontext):
+        use_every_kernel(backend)
     print(f"Ran every kernel on {backend.description}")

@@ -3,25 +3,27 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, reduce
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import cupy
 import numpy as np
+from cupy_backends.cuda.libs import cublas
 from scipy.sparse import issparse
 
 from pca_gpu._util.threads import serial_blas
 from pca_gpu.backends.base import Backend, RowBuffer, State
-from pca_gpu.backends.cuda import blas, chebyshev, distances, eigen, launches, projection, sparse, transfers
-from pca_gpu.backends.cuda.buffer import DeviceRowBuffer
+from pca_gpu.backends.cuda import blas, chebyshev, eigen, launches, memory, projection, sparse, transfers
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, sparse_parts
 from pca_gpu.backends.cuda.gram import Gram
-from pca_gpu.backends.cuda.packed import SparseRows
+from pca_gpu.backends.cuda.interop import DeviceRowBuffer
 from pca_gpu.backends.cuda.sizes import SHARE_OF_FREE_MEMORY, Budgets, ceil_div
+from pca_gpu.backends.cuda.sparse import SparseRows
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
 from pca_gpu.backends.shifts import SAMPLE_ROWS, ShiftedSums, assemble, choose_shift
-from pca_gpu.core.arrays import Array, Floats, Matrix, is_sparse, on_device, to_host, unpacked
+from pca_gpu.core.arrays import Array, Floats, Matrix, is_sparse, on_device
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Affine, Centring, Subspace
@@ -61,17 +63,24 @@ class CudaBackend(Backend):
     def panel_bytes(self) -> int:  # type: ignore[override]
         return self.budgets.panel
 
+    @property
+    def memory_remedy(self) -> str:
+        if self.memory == self._memory_limit:
+            return super().memory_remedy
+        with cupy.cuda.Device(self.card.index):
+            return f'{memory.holders()} Free some of it, pass device="cpu"'
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """Make this GPU current. Leaving the outermost context waits for it, so any stream may read the results."""
-        try:
-            with cupy.cuda.Device(self.card.index), transfers.borrowed(self.card.index):
-                yield
-        except cupy.cuda.memory.OutOfMemoryError as error:
-            raise MemoryError(
-                f"{self.description} ran out of memory. Free some of it, pass a smaller memory_limit so that the work "
-                f'is planned within what is free, or pass device="cpu". ({error})'
-            ) from error
+        with cupy.cuda.Device(self.card.index):
+            try:
+                with memory.pooled(self.card.total_bytes), transfers.borrowed(self.card.index):
+                    yield
+            except cublas.CUBLASError as error:
+                if not blas.is_shortage(error):
+                    raise
+                raise memory.shortage(error) from error
 
     def put(self, values: Matrix) -> Matrix:
         if issparse(values) or on_device(values):
@@ -90,7 +99,7 @@ class CudaBackend(Backend):
 
     def new_buffer(self, like: Matrix, n_rows: int) -> RowBuffer:
         with self.active():
-            return DeviceRowBuffer(self.card, like, n_rows)
+            return DeviceRowBuffer(like, n_rows)
 
     def fold(
         self,
@@ -120,13 +129,13 @@ class CudaBackend(Backend):
                 gram = gram or Gram(self._feeder(), cupy.zeros((n_columns, n_columns)), read_once)
                 chosen = gram.precision_for(block, precision)
                 shift = self._shift_for_products(block, chosen)
-                tables += [shift[None], gram.add(block, shift, chosen)]
+                tables += [shift.reshape(1, -1), gram.add(block, shift, chosen)]
                 counts.append((len(block), block.total_weight))
             assert gram is not None
-            launches.mirror(gram.matrix)
+            tables.append(launches.mirror(gram.matrix))
 
             # One download brings every vector to the host, where the many small steps on them cost no launches.
-            found = to_host(cupy.concatenate([*tables, gram.matrix.diagonal()[None]]))
+            found = _downloaded_together(tables)
             diagonal = found[-1]
             is_rounded = any(used.digits for used in gram.used)
             parts = []
@@ -166,7 +175,7 @@ class CudaBackend(Backend):
 
         def add(piece: Piece) -> None:
             weight = len(piece.values) if block.weights is None else block.weights[piece.rows].sum()
-            parts.append(sparse.column_sums(piece, float(weight)).moments())
+            parts.append(sparse.column_sums(piece.values, piece.roots, float(weight)).moments())
 
         self._feeder().feed_sparse(block, add, scratch_per_row=8)  # a row's weight
         return reduce(Moments.merge, parts)
@@ -199,11 +208,6 @@ class CudaBackend(Backend):
             launches.add_slabs(launches.observed_sums(self.card, self.put(piece.values), shift, weights), sums)
             return sums
 
-    def filled(self, panel: Array, fill: Array) -> Array:
-        with self.active():
-            launches.fill_gaps(panel, fill)
-            return panel
-
     def multiply(self, left: Array, right: Array) -> Array:
         return blas.product(left, right)
 
@@ -216,7 +220,8 @@ class CudaBackend(Backend):
 
             def add(piece: Piece) -> None:
                 nonlocal total
-                total += sparse.normal_product(self.card, piece, centring, scaled) * centring.gain[:, None]
+                product = sparse.normal_product(self.card, piece.values, piece.roots, centring, scaled)
+                total += product * centring.gain[:, None]
 
             for block in blocks:
                 real = real_for(block.values.dtype, vectors.dtype)
@@ -241,8 +246,10 @@ class CudaBackend(Backend):
 
     def distances(self, values: Matrix, subspace: Subspace, out: Array) -> bool:
         with self.active():
-            resident = self._resident_copy(subspace, distances.upload, real_for(values.dtype, subspace.precision))
-            return distances.measure(self._feeder(), values, resident, out)
+            resident = self._resident_copy(
+                subspace, projection.upload_subspace, real_for(values.dtype, subspace.precision)
+            )
+            return projection.measure(self._feeder(), values, resident, out)
 
     def few_eigenpairs(self, matrix: Array, count: int, tolerance: float, rng: np.random.Generator) -> Eigenpairs:
         with self.active(), serial_blas():  # the host's matrices are small
@@ -261,15 +268,15 @@ class CudaBackend(Backend):
     def _shift_for_products(self, block: Block, precision: Precision) -> Array:
         """One that the kernels hold exactly. Before rounding to digits, they subtract it in float32 if they can."""
         real = real_for(block.values.dtype, np.float32 if precision.digits else precision.real)
-        shift = self._shift(block, real)
-        return cupy.rint(shift) if precision == Precision.INT8 else shift
+        return self._shift(block, real, whole=precision == Precision.INT8)
 
-    def _shift(self, block: Block, real: np.dtype) -> Array:
+    def _shift(self, block: Block, real: np.dtype, whole: bool = False) -> Array:
         if isinstance(block.values, SparseRows):
-            return launches.choose_shift(block.values[:SAMPLE_ROWS].dense(), real)
+            return launches.choose_shift(block.values[:SAMPLE_ROWS].dense(), real, whole)
         if on_device(block.values) and block.weights is None:
-            return launches.choose_shift(unpacked(block.values[:: ceil_div(len(block), SAMPLE_ROWS)]), real)
-        return self.put(choose_shift(block, real))
+            return launches.choose_shift(block.values[:: ceil_div(len(block), SAMPLE_ROWS)], real, whole)
+        shift = choose_shift(block, real)
+        return self.put(np.rint(shift) if whole else shift)
 
     def _joined(self, blocks: Iterable[Block], n_rows: int, dtype: np.dtype) -> Array:
         """Dense blocks as one array on the GPU, in the layout of the first."""
@@ -302,6 +309,14 @@ class CudaBackend(Backend):
     def _allowed(self, available: int) -> int:
         share = int(SHARE_OF_FREE_MEMORY * available)
         return share if self._memory_limit is None else min(share, self._memory_limit)
+
+
+def _downloaded_together(tables: list[Array]) -> Floats:
+    """The rows of all the tables. `cupy.concatenate` would compile a kernel, and plain copies do not."""
+    joined = cupy.empty((sum(map(len, tables)), tables[0].shape[1]))
+    for table, end in zip(tables, accumulate(map(len, tables)), strict=True):
+        joined[end - len(table) : end] = table
+    return joined.get()
 
 
 def _order_of(values: Matrix) -> str:

@@ -9,6 +9,7 @@ from cupy.cuda import runtime
 from cupy_backends.cuda.libs import cublas
 
 from pca_gpu.backends.cuda.launches import steps
+from pca_gpu.backends.cuda.memory import reclaim
 from pca_gpu.core.arrays import Array
 
 # By the operands' dtype: their type, the result's type, and the type to compute in.
@@ -40,14 +41,25 @@ def multiply(left: Array, right: Array, out: Array, alpha: float = 1, beta: floa
     first_operation, first_pitch, first_step = _layout(right)
     second_operation, second_pitch, second_step = _layout(left)
     _, out_pitch, out_step = _layout(out)
-    cublas.gemmStridedBatchedEx(
-        cupy.cuda.get_cublas_handle(),
+    arguments = (
         *(first_operation, second_operation, n_columns, n_rows, left.shape[-1], factors[:1].ctypes.data),
         *(right.data.ptr, operand_type, first_pitch, first_step),
         *(left.data.ptr, operand_type, second_pitch, second_step, factors[1:].ctypes.data),
         *(out.data.ptr, result_type, out_pitch, out_step),
         *(n_products, compute_type, cublas.CUBLAS_GEMM_DEFAULT),
     )
+    try:
+        cublas.gemmStridedBatchedEx(cupy.cuda.get_cublas_handle(), *arguments)
+    except cublas.CUBLASError as error:
+        if not is_shortage(error):
+            raise
+        reclaim()
+        cublas.gemmStridedBatchedEx(cupy.cuda.get_cublas_handle(), *arguments)
+
+
+def is_shortage(error: Exception) -> bool:
+    """Whether cuBLAS had no memory for its handle or its workspace, which it allocates outside any pool."""
+    return str(error) in ("CUBLAS_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
 
 
 def _layout(matrices: Array) -> tuple[int, int, int]:

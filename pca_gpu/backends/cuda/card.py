@@ -10,6 +10,7 @@ from cupy.cuda import runtime
 
 from pca_gpu.backends import nvidia
 from pca_gpu.backends.base import NoGpuError
+from pca_gpu.backends.cuda import memory
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,8 @@ class Card:
     float64_slowdown: int  # beside float32
 
     def free_bytes(self) -> int:
-        """What could be allocated now, counting what CuPy's pool holds in reserve."""
         with _reachable(), cupy.cuda.Device(self.index):
-            pool = cupy.get_default_memory_pool()
-            free = runtime.memGetInfo()[0] + pool.free_bytes()
-            return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
+            return memory.available_bytes()
 
 
 def count_cards() -> int:

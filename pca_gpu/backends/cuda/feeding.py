@@ -10,8 +10,8 @@ from scipy.sparse import issparse
 
 from pca_gpu.backends.cuda import launches
 from pca_gpu.backends.cuda.card import Card
-from pca_gpu.backends.cuda.packed import SparseRows
 from pca_gpu.backends.cuda.sizes import SORT_BYTES, Budgets, ceil_div
+from pca_gpu.backends.cuda.sparse import SparseRows
 from pca_gpu.backends.cuda.transfers import Transfers
 from pca_gpu.core.arrays import Array, Matrix, is_sparse, on_device, row_range, unpacked
 from pca_gpu.core.blocks import Block
@@ -79,7 +79,7 @@ class Feeder:
                 with self._piece(block, slice(first, first + n_rows)) as piece:
                     work(piece)
                 first += n_rows
-            except MemoryError:  # CuPy's own kind, or the plain one that its sort raises
+            except MemoryError:
                 if n_rows == 1:
                     raise
                 self.transfers.finish_downloads()

@@ -1,17 +1,64 @@
-"""Adding rows to a float64 Gram matrix, by the route that their precision and width call for."""
+"""Adding rows to a float64 Gram matrix, by the route that their precision and width call for.
 
+For the integer tensor cores, each shifted value is rounded to a few signed 8-bit digits, and every pair of digits is
+multiplied. Those products are exact, so the only error is the rounding of the data, which the kernel measures.
+"""
+
+import warnings
 from dataclasses import dataclass, field, replace
 
 import cupy
 import numpy as np
+from cupy_backends.cuda.libs import cublas
 
-from pca_gpu.backends.cuda import blas, digits, launches, sizes
+from pca_gpu.backends.cuda import blas, launches, sizes
+from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
-from pca_gpu.backends.cuda.sizes import Slabs
+from pca_gpu.backends.cuda.launches import Digits
+from pca_gpu.backends.cuda.sizes import SAMPLE_ROWS, Slabs
 from pca_gpu.backends.cuda.variants import real_for
-from pca_gpu.core.arrays import Array
+from pca_gpu.core.arrays import Array, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.precision import Precision
+from pca_gpu.core.rounding import correlated_squares, error_noise, suits_any_spectrum
+
+# A sample's peaks are multiplied by this. With the step rounded up too, few slabs of light-tailed data go beyond it.
+HEADROOM = 1.5
+READ_ONCE_PRECISIONS = (Precision.INT8X3, Precision.INT8X4)  # two digits are too coarse to suit any spectrum
+
+_verdicts: dict[int, bool] = {}  # by card: whether integer products work
+
+
+class ReadOnceCheck:
+    """Whether rows that cannot be read again are rounded finely enough, taken together with those before them."""
+
+    def __init__(self) -> None:
+        self._n_rows = 0
+        # Each has five rows: the centred squares, then the four sums of errors.
+        self._totals: Array = 0  # of the pieces that were added
+        self._piece: Array = 0  # of the piece that was last checked
+
+    def passes(self, piece_sums: Array, n_rows: int) -> bool:
+        """This waits for the GPU."""
+        sums, squares, error_sum, cross, error_squares, coarse_squares = to_host(piece_sums)
+        with np.errstate(all="ignore"):
+            mean = sums / n_rows
+            centred = np.maximum(squares - mean * sums, 0)
+            self._piece = np.stack([centred, error_sum, cross - mean * error_sum, error_squares, coarse_squares])
+            return _is_fine_enough(self._totals + self._piece, self._n_rows + n_rows)
+
+    def count(self, n_rows: int, is_rounded: bool) -> None:
+        """Add the piece that was last checked. If it went in unrounded, it brings no error."""
+        if not is_rounded:
+            self._piece[1:] = 0
+        self._n_rows += n_rows
+        self._totals = self._totals + self._piece
+
+
+def _is_fine_enough(totals: Array, n_rows: int) -> bool:
+    squares, error_sum, cross, error_squares, coarse_squares = totals
+    correlated = correlated_squares(np.stack([error_sum, cross, error_squares]), squares, n_rows)
+    return suits_any_spectrum(correlated, error_noise(error_squares, coarse_squares), squares)
 
 
 @dataclass
@@ -22,13 +69,13 @@ class Gram:
     matrix: Array
     read_once: bool = False
     used: set[Precision] = field(default_factory=set)  # by the pieces so far
-    _check: digits.ReadOnceCheck = field(default_factory=digits.ReadOnceCheck)
+    _check: ReadOnceCheck = field(default_factory=ReadOnceCheck)
 
     def precision_for(self, block: Block, wanted: Precision) -> Precision:
         """`wanted`, or the nearest that this block and this card allow."""
         dtype = block.values.dtype
         is_single = real_for(dtype, np.float32) == np.float32  # whether a float32 holds every value
-        if wanted.digits and block.weights is None and digits.are_usable(self.feeder.card):
+        if wanted.digits and block.weights is None and integers_work(self.feeder.card):
             if dtype.itemsize == 1:
                 return Precision.INT8
             # The check for rows that are read once keeps only the promise for float32 input.
@@ -55,7 +102,7 @@ class Gram:
         is_checked = self.read_once and precision != Precision.INT8
         candidates = [precision]
         if is_checked:
-            candidates = [finer for finer in digits.READ_ONCE_PRECISIONS if finer >= precision]
+            candidates = [finer for finer in READ_ONCE_PRECISIONS if finer >= precision]
         is_rounded = any(self._try_digits(piece, shift, each, sums) for each in candidates)  # stops at the first
         if not is_rounded:
             self._add_floats(piece, shift, Precision.FLOAT64, sums)
@@ -66,12 +113,18 @@ class Gram:
         """Add the piece and return True, or else change nothing."""
         # A sample would miss the peaks of mostly empty columns, and rows that are read once need the finest steps.
         may_sample = not (piece.was_sparse or self.read_once)
-        rounded = digits.rounded(piece.values, shift, precision, may_sample)
-        if self.read_once and precision != Precision.INT8 and not self._check.passes(rounded):
+        card = self.feeder.card
+        n_rows, n_columns = piece.values.shape
+        slabs = Slabs.of_digits(n_rows, n_columns, precision.digits, card.n_processors, self.feeder.budgets.panel)
+        rounded = _rounded(piece.values, shift, slabs, precision.digits, may_sample)
+        piece_sums = rounded.sums()
+        if self.read_once and precision != Precision.INT8 and not self._check.passes(piece_sums, n_rows):
             return False
-        if not digits.add_products(self.feeder.card, rounded, self.matrix):
+        products = _products(card, rounded.digits, slabs)
+        if products is None:
             return False
-        sums += rounded.sums
+        rounded.add_products(products, piece_sums, self.matrix)
+        launches.add_slabs(piece_sums[None], sums)
         self.used.add(precision)
         return True
 
@@ -102,3 +155,57 @@ class Gram:
             products = room[: np.prod(shape)].reshape(shape)
             blas.multiply(stack[:, :, top:bottom].transpose(0, 2, 1), stack[:, :, :bottom], products)
             launches.add_slabs(products, self.matrix[top:bottom, :bottom])
+
+
+def _rounded(values: Array, shift: Array, slabs: Slabs, n_digits: int, may_sample: bool) -> Digits:
+    """The digits of ``values - shift``.
+
+    A column's step must suit its peak. Guessing the peaks from a sample saves a read, at the price of coarser steps.
+    """
+    piece = Digits(values, shift, n_digits, slabs)
+    if n_digits == 1:
+        piece.round("guess")
+    elif not may_sample or len(values) < 2 * SAMPLE_ROWS:
+        piece.round("guess", piece.peaks_of(values))
+    else:
+        guesses = piece.peaks_of(values[:: len(values) // SAMPLE_ROWS])
+        piece.round("guess", guesses, HEADROOM)
+        piece.round("correct", guesses, HEADROOM)
+    return piece
+
+
+def _products(card: Card, digits: Array, slabs: Slabs) -> Array | None:
+    """The products of every pair of digits, as far as the diagonal. None if cuBLAS refuses them."""
+    products = cupy.empty((slabs.count, slabs.width, slabs.width), np.int32)
+    try:
+        for top, bottom in slabs.strips:
+            right = digits[:, :bottom].transpose(0, 2, 1)
+            blas.multiply(digits[:, top:bottom], right, products[:, top:bottom, :bottom])
+    except cublas.CUBLASError as error:
+        if blas.is_shortage(error):  # which says nothing of the card
+            raise
+        _give_up(card, f"cuBLAS refused them: {error}")
+        return None
+    return products
+
+
+def integers_work(card: Card) -> bool:
+    """Whether integer products work on this card. A process's first call checks a known answer."""
+    if card.index not in _verdicts:
+        slabs = Slabs(count=2, rows=2048, width=48, strip_rows=32)
+        digits = np.random.default_rng(0).integers(-128, 128, (slabs.count, slabs.width, slabs.rows), np.int8)
+        # These rows' products are large and odd, so a float32 on the way would round them.
+        digits[:, 0] = -128
+        digits[:, 1] = 127
+        digits[:, :2, 0] = 1
+        known = digits.astype(np.float64) @ digits.astype(np.float64).mT
+        found = _products(card, cupy.asarray(digits), slabs)
+        if found is not None and not np.array_equal(np.tril(found.get()), np.tril(known)):
+            _give_up(card, "they gave a wrong answer")
+    return _verdicts.setdefault(card.index, True)
+
+
+def _give_up(card: Card, reason: str) -> None:
+    _verdicts[card.index] = False
+    message = f"Integer products do not work on the {card.name} ({reason}), so slower floating-point ones are used."
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -8,8 +8,63 @@ from typing import Any
 import cupy
 import numpy as np
 
-from pca_gpu.backends.cuda.packed import BFloat16Rows, SparseRows
-from pca_gpu.core.arrays import Array
+from pca_gpu.backends.base import RowBuffer
+from pca_gpu.backends.cuda.sparse import SparseRows
+from pca_gpu.core.arrays import Array, Matrix, Packed
+
+
+class BFloat16Rows(Packed):
+    """The bits of bfloat16 values, with any strides."""
+
+    dtype = np.dtype(np.float32)
+    itemsize = 2
+
+    def __init__(self, bits: Array) -> None:
+        self.bits = bits.view(np.uint16)
+        self.shape = bits.shape
+        self.strides = bits.strides
+        self.device = bits.device
+
+    def __getitem__(self, key: Any) -> "BFloat16Rows":
+        return BFloat16Rows(self.bits[key])
+
+    @property
+    def T(self) -> "BFloat16Rows":
+        return BFloat16Rows(self.bits.T)
+
+    def unpacked(self) -> Array:
+        return (self.bits.astype(np.uint32) << 16).view(np.float32)
+
+
+class DeviceRowBuffer(RowBuffer):
+    """Room on a GPU for the batches of one stream. The host never waits for a copy, and so sees no value."""
+
+    is_checked = False
+
+    def __init__(self, like: Matrix, n_rows: int) -> None:
+        self._stored = cupy.empty((n_rows, like.shape[1]), _bits(like).dtype)
+        super().__init__(BFloat16Rows(self._stored) if isinstance(like, BFloat16Rows) else self._stored)
+        self._stream = cupy.cuda.get_current_stream().ptr
+        self._copied = cupy.cuda.Event(disable_timing=True)
+
+    def takes(self, values: Matrix) -> bool:
+        with self._stored.device as device:
+            is_in_order = cupy.cuda.get_current_stream().ptr == self._stream
+        return super().takes(values) and values.device.id == device.id and is_in_order
+
+    def copy(self, values: Matrix, target: Matrix) -> bool:
+        with self._stored.device:
+            _bits(target)[...] = _bits(values)
+            cupy.cuda.get_current_stream().record(self._copied)
+        return True
+
+    def filled(self) -> Matrix:
+        self._copied.synchronize()  # since another stream may read them
+        return self.rows
+
+
+def _bits(rows: Matrix) -> Array:
+    return rows.bits if isinstance(rows, BFloat16Rows) else rows
 
 
 def view(array: Any) -> Array:

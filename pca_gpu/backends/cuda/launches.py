@@ -3,9 +3,8 @@
 CuPy passes a Python int as 64 bits and does not look at the kernel's signature, so every `int` is an `np.int32` here.
 """
 
-from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 import numpy as np
@@ -20,10 +19,9 @@ from pca_gpu.backends.cuda.sizes import (
     project_side,
 )
 from pca_gpu.backends.cuda.variants import VARIANTS, Variant, real_for, type_name
-from pca_gpu.core.arrays import Array, Packed
-
-if TYPE_CHECKING:
-    from pca_gpu.backends.cuda.packed import SparseRows
+from pca_gpu.core.accuracy import FLOAT32_LIMIT
+from pca_gpu.core.arrays import Array, Matrix, Packed, is_sparse
+from pca_gpu.core.preprocessing import Preprocessing
 
 NULL = np.uint64(0)  # a null pointer, for an array that a kernel can do without
 FLOAT64 = np.dtype(np.float64)
@@ -35,13 +33,13 @@ DEPTH = 8
 PROJECT_THREADS = 128
 DISTANCE_THREADS = 128
 SPARSE_RUN = 8
-ROUNDING_MODES = ("measure", "guess", "correct", "bytes")
+ROUNDING_MODES = ("measure", "guess", "correct")
 N_SUMS = 6  # for each column: of the rounded values, of their squares, and four that measure the rounding errors
 
 
 @cache
-def _kernel(name: str, stored: str = "float64", real: np.dtype = FLOAT64) -> cupy.RawKernel:
-    variant = Variant(name, stored, real.name)
+def _kernel(name: str, stored: str = "float64", real: np.dtype = FLOAT64, n_digits: int = 0) -> cupy.RawKernel:
+    variant = Variant(name, stored, real.name, n_digits)
     if variant not in VARIANTS:
         raise TypeError(f"The GPU cannot read values of dtype {stored}. Convert them to float32 or float64.")
     return cupy.RawKernel(variant.source, name, variant.options)
@@ -61,11 +59,12 @@ def is_column_major(matrix: Array) -> bool:
     return min(matrix.shape) > 1 and 0 < abs(matrix.strides[0]) < abs(matrix.strides[1])
 
 
-def choose_shift(sample: Array, real: np.dtype) -> Array:
+def choose_shift(sample: Array, real: np.dtype, whole: bool) -> Array:
+    sample, stored = _stored(sample)
     n_rows, n_columns = sample.shape
     shift = cupy.empty(n_columns)
-    arguments = (cupy.ascontiguousarray(sample, FLOAT64), np.int32(n_rows), n_columns, shift)
-    _kernel("choose_shift", real=real)((ceil_div(n_columns, THREADS),), (THREADS,), arguments)
+    arguments = (sample, np.int32(n_rows), n_columns, *steps(sample), np.int32(whole), shift)
+    _kernel("choose_shift", stored, real)((ceil_div(n_columns, THREADS),), (THREADS,), arguments)
     return shift
 
 
@@ -146,13 +145,6 @@ def observed_sums(card: Card, values: Array, shift: Array, weights: Array = NULL
     return slabs
 
 
-def fill_gaps(panel: Array, fill: Array) -> None:
-    """The panel is contiguous, in either order."""
-    column_step = 1 if panel.flags.c_contiguous else len(panel)
-    arguments = (panel, panel.size, panel.shape[1], column_step, fill)
-    _kernel("fill_gaps", real=panel.dtype)((ceil_div(panel.size, DEPTH * THREADS),), (THREADS,), arguments)
-
-
 def add_bias(card: Card, products: Array, bias: Array, out: Array, not_finite: Array) -> None:
     grid, block_columns = _column_grid(card, products.shape, 128)
     arguments = (products, *products.shape, block_columns, bias, out, not_finite)
@@ -167,8 +159,11 @@ def add_slabs(slabs: Array, total: Array) -> None:
     _kernel("add_slabs", real=slabs.dtype)(grid, (THREADS,), (slabs, *layout, total, steps(total)[0]))
 
 
-def mirror(matrix: Array) -> None:
-    _kernel("mirror")((len(matrix),), (THREADS,), (matrix, len(matrix)))
+def mirror(matrix: Array) -> Array:
+    """Copy the lower triangle to the upper, and return the diagonal as a row."""
+    diagonal = cupy.empty((1, len(matrix)))
+    _kernel("mirror")((len(matrix),), (THREADS,), (matrix, len(matrix), diagonal))
+    return diagonal
 
 
 def densify(entries: Array, columns: Array, row_starts: Array, shape: tuple[int, int]) -> Array:
@@ -179,17 +174,44 @@ def densify(entries: Array, columns: Array, row_starts: Array, shape: tuple[int,
     return dense
 
 
-def copy_rows(card: Card, values: Array, limit: float, out: Array, refused: Array) -> None:
-    """Copy to a C-contiguous `out`, and set `refused` unless every magnitude is under `limit`."""
-    real = real_for(values.dtype, np.float32)
-    values, stored = _stored(values)
-    grid, block_columns = _column_grid(card, values.shape, 128)
-    arguments = (values, *values.shape, *steps(values), block_columns, limit, _stored(out)[0], refused)
-    _kernel("copy_rows", stored, real)(grid, (THREADS,), arguments)
+def preprocessed(rows: Matrix, asked: Preprocessing, real: np.dtype, theta: float) -> Matrix:
+    """The rows after `normalize`, `log1p` and `clip`, or None if some value needs a closer look. This waits.
+
+    The statistics that `asked` has learned are those of these rows and columns.
+    """
+    learned = asked.learned
+    normalize = asked.normalize
+    if is_sparse(rows):
+        rows = rows.trimmed()
+        values, stored = _stored(rows.entries)
+        column_major, length = False, rows.nnz // len(rows)
+        layout = (0, 1, rows.columns, rows.row_starts)
+    else:
+        values, stored = _stored(rows)
+        column_major, length = is_column_major(values), rows.shape[1]
+        layout = (*steps(values), NULL, NULL)
+    out = cupy.empty(values.shape, real, "F" if column_major else "C")
+    is_unusual = cupy.zeros(1, np.int32)
+    # Neighbouring threads read neighbouring memory, and a block's rows stay in the cache for their second read.
+    block_rows = 32 if column_major else THREADS // min(THREADS, 1 << max(2, (length // 16).bit_length()))
+
+    def vector(host: Array, dtype: np.dtype = real) -> Array:
+        return NULL if host is None else cupy.asarray(host.astype(dtype))
+
+    kind = np.int32({None: 0, "l2": 1}.get(normalize, 2))
+    target = {None: 1, "l2": 1, "pearson": 1, "total": learned.total}.get(normalize, normalize)
+    sizes = (kind, vector(learned.row_sizes, FLOAT64), FLOAT32_LIMIT, float(target))
+    pearson = (vector(learned.shares), float(theta), float(learned.limit or 0))
+    last = (np.int32(asked.log1p), np.int32(asked.takes_counts), vector(learned.low), vector(learned.high))
+    arguments = (values, *rows.shape, *layout, np.int32(block_rows), np.int32(column_major), *sizes, *pearson, *last)
+    _kernel("preprocess", stored, real)((ceil_div(len(rows), block_rows),), (THREADS,), (*arguments, out, is_unusual))
+    if is_unusual.get()[0]:
+        return None
+    return type(rows)(out, rows.columns, rows.row_starts, rows.shape[1]) if is_sparse(rows) else out
 
 
 def sparse_product(
-    rows: "SparseRows",
+    rows: Matrix,
     matrix: Array,
     *,
     column_shifts: Array = NULL,
@@ -212,66 +234,58 @@ def sparse_product(
     return out
 
 
-def peaks(values: Array, shift: Array) -> Array:
-    """The largest magnitude in each column of ``values - shift``."""
-    found = cupy.zeros(values.shape[1])
-    whole = Slabs(count=1, rows=len(values), width=0, strip_rows=0)
-    Rounding(values, shift, 0, whole, peak_bits=found.view(np.uint64)).run("measure")
-    return found
+class Digits:
+    """A piece that is being rounded, and the arrays that round_digits.cu fills for it."""
 
-
-@dataclass(frozen=True)
-class Rounding:
-    """One piece, and the arrays that round_digits.cu fills for it."""
-
-    values: Array
-    shift: Array
-    n_digits: int
-    slabs: Slabs
-    peak_bits: Array  # [slab][column]: float64 peaks as integers, since only those have an atomic maximum
-    digits: Array = NULL  # [slab][column and digit][row]
-    steps: Array = NULL  # [slab][column]
-    chunk_sums: Array = NULL  # [chunk of rows][kind of sum][column]
-
-    @classmethod
-    def allocated(cls, values: Array, shift: Array, n_digits: int, slabs: Slabs) -> "Rounding":
+    def __init__(self, values: Array, shift: Array, n_digits: int, slabs: Slabs) -> None:
+        self.values = values
+        self.shift = shift
+        self.n_digits = n_digits
+        self.slabs = slabs
         n_columns = values.shape[1]
-        return cls(
-            values,
-            shift,
-            n_digits,
-            slabs,
-            peak_bits=cupy.zeros((slabs.count, n_columns), np.uint64),
-            digits=cupy.empty((slabs.count, slabs.width, slabs.rows), np.int8),
-            steps=cupy.empty((slabs.count, n_columns)),
-            chunk_sums=cupy.empty((slabs.n_chunks, N_SUMS, n_columns)),
-        )
+        self.digits = cupy.empty((slabs.count, slabs.width, slabs.rows), np.int8)  # [slab][column and digit][row]
+        self._peaks = cupy.zeros((slabs.count, n_columns), np.uint64)  # float64 bits: integers have an atomic maximum
+        self._steps = cupy.empty((slabs.count, n_columns))
+        self._chunk_sums = cupy.empty((slabs.n_chunks, N_SUMS, n_columns))
 
-    def run(self, mode: str, guesses: Array = NULL, headroom: float = 1) -> None:
+    def peaks_of(self, rows: Array) -> Array:
+        """The largest magnitude in each column of some of the shifted rows."""
+        peaks = cupy.zeros(rows.shape[1], np.uint64)
+        whole = Slabs(count=1, rows=len(rows), width=0, strip_rows=0)
+        self._launch(rows, whole, "measure", (NULL, 1.0, peaks, NULL, NULL, NULL))
+        return peaks.view(FLOAT64)
+
+    def round(self, mode: str, guesses: Array = NULL, headroom: float = 1.0) -> None:
         """The kernel's first comment explains each of the `ROUNDING_MODES`."""
-        real = real_for(self.values.dtype, np.float32)
-        values, stored = _stored(self.values)
+        outputs = (self._peaks, self.digits, self._steps, self._chunk_sums)
+        self._launch(self.values, self.slabs, mode, (guesses, headroom, *outputs))
+
+    def sums(self) -> Array:
+        """The rows that the kernel lists, once the piece has been rounded."""
+        sums = cupy.zeros(self._chunk_sums.shape[1:])
+        add_slabs(self._chunk_sums, sums)
+        return sums
+
+    def add_products(self, products: Array, sums: Array, gram: Array) -> None:
+        """Add the digits' `products` to the lower triangle of `gram`."""
+        n_rows, n_columns = self.values.shape
+        layout = (np.int32(self.slabs.count), self.slabs.width, np.int32(self.n_digits), np.int32(n_columns))
+        middle = 0.0 if self.values.dtype == np.int8 else 128.0
+        arguments = (products, *layout, self._steps, middle, self.shift, sums, float(n_rows), gram)
+        _kernel("add_digits")((n_columns, ceil_div(n_columns, THREADS)), (THREADS,), arguments)
+
+    def _launch(self, values: Array, slabs: Slabs, mode: str, last_arguments: tuple[Any, ...]) -> None:
+        real = real_for(values.dtype, np.float32)
+        values, stored = _stored(values)
         n_rows, n_columns = values.shape
         row_step, column_step = steps(values)
         pack = 16 // real.itemsize
         aligned = values.data.ptr % (pack * values.itemsize) == 0 and column_step % pack == 0
-        packed = aligned and row_step == 1
-        layout = (row_step, column_step, np.int32(is_column_major(values)), np.int32(packed))
-        settings = (np.int32(ROUNDING_MODES.index(mode)), np.int32(self.n_digits), np.int32(self.slabs.rows))
-        inputs = (values, n_rows, np.int32(n_columns), *layout, self.shift, *settings, guesses, float(headroom))
-        outputs = (self.peak_bits, self.digits, self.steps, self.chunk_sums)
-        grid = (ceil_div(n_columns, DIGIT_COLUMNS) * self.slabs.n_chunks,)
-        _kernel("round_digits", stored, real)(grid, (THREADS,), (*inputs, *outputs))
-
-
-def add_digits(products: Array, steps: Array, gram: Array, *, middles: Array, sums: Array, n_rows: int) -> None:
-    """Add the digits' `products` to the lower triangle of `gram`. The rest matters only for 8-bit values."""
-    n_slabs, width, _ = products.shape
-    n_columns = len(gram)
-    n_digits = width // DIGIT_COLUMNS // ceil_div(n_columns, DIGIT_COLUMNS)
-    layout = (np.int32(n_slabs), width, np.int32(n_digits), np.int32(n_columns))
-    arguments = (products, *layout, steps, middles, sums, float(n_rows), gram)
-    _kernel("add_digits")((n_columns, ceil_div(n_columns, THREADS)), (THREADS,), arguments)
+        layout = (row_step, column_step, np.int32(is_column_major(values)), np.int32(aligned and row_step == 1))
+        settings = (np.int32(ROUNDING_MODES.index(mode)), np.int32(slabs.rows))
+        arguments = (values, n_rows, np.int32(n_columns), *layout, self.shift, *settings, *last_arguments)
+        grid = (ceil_div(n_columns, DIGIT_COLUMNS) * slabs.n_chunks,)
+        _kernel("round_digits", stored, real, self.n_digits)(grid, (THREADS,), arguments)
 
 
 def _column_grid(card: Card, shape: tuple[int, int], most_columns: int) -> tuple[tuple[int, int], np.int32]:

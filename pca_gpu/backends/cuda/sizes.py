@@ -1,10 +1,12 @@
-"""How the work is cut up: into blocks, pieces, slabs and strips.
+"""How the work is cut up: into blocks, pieces, slabs and strips. Needs no CuPy.
 
 A piece is what is on the GPU at one time. Its rows are multiplied as a batch of slabs, which fills the GPU where one
 tall product cannot. The Gram matrix is formed a strip of its rows at a time, each only as far as the diagonal.
 """
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -23,7 +25,6 @@ NARROW_DEPTH = 6  # the same
 NARROW_TILES = 16  # along each side of narrow_gram.cu's matrix, at most: a thread has to own each tile of the triangle
 NARROW_PROJECT_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
 STRIP_ROWS = 128  # a multiple of cuBLAS's own tiles
-DIGIT_STRIP_ROWS = 256  # with fewer, integer products would wait for memory
 MOST_STRIPS = 8  # more would save a few products, but take more calls and fill the GPU less
 
 DIGIT_COLUMNS = 16  # owned by a block of round_digits.cu, and the multiple that the tensor cores want
@@ -32,6 +33,8 @@ CHUNK_ROWS = 2048  # owned by such a block
 MOST_SLAB_ROWS = 2**17 - DIGIT_ROWS  # an int32 holds fewer than 2**17 products of two digits
 LEAST_SLAB_ROWS = 8192
 SLAB_ROWS_PER_COLUMN = 64  # so that a slab's products are small beside its digits
+TILE = 128  # the side of the part of a product that cuBLAS gives one multiprocessor at a time
+TILE_ROWS = 1024  # that take about as long to multiply as a tile's results take to write and add up
 SAMPLE_ROWS = 4096  # whose peaks are the guess for a piece's
 
 
@@ -112,13 +115,33 @@ class Slabs:
         strip_rows = round_up(ceil_div(n_columns, MOST_STRIPS), STRIP_ROWS)
         return cls(count, round_up(ceil_div(n_rows, count), 4), n_columns, min(strip_rows, n_columns))
 
-    @classmethod
-    def of_digits(cls, n_rows: int, n_columns: int, n_digits: int) -> "Slabs":
-        """Each column's digits lie side by side, and no strip parts them."""
-        count = ceil_div(n_rows, _digit_slab_rows(n_columns))
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def of_digits(n_rows: int, n_columns: int, n_digits: int, n_processors: int, spare_bytes: int) -> "Slabs":
+        """The cut that the multiprocessors get through soonest, with `spare_bytes` for the products of more slabs.
+
+        Each column's digits lie side by side, and no strip parts them.
+        """
         width = n_digits * round_up(n_columns, DIGIT_COLUMNS)
-        strip_rows = round_up(max(DIGIT_STRIP_ROWS, ceil_div(width, MOST_STRIPS)), n_digits * 64)
-        return cls(count, round_up(ceil_div(n_rows, count), DIGIT_ROWS), width, min(strip_rows, width))
+        fewest = ceil_div(n_rows, _digit_slab_rows(n_columns))
+        most = fewest + min(n_processors - 1, spare_bytes // (4 * width**2), n_rows // TILE_ROWS)
+        lengths = {round_up(ceil_div(n_rows, count), DIGIT_ROWS) for count in range(fewest, most + 1)}
+        heights = {round_up(ceil_div(width, count), math.lcm(n_digits, TILE)) for count in range(1, MOST_STRIPS + 1)}
+        cuts = [
+            Slabs(ceil_div(n_rows, rows), rows, width, min(width, max(height, n_digits * TILE)))
+            for rows in sorted(lengths)
+            for height in sorted(heights)
+        ]
+        return min(cuts, key=lambda cut: cut.waves(n_processors) * (cut.rows + TILE_ROWS))
+
+    @property
+    def tiles(self) -> list[int]:
+        """How many each strip's batch of products has."""
+        return [self.count * ceil_div(bottom - top, TILE) * ceil_div(bottom, TILE) for top, bottom in self.strips]
+
+    def waves(self, n_processors: int) -> int:
+        """How many times the multiprocessors each take a tile. Some stand idle in a strip's last wave."""
+        return sum(ceil_div(n_tiles, n_processors) for n_tiles in self.tiles)
 
     @property
     def n_chunks(self) -> int:

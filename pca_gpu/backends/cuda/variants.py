@@ -13,11 +13,12 @@ STORED = (*EXACT_IN_FLOAT32, "uint32", "int32", "uint64", "int64", "float64")
 
 @dataclass(frozen=True)
 class Variant:
-    """One kernel, for one type of stored values and one type to compute in."""
+    """One kernel, for one type of stored values, one type to compute in and, if it rounds, one number of digits."""
 
     name: str
     stored: str = "float64"
     real: str = "float64"
+    digits: int = 0
 
     @property
     def source(self) -> str:
@@ -28,18 +29,21 @@ class Variant:
 
     @property
     def options(self) -> tuple[str, ...]:
-        return ("--std=c++17", f"-DStored={self.stored}", f"-DReal={self.real}")
+        return ("--std=c++17", f"-DStored={self.stored}", f"-DReal={self.real}", f"-DDIGITS={self.digits}")
 
 
 READINGS = (*((stored, "float32") for stored in EXACT_IN_FLOAT32), *((stored, "float64") for stored in STORED))
 NARROWEST = tuple((stored, "float32" if stored in EXACT_IN_FLOAT32 else "float64") for stored in STORED)
 VARIANTS = (
     *(Variant(name, *types) for name in ("narrow_gram", "narrow_project", "centre", "distances") for types in READINGS),
-    *(Variant(name, *types) for name in ("round_digits", "copy_rows") for types in NARROWEST),
+    *(Variant("choose_shift", *types) for types in READINGS),
+    *(Variant("preprocess", *types) for types in READINGS if types[1] == "float64" or "float" in types[0]),
+    *(Variant("round_digits", *types, 1) for types in NARROWEST[:2]),
+    *(Variant("round_digits", *types, digits) for types in NARROWEST[2:] for digits in (2, 3, 4)),
     *(Variant("sparse_product", *types) for types in READINGS if types[0] != "bfloat16"),
     *(Variant("densify", f"uint{bits}") for bits in (8, 16, 32, 64)),
     *(Variant("add_bias", stored, real) for stored in REALS for real in REALS),
-    *(Variant(name, real=real) for name in ("add_slabs", "choose_shift", "fill_gaps") for real in REALS),
+    *(Variant("add_slabs", real=real) for real in REALS),
     *(Variant("observed_sums", stored) for stored in ("bfloat16", "float16", *REALS)),
     Variant("add_digits"),
     Variant("mirror"),

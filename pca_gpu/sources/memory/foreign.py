@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, device_of, on_device
+from pca_gpu.core.arrays import Array, device_of, float_dtype, on_device
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Owner, Source
 from pca_gpu.sources.memory.array import ArraySource, check_matrix, density_of
@@ -29,8 +29,8 @@ def lend_from_gpu(blocks: Iterator[Block]) -> Iterator[Block]:
 def foreign_owner(array: Any) -> Owner:
     """Results are of the array's own kind if it follows the array API standard, and otherwise NumPy's or CuPy's."""
     if hasattr(array, "__array_namespace__"):
-        return Owner(hand_back=array.__array_namespace__().from_dlpack, lend=lend_from_gpu)
-    return Owner(lend=lend_from_gpu)
+        return Owner(array.__array_namespace__().from_dlpack, lend=lend_from_gpu, shares_stream=False)
+    return Owner(lend=lend_from_gpu, shares_stream=False)
 
 
 def foreign_source(array: Any) -> Source:
@@ -71,6 +71,36 @@ class CupySparse(SlicedSource):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         return self.owner.lend(self._rows.pieces(max_rows))
+
+
+class CudfFrame(SlicedSource):
+    """A cuDF frame, copied within its GPU a slice at a time. Every column is a feature, and a null is a gap."""
+
+    bytes_per_second = float("inf")
+
+    def __init__(self, frame: Any) -> None:
+        names = list(frame.columns)
+        dtypes = {name: getattr(dtype, "numpy_dtype", dtype) for name, dtype in zip(names, frame.dtypes, strict=True)}
+        if others := [name for name in names if getattr(dtypes[name], "kind", "O") not in "biuf"]:
+            raise ValueError(f"The column {others[0]!r} does not hold numbers. Pass frame.drop(columns={others}).")
+        gap = np.nan if any(frame[name].null_count for name in names) else None
+        dtype = np.result_type(bool, *set(dtypes.values()))
+        dtype = dtype if gap is None else float_dtype(dtype)
+        device = f"cuda:{sys.modules['cupy'].cuda.runtime.getDevice()}"  # cuDF imports CuPy, and uses the current GPU
+        slices = Slices(_ByPosition(frame), lambda part: part.astype(dtype).to_cupy(na_value=gap), device)
+        super().__init__(slices, dtype, Owner(lend=lend_from_gpu))
+        self.feature_names = tuple(names) if all(isinstance(name, str) for name in names) else None
+
+
+class _ByPosition:
+    """A frame that is sliced as an array is."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        self.shape = frame.shape
+
+    def __getitem__(self, key: tuple[slice, slice]) -> Any:
+        return self._frame.iloc[key]
 
 
 def shared(array: Any) -> Array:

@@ -25,11 +25,13 @@ OFFERED = {
         **arrays.FUNCTIONS,
         "ndarray": arrays.ndarray,
         "RawKernel": raw_kernel.RawKernel,
-        "get_default_memory_pool": libraries.get_default_memory_pool,
+        "get_default_memory_pool": hardware.get_default_memory_pool,
     },
     "cupy.linalg": _pick(arrays, "eigh inv qr slogdet"),
-    "cupy.cuda": _pick(hardware, "Device Event Stream get_current_stream")
-    | _pick(libraries, "get_cublas_handle set_allocator"),
+    "cupy.cuda": _pick(hardware, "Device Event Stream get_current_stream MemoryPool")
+    | _pick(hardware, "get_allocator set_allocator using_allocator")
+    | _pick(arrays, "MemoryPointer")
+    | _pick(libraries, "get_cublas_handle"),
     "cupy.cuda.memory": _pick(hardware, "OutOfMemoryError"),
     "cupy.cuda.runtime": libraries.RUNTIME_CONSTANTS
     | _pick(libraries, "CUDARuntimeError getDevice getDeviceCount getDeviceProperties deviceGetAttribute")
@@ -76,13 +78,13 @@ def _swap(modules):
 
 
 @contextmanager
-def installed(memory=2**31, n_gpus=1, float64_slowdown=32):
+def installed(memory=2**31, n_gpus=1, float64_slowdown=32, n_processors=1):
     """Within this context ``import cupy`` gives the stand-in. It yields the machine, whose `counts` are its ledger.
 
     By default it plays a consumer card. A `float64_slowdown` of 2 makes it an H100. Either has one
     multiprocessor, so the plan gives small inputs the routes that large ones take on a whole card.
     """
-    hardware.Machine.reset(memory, n_gpus, float64_slowdown)
+    hardware.Machine.reset(memory, n_gpus, float64_slowdown, n_processors)
     outer = _swap(_modules())
     try:
         yield hardware.Machine

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.cuda.stand_in.compiler import running_product
-from tests.cuda.stand_in.ledger import REDUCTIONS, SORT_TRAFFIC
+from tests.cuda.stand_in.ledger import REDUCTIONS
 from tests.cuda.stand_in.machine import POISON, Allocation, Device, addressed, get_current_stream, lock, machine
 
 
@@ -259,7 +259,6 @@ def argsort(a):
     """Thrust allocates the sort's workspace, and a failure there is not CuPy's OutOfMemoryError."""
     if machine.usage["now"] + 2 * (a.nbytes + 8 * a.size) > machine.memory:
         raise MemoryError("std::bad_alloc")
-    machine.counts["device bytes"] += SORT_TRAFFIC * a.size - a.nbytes - 8 * a.size
     return compute(np.argsort, a, kind="stable")
 
 
@@ -297,7 +296,6 @@ def from_dlpack(array):
 def eigh(a):
     machine.counts["eigh columns"] += len(a)
     machine.counts["synchronisations"] += 1
-    machine.counts["device bytes"] -= 2 * a.nbytes  # the cost model prices this call as a whole
 
     def decomposed(host):
         values, vectors = np.linalg.eigh(host)

@@ -71,7 +71,7 @@ def getDevice():
 
 
 def getDeviceProperties(device):
-    sizes = {"totalGlobalMem": machine.memory, "multiProcessorCount": 1}
+    sizes = {"totalGlobalMem": machine.memory, "multiProcessorCount": machine.n_processors}
     return {"name": b"CPU stand-in", "major": 9, "minor": 0, **sizes}
 
 
@@ -80,7 +80,7 @@ def deviceGetAttribute(attrib, device):
 
 
 def memGetInfo():
-    return machine.memory - machine.usage["now"], machine.memory
+    return max(0, machine.memory - machine.usage["taken"]), machine.memory
 
 
 def memcpyAsync(dst, src, size, kind, stream):
@@ -91,16 +91,6 @@ def memcpyAsync(dst, src, size, kind, stream):
     target, source = find_target(dst, size), find_source(src, size)
     machine.counts.copied(count, size)
     streams[stream].queue.append(lambda: np.copyto(target, source))
-
-
-def get_default_memory_pool():
-    return SimpleNamespace(
-        free_bytes=lambda: 0, get_limit=lambda: 0, used_bytes=lambda: machine.usage["now"], free_all_blocks=lambda: None
-    )
-
-
-def set_allocator(allocator=None):
-    """The stand-in has no pool to turn off."""
 
 
 def getVersion():
@@ -159,7 +149,7 @@ def gemmStridedBatchedEx(
     b = _column_major(B, np.dtype(operand), *((n, k) if transb else (k, n)), ldb, strideB, batchCount)
     c = _column_major(C, np.dtype(result), m, n, ldc, strideC, batchCount)
     a, b = a.mT if transa else a, b.mT if transb else b
-    machine.counts.product(a, b, c)
+    machine.counts.product(a, b, c, machine.n_processors)
 
     def run():
         with np.errstate(all="ignore"):

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -20,13 +21,16 @@ class Machine(threading.local):
     """Each thread has its own current device and streams, and shares the rest."""
 
     def __init__(self):
-        self.device, self.entered = 0, []
+        self.device, self.entered, self.own_allocator = 0, [], None
 
     @classmethod
-    def reset(cls, memory, n_gpus, float64_slowdown):
+    def reset(cls, memory, n_gpus, float64_slowdown, n_processors=1):
+        cls.n_processors = n_processors
         cls.memory, cls.n_gpus, cls.float64_slowdown = memory, n_gpus, float64_slowdown
         cls.counts = Ledger()
-        cls.usage = Counter()  # "now" and "peak", in bytes
+        cls.usage = Counter()  # bytes: in arrays "now" and at their "peak"; and "taken" from the card by anybody
+        cls.pool = MemoryPool()
+        cls.allocator = cls.pool.malloc
         cls.default_streams, cls.current_streams = [], {}  # by device; by thread and device
         for device in range(n_gpus):
             with Device(device):
@@ -40,6 +44,94 @@ pinned = weakref.WeakValueDictionary()
 streams = weakref.WeakValueDictionary()
 
 
+class Taken:
+    """What cudaMalloc gives: some of the card's memory, for as long as this object lives."""
+
+    size = 0
+
+    def __init__(self, size):
+        self._usage = machine.usage
+        if self._usage["taken"] + size > machine.memory:
+            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+        self._usage["taken"] += size
+        self.size = size
+
+    def __del__(self):
+        self._usage["taken"] -= self.size
+
+
+class MemoryPool:
+    """It keeps freed blocks for later requests of the same size. As CuPy's, it gives them up when the card is full,
+    but not when another allocator raises its own error.
+    """
+
+    def __init__(self, allocator=None):
+        self._allocator, self._idle, self._bytes = allocator or Taken, defaultdict(list), Counter()
+
+    def malloc(self, size):
+        with lock:
+            if self._idle[size]:
+                block = self._idle[size].pop()
+                self._bytes["idle"] -= size
+            else:
+                try:
+                    block = self._allocator(size)
+                except OutOfMemoryError:
+                    self.free_all_blocks()
+                    block = self._allocator(size)
+            self._bytes["used"] += size
+            return _Lent(self, block, size)
+
+    def free_all_blocks(self):
+        with lock:
+            self._idle = defaultdict(list)
+            self._bytes["idle"] = 0
+
+    def free_bytes(self):
+        return self._bytes["idle"]
+
+    def used_bytes(self):
+        return self._bytes["used"]
+
+    def total_bytes(self):
+        return self._bytes.total()
+
+    def get_limit(self):
+        return 0
+
+
+class _Lent:
+    def __init__(self, pool, block, size):
+        self._pool, self._block, self._size = weakref.ref(pool), block, size
+
+    def __del__(self):
+        with lock:
+            if pool := self._pool():
+                pool._idle[self._size].append(self._block)
+                pool._bytes.update(idle=self._size, used=-self._size)
+
+
+def get_default_memory_pool():
+    return machine.pool
+
+
+def get_allocator():
+    return machine.own_allocator or Machine.allocator
+
+
+def set_allocator(allocator=None):
+    Machine.allocator = allocator or Taken
+
+
+@contextmanager
+def using_allocator(allocator=None):
+    outer, machine.own_allocator = machine.own_allocator, allocator or Taken
+    try:
+        yield
+    finally:
+        machine.own_allocator = outer
+
+
 class Allocation:
     """Device memory. Once freed it is overwritten in the order of the stream that allocated it, as a pool would."""
 
@@ -49,8 +141,7 @@ class Allocation:
         self.device, self.stream = machine.device, get_current_stream()
         self.usage = machine.usage if owned else None
         if owned:
-            if self.usage["now"] + contents.nbytes > machine.memory:
-                raise OutOfMemoryError(f"Out of memory allocating {contents.nbytes:,} bytes")
+            self._memory = get_allocator()(contents.nbytes)
             self.usage["now"] += contents.nbytes
             self.usage["peak"] = max(self.usage["peak"], self.usage["now"])
             machine.counts["allocations"] += 1

@@ -56,7 +56,7 @@ class RawKernel:
         machine.counts.kernels.add((f"{self.name}.cu", *self.macros))
 
         def run(observe=machine.on_launch, ledger=machine.counts):
-            ledger.kernel(self.name, "-DReal=float32" in self.macros, SimpleNamespace(**named))
+            ledger.kernel(self.name, SimpleNamespace(**named))
             if observe:
                 observe(self, (across, down, threads), values, memory)
             if not self._library.launch(across, down, threads, values):

@@ -14,6 +14,7 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 #define isfinite __builtin_isfinite
+#define isinf __builtin_isinf
 
 using float16 = _Float16;
 
@@ -26,10 +27,30 @@ inline float subtract(float value, float origin) { return value - origin; }
 inline float multiply(float value, float factor) { return value * factor; }
 inline float shorten(double value) { return value; }
 
-extern "C" double exp2(double), floor(double), log2(double), rint(double), sqrt(double);
-extern "C" float rintf(float);
-#define fabs __builtin_fabs
-#define fabsf __builtin_fabsf
+extern "C" double log1p(double), rint(double), sqrt(double);
+extern "C" float log1pf(float), rintf(float), sqrtf(float);
+inline float log1p(float value) { return log1pf(value); }
+inline float sqrt(float value) { return sqrtf(value); }
+inline float fabs(float value) { return __builtin_fabsf(value); }
+inline float fmax(float first, float second) { return __builtin_fmaxf(first, second); }
+extern "C" double fabs(double), fmax(double, double);
+
+inline int __float2int_rn(float value) {
+  return value != value ? 0 : value >= 0x1p31f ? 0x7fffffff : int(rintf(fmax(value, -0x1p31f)));
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  const unsigned long bytes = low | static_cast<unsigned long>(high) << 32;
+  unsigned result = 0;
+  for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+inline int __dp4a(int first, int second, int sum) {
+  for (int i = 0; i < 32; i += 8) sum += static_cast<signed char>(first >> i) * static_cast<signed char>(second >> i);
+  return sum;
+}
+
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
