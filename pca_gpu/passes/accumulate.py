@@ -76,7 +76,7 @@ def scatter(precision: Precision, read_once: bool, backend: Backend, blocks: Ite
 
 
 def deflated_scatter(precision: Precision, deflation: Deflation, backend: Backend, blocks: Iterator[Block]) -> Totals:
-    """The same, with the leading directions taken out before the products."""
+    """The mean and the scatter matrix, with the leading directions taken out before the products."""
     return _in_groups(blocks, lambda group: backend.deflated_moments(group, precision, deflation))
 
 

@@ -63,7 +63,7 @@ class Columns:
 
     @cached_property
     def moments(self) -> Moments:
-        """Of the columns, on the host. Only after a pass."""
+        """The columns' moments, on the host. They exist only after a pass."""
         assert self._is_measured
         return self._moments.moved(to_host)
 
@@ -121,7 +121,7 @@ class Columns:
         return panel
 
     def _without_empty_columns(self, panel: Array, columns: slice | None) -> Array:
-        """They add nothing to the Gram matrix, and the land in a map of the sea can be a third of all."""
+        """The panel without its empty columns, which add nothing, and can be a third of a map of the sea."""
         live = np.flatnonzero(self._observed_weight[columns])
         return panel[:, live] if 0 < len(live) < MOSTLY_LIVE * panel.shape[1] else panel
 
@@ -155,7 +155,7 @@ class Columns:
         return only_kept(through(self._steps, block, self._rows.source, self.backend))
 
     def _centring(self, piece: Block) -> Centring:
-        """That of the piece's columns, which the first pass measures here."""
+        """The centring of the piece's columns, which the first pass measures here."""
         if not self._is_measured:
             self._measure(piece)
         return centring_for(self._moments_of(piece.columns), self._options, piece.columns or ALL)
