@@ -78,6 +78,7 @@ def fit(
     scores: Annotated[str | None, Option(metavar="OUT", help=f"Write the scores: {options.TABLE_HELP}")] = None,
     report: Annotated[str | None, Option(metavar="OUT.html", help="Write a one-page report with plots.")] = None,
     color: options.Color = None,
+    labels: options.Labels = None,
     as_json: options.AsJson = False,
     normalize: Annotated[
         Any,
@@ -126,7 +127,7 @@ def fit(
     ] = None,
 ) -> None:
     """Find the principal components of some files."""
-    if color is not None and report is None:
+    if (color or labels) and report is None:
         raise BadParameter("it colours the report, so give --report too.", param_hint="--color")
     if dtype is not None and scores is None:
         raise BadParameter("it is the type of the scores, so give --scores too.", param_hint="--dtype")
@@ -157,9 +158,14 @@ def fit(
         progress=sys.stderr.isatty(),
     )
     pca._options()  # so that a bad option is refused before the input is opened
-    options.check_outputs(inputs.paths, model=output, table=scores, report=report)
-    source = inputs.open(color)
-    options.check_outputs(inputs.paths, source, model=output, table=scores, report=report)
+    given = [*inputs.paths, *filter(None, [labels])]
+    options.check_outputs(given, model=output, table=scores, report=report)
+    source = inputs.open(None if labels else color)
+    options.check_outputs(given, source, model=output, table=scores, report=report)
+    if color or labels:
+        from pca_gpu.plots.colours import colouring_for
+
+        colouring_for(None, source, color, None, labels)  # so that a wrong name is refused before the fit
     source, weights = split_weights(source, weight_column)
     if (scores or report) and scheduler is None:
         parse_once(source)
@@ -176,7 +182,7 @@ def fit(
         if report is not None:
             from pca_gpu.report import write_report
 
-            write_report(pca, source, report, color=color)
+            write_report(pca, source, report, color=color, labels=labels)
             written.append([report])
         if output is not None:  # last, since an upload cannot be taken back
             pca.progress = False  # a bar is this run's choice, and not the model's

@@ -13,7 +13,7 @@ GROUPS = {
     "Components": "--components --min-eigenvalue --skip --whiten --align-to --flip",
     "Preprocessing": "--normalize --log1p --standardize --clip --feature-weight --center --missing --weight-column",
     "Output": "--output --kind --moments --scores --dtype --unit-length --diagnostics --alpha --json",
-    "The report": "--report --color --categorical --time --title",
+    "The report": "--report --color --labels --categorical --time --title",
     "Reading the input": READING_FLAGS,
     "The race": "--rows --features --repeats",
     "Running": "--device --memory-limit --solver --scheduler --storage-option",

@@ -67,6 +67,7 @@ MissingRule = Annotated[
     Option(help="For a gap: stop, give its row NaN, use the mean, or use the other cells. By default, as fitted."),
 ]
 Color = Annotated[str | None, Option(metavar="COLUMN", help="Colour the report's scores by this. It is no feature.")]
+Labels = Annotated[str | None, Option(metavar="FILE", help="A table that has the --color column, and the rows' ids.")]
 AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
 
 

@@ -19,7 +19,7 @@ from pca_gpu._util.paths import located
 from pca_gpu.cli.terminal import STAND_INS, until_closed
 
 STREAM = "-"
-INPUTS = ("paths", "model", "align_to")  # the commands' parameters that name files
+INPUTS = ("paths", "model", "align_to", "labels")  # the commands' parameters that name files
 OUTPUTS = ("output", "scores", "report")
 # Standard output gets CSV, unless the parameter, or the command of an --output, is one of these.
 OUTPUT_SUFFIXES = {"fit": ".npz", "select": ".npz", "report": ".html", "demo": ".html"}
@@ -93,7 +93,7 @@ def _storage_options(pairs: list[str]) -> dict[str, Any]:
 
 
 def _check_streams(command: str, given: dict[str, Any]) -> None:
-    n_read = [given.get("model"), given.get("align_to"), *(given.get("paths") or ())].count(STREAM)
+    n_read = [*map(given.get, INPUTS), *(given.get("paths") or ())].count(STREAM)
     written = [name for name in OUTPUTS if given.get(name) == STREAM]
     if n_read > 1 or len(written) > 1:
         raise BadParameter("only one input and one output can be -.")

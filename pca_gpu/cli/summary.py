@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from pca_gpu.analysis.remarks import lowered_variances, shrunken_scores, steps_in_words
-from pca_gpu.cli.terminal import say, show_facts, show_table, until_closed
+from pca_gpu.cli.terminal import in_options, say, show_facts, show_table, until_closed
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.fitted import view_of
 
@@ -91,11 +91,11 @@ def _data_facts(pca: Core) -> Iterator[tuple[str, str]]:
     yield "Rows", _rows(pca)
     for check in (lowered_variances, shrunken_scores) if _knows_its_rows(pca) else ():
         if remark := check(view_of(pca)):
-            yield "Note", remark
+            yield "Note", in_options(remark)
     features = f"{pca.n_features_in_:,}"
     if schema.vector_column is not None:
         features += f", the vectors in {schema.vector_column}"
-    elif schema.grid:
+    elif schema.grid and len(schema.grid.dims) > 1:
         features += f", on a grid of {schema.grid}"
     elif schema.feature_names:
         features += f": {_some(schema.feature_names)}"

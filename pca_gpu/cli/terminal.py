@@ -13,8 +13,9 @@ FLAGS = {"n_components": "-k", "svd_solver": "--solver", "sample_weight": "--wei
     name: "--" + name.replace("_", "-")
     for name in (
         "alpha", "center", "clip", "color", "columns", "dataset", "decimal", "device", "dtype", "encoding", "exclude",
-        "feature_weight", "header", "log1p", "memory_limit", "min_eigenvalue", "missing", "moments", "na_values",
-        "normalize", "sample_dims", "separator", "skip_footer", "skip_rows", "standardize", "transpose", "whiten",
+        "feature_weight", "header", "labels", "log1p", "memory_limit", "min_eigenvalue", "missing", "moments",
+        "na_values", "normalize", "sample_dims", "separator", "skip_footer", "skip_rows", "standardize", "transpose",
+        "whiten",
     )
 }  # fmt: skip
 # The ways in which a message may mention a parameter. A name in quotes or in a path is the user's own.

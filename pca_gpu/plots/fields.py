@@ -1,24 +1,30 @@
-"""Components as maps, for a model of fields or images."""
+"""Components as maps and pictures, for a model of fields or images; and the scores of a scene's pixels as images."""
 
-from math import ceil, sqrt
+from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil, prod, sqrt
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from pca_gpu.core.grid import Grid, latitude_name
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.grid import Coordinate, Grid, latitude_name
 from pca_gpu.estimator.core import Core
-from pca_gpu.plots.canvas import DIVERGING, GREY, VERBATIM, add_colorbar, axes_for, need_components, plain
-from pca_gpu.plots.heatmaps import images
+from pca_gpu.estimator.fitted import view_of
+from pca_gpu.plots.canvas import DIVERGING, FIGURE_SIZE, GREY, VERBATIM, add_colorbar, axes_for, need_components, plain
 
 FIGURE_WIDTH = 8.0  # inches
 PANELS_ASPECT = 1.3  # the width over the height that all the panels together aim for
 SHAPE_LIMITS = 0.3, 1.5  # of a panel's height over its width, beyond which cells are stretched
 MARGIN_INCHES = 0.45  # for each row of panels, for its title and ticks
 N_COLOURS = 3
+MOST_MAPS = 6
+MOST_PIXELS_ACROSS = 500  # of an image of scores; of more, evenly spaced ones are shown
+SCORE_LIMIT = 3  # standard deviations, at which the colours end
 
 
-def maps(pca: Core, ax: Axes | None = None, *, max_components: int = 6) -> Axes:
+def maps(pca: Core, ax: Axes | None = None, *, max_components: int = MOST_MAPS) -> Axes:
     """The first components as maps, on the coordinates of the input. Cells that were empty throughout are grey.
 
     Parameters
@@ -43,7 +49,7 @@ def maps(pca: Core, ax: Axes | None = None, *, max_components: int = 6) -> Axes:
     >>> ax = plots.maps(PCA(4).fit(read(frames, sample_dims=0)))
     """
     need_components(pca.n_components_, 1)
-    grid = pca._schema.grid
+    grid = view_of(pca).schema.grid
     if grid is None or not has_maps(pca):
         raise ValueError(
             "plots.maps needs features that lie along two axes, as from read(X, sample_dims=...). "
@@ -51,44 +57,81 @@ def maps(pca: Core, ax: Axes | None = None, *, max_components: int = 6) -> Axes:
         )
     if _is_colour(grid):
         return images(pca, grid.shape, ax, max_components=max_components)
-    weights = np.where(pca._model.used, pca.components_[:max_components], np.nan)
-    limit = np.nanmax(np.abs(weights))
-    n_down, n_across = _panel_counts(grid, len(weights))
-    ax = axes_for(ax, figure_size(pca, max_components))
+    weights = np.where(view_of(pca).model.used, pca.components_[:max_components], np.nan)
+    ax = axes_for(ax, figure_size(grid, len(weights)))
+    return _draw_maps(pca, weights, grid, np.nanmax(np.abs(weights)), "weight", ax)
+
+
+class ScoreImages:
+    """The leading scores of rows that are the pixels of a scene, or of the first of several scenes."""
+
+    def __init__(self, pca: Core, pixels: Grid) -> None:
+        self._pca = pca
+        self.pixels = pixels
+        plane = sorted(_long_axes(pixels))[-2:]
+        step = ceil(max(pixels.shape[axis] for axis in plane) / MOST_PIXELS_ACROSS)
+        self._steps = np.array([step if axis in plane else size for axis, size in enumerate(pixels.shape)])
+        coords = {
+            dim: Coordinate((dim,), _places(pixels, axis)[:: self._steps[axis]]) for axis, dim in enumerate(pixels.dims)
+        }
+        self.grid = replace(pixels, shape=tuple(len(coord.values) for coord in coords.values()), coords=coords)
+        self.scores = np.full((min(pca.n_components_, MOST_MAPS), *self.grid.shape), np.nan)
+
+    def add(self, first_row: int, scores: Floats) -> None:
+        places = np.unravel_index(np.arange(first_row, first_row + len(scores)), self.pixels.shape)
+        cells, remainders = np.divmod(places, self._steps[:, None])
+        is_shown = ~remainders.any(axis=0)
+        self.scores[:, *cells[:, is_shown]] = scores[is_shown, : len(self.scores)].T
+
+    def draw(self, ax: Axes) -> Axes:
+        pca = self._pca
+        spreads = np.sqrt(pca.explained_variance_[: len(self.scores)])
+        spreads[(spreads == 0) | pca.whiten] = 1
+        layers = self.scores.reshape(len(spreads), -1) / spreads[:, None]
+        return _draw_maps(pca, layers, self.grid, SCORE_LIMIT, "standard deviations", ax)
+
+
+def are_pixels(samples: Grid | None) -> bool:
+    """Whether the rows lie along two axes or more, of which none is time."""
+    return samples is not None and len(axes := _long_axes(samples)) > 1 and samples.time_axis() not in axes
+
+
+def has_maps(pca: Core) -> bool:
+    grid = view_of(pca).schema.grid
+    return grid is not None and pca.n_components_ > 0 and (len(_long_axes(grid)) == 2 or _is_colour(grid))
+
+
+def figure_size(grid: Grid, n_maps: int) -> tuple[float, float]:
+    n_down, n_across = _panel_counts(grid, n_maps)
+    panel_height = 0.8 * FIGURE_WIDTH / n_across * _height_over_width(grid)
+    return FIGURE_WIDTH, min(FIGURE_WIDTH, n_down * (panel_height + MARGIN_INCHES))
+
+
+def _draw_maps(pca: Core, layers: Floats, grid: Grid, limit: float, label: str, ax: Axes) -> Axes:
+    """A panel for each of the leading components, whose row of `layers` has a value for each cell."""
+    n_down, n_across = _panel_counts(grid, len(layers))
     ax.set_axis_off()
-    for number, (component, share) in enumerate(zip(weights, pca.explained_variance_ratio_, strict=False)):
+    for number, (layer, share) in enumerate(zip(layers, pca.explained_variance_ratio_, strict=False)):
         row, column = divmod(number, n_across)
-        panel = ax.inset_axes(_panel_bounds(row, column, n_down, n_across))
-        mesh = _draw(panel, component, grid, limit)
+        # As shares of the whole, with a gap to the right and room for a title above.
+        panel = ax.inset_axes((column / n_across, 1 - (row + 1) / n_down, 0.95 / n_across, 0.85 / n_down))
+        mesh = _draw(panel, layer, grid, limit)
         panel.set_title(f"PC{number + 1}  {share:.1%}", fontsize=9, pad=3)
         if column:
             panel.tick_params(labelleft=False)
             panel.set_ylabel("")
-        if number + n_across < len(weights):
+        if number + n_across < len(layers):
             panel.tick_params(labelbottom=False)
             panel.set_xlabel("")
-    add_colorbar(ax, mesh, "weight").ax.tick_params(labelsize=8)
+    add_colorbar(ax, mesh, label).ax.tick_params(labelsize=8)
     return ax
-
-
-def has_maps(pca: Core) -> bool:
-    grid = pca._schema.grid
-    return grid is not None and pca.n_components_ > 0 and (len(_plane(grid)) == 2 or _is_colour(grid))
-
-
-def figure_size(pca: Core, max_components: int = 6) -> tuple[float, float]:
-    grid = pca._schema.grid
-    assert grid is not None
-    n_down, n_across = _panel_counts(grid, min(pca.n_components_, max_components))
-    panel_height = 0.8 * FIGURE_WIDTH / n_across * _height_over_width(grid)
-    return FIGURE_WIDTH, min(FIGURE_WIDTH, n_down * (panel_height + MARGIN_INCHES))
 
 
 def _is_colour(grid: Grid) -> bool:
     return not grid.is_labelled and grid.shape[2:] == (N_COLOURS,)
 
 
-def _plane(grid: Grid) -> list[int]:
+def _long_axes(grid: Grid) -> list[int]:
     """The axes that are longer than 1, the vertical one first."""
     axes = [axis for axis, size in enumerate(grid.shape) if size > 1]
     upright = (latitude_name(grid), "y")
@@ -96,7 +139,7 @@ def _plane(grid: Grid) -> list[int]:
 
 
 def _height_over_width(grid: Grid) -> float:
-    height, width = [*(grid.shape[axis] for axis in _plane(grid)), 1][:2]
+    height, width = [*(grid.shape[axis] for axis in _long_axes(grid)), 1][:2]
     return float(np.clip(height / width, *SHAPE_LIMITS))
 
 
@@ -105,13 +148,8 @@ def _panel_counts(grid: Grid, count: int) -> tuple[int, int]:
     return n_down, ceil(count / n_down)
 
 
-def _panel_bounds(row: int, column: int, n_down: int, n_across: int) -> tuple[float, float, float, float]:
-    """As shares of the whole, with a gap to the right and room for a title above."""
-    return column / n_across, 1 - (row + 1) / n_down, 0.95 / n_across, 0.85 / n_down
-
-
 def _draw(panel: Axes, component: np.ndarray, grid: Grid, limit: float) -> object:
-    down, across = _plane(grid)
+    down, across = _long_axes(grid)
     values = np.moveaxis(component.reshape(grid.shape), (down, across), (0, 1)).reshape(grid.shape[down], -1)
     x = _places(grid, across)
     y = _places(grid, down)
@@ -131,3 +169,55 @@ def _draw(panel: Axes, component: np.ndarray, grid: Grid, limit: float) -> objec
 def _places(grid: Grid, axis: int) -> np.ndarray:
     coord = grid.coords.get(grid.dims[axis])
     return coord.values if coord and coord.values.dtype.kind in "iuf" else np.arange(grid.shape[axis])
+
+
+def images(pca: Core, shape: Sequence[int], ax: Axes | None = None, *, max_components: int = 12) -> Axes:
+    """The first components as pictures.
+
+    Parameters
+    ----------
+    pca : a fitted PCA
+    shape : tuple of int
+        (height, width), or (height, width, 3) for colour.
+    ax : matplotlib Axes, optional
+        By default a new figure.
+    max_components : int
+        How many to show at most.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from pca_gpu import PCA, plots
+    >>> ax = plots.images(PCA(6).fit(load_digits().data), (8, 8))
+    """
+    need_components(pca.n_components_, 1)
+    if len(shape) < 2 or tuple(shape[2:]) not in ((), (1,), (3,)) or prod(shape) != pca.n_features_in_:
+        raise ValueError(
+            f"shape must be (height, width) or (height, width, 3), with {pca.n_features_in_} cells, but is {shape}."
+        )
+    components = pca.components_[:max_components]
+    height, width = shape[:2]
+    n_across = int(np.clip(np.ceil(np.sqrt(PANELS_ASPECT * len(components) * height / width)), 1, len(components)))
+    n_down = ceil(len(components) / n_across)
+    # Each image has a gap on its right, and room for a title above.
+    title_height = 0.2 * max(width, height)
+    cell_width = 1.08 * width
+    cell_height = height + title_height
+    figure_width = FIGURE_SIZE[0]
+    figure_height = figure_width * n_down * cell_height / (n_across * cell_width)
+    ax = axes_for(ax, (figure_width, float(np.clip(figure_height, 1.5, 8))))
+    for number, (component, share) in enumerate(zip(components, pca.explained_variance_ratio_, strict=False)):
+        left = number % n_across * cell_width
+        top = number // n_across * cell_height
+        image = 0.5 + component.reshape(shape) / (2 * np.abs(component).max())  # zero is the middle grey
+        extent = (left, left + width, top + height, top)
+        ax.imshow(image, "gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
+        title = f"PC{number + 1}  {share:.1%}"
+        ax.text(left + width / 2, top - 0.02 * height, title, ha="center", va="bottom", fontsize=8)
+    ax.set(xlim=(0, n_across * cell_width), ylim=(n_down * cell_height - title_height, -title_height))
+    ax.set_axis_off()
+    return ax

@@ -16,7 +16,7 @@ from pca_gpu.core.arrays import Floats
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.fitted import view_of
 from pca_gpu.plots.canvas import BLUE, PALETTE, RED, VERBATIM, add_note, name_ticks, plain, two_axes
-from pca_gpu.plots.ordered import are_ordered, feature_axis
+from pca_gpu.plots.components import are_ordered, feature_axis
 from pca_gpu.plots.rows import set_distance_scale
 from pca_gpu.plots.survey import judged_blocks
 from pca_gpu.plots.timeline import MEASURES, Timeline
@@ -51,7 +51,7 @@ def control(pca: Core, X: Any, ax: Any = None, *, time: Any = None, alpha: float
     Returns
     -------
     tuple of matplotlib.axes.Axes
-        Those of T² and of SPE.
+        The axes of T² and of SPE.
 
     Examples
     --------
@@ -60,24 +60,25 @@ def control(pca: Core, X: Any, ax: Any = None, *, time: Any = None, alpha: float
     >>> X = load_wine().data
     >>> t2_axes, spe_axes = plots.control(PCA(3, standardize=True).fit(X[:59]), X)
     """
-    source = pca._rows(X)
-    monitor = monitor_for(view_of(pca), source.dtype, alpha)
+    view = view_of(pca)
+    source = view.rows(X)
+    monitor = monitor_for(view, source.dtype, alpha)
     timeline = Timeline(X, source, time)
-    for block, _, measures in judged_blocks(pca, carrying(source) if timeline.is_carried else source, monitor):
+    for block, _, measures in judged_blocks(view, carrying(source) if timeline.is_carried else source, monitor):
         timeline.add(block, measures)
     timeline.finish()
     return draw_control(timeline, monitor, ax)
 
 
 def expected_share(monitor: Monitor) -> float:
-    """Of ordinary rows, the share that raise either alarm. T² and SPE are independent in Gaussian rows."""
+    """The share of ordinary rows that raise either alarm. T² and SPE are independent in Gaussian rows."""
     has_t2_limit = monitor.limits.t2 < np.inf
     has_spe_limit = monitor.limits.spe < np.inf and monitor.model.residual_variance > 0
     return 1 - (1 - monitor.alpha) ** (int(has_t2_limit) + int(has_spe_limit))
 
 
 def alarm_episodes(timeline: Timeline, monitor: Monitor) -> list[slice]:
-    """Those of either alarm or, failing that, of one measure, which the other's false alarms can drown."""
+    """The episodes of either alarm or, failing that, of one measure, which the other's false alarms can drown."""
     bins = timeline.bins
     return (
         episodes(bins["alarms_sum"], bins["rows_sum"], expected_share(monitor))
@@ -161,7 +162,7 @@ def contributions(
     Returns
     -------
     tuple of matplotlib.axes.Axes
-        Those of T² and of SPE.
+        The axes of T² and of SPE.
 
     Examples
     --------
@@ -172,9 +173,10 @@ def contributions(
     >>> spe_axes.get_yticklabels()[0].get_text()
     'magnesium'
     """
-    source = pca._rows(X)
-    monitor = monitor_for(view_of(pca), source.dtype, alpha=0.01)  # which has no bearing on contributions
-    numbers, values = parts.chosen_rows(source, rows, monitor.steps(pca._options(), checks=True))
+    view = view_of(pca)
+    source = view.rows(X)
+    monitor = monitor_for(view, source.dtype, alpha=0.01)  # which has no bearing on contributions
+    numbers, values = parts.chosen_rows(source, rows, monitor.steps(view.options, checks=True))
     matrices = parts.contributions(monitor, values)
     measured = ~np.isnan(matrices[0]).all(axis=1)
     if not measured.any():
@@ -193,8 +195,8 @@ def contributions(
 
 
 def draw_contributions(pca: Core, series: dict[str, Floats], title: str, ax: Axes, max_features: int) -> None:
-    """Each series has a value for every feature."""
-    labels = pca._schema.labels
+    """Draw some series, each of which has a value for every feature."""
+    labels = view_of(pca).schema.labels
     if len(labels) > max_features and are_ordered(pca):
         places = feature_axis(ax, labels)
         order = np.argsort(places, kind="stable")

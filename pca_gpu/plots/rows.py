@@ -1,4 +1,4 @@
-"""Pictures of rows: scores, the biplot and the outlier map."""
+"""Pictures of rows: scores, the biplot and the outlier map. Many rows are drawn as a density."""
 
 from collections.abc import Sequence
 from math import floor, log10
@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import to_rgb
 
 from pca_gpu.core.arrays import Floats
 from pca_gpu.estimator.core import Core
-from pca_gpu.plots.canvas import INK, RED, VERBATIM, add_note, axes_for, need_components, plain, strongest
-from pca_gpu.plots.points import MOST_POINTS, draw_rows, view_of
+from pca_gpu.estimator.fitted import view_of
+from pca_gpu.plots.canvas import BLUE, INK, RED, VERBATIM, add_note, axes_for, need_components, plain, strongest
+from pca_gpu.plots.colours import colouring_for
 from pca_gpu.plots.survey import Survey
 
 # The biplot's layout, in shares of the view's width or height.
@@ -23,6 +26,12 @@ MOST_NUMBERED = 8
 NUMBER_SIZE = 0.1, 0.045  # the share of the view's width and height that a row's number takes
 N_TICKS = 7
 AXIS_TITLES = {"t2": "T², distance along the components", "spe": "SPE, distance from the components", "row": "Row"}
+MOST_POINTS = 10_000  # beyond which a density is drawn
+MOST_VECTOR_POINTS = 1000  # beyond which points are drawn as pixels, to keep an SVG small
+BINS_ACROSS = 220
+BINS_UP = 160
+BULK_QUANTILES = 0.001, 0.999
+MARGIN = 0.04  # of the range, at each end of an axis
 
 
 def scores(
@@ -32,6 +41,7 @@ def scores(
     *,
     color: Any = None,
     categorical: bool | None = None,
+    labels: Any = None,
     components: Sequence[int] = (1, 2),
 ) -> Axes:
     """The rows of `X` on two components. Past 10,000 rows they are drawn as a density.
@@ -43,10 +53,12 @@ def scores(
     ax : matplotlib Axes, optional
         By default a new figure.
     color : str or sequence, optional
-        The name of a table's column, or a label or number for each row.
+        The name of a column of a table, of an AnnData's ``obs`` or of `labels`; or a label or number for each row.
     categorical : bool, optional
         Whether numbers in `color` are classes, with a colour each, or amounts, with a colour bar. By default they are
         classes if they have a categorical dtype or at most 10 values.
+    labels : data frame or path, optional
+        A separate table that has the column `color` and a column of the rows' ids, in any order.
     components : pair of int
         Counted from 1.
 
@@ -63,7 +75,9 @@ def scores(
     'PC1 (92.5%)'
     """
     need_components(pca.n_components_, 1)
-    return draw_scores(Survey(pca, X, components=components, color=color, categorical=categorical), ax)
+    source = view_of(pca).rows(X)
+    colouring = colouring_for(X, source, color, categorical, labels)
+    return draw_scores(Survey(pca, source, components=components, colouring=colouring), ax)
 
 
 def biplot(
@@ -73,6 +87,7 @@ def biplot(
     *,
     color: Any = None,
     categorical: bool | None = None,
+    labels: Any = None,
     components: Sequence[int] = (1, 2),
     max_features: int = 10,
 ) -> Axes:
@@ -80,7 +95,7 @@ def biplot(
 
     Parameters
     ----------
-    pca, X, ax, color, categorical, components
+    pca, X, ax, color, categorical, labels, components
         As in `scores`.
     max_features : int
         How many arrows to draw at most.
@@ -97,7 +112,9 @@ def biplot(
     >>> ax = plots.biplot(PCA(2, standardize=True).fit(X), X, color=species)
     """
     need_components(pca.n_components_, 2)
-    return draw_biplot(Survey(pca, X, components=components, color=color, categorical=categorical), ax, max_features)
+    source = view_of(pca).rows(X)
+    colouring = colouring_for(X, source, color, categorical, labels)
+    return draw_biplot(Survey(pca, source, components=components, colouring=colouring), ax, max_features)
 
 
 def outliers(pca: Core, X: Any, ax: Axes | None = None, *, alpha: float = 0.01) -> Axes:
@@ -127,7 +144,7 @@ def outliers(pca: Core, X: Any, ax: Axes | None = None, *, alpha: float = 0.01) 
 
 
 def draw_scores(survey: Survey, ax: Axes | None, wash: float = 0) -> Axes:
-    """`wash`, from 0 to 1, makes the rows paler, for what is drawn over them."""
+    """Draw the sampled rows. `wash`, from 0 to 1, makes them paler, for what is drawn over them."""
     ax = axes_for(ax)
     sample = survey.sample
     shares = survey.pca.explained_variance_ratio_
@@ -137,11 +154,11 @@ def draw_scores(survey: Survey, ax: Axes | None, wash: float = 0) -> Axes:
         columns = ["row", "x"]
         titles.insert(0, "Row")
     x, y = (sample[column] for column in columns)
-    left, right = view_of(x)
-    bottom, top = view_of(y)
+    left, right = _axis_limits(x)
+    bottom, top = _axis_limits(y)
     ax.set(xlim=(left, right), ylim=(bottom, top), xlabel=titles[0], ylabel=titles[1])
-    colors = survey.labels.paint(ax, sample["code"], sample["number"]) if survey.labels else None
-    draw_rows(ax, x, y, colors)
+    colors = survey.colouring.paint(ax, sample["code"], sample["number"]) if survey.colouring else None
+    _draw_rows(ax, x, y, colors)
     if wash:
         ax.collections[-1].set_alpha(1 - wash)
     beyond = np.mean((x < left) | (x > right) | (y < bottom) | (y > top))
@@ -157,7 +174,7 @@ def draw_biplot(survey: Survey, ax: Axes | None, max_features: int = 10) -> Axes
     shown = strongest(tips, max_features)
     shown = shown[tips[shown].any(axis=1)]
     if len(shown):
-        _draw_arrows(ax, tips[shown], [plain(pca._schema.labels[column]) for column in shown])
+        _draw_arrows(ax, tips[shown], [plain(survey.view.schema.labels[column]) for column in shown])
     return ax
 
 
@@ -204,7 +221,7 @@ def draw_outliers(survey: Survey, ax: Axes | None) -> Axes:
     ax = axes_for(ax)
     sample = survey.sample
     extremes = survey.extremes
-    has_spe = bool(extremes["spe"].any()) and (survey.pca._model.residual_variance > 0 or survey.n_spe_alarms > 0)
+    has_spe = bool(extremes["spe"].any()) and (survey.view.model.residual_variance > 0 or survey.n_spe_alarms > 0)
     across, up = ("t2", "spe") if has_spe else ("row", "t2")
     for letter, name, line in (("x", across, ax.axvline), ("y", up, ax.axhline)):
         ax.set(**{f"{letter}label": AXIS_TITLES[name]})
@@ -219,7 +236,7 @@ def draw_outliers(survey: Survey, ax: Axes | None) -> Axes:
     is_density = len(sample["row"]) > MOST_POINTS
     is_marked = (sample["t2_alarm"] | sample["spe_alarm"]) & np.isin(sample["row"], extremes["row"])
     ordinary = is_density | ~is_marked
-    draw_rows(ax, sample[across][ordinary], sample[up][ordinary])
+    _draw_rows(ax, sample[across][ordinary], sample[up][ordinary])
     marked = np.flatnonzero(extremes["t2_alarm"] | extremes["spe_alarm"])  # the worst first
     if is_density:
         marked = marked[:MOST_ALARMS_OVER_DENSITY]
@@ -271,3 +288,59 @@ def _sample_note(survey: Survey) -> str:
     if n_shown <= MOST_POINTS:
         return ""
     return f"density of {n_rows:,} rows" + (f", from a random {n_shown:,}" if n_shown < n_rows else "")
+
+
+def _draw_rows(ax: Axes, x: Floats, y: Floats, colors: Floats | None = None) -> None:
+    """Draw within the limits that `ax` already has."""
+    if len(x) > MOST_POINTS:
+        _draw_density(ax, x, y, colors)
+        return
+    order = np.random.default_rng(0).permutation(len(x))  # so that no class lies on top
+    # The more points there are, the smaller and paler each is.
+    size = np.interp(np.log10(len(x) + 1), [2, 4], [26, 4])
+    alpha = float(np.interp(len(x), [300, MOST_POINTS], [0.85, 0.55]))
+    color = BLUE if colors is None else colors[order]
+    ax.scatter(x[order], y[order], size, color=color, alpha=alpha, linewidths=0, rasterized=len(x) > MOST_VECTOR_POINTS)
+
+
+def _draw_density(ax: Axes, x: Floats, y: Floats, colors: Floats | None) -> None:
+    """Draw cells, each of which has the mean colour of its rows, and is the stronger the more it has."""
+    across, x_edges = _binned(ax.xaxis, x, BINS_ACROSS)
+    up, y_edges = _binned(ax.yaxis, y, BINS_UP)
+    inside = (across >= 0) & (across < BINS_ACROSS) & (up >= 0) & (up < BINS_UP)
+    cells = (up * BINS_ACROSS + across)[inside].astype(int)
+    n_cells = BINS_ACROSS * BINS_UP
+    counts = np.bincount(cells, minlength=n_cells)[:, None]
+    if colors is None:
+        hues = np.array(to_rgb(BLUE))
+    else:
+        hues = np.stack([np.bincount(cells, part, n_cells) for part in colors[inside].T], axis=1) / counts.clip(1)
+    depth = np.log1p(counts) / np.log1p(counts.max(initial=1))
+    # From pale through the hue itself to a darker shade, so that the core has detail too.
+    saturation = np.minimum(0.15 + 1.2 * depth, 1)
+    brightness = 1 - (depth - 0.7).clip(0)
+    shades = (1 - (1 - hues) * saturation) * brightness
+    picture = np.hstack([shades, counts > 0]).reshape(BINS_UP, BINS_ACROSS, 4)
+    ax.pcolormesh(x_edges, y_edges, picture, rasterized=True)
+
+
+def _binned(axis: Axis, values: Floats, count: int) -> tuple[Floats, Floats]:
+    """Each value's bin, and the edges, for bins of equal width on the page."""
+    scale = axis.get_transform()
+    low, high = scale.transform(np.array(axis.get_view_interval()))
+    bins = np.floor((scale.transform(values.astype(np.float64)) - low) / (high - low) * count)
+    return bins, scale.inverted().transform(np.linspace(low, high, count + 1))
+
+
+def _axis_limits(values: Floats) -> tuple[float, float]:
+    """Limits that hold every point, or for a density all but the strays that would shrink it to a dot."""
+    values = values[np.isfinite(values)].astype(np.float64)
+    low, high = (values.min(), values.max()) if len(values) else (0, 0)
+    if len(values) > MOST_POINTS:
+        first, last = np.quantile(values, BULK_QUANTILES)
+        if last > first:
+            reach = (last - first) / 2
+            low = max(low, first - reach)
+            high = min(high, last + reach)
+    margin = MARGIN * (high - low) or abs(high) or 1
+    return low - margin, high + margin

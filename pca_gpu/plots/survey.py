@@ -11,10 +11,10 @@ from pca_gpu.analysis.diagnostics.monitor import Monitor
 from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.estimator.core import Core
-from pca_gpu.estimator.fitted import view_of
+from pca_gpu.estimator.fitted import FittedView, view_of
 from pca_gpu.passes.steps import through
-from pca_gpu.plots.columns import RowValues
-from pca_gpu.plots.labels import Labels
+from pca_gpu.plots.colours import Colouring
+from pca_gpu.plots.fields import ScoreImages
 from pca_gpu.plots.timeline import Columns, Timeline
 from pca_gpu.sources.abilities import carrying
 from pca_gpu.sources.base import Source
@@ -47,6 +47,7 @@ class Survey:
 
     Both hold the columns of `PCA.diagnose`, `row`, the two chosen scores `x` and `y`, and any label. A `timeline`
     is filled in the same read, and then a random few of the rows with an alarm are kept whole, as `alarmed`.
+    So are any `images` of the scores.
     """
 
     def __init__(
@@ -55,20 +56,21 @@ class Survey:
         X: Any,
         *,
         components: Sequence[int] = (1, 2),
-        color: Any = None,
-        categorical: bool | None = None,
+        colouring: Colouring | None = None,
         alpha: float = 0.01,
         ids: Sequence[str] = (),
         timeline: Timeline | None = None,
+        images: ScoreImages | None = None,
     ) -> None:
-        source = pca._rows(X)
         self.pca = pca
+        self.view = view = view_of(pca)
+        self.source = source = view.rows(X)
         self.ids = ids
         self.components = _checked_components(components, pca.n_components_)
-        self.monitor = monitor_for(view_of(pca), source.dtype, alpha)
+        self.monitor = monitor_for(view, source.dtype, alpha)
         self.timeline = timeline
-        self._color = None if color is None else RowValues("color", color, source)
-        self.labels = Labels(self._color.name, categorical) if self._color else None
+        self.images = images
+        self.colouring = colouring
         self.n_rows = self.n_incomplete = self.n_t2_alarms = self.n_spe_alarms = 0
         self.variation = 0.0  # the sum of the rows' squared distances from the centre
         self.farthest: Floats = np.empty(0)  # the largest of those
@@ -78,20 +80,21 @@ class Survey:
         self._parts: list[Columns] = []
         self._rng = np.random.default_rng(0)
         self._rate = 1.0  # a row's chance of being in the sample, which falls as more are read
-        if source.n_rows and not pca._options().gaps.drops_rows:
+        if source.n_rows and not view.options.gaps.drops_rows:
             # Start near the final rate, so that few rows are kept only to be dropped.
             self._rate = min(1.0, SAMPLE_MARGIN * SAMPLE_ROWS / source.n_rows)
 
-        if ids or any(column and column.is_carried for column in (self._color, timeline)):
+        if ids or (timeline and timeline.is_carried) or (colouring and colouring.values.is_carried):
             source = carrying(source)
-        self._source = source
-        self._steps = self.monitor.steps(pca._options(), checks=True)
-        for block, scores, measures in judged_blocks(pca, source, self.monitor):
+        self._steps = self.monitor.steps(view.options, checks=True)
+        for block, scores, measures in judged_blocks(view, source, self.monitor):
             if timeline:
                 measures["time"] = timeline.add(block, measures)
+            if images:
+                images.add(block.start, scores)
             self._add(block, scores, measures)
-        if self._color:
-            self._color.check_length(self.n_rows)
+        if colouring:
+            colouring.values.finish(self.n_rows)
         if timeline:
             timeline.finish()
         if not self.n_complete:
@@ -130,7 +133,7 @@ class Survey:
         tickets = self._rng.random(len(block))
         if self.timeline:
             luck = np.where(complete & (measures["t2_alarm"] | measures["spe_alarm"]), 1 - tickets, -1)
-            count = max(N_OUTLIERS, min(N_ALARMED, ALARMED_CELLS // self._source.n_features))
+            count = max(N_OUTLIERS, min(N_ALARMED, ALARMED_CELLS // self.source.n_features))
             self.alarmed = self._highest(self.alarmed, count, block, luck, measures)
         rows = np.flatnonzero(complete & (tickets < self._rate))
         self._parts.append(taken(rows) | {"ticket": tickets[rows]} | self._labelled(block, rows))
@@ -154,15 +157,16 @@ class Survey:
         fresh = []
         for row in candidates[_largest(priorities[candidates], count)].tolist():
             stored = Block(to_dense(to_host(block.values[row : row + 1])).copy(), block.start + row)
-            values = through(self._steps, stored, self._source).values
+            values = through(self._steps, stored, self.source).values
             ids = tuple(block.carried[row, name] for name in self.ids)
             fresh.append(Outlier(block.start + row, priorities[row], values, ids, _rows_of(measures, row)))
         return sorted(earlier + fresh, key=lambda outlier: -outlier.priority)[:count]
 
     def _labelled(self, block: Block, rows: np.ndarray) -> Columns:
-        if self.labels is None or self._color is None:
+        if self.colouring is None:
             return {}
-        return dict(zip(("code", "number"), self.labels.encode(self._color.of(block).gather(rows)), strict=True))
+        codes, numbers = self.colouring.encode(self.colouring.values.of(block).gather(rows))
+        return {"code": codes, "number": numbers}
 
     def _thinned(self) -> Columns:
         sample = _joined(self._parts)
@@ -172,10 +176,10 @@ class Survey:
         return _rows_of(sample, np.flatnonzero(sample["ticket"] < self._rate))
 
 
-def judged_blocks(pca: Core, source: Source, monitor: Monitor) -> Iterator[tuple[Block, Array, Columns]]:
+def judged_blocks(view: FittedView, source: Source, monitor: Monitor) -> Iterator[tuple[Block, Array, Columns]]:
     """Each block of input, with its scores and the columns of `PCA.diagnose`."""
     max_rows = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(8, source.row_bytes)))
-    for block, (scores, found) in measured_blocks(monitor, pca.whiten, pca._options(), source, max_rows):
+    for block, (scores, found) in measured_blocks(monitor, view.whiten, view.options, source, max_rows):
         yield block, scores, monitor.judge(found)
 
 

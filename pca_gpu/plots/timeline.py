@@ -9,7 +9,7 @@ import polars as pl
 
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.blocks import Block
-from pca_gpu.plots.columns import RowValues
+from pca_gpu.plots.row_values import RowValues
 from pca_gpu.sources.base import Source
 
 MEASURES = ("t2", "spe")
@@ -71,7 +71,7 @@ class Timeline:
     def __init__(self, X: Any, source: Source, time: Any) -> None:
         self._is_guess = time is None
         given = _likely_time(X, source) if time is None else time
-        self.time = None if given is None or given is False else RowValues("time", given, source)
+        self.time = None if given is None or given is False else RowValues("time", given, X, source)
         self.zone: tzinfo | None = None  # set if the times are dates
         self._zone_name = ""
         self._n_rows = 0
@@ -110,7 +110,7 @@ class Timeline:
 
     def finish(self) -> None:
         if self.time:
-            self.time.check_length(self._n_rows)
+            self.time.finish(self._n_rows)
         if not self._n_measured:
             raise ValueError("The input has no complete rows to show.")
 

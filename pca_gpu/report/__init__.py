@@ -1,15 +1,19 @@
 """One self-contained page about a model and some data."""
 
 import re
+from math import isclose
 from typing import Any
 
 from pca_gpu._util.atomic import replacing
 from pca_gpu._util.paths import StorageOptions, StrPath, located
 from pca_gpu.estimator.core import Core
+from pca_gpu.estimator.fitted import view_of
+from pca_gpu.plots.colours import colouring_for
+from pca_gpu.plots.fields import ScoreImages, are_pixels
 from pca_gpu.plots.survey import Survey
 from pca_gpu.plots.timeline import Timeline
 from pca_gpu.report import sections
-from pca_gpu.report.alarms import alarms
+from pca_gpu.report.alarms import alarms, control_chart
 from pca_gpu.report.page import document
 from pca_gpu.sinks.targets import check_overwrite
 from pca_gpu.sources import named_paths, with_storage_options
@@ -17,6 +21,7 @@ from pca_gpu.sources.base import Source
 from pca_gpu.sources.tables.columns import is_identifier
 
 MOST_IDS = 2
+SAME_VARIATION = 1e-4  # relative; rows that differ by less from the fit's are taken for the fitted rows
 _CLASSES = re.compile(r"label|target|class", re.IGNORECASE)
 
 
@@ -25,16 +30,18 @@ def write_report(
     X: Any,
     out: StrPath,
     *,
-    color: str | None = None,
+    color: Any = None,
     categorical: bool | None = None,
+    labels: Any = None,
     time: Any = None,
     alpha: float = 0.01,
     title: str | None = None,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Write an HTML page with the alarms and their causes, the variance table, plots and the most outlying rows.
+    """Write an HTML page with the variance table, plots and the most outlying rows.
 
+    For new rows, or rows that have times, it opens with the alarms and their causes.
     It reads `X` once, in bounded memory. The page works offline, and has no scripts.
 
     Parameters
@@ -43,10 +50,8 @@ def write_report(
     X : anything that `transform` takes
     out : path
         An earlier file is replaced only once the new one is whole.
-    color : str, optional
-        The column of a table that colours the scores.
-    categorical : bool, optional
-        Whether numbers in that column are classes, as in `plots.scores`.
+    color, categorical, labels
+        What colours the scores, as in `plots.scores`.
     time : str, sequence or False, optional
         The time of each row, as in `plots.control`.
     alpha : float
@@ -67,29 +72,51 @@ def write_report(
     >>> write_report(PCA(3, standardize=True).fit(X), X, "wine.html", title="Wine")
     """
     X = with_storage_options(X, storage_options)
+    labels = with_storage_options(labels, storage_options)[0] if named_paths(labels) else labels
     out = located(out, storage_options)
-    source = pca._rows(X)
+    source = view_of(pca).rows(X)
     check_overwrite(source, [out], overwrite)
-    with replacing(out, [*source.origin.paths, *named_paths(X)]) as temporary:
+    with replacing(out, [*source.origin.paths, *named_paths(X), *named_paths(labels)]) as temporary:
         timeline = Timeline(X, source, time)
-        ids = _id_columns(source, color)
-        survey = Survey(pca, source, color=color, categorical=categorical, alpha=alpha, ids=ids, timeline=timeline)
+        pixels = source.sample_grid if are_pixels(source.sample_grid) else None
+        survey = Survey(
+            pca,
+            source,
+            colouring=colouring_for(X, source, color, categorical, labels),
+            alpha=alpha,
+            ids=_id_columns(source, color),
+            timeline=timeline,
+            images=ScoreImages(pca, pixels) if pixels and pca.n_components_ else None,
+        )
+        are_in_order = pixels is None or time is not None
+        is_watching = (are_in_order and timeline.time is not None) or not _are_fitted_rows(survey)
         parts = [
             sections.headline(pca),
-            alarms(survey, timeline),
+            alarms(survey, timeline, are_in_order) if is_watching else None,
+            sections.score_images(survey),
             sections.suitability(survey),
-            sections.variance(pca),
+            sections.variance(survey),
             *sections.rows_and_features(survey),
             sections.outliers(survey),
+            control_chart(survey, timeline) if are_in_order and not is_watching else None,
             sections.what_was_read(survey, source),
             sections.footer(survey),
         ]
-        temporary.write_text(document(title or "Principal component analysis", parts), "utf-8", "xmlcharrefreplace")
+        page = document(title or "Principal component analysis", filter(None, parts))
+        temporary.write_text(page, "utf-8", "xmlcharrefreplace")
 
 
-def _id_columns(source: Source, color: str | None) -> list[str]:
-    """Those whose names say so, or else the table's first. Any other may be private, and reports are passed on."""
-    others = [name for name in source.columns.unused if name != color and not _CLASSES.fullmatch(name.strip())]
+def _are_fitted_rows(survey: Survey) -> bool:
+    """Whether the rows are as many as the model's, and vary as much. Gaps or weights leave only the count to go by."""
+    model = survey.view.model
+    is_inexact = model.count != model.n_rows or survey.view.fit_options.gaps.allows_gaps
+    varies_alike = isclose(survey.variation, model.total_variance * (model.count - 1), rel_tol=SAME_VARIATION)
+    return survey.n_complete == model.n_rows and (is_inexact or varies_alike)
+
+
+def _id_columns(source: Source, color: Any) -> list[str]:
+    """The columns whose names say so, or else the first. Any other may be private, and reports are passed on."""
+    others = [name for name in source.columns.unused if name != str(color) and not _CLASSES.fullmatch(name.strip())]
     if identifiers := [name for name in others if is_identifier(name)]:
         return identifiers[:MOST_IDS]
     return [name for name in source.columns.names[:1] if name in others]

@@ -1,17 +1,21 @@
 """The opening of the report: how many rows raise an alarm, since when, and because of which features."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
+from pca_gpu.analysis.diagnostics.contributions import contributions
 from pca_gpu.analysis.episodes import is_excess
-from pca_gpu.plots.canvas import axes_for
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.model import Model
+from pca_gpu.plots.canvas import axes_for, plain
+from pca_gpu.plots.components import are_ordered
 from pca_gpu.plots.monitoring import alarm_episodes, draw_contributions, draw_control, expected_share
 from pca_gpu.plots.survey import Outlier, Survey
 from pca_gpu.plots.timeline import Timeline
-from pca_gpu.report.causes import causes, feature_shares
 from pca_gpu.report.page import Html, counted, figure, percent, table, tag
 
 MOST_EPISODES = 8  # listed
@@ -21,13 +25,19 @@ CAUSES_SIZE = 12.0, 2.6
 FAR_OUT = 10  # times its limit, at which one row is news by itself
 SHARP_FROM = 0.9  # the share of alarms at which a stretch has a definite first row
 BEYOND_TAILS = 0.25  # a share of alarms that heavy tails alone hardly give
+MOST_CAUSES = 3  # features that are named
+LEAST_CAUSE = 0.03  # the share that one needs
+LEAST_BAND = 0.15  # and that a band of neighbouring features needs
+USUAL_UP_TO = 4  # times a feature's mean contribution, which is two standard deviations
+BAND_LEVEL = 1.5  # times an even share, which each feature of a band has
 
 
-def alarms(survey: Survey, timeline: Timeline) -> Html:
+def alarms(survey: Survey, timeline: Timeline, are_in_order: bool) -> Html:
+    """The verdict on the rows. Only if they `are_in_order` does it tell when, with a control chart."""
     bins = timeline.bins
     n_alarms = int(bins["alarms_sum"].sum())
     expected = expected_share(survey.monitor)
-    episodes = alarm_episodes(timeline, survey.monitor)
+    episodes = alarm_episodes(timeline, survey.monitor) if are_in_order else []
     are_many = bool(episodes) or is_excess(n_alarms, survey.n_complete, expected)
     behind = _rows_in(survey, timeline, episodes) if episodes else survey.alarmed
     worst = survey.outliers[0]
@@ -40,11 +50,11 @@ def alarms(survey: Survey, timeline: Timeline) -> Html:
     if episodes:
         sentences.append(_when(timeline, episodes))
     elif are_many:
-        sentences.append(_throughout(n_alarms / survey.n_complete))
+        sentences.append("The alarms have no clear start. " * are_in_order + _throughout(n_alarms / survey.n_complete))
     elif not expected:
         sentences.append("This model sets no control limits, so it cannot tell which rows are unusual.")
     elif n_alarms:
-        sentences.append("That is no clear excess, and the alarms do not cluster.")
+        sentences.append("That is no clear excess" + (", and the alarms do not cluster." if are_in_order else "."))
     if are_many and behind:
         sentences.append(f"The features behind them: {causes(survey, behind)}.")
     elif is_far_out:
@@ -56,8 +66,8 @@ def alarms(survey: Survey, timeline: Timeline) -> Html:
 
     if len(episodes) > 1:
         parts.append(_episode_table(survey, timeline, episodes))
-    caption = "Red marks are alarms." + " Shaded stretches are where they cluster." * bool(episodes)
-    parts.append(figure(partial(draw_control, timeline, survey.monitor), CONTROL_SIZE, "Control chart", caption))
+    if are_in_order:
+        parts.append(control_chart(survey, timeline))
     if are_many and behind:
         caption = (
             f"Each feature's share of the rise in T² or SPE, beyond its own usual part, in "
@@ -66,6 +76,11 @@ def alarms(survey: Survey, timeline: Timeline) -> Html:
         )
         parts.append(figure(partial(_draw_causes, survey, behind), CAUSES_SIZE, "Features behind the alarms", caption))
     return tag("section", *parts)
+
+
+def control_chart(survey: Survey, timeline: Timeline) -> Html:
+    caption = "Red marks are alarms. Any stretches in which they cluster are shaded."
+    return figure(partial(draw_control, timeline, survey.monitor), CONTROL_SIZE, "Control chart", caption)
 
 
 def _when(timeline: Timeline, episodes: list[slice]) -> str:
@@ -85,8 +100,8 @@ def _when(timeline: Timeline, episodes: list[slice]) -> str:
 
 def _throughout(share: float) -> str:
     if share > BEYOND_TAILS:
-        return "The alarms have no clear start: the model does not describe these rows."
-    return "The alarms have no clear start. Skewed or heavy-tailed data does that, and so does a small fault."
+        return "The model does not describe these rows."
+    return "A small fault does that, and so do rows that vary more than the fitted ones."
 
 
 def _episode_table(survey: Survey, timeline: Timeline, episodes: list[slice]) -> Html:
@@ -129,3 +144,53 @@ def _draw_causes(survey: Survey, rows: list[Outlier], ax: Axes) -> None:
 
 def _share(timeline: Timeline, bins: slice | np.ndarray) -> str:
     return percent(timeline.bins["alarms_sum"][bins].sum() / timeline.bins["rows_sum"][bins].sum())
+
+
+@np.errstate(all="ignore")
+def feature_shares(survey: Survey, rows: Sequence[Outlier]) -> Floats:
+    """Each feature's mean share of the measure that is further out. Every row counts equally, however far out it is.
+
+    Only what goes beyond a feature's usual contribution counts, or the noisiest feature would be blamed for any fault.
+    A row in which a constant column has moved is put down to that column.
+    """
+    values = np.concatenate([row.values for row in rows])
+    measures = {name: np.array([row.measures[name] for row in rows]) for name in ("t2", "spe", "spe_alarm")}
+    t2_excess, spe_excess = survey.excess(measures)
+    t2_parts, spe_parts = contributions(survey.monitor, values)
+    usual_t2, usual_spe = _usual_contributions(survey.monitor.model)
+    t2_parts -= USUAL_UP_TO * usual_t2
+    spe_parts -= USUAL_UP_TO * usual_spe
+    parts = np.where((spe_excess > t2_excess)[:, None], spe_parts, t2_parts).clip(0)
+
+    subspace = survey.monitor.subspace()
+    has_moved = np.zeros(parts.shape, bool)
+    has_moved[:, subspace.constant] = np.abs(values - subspace.mean)[:, subspace.constant] > subspace.tolerance
+    parts = np.where(has_moved.any(axis=1, keepdims=True), has_moved, parts)
+    shares = np.nan_to_num(parts / np.nansum(parts, axis=1, keepdims=True)).sum(axis=0)
+    return shares / (shares.sum() or 1)
+
+
+def _usual_contributions(model: Model) -> tuple[Floats, Floats]:
+    """The features' mean contributions to T² and to SPE in the fitted rows."""
+    squares = model.components**2
+    variances = (model.variance + (0 if model.centered else model.mean**2)) * model.centring.gain**2
+    return (model.explained_variance > 0) @ squares, (variances - model.explained_variance @ squares).clip(0)
+
+
+def causes(survey: Survey, rows: Sequence[Outlier]) -> str:
+    """The features with the largest shares, as in "flow (62%), level (11%)". In a spectrum they may be bands."""
+    shares = feature_shares(survey, rows)
+    groups = _bands(shares) if are_ordered(survey.pca) else []
+    if not groups:
+        groups = [range(column, column + 1) for column in np.flatnonzero(shares >= LEAST_CAUSE)]
+    phrases = []
+    for group in sorted(groups, key=lambda group: -shares[group].sum())[:MOST_CAUSES]:
+        names = " to ".join(plain(survey.view.schema.labels[column], 40) for column in sorted({group[0], group[-1]}))
+        is_constant = not survey.view.model.variance[group].any()
+        phrases.append(f"{names}, constant in the fit" if is_constant else f"{names} ({shares[group].sum():.0%})")
+    return ", ".join(phrases) or "no single feature"
+
+
+def _bands(shares: Floats) -> list[range]:
+    edges = np.flatnonzero(np.diff(shares > BAND_LEVEL / len(shares), prepend=False, append=False))
+    return [range(start, stop) for start, stop in edges.reshape(-1, 2) if shares[start:stop].sum() >= LEAST_BAND]

@@ -9,13 +9,12 @@ from pca_gpu import __version__, plots
 from pca_gpu.analysis import remarks, tables
 from pca_gpu.analysis.remarks import steps_in_words
 from pca_gpu.estimator.core import Core
-from pca_gpu.estimator.fitted import view_of
 from pca_gpu.plots.canvas import FIGURE_SIZE, MOST_NAMES, plain
-from pca_gpu.plots.fields import figure_size, has_maps
-from pca_gpu.plots.ordered import are_ordered
+from pca_gpu.plots.components import are_ordered
+from pca_gpu.plots.fields import MOST_MAPS, figure_size, has_maps
 from pca_gpu.plots.rows import draw_biplot, draw_outliers, draw_scores
 from pca_gpu.plots.survey import Outlier, Survey
-from pca_gpu.report.causes import causes
+from pca_gpu.report.alarms import causes
 from pca_gpu.report.page import Html, counted, figure, listing, pair, percent, section, table, tag
 from pca_gpu.sources.base import Source
 
@@ -33,8 +32,8 @@ def headline(pca: Core) -> Html:
 def what_was_read(survey: Survey, source: Source) -> Html:
     pca = survey.pca
     plan = pca.plan_
-    steps = steps_in_words(pca._model, pca._state.options)
-    steps += ["not centred"] * (not pca._model.centered) + ["not scaled"] * (pca.scale_ is None)
+    steps = steps_in_words(survey.view.model, survey.view.fit_options)
+    steps += ["not centred"] * (not survey.view.model.centered) + ["not scaled"] * (pca.scale_ is None)
     if pca.n_rows_dropped_:
         steps.append(f"{counted(pca.n_rows_dropped_, 'incomplete row')} left out")
     if pca.n_cells_filled_:
@@ -47,7 +46,7 @@ def what_was_read(survey: Survey, source: Source) -> Html:
         "Vector column": listing([source.columns.vector] if source.columns.vector else []),
         "Not used": listing(source.columns.unused),
         "Read as": "; ".join(source.origin.notes),
-        "Model": f"fitted on {counted(pca._model.n_rows, 'row')}; {', '.join(steps)}",
+        "Model": f"fitted on {counted(survey.view.model.n_rows, 'row')}; {', '.join(steps)}",
         "Method": f"{plan.solver} solver, {plan.precision} products, on {plan.device}",
     }
     entries = (part for name, value in facts.items() if value for part in (tag("dt", name), tag("dd", value)))
@@ -55,7 +54,7 @@ def what_was_read(survey: Survey, source: Source) -> Html:
 
 
 def suitability(survey: Survey) -> Html:
-    found = remarks.about_model(view_of(survey.pca), survey.pca.moments_)
+    found = remarks.about_model(survey.view, survey.pca.moments_)
     if few := remarks.dominant_rows(survey.farthest, survey.variation, survey.n_complete):
         found.append(few)
     if found:
@@ -67,10 +66,19 @@ def suitability(survey: Survey) -> Html:
     return section("Does PCA suit this data?", verdict)
 
 
-def variance(pca: Core) -> Html:
+def score_images(survey: Survey) -> Html | None:
+    if not (images := survey.images):
+        return None
+    caption = "Each pixel's score on each leading component, or grey if it has none. Of several scenes, the first."
+    size = figure_size(images.grid, len(images.scores))
+    return section("The scene", figure(images.draw, size, "Score images", caption))
+
+
+def variance(survey: Survey) -> Html:
+    pca = survey.pca
     rows = [
         (name, f"{value:.5g}", percent(share), percent(total))
-        for name, value, share, total, *_ in tables.summary(pca._model).rows()
+        for name, value, share, total, *_ in tables.summary(survey.view.model).rows()
     ]
     if len(rows) > MOST_TABLE_ROWS:
         rows[MOST_TABLE_ROWS - 2 : -1] = [("…", "", "", "")]
@@ -96,9 +104,10 @@ def rows_and_features(survey: Survey) -> Iterator[Html]:
             caption = "Each of the strongest features grows in the direction of its arrow."
             scores.append(figure(partial(draw_biplot, survey), FIGURE_SIZE, "Biplot", caption))
         yield section("Rows", pair(*scores))
-    if has_maps(pca):
+    if has_maps(pca) and (grid := survey.view.schema.grid):
         caption = "The weight of each cell in each component."
-        yield section("Features", figure(partial(plots.maps, pca), figure_size(pca), "Maps", caption))
+        size = figure_size(grid, min(pca.n_components_, MOST_MAPS))
+        yield section("Features", figure(partial(plots.maps, pca), size, "Maps", caption))
         return
     width, height = FIGURE_SIZE
     size = width, height + INCHES_PER_NAME * min(pca.n_features_in_, MOST_NAMES)
@@ -126,20 +135,17 @@ def outliers(survey: Survey) -> Html:
         "div",
         table(["Measure", "Limit", "Alarms", "Share of rows"], counts, [False, True, True, True]),
         tag("p", "A high T² is an extreme case of the usual pattern. A high SPE is a row that breaks the pattern."),
-        tag(
-            "p",
-            f"Of new Gaussian rows, {100 * survey.monitor.alpha:g}% would exceed each limit. "
-            "Skewed or heavy-tailed data exceeds them more often.",
-        ),
+        tag("p", f"Of ordinary rows, about {100 * survey.monitor.alpha:g}% exceed each limit."),
     )
     caption = "Rows over a dashed line raise an alarm. The numbers are row numbers."
-    headings = ["Row", *(plain(name, 40) or "(unnamed)" for name in survey.ids), "T²", "SPE", "Mostly from"]
+    ids = ["Pixel"] * bool(survey.images) + [plain(name, 40) or "(unnamed)" for name in survey.ids]
+    headings = ["Row", *ids, "T²", "SPE", "Mostly from"]
     lines = [_outlier_line(survey, outlier) for outlier in survey.outliers]
     return section(
         "Outliers",
         pair(figure(partial(draw_outliers, survey), FIGURE_SIZE, "Outlier map", caption), explanation),
         tag("p", f"The {counted(len(lines), 'most outlying row')}, counted from 0. Red marks an alarm."),
-        table(headings, lines, [True, *[False] * len(survey.ids), True, True, False]),
+        table(headings, lines, [True, *[False] * len(ids), True, True, False]),
     )
 
 
@@ -149,6 +155,8 @@ def _outlier_line(survey: Survey, outlier: Outlier) -> list[object]:
         tag("strong" if measures[f"{name}_alarm"] else "span", f"{measures[name]:.4g}") for name in ("t2", "spe")
     ]
     ids = ["" if value is None else plain(value, 80) for value in outlier.ids]
+    if survey.images:
+        ids.insert(0, plain(survey.images.pixels.describe(outlier.row), 80))
     return [outlier.row, *ids, *numbers, causes(survey, [outlier])]
 
 
@@ -159,8 +167,10 @@ def footer(survey: Survey) -> Html:
         "the plotted rows' positions",
         "the outliers' measures",
     ]
-    if survey.labels:
-        shown.append(f"colours and a key for {plain(survey.labels.name, 40)!r}")
+    if survey.colouring:
+        shown.append(f"colours and a key for {plain(survey.colouring.name, 40)!r}")
+    if survey.images:
+        shown.append("images of the scene's scores")
     if survey.timeline and survey.timeline.time:
         shown.append("the times in the control chart")
     if survey.ids:

@@ -5,6 +5,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 
 from pca_gpu import PCA, plots, read
+from pca_gpu.plots.fields import ScoreImages
 from pca_gpu.report import write_report
 
 VALUES = np.random.default_rng(0).normal(size=(30, 5, 1, 4))
@@ -28,6 +29,18 @@ def test_images_have_their_first_row_at_the_top():
     assert [image.get_array().shape for image in plots.maps(colour, Figure().add_subplot()).images] == [(4, 5, 3)] * 2
     with pytest.raises(ValueError, match="two axes"):
         plots.maps(PCA(2).fit(VALUES[:, 1, 0]))
+
+
+def test_a_large_scene_is_shown_by_evenly_spaced_pixels():
+    scenes = np.random.default_rng(0).normal(size=(2, 1001, 7, 3))
+    source = read(scenes, sample_dims=(0, 1, 2))
+    pca = PCA(2).fit(source)
+    scores = pca.transform(scenes.reshape(-1, 3))
+    images = ScoreImages(pca, source.sample_grid)
+    for start in range(0, len(scores), 999):
+        images.add(start, scores[start : start + 999])
+    shown = images.draw(Figure().add_subplot()).child_axes[1].collections[0].get_array()
+    assert_allclose(shown, scores.reshape(2, 1001, 7, 2)[0, ::3, ::3, 1] / pca.explained_variance_[1] ** 0.5)
 
 
 def test_the_report_shows_maps(tmp_path):

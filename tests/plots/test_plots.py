@@ -13,6 +13,7 @@ pl = pytest.importorskip("polars")
 from pca_gpu import PCA, plots, read  # noqa: E402
 from pca_gpu.backends import open_backend  # noqa: E402
 from pca_gpu.plots import survey  # noqa: E402
+from pca_gpu.plots.colours import Colouring  # noqa: E402
 
 CANCER = load_breast_cancer()
 AWKWARD = ["<b>", "[red]", "cost $ per $", r"$\frac{$", "_hidden"]
@@ -168,7 +169,8 @@ def test_rows_on_a_gpu_are_surveyed_as_on_the_host(pca, device):
     backend = open_backend(device)
     with backend.active():
         resident = backend.put(CANCER.data)
-    found, expected = (survey.Survey(pca, rows, color=CANCER.target) for rows in (resident, CANCER.data))
+    colouring = Colouring(None, read(CANCER.data), CANCER.target, None, None)
+    found, expected = (survey.Survey(pca, rows, colouring=colouring) for rows in (resident, CANCER.data))
     for name in ("x", "t2", "spe", "code"):
         np.testing.assert_allclose(found.sample[name], expected.sample[name], atol=1e-9)
     np.testing.assert_array_equal(found.outliers[0].values, CANCER.data[[expected.outliers[0].row]])

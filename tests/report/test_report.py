@@ -13,7 +13,7 @@ from sklearn.datasets import load_breast_cancer
 
 pl = pytest.importorskip("polars")
 
-from pca_gpu import PCA  # noqa: E402
+from pca_gpu import PCA, read  # noqa: E402
 from pca_gpu.cli import main  # noqa: E402
 from pca_gpu.report import write_report  # noqa: E402
 
@@ -159,6 +159,29 @@ def test_separate_faults_get_their_own_causes(tmp_path):
     rows[1500:1520, 6] += 3
     text, _ = opening(PCA(2).fit(process(2000, 1)), rows, tmp_path / "report.html")
     assert "|row 300|row 399|100|100.0%|x1 (" in text and "|row 1,500|row 1,519|20|100.0%|x6 (" in text
+
+
+def test_the_fitted_rows_lead_with_alarms_only_if_they_have_times(tmp_path):
+    def first_picture(rows, **options):
+        write_report(pca, rows, tmp_path / "report.html", **options)
+        return next(iter(Page((tmp_path / "report.html").read_text("utf-8")).pictures))
+
+    pca = PCA(2).fit(process(500, 1))
+    assert first_picture(process(500, 1)) == "Scree plot"
+    assert first_picture(process(500, 1), time=np.arange(500)) == "Control chart"
+    assert first_picture(process(500, 2)) == "Control chart"
+
+
+def test_a_cube_gets_score_images_and_no_control_chart(tmp_path):
+    cube = process(20 * 30, 1).reshape(20, 30, 8)
+    cube[4, 7, 3] += 5
+    pca = PCA(2).fit(read(cube, sample_dims=(0, 1)))
+    for scene, is_new in (cube, False), (cube[:10], True):
+        write_report(pca, read(scene, sample_dims=(0, 1)), tmp_path / "report.html")
+        page = Page((tmp_path / "report.html").read_text("utf-8"))
+        assert "Score images" in page.pictures and "Control chart" not in page.pictures
+        assert ("raise an alarm (" in page.text) == is_new
+        assert "|127|axis_0=4 axis_1=7|" in page.text
 
 
 def test_a_noisy_sensor_is_not_blamed_for_a_weak_fault(tmp_path):

@@ -104,6 +104,14 @@ class H5adFile(Table, Rereadable):
         with self._file() as file:
             return self._features(file).sample(n_rows)
 
+    def annotations(self) -> Any:
+        """Its ``obs``, as a pandas frame."""
+        import pandas as pd
+        from anndata.io import read_elem
+
+        with self._file() as file, warnings.catch_warnings(action="ignore"):  # about older versions of the format
+            return pd.DataFrame(read_elem(file["obs"]))
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sorted": None}
 

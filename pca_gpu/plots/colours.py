@@ -1,6 +1,5 @@
 """A label for each row, kept as numbers, and the colours that stand for them."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from matplotlib.lines import Line2D
 
 from pca_gpu.core.arrays import Floats
 from pca_gpu.plots.canvas import GREY, PALETTE, VERBATIM, add_colorbar, plain
+from pca_gpu.plots.row_values import LookedUp, RowValues
+from pca_gpu.sources.base import Source
 
 # Paler colours, for the classes after the tenth.
 PALE = ("#99BBFF", "#FFAABB", "#99DD88", "#EEDD88", "#AA88DD", "#FFBB77", "#997700", "#AAEEDD", "#CC9988", "#444444")
@@ -25,15 +26,16 @@ MISSING = -2
 COLORED_QUANTILES = 0.005, 0.995  # the ends of a colour bar, so that a few extremes do not use it up
 
 
-@dataclass
-class Labels:
-    """Whether a column holds classes or amounts shows only at its end, so each label is kept both ways."""
+class Colouring:
+    """The labels that colour the rows. They are kept both as classes and as amounts, until the last tells which."""
 
-    name: str
-    categorical: bool | None = None  # None lets the labels decide
-    levels: dict[str, int] = field(default_factory=dict)
-    numeric: bool = True
-    dates: bool = False
+    def __init__(self, X: Any, source: Source, color: Any, categorical: bool | None, labels: Any) -> None:
+        self.values = RowValues("color", color, X, source) if labels is None else LookedUp(color, labels, X, source)
+        self.name = self.values.name
+        self.categorical = categorical  # None lets the labels decide
+        self.levels: dict[str, int] = {}
+        self.numeric = True
+        self.dates = False
 
     def encode(self, column: pl.Series) -> tuple[np.ndarray, Floats]:
         """Each label's code and its value as a number."""
@@ -90,6 +92,10 @@ class Labels:
             bar.locator = AutoDateLocator()
             bar.formatter = ConciseDateFormatter(bar.locator)
         return np.where(known[:, None], scale.to_rgba(numbers)[:, :3], to_rgb(GREY))
+
+
+def colouring_for(X: Any, source: Source, color: Any, categorical: bool | None, labels: Any) -> Colouring | None:
+    return None if color is None and labels is None else Colouring(X, source, color, categorical, labels)
 
 
 def _add_legend(ax: Axes, title: str, entries: list[tuple[str, Any]]) -> None:
