@@ -68,6 +68,8 @@ INPUTS: tuple[tuple[Callable[[Any], object], Opener], ...] = (
     (recognise.named_paths, lambda data: _module("reading").read(data)),
     (recognise.is_labelled_cube, lambda data: _module("reading").read(data)),
     (recognise.is_labelled_matrix, lambda data: _module("cubes.opening").rows_of_matrix(data)),
+    (recognise.is_list_of_images, lambda data: _module("reading").read(data)),
+    (_from("PIL.Image"), lambda data: as_source(_module("files.formats.image").as_array(data))),
     (recognise.is_list_of_blocks, lambda data: BlockList(data, as_source)),
     (_instance_of(list, tuple), _list_of_rows),
     (_from("dask"), lambda data: _module("engines.dask_collections").dask_source(data, as_source)),

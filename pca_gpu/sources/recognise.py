@@ -56,6 +56,10 @@ def is_list_of_blocks(data: Any) -> bool:
     return isinstance(data, list | tuple) and len(data) > 0 and len(getattr(data[0], "shape", ())) >= 2
 
 
+def is_list_of_images(data: Any) -> bool:
+    return isinstance(data, list | tuple) and len(data) > 0 and is_from(data[0], "PIL.Image")
+
+
 def is_cube(data: Any) -> bool:
     """Whether it is an xarray Dataset, or an array of more than two dimensions."""
     return is_from(data, "xarray.Dataset") or len(getattr(data, "shape", ())) > 2

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps
 
 from pca_gpu import PCA, load, read
@@ -108,6 +108,16 @@ def test_a_palette_gives_its_colours(suffix):
     assert_frames(f"a.{suffix}", [colours])
     assert_array_equal(rows_of([image, colours]), [colours.ravel()] * 2)
     assert_array_equal(rows_of(image, sample_dims=(0, 1)), colours.reshape(-1, 3))
+
+
+def test_objects_need_no_read():
+    images = [Image.fromarray(pixels).quantize(9) for pixels in drawn("u1", 6, 5, 7, 3)]
+    colours = np.array([np.ravel(image.convert("RGB")) for image in images])
+    pca = PCA(2).fit(images)
+    assert_exact(pca, colours)
+    assert_allclose(pca.transform(images[:2]), pca.transform(colours[:2]))
+    with pytest.raises(ValueError, match="2D array"):  # and not the palette's numbers as a matrix
+        PCA(2).fit(images[0])
 
 
 def test_palettes_keep_their_transparency_and_their_bits():
