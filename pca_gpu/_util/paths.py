@@ -4,6 +4,7 @@ import io
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from glob import has_magic
@@ -11,7 +12,18 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
-from pca_gpu._util.stores import BUCKETS, KEPT, WEB, Item, Key, RangeReader, Store, Url, concurrently
+from pca_gpu._util.stores import (
+    BUCKETS,
+    KEPT,
+    SMALL_OBJECT_BYTES,
+    WEB,
+    Item,
+    Key,
+    RangeReader,
+    Store,
+    Url,
+    concurrently,
+)
 
 StrPath: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -199,10 +211,28 @@ class RemotePath:
             yield from path._walk()
 
     def open(self, mode: str = "rb", buffering: int = -1) -> Any:
+        """If `buffering` is positive, so many bytes are fetched at a time."""
         if mode != "rb":
             raise ValueError(f"{self} can be opened only to read bytes, with mode 'rb'.")
         return io.BufferedReader(RangeReader(self.store, self.key, buffering))
 
     def read_bytes(self) -> bytes:
+        if self.downloaded is not None:
+            return self.downloaded
+        if (size := self.store.size(self.key)) <= SMALL_OBJECT_BYTES:
+            return self.store.fetch(self.key, 0, size)
         with self.open() as file:
             return bytes(file.read())
+
+    @property
+    def downloaded(self) -> bytes | None:
+        return self.store.downloaded.get(self.key)
+
+    @contextmanager
+    def served_from(self, data: bytes) -> Iterator[None]:
+        """Within this, the object is read from these bytes, and with no request."""
+        self.store.downloaded[self.key] = data
+        try:
+            yield
+        finally:
+            self.store.downloaded.pop(self.key, None)

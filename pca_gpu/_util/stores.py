@@ -35,6 +35,7 @@ Item = TypeVar("Item")
 
 REQUESTS_AT_ONCE = 32  # a request mostly waits, so this does not depend on the number of cores
 RANGE_BYTES = 2**23  # in one request: enough to hide the wait for its first byte
+SMALL_OBJECT_BYTES = 2**24  # an object this small is fetched whole, whichever of its bytes are wanted
 LEAST_AHEAD_BYTES = 2**16  # a header or footer is usually whole in this
 MOST_AHEAD_BYTES = 2**25
 BUCKETS = {"s3", "gs", "gcs", "abfs", "az"}  # the stores in which an upload appears only once it is complete
@@ -401,11 +402,10 @@ def _version(info: Mapping[str, Any]) -> str:
 
 
 class RangeReader(io.RawIOBase):
-    """An object as a file. As a disk does, it fetches further ahead for as long as it is read in order."""
+    """An object as a file. Unless it is told how far, it fetches further ahead for as long as it is read in order."""
 
-    def __init__(self, store: Store, key: Key, first_bytes: int = 0) -> None:
-        self.most_ahead_bytes = MOST_AHEAD_BYTES  # a reader with little memory may lower it
-        self._least_ahead_bytes = max(first_bytes, LEAST_AHEAD_BYTES)
+    def __init__(self, store: Store, key: Key, ahead_bytes: int = 0) -> None:
+        self._ahead_bytes = ahead_bytes
         self._store = store
         self._key = key
         self._size = store.size(key)
@@ -438,7 +438,8 @@ class RangeReader(io.RawIOBase):
         offset = self._position - self._held_from
         if not 0 <= offset < len(self._held):
             is_in_order = offset == len(self._held)
-            ahead = min(max(4 * len(self._held) * is_in_order, self._least_ahead_bytes), self.most_ahead_bytes, left)
+            growing = min(max(4 * len(self._held) * is_in_order, LEAST_AHEAD_BYTES), MOST_AHEAD_BYTES)
+            ahead = min(self._ahead_bytes if self._ahead_bytes > 0 else growing, left)
             if len(wanted) >= max(ahead, RANGE_BYTES) or not left:
                 self._store.fill(self._key, self._position, wanted)
                 self._position += len(wanted)

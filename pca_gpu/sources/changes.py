@@ -4,13 +4,16 @@ import os
 import platform
 import zlib
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from pca_gpu._util.paths import RemotePath, as_they_are_now, for_each, is_remote
+from pca_gpu._util.stores import REQUESTS_AT_ONCE, SMALL_OBJECT_BYTES, in_background
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 
@@ -86,6 +89,36 @@ class Stamps(dict[Path, Stamp]):
             self.check()
             raise
         self.check()
+
+
+class Downloads:
+    """Small objects that are read one at a time, in order. The next ones are fetched, and checked, meanwhile."""
+
+    def __init__(self, stamps: Stamps) -> None:
+        self._stamps = [stamp for path, stamp in stamps.items() if is_remote(path) and stamp.size <= SMALL_OBJECT_BYTES]
+        self._numbers = {stamp.path: number for number, stamp in enumerate(self._stamps)}
+        self._started: dict[Path, Future[bytes]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker of a cluster reads only the shard that it is sent."""
+        return Downloads, (Stamps(),)
+
+    def of(self, stamps: Stamps, room: float) -> AbstractContextManager[None]:
+        """The context in which to read a shard that has these stamps. Up to `room` bytes are fetched ahead."""
+        path: Any = next(iter(stamps), None)
+        if len(stamps) != 1 or path not in self._numbers or stamps[path].size > room:
+            return stamps.unchanged()
+        first = self._numbers[path]
+        for stamp in self._stamps[first : first + REQUESTS_AT_ONCE]:
+            room -= stamp.size
+            if room >= 0 and stamp.path not in self._started:
+                self._started[stamp.path] = in_background(partial(_checked_bytes, stamp))
+        return path.served_from(self._started.pop(path).result())
+
+
+def _checked_bytes(stamp: Stamp) -> bytes:
+    with Stamps({stamp.path: stamp}).unchanged():
+        return stamp.path.read_bytes()
 
 
 class SameEachPass:

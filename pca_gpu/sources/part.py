@@ -21,6 +21,9 @@ class Part(Source):
     carried: tuple[str, ...] = ()  # those that its blocks carry
     integer_columns: Sequence[int] = ()  # the features that may hold integers beyond 2^53
     sample_seconds: float = 0.0
+    bytes_per_row: int = 0  # as stored, if that is known, which bounds what the carried columns add
+    is_piece = False  # whether it is one of a file's `pieces`
+    first_row: int = 0  # where it starts in that file
 
     @property
     def path(self) -> Path:
@@ -47,8 +50,8 @@ class Part(Source):
         """Another file of the same format, if what was learnt from this one makes it quicker to open."""
         return None
 
-    def joined_with(self, others: Sequence["Part"]) -> "Part | None":
-        """This small file and those after it as one, if that is quicker. Its errors may name the wrong one."""
+    def pieces(self, row_bytes: float, usual_bytes: float) -> Sequence["Part"] | None:
+        """Its rows as parts of about `usual_bytes`, for a thread each. None if it cannot be cut, or need not."""
         return None
 
     def check_process(self) -> None:

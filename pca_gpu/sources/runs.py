@@ -10,7 +10,10 @@ from dataclasses import replace
 from threading import local
 from typing import Any, TypeVar
 
+import numpy as np
+
 from pca_gpu._util.threads import thread_count
+from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 
 BLOCK_BYTES = 32 * 2**20  # read at a time: enough to hide the fixed cost of a block
@@ -47,6 +50,28 @@ def staggered(n_rows: int) -> int:
     return n_rows + 16 if is_round else n_rows
 
 
+def stacked(parts: list[Array]) -> Array:
+    """The rows of all parts. Parts that lie column by column stay so, with the columns `staggered`."""
+    if parts[0].flags.c_contiguous:
+        return np.ascontiguousarray(np.concatenate(parts))
+    n_rows = sum(map(len, parts))
+    spaced = np.empty((staggered(n_rows), parts[0].shape[1]), np.result_type(*parts), order="F")
+    return np.concatenate(parts, out=spaced[:n_rows])
+
+
+def grouped(items: Iterable[Item], size: Callable[[Item], float], most: float) -> list[list[Item]]:
+    """The items in runs whose sizes add up to no more than `most`. A larger item is alone in its run."""
+    runs: list[list[Item]] = []
+    total = math.inf
+    for item in items:
+        total += size(item)
+        if total > most:
+            runs.append([])
+            total = size(item)
+        runs[-1].append(item)
+    return runs
+
+
 def total_rows(counts: Sequence[int | None]) -> int | None:
     """The sum, if all are known."""
     return None if None in counts else sum(filter(None, counts))
@@ -71,11 +96,16 @@ def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None
             item = ahead.result()
 
 
+def own_threads(wanted: int | None = None) -> int:
+    """By default as many threads as a fit may use, and one within one of the `Workers`."""
+    return 1 if hasattr(_THREAD, "is_worker") else wanted or thread_count()
+
+
 class Workers(ThreadPoolExecutor):
-    """By default as many threads as a fit may use, and none within one of them. They end with the ``with`` block."""
+    """As many threads as `own_threads` allows. They end with the ``with`` block."""
 
     def __init__(self, count: int | None = None) -> None:
-        self.count = 1 if hasattr(_THREAD, "is_worker") else count or thread_count()
+        self.count = own_threads(count)
         super().__init__(self.count, THREAD_NAME, initializer=lambda: setattr(_THREAD, "is_worker", True))
 
     def each(self, function: Callable[..., Item], first: Sequence[Any], *others: Sequence[Any]) -> Iterator[Item]:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import os
 import pickle
 import re
@@ -9,6 +10,8 @@ import threading
 import traceback
 import tracemalloc
 import uuid
+from collections import Counter
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -25,7 +28,7 @@ from pca_gpu._util import stores
 from pca_gpu._util.paths import as_path
 from pca_gpu.cli import main
 from pca_gpu.report import write_report
-from tests.stores.servers import KEY, SECRET, s3_server
+from tests.stores.servers import KEY, SECRET, WebServer, s3_server
 
 X = np.random.default_rng(0).normal(size=(300, 5)) * [5, 4, 3, 2, 1]
 FRAME = pl.DataFrame(X, list("abcde")).with_columns(id=pl.format("r{}", pl.int_range(len(X))))
@@ -393,11 +396,64 @@ def test_objects_are_read_within_the_memory_limit(memory, n_files, name):
     assert_allclose(pca.explained_variance_, expected.explained_variance_, rtol=1e-5)
 
 
-def test_small_objects_are_fetched_side_by_side_and_keep_their_order(memory, monkeypatch):
-    for number, rows in enumerate(np.split(X, 6)):
-        memory.put(f"{number}.npy", saved(lambda file, rows=rows: np.save(file, rows)))
-    source = read(memory.url)
-    all_waiting = threading.Barrier(6, timeout=30)
-    fetch = stores.Store.fetch
-    monkeypatch.setattr(stores.Store, "fetch", lambda *given: (all_waiting.wait(), fetch(*given))[1])
-    assert_array_equal(np.vstack([block.values for block in source.blocks(2 * len(X))]), X)
+def side_by_side(monkeypatch, count):
+    """From here on, the first `count` requests for bytes end only if all of them are made at once."""
+    all_waiting, calls, fetch = threading.Barrier(count, timeout=30), itertools.count(), stores.Store.fetch
+
+    def waiting(*given):
+        if next(calls) < count:
+            all_waiting.wait()
+        return fetch(*given)
+
+    monkeypatch.setattr(stores.Store, "fetch", waiting)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "parquet", "csv"])
+@pytest.mark.parametrize("by_shards", [False, True])
+def test_small_objects_come_in_one_request_each_side_by_side_and_in_order(monkeypatch, suffix, by_shards):
+    with WebServer() as web:
+        for number, part in enumerate(FRAME.drop("id").iter_slices(50)):
+            write = partial(np.save, arr=part) if suffix == "npy" else getattr(part, f"write_{suffix}")
+            web.pages[f"/{number}.{suffix}"] = saved(write)
+        source = read([web.url + page for page in web.pages])
+        web.requests.clear()
+        side_by_side(monkeypatch, 6)
+        parts = source.shards() if by_shards else [source]
+        assert_array_equal(np.vstack([block.values for part in parts for block in part.blocks(10**5)]), X)
+        assert Counter(web.requests) == {(method, page): 1 for method in ("GET", "HEAD") for page in web.pages}
+        web.pages[f"/4.{suffix}"] = web.pages[f"/3.{suffix}"]
+        with pytest.raises(ValueError, match=rf"4\.{suffix} has changed"):
+            [block for part in parts for block in part.blocks(10**5)]
+
+
+def test_row_groups_are_fetched_side_by_side_and_without_the_other_columns(memory, monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(40_000, 40))
+    data = saved(lambda file: pl.DataFrame({"u": -rows, "v": rows}).write_parquet(file, row_group_size=10_000))
+    source = read(memory.put("x.parquet", data), columns="v")
+    sizes, fetch = [], stores.Store.fetch
+    monkeypatch.setattr(stores.Store, "fetch", lambda *given: sizes.append(given[3] - given[2]) or fetch(*given))
+    assert_array_equal(np.vstack([block.values for block in source.blocks(30_000)]), rows)
+    assert len(sizes) <= 8 and sum(sizes) < 0.55 * len(data)
+    side_by_side(monkeypatch, 3)
+    assert sum(map(len, source.blocks(30_000))) == len(rows)
+
+
+def test_the_listing_tells_sizes_and_versions(s3, monkeypatch):
+    put_shards(s3)
+    asked = []
+    monkeypatch.setattr(type(s3.system), "_call_s3", noting(type(s3.system)._call_s3, asked))
+    source = read(f"{s3.url}/in/", storage_options=s3.options)
+    PCA(2).fit(source)
+    assert not [key for method, key in asked if method == "head_object" and key.endswith(".parquet")]
+    assert ("get_object", "in/2.parquet") in asked
+    s3.put("in/2.parquet", s3.get("in/1.parquet").read())
+    with pytest.raises(ValueError, match=r"2\.parquet has changed"):
+        PCA(2).fit(source)
+
+
+def noting(call, asked):
+    def noted(system, method, *others, **named):
+        asked.append((method, named.get("Key", "")))
+        return call(system, method, *others, **named)
+
+    return noted

@@ -1,35 +1,40 @@
 """One or more files, or a frame that `read` was given, as one input."""
 
 import math
+import os
+import pickle
 import shutil
 import tempfile
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from itertools import chain
+from functools import partial, reduce
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, Self
+from threading import Lock
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from pca_gpu._util.paths import is_remote
-from pca_gpu._util.stores import REQUESTS_AT_ONCE
+from pca_gpu._util.stores import REQUESTS_AT_ONCE, SMALL_OBJECT_BYTES
+from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array, Matrix
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Carrier, Origin, Reopenable, Rereadable, Selectable, Sharded, Source
-from pca_gpu.sources.changes import SameEachPass, Stamps
-from pca_gpu.sources.files.parsed_copy import ParsedCopy
+from pca_gpu.sources.changes import Downloads, SameEachPass, Stamps
 from pca_gpu.sources.na_values import na_as_nan
 from pca_gpu.sources.part import Part
-from pca_gpu.sources.runs import SMALL_BYTES, Workers, in_one_run, prefetched, total_rows
+from pca_gpu.sources.runs import SMALL_BYTES, Workers, grouped, in_one_run, prefetched, stacked, total_rows
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 SAMPLED_FILES = 4
 REMOTE_SAMPLE_SECONDS = 0.1  # for one object, since a sample takes several requests in turn
-JOINED_BYTES = 2**23  # of small files that make one block, for each thread
-FETCHED_BYTES = 2**26  # of objects that are fetched side by side, since one request cannot fill a network
+JOINED_BYTES = 2**22  # of small files that make one block, for each thread that will compute with it
+LARGEST_TASK_BYTES = 96 * 2**20  # of rows that one thread reads whole; more are read a block at a time
 COUNTED_ROWS = 2**20  # at a time, in the search for a row's file
 COPY_BYTES_PER_SECOND = 1e9  # a table that is read more slowly than this is worth copying
 LARGEST_COPY_BYTES = 2**31  # as the temporary folder may be in memory
@@ -43,7 +48,8 @@ class Opening:
     na_numbers: Sequence[float] = ()
     stamps: Stamps = field(default_factory=Stamps)
     keys: Mapping[Path, Mapping[str, str | None]] = field(default_factory=dict)  # from each file's key=value folders
-    copy: ParsedCopy | None = None
+    copy: "ParsedCopy | None" = None
+    downloads: "Downloads | None" = None  # for shards that are read in turn
 
 
 def concatenated(parts: Sequence[Part], opening: Opening, doubt: str | None = None) -> "Concatenated":
@@ -56,13 +62,13 @@ def parse_once(source: Source) -> None:
     """Have slow tables, such as text, keep what their first pass parses, if there is room. They then cannot pickle."""
     if not isinstance(source, Files) or not source.columns.names or source.bytes_per_second >= COPY_BYTES_PER_SECOND:
         return
-    n_bytes = sum(map(source._joined_bytes, source.parts))
+    n_bytes = sum(map(source._whole_bytes, source.parts))
     if n_bytes <= min(LARGEST_COPY_BYTES, COPY_SHARE_OF_DISK * shutil.disk_usage(tempfile.gettempdir()).free):
         source._opening = replace(source._opening, copy=ParsedCopy())
 
 
 class Concatenated(Selectable, Carrier, Sharded, Reopenable):
-    """The rows of each part in turn, read ahead on a thread."""
+    """The rows of each part in turn. Small files and the pieces of large ones are read ahead, side by side."""
 
     def __init__(self, parts: Sequence[Part], opening: Opening, doubt: str | None = None) -> None:
         first = parts[0]
@@ -75,7 +81,7 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
         self._opening = opening
         self._doubt = doubt
         self._is_matched = False  # to a model, whose fit has shown that rounding its integers does no harm
-        self._rows_read: dict[int, int] = {}  # by each part's number
+        self._rows_read: dict[Origin, int] = {}  # of the parts whose length only reading tells
         self._key_names = tuple(dict.fromkeys(name for part in parts for name in self._keys(part)))
         is_query = first.origin.hides_files and isinstance(first, Rereadable)
         self._passes = SameEachPass() if is_query else None
@@ -113,8 +119,8 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
         return blocks if is_small else prefetched(blocks)
 
     def locate(self, row: int, column: int) -> str:
-        for index, part in enumerate(self.parts[:-1]):
-            count = self._rows_read.get(index, part.n_rows)
+        for part in self.parts[:-1]:
+            count = self._rows_read.get(part.origin, part.n_rows)
             if count is None:
                 count = _count_past(part, row)
             if row < count:
@@ -152,6 +158,9 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
         """Their outputs keep the key=value folders, so they have no columns for the keys."""
         self._warn()
         shards = [self._of([part], with_keys=False) for part in self.parts]
+        downloads = Downloads(self._stamps(self.parts))
+        for shard in shards:
+            shard._opening = replace(shard._opening, downloads=downloads)
         return [shard if self.carried_columns is None else shard.carrying() for shard in shards]
 
     def _of(self, parts: Sequence[Part], doubt: str | None = None, with_keys: bool = True) -> Self:
@@ -182,56 +191,69 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
             warnings.warn(doubt, stacklevel=3)
 
     def _read(self, max_rows: int) -> Iterator[Block]:
+        room = max_rows * self.row_bytes
+        downloads = self._opening.downloads
+        stamps = self._stamps(self.parts)
+        with downloads.of(stamps, room) if downloads else stamps.unchanged():
+            yield from self._run(self._tasks(room), max_rows)
+
+    def _tasks(self, room: float) -> list["_Task"]:
+        """The rows in runs that each make a block: small files together, and large ones in pieces."""
+        are_remote = any(map(is_remote, self.origin.paths))
+        largest = min(LARGEST_TASK_BYTES, room)
+        usual = min(JOINED_BYTES * thread_count(), largest / 2)
+        sized = []
+        for part in self.parts:
+            pieces = part.pieces(self._held_row_bytes(part), usual)
+            for piece in pieces or [part]:
+                size = self._whole_bytes(piece)
+                sized.append((piece, size if size <= (largest if pieces or are_remote else usual) else math.inf))
+        # Objects are not joined, since one request would then wait for another.
+        runs = grouped(sized, itemgetter(1), -1 if are_remote else usual)
+        return [_Task([piece for piece, _ in run], sum(size for _, size in run)) for run in runs]
+
+    def _run(self, tasks: list["_Task"], max_rows: int) -> Iterator[Block]:
+        """Each task on a thread, as many at once as there is room for. A part that is alone has all the threads."""
         are_remote = any(map(is_remote, self.origin.paths))
         with Workers(REQUESTS_AT_ONCE if are_remote else None) as workers:
-            joined_bytes = FETCHED_BYTES if are_remote else JOINED_BYTES * workers.count
-            for group in self._groups(min(joined_bytes, max_rows * self.row_bytes)):
-                if len(group) == 1:
-                    yield from self._part_blocks(max_rows, *group)
-                elif (blocks := self._read_as_one(max_rows, group)) is not None:
-                    yield from blocks
+            for are_whole, group in groupby(tasks, lambda task: task.n_bytes < math.inf):
+                run = list(group)
+                read = partial(self._whole_blocks, max_rows=max_rows)
+                if not are_whole:
+                    blocks = (self._part_blocks(task.parts[0], max_rows) for task in run)
+                elif len(run) == 1:
+                    blocks = map(read, run)
                 else:
-                    read = workers.each(lambda index: list(self._part_blocks(max_rows, index)), group)
-                    yield from _joined(list(chain.from_iterable(read)), max_rows)
+                    at_once = max_rows * self.row_bytes // max(1, *(task.n_bytes for task in run))
+                    blocks = workers.ahead(read, run, int(at_once))
+                yield from chain.from_iterable(blocks)
 
-    def _read_as_one(self, max_rows: int, group: list[int]) -> list[Block] | None:
-        """None if the files must be read one by one: for their folders' keys, or to tell which has a fault."""
-        parts = [self.parts[index] for index in group]
-        carries_keys = self.carried_columns is not None and self._key_names
-        if carries_keys or (joined := parts[0].joined_with(parts[1:])) is None:
-            return None
-        with self._stamps(parts).unchanged(), suppress(ValueError):
-            return [self._conformed(block, joined) for block in joined.blocks(max_rows)]
-        return None
+    def _held_row_bytes(self, part: Part) -> float:
+        return max(self.row_bytes, part.bytes_per_row if part.carried else 0)
 
-    def _groups(self, most_bytes: float) -> list[list[int]]:
-        """The parts by number, with small files together: they are read side by side, and make one block."""
-        groups: list[list[int]] = []
-        total = math.inf
-        for index, part in enumerate(self.parts):
-            size = self._joined_bytes(part)
-            total += size
-            if total > most_bytes:
-                groups.append([])
-                total = size
-            groups[-1].append(index)
-        return groups
-
-    def _joined_bytes(self, part: Part) -> float:
-        """The memory that a part takes if it is read whole. It is infinite for one that is never joined to others."""
+    def _whole_bytes(self, part: Part) -> float:
+        """The memory that a part takes if it is read whole. It is infinite for one that is never read so."""
         if part.expected_rows is None or not part.origin.paths or part.density is not None:
             return math.inf
-        return max(part.expected_rows * self.row_bytes, self._opening.stamps[part.path].size)
+        stored = 0 if part.is_piece else self._opening.stamps[part.path].size
+        return max(part.expected_rows * self._held_row_bytes(part), stored)
 
-    def _part_blocks(self, max_rows: int, index: int) -> Iterator[Block]:
+    def _whole_blocks(self, task: "_Task", max_rows: int) -> list[Block]:
+        part = task.parts[0]
+        path: Any = part.path
+        is_small_object = is_remote(path) and not part.is_piece and path.stat().st_size <= SMALL_OBJECT_BYTES
+        with path.served_from(path.read_bytes()) if is_small_object and not self._opening.copy else nullcontext():
+            blocks = [block for part in task.parts for block in self._part_blocks(part, max_rows)]
+        return list(_joined(blocks).pieces(max_rows)) if len(task.parts) > 1 and blocks else blocks
+
+    def _part_blocks(self, part: Part, max_rows: int) -> Iterator[Block]:
         n_rows = 0
-        part = self.parts[index]
-        with self._stamps([part]).unchanged():
-            copy = self._opening.copy
-            for block in copy.blocks(part, max_rows) if copy else part.blocks(max_rows):
-                yield self._conformed(block, part)
-                n_rows += len(block)
-        self._rows_read[index] = n_rows
+        copy = self._opening.copy
+        for block in copy.blocks(part, max_rows) if copy else part.blocks(max_rows):
+            yield self._conformed(block, part)
+            n_rows += len(block)
+        if part.n_rows is None:
+            self._rows_read[part.origin] = n_rows
 
     def _conformed(self, block: Block, part: Part) -> Block:
         return replace(block, values=self._conform(block.values), carried=self._align(block, part))
@@ -273,10 +295,16 @@ class Files(Concatenated, Rereadable):
             return np.concatenate([self._conform(part.sample(rows_each)) for part in chosen])
 
 
-def _joined(blocks: list[Block], max_rows: int) -> Iterator[Block]:
-    if blocks:
-        carried = None if blocks[0].carried is None else reduce(lambda a, b: a.vstack(b), (b.carried for b in blocks))
-        yield from Block(np.concatenate([block.values for block in blocks]), carried=carried).pieces(max_rows)
+class _Task(NamedTuple):
+    """Parts that one thread reads whole, or one part whose `n_bytes` are infinite, which is read a block at a time."""
+
+    parts: list[Part]
+    n_bytes: float
+
+
+def _joined(blocks: list[Block]) -> Block:
+    carried = None if blocks[0].carried is None else reduce(lambda a, b: a.vstack(b), (b.carried for b in blocks))
+    return Block(stacked([block.values for block in blocks]), carried=carried)
 
 
 def _count_past(part: Part, row: int) -> int:
@@ -287,3 +315,45 @@ def _count_past(part: Part, row: int) -> int:
         if count > row:
             break
     return count
+
+
+class ParsedCopy:
+    """A temporary copy of parsed tables, for a command that fits and then reads them again.
+
+    Its file has no name, so no one else can change what is unpickled, and it vanishes with the process.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._lock = Lock()  # small files are read side by side
+        self._places: dict[object, list[int]] = {}  # of the blocks of each part that has been read to its end
+
+    def blocks(self, part: Part, max_rows: int) -> Iterator[Block]:
+        """The part's blocks. All the columns that it could carry are kept, since a later pass may want them."""
+        wanted = list(part.carried)
+        for block in self._whole_blocks(part, max_rows):
+            yield replace(block, carried=block.carried[wanted] if wanted else None)
+
+    def _whole_blocks(self, part: Part, max_rows: int) -> Iterator[Block]:
+        key = (part.path, part.first_row, part.n_rows, part.feature_names, part.columns)
+        if key in self._places:
+            for place in self._places[key]:
+                yield from self._load(place).pieces(max_rows)
+            return
+        places = []
+        for block in part.carrying(part.columns.unused).blocks(max_rows):
+            places.append(self._store(block))
+            yield block
+        self._places[key] = places
+
+    def _store(self, block: Block) -> int:
+        with self._lock:
+            place = self._file.seek(0, os.SEEK_END)
+            pickle.dump(block, self._file, pickle.HIGHEST_PROTOCOL)
+        return place
+
+    def _load(self, place: int) -> Block:
+        with self._lock:
+            self._file.seek(place)
+            return pickle.load(self._file)

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import chain
 
 import numpy as np
 
+from pca_gpu._util.paths import is_remote
+from pca_gpu._util.stores import concurrently
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.read_options import ReadOptions, listing, option
@@ -31,6 +34,7 @@ LONG_RUN = 8  # values that are in order by chance once in 20,000 times
 _PLINK_COLUMNS = ({"IID", "PAT", "MAT", "SEX", "PHENOTYPE"}, {"CHR", "SNP", "(C)M", "POS", "COUNTED", "ALT"})
 
 
+@lru_cache(maxsize=2**12)  # as each of many files has the same names
 def is_identifier(name: str) -> bool:
     """Whether a name says that its column, even if numeric, is no measurement."""
     return name.strip().lower() in _CLASSES or _IDENTIFIER.fullmatch(name.strip()) is not None
@@ -109,7 +113,10 @@ def choose_features(parts: Sequence[Source], options: ReadOptions) -> tuple[list
 
 
 def _by_content(tables: list[Table], excluded: set[str]) -> tuple[list[Table], str | None]:
-    kinds = [_candidates(table, excluded) for table in tables]
+    candidates = partial(_candidates, excluded=excluded)
+    are_remote = any(map(is_remote, tables[-1].origin.paths))
+    # The first table goes alone, since what it shows may spare the others a look at their rows.
+    kinds = [candidates(tables[0]), *(concurrently if are_remote else map)(candidates, tables[1:])]
 
     def found(*wanted: Kind) -> list[str]:
         """In the order of the header, even if a column is empty in the first file."""

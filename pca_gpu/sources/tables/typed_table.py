@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from itertools import accumulate, compress, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,7 @@ from pca_gpu.sources.part import naming
 from pca_gpu.sources.read_options import ReadOptions, option
 from pca_gpu.sources.runs import BLOCK_BYTES, rows_at_once
 from pca_gpu.sources.tables import vectors
-from pca_gpu.sources.tables.numerals import STATUS_WORDS, Numerals, TextCells, not_a_number
+from pca_gpu.sources.tables.numerals import MOST_STATUSES, STATUS_WORDS, Numerals, TextCells, not_a_number
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table, increasing, to_matrix
 from pca_gpu.sources.tables.vectors import element_type, is_number
 
@@ -26,7 +26,7 @@ MOST_RUNS_IN_BLOCK = 8  # vectors that were decoded in shorter runs are copied t
 LEAST_ROOM_BYTES = 2**20  # below this, shorter runs of rows would save nothing that matters
 NOT_IN_NUMPY = {pl.Int128, pl.UInt128}
 WIDE_INTEGERS = {pl.Int64, pl.UInt64, *NOT_IN_NUMPY}
-SPARK_KEY = "org.apache.spark.sql.parquet.row.metadata"
+SPARK_KEY = b"org.apache.spark.sql.parquet.row.metadata"
 ODD_RECORD = (ValueError, KeyError, TypeError, AttributeError)  # one that is absent or odd says nothing
 
 
@@ -44,28 +44,50 @@ def _float_dtype(dtypes: set[pl.DataType]) -> np.dtype:
     return common if common.kind == "f" else np.dtype(np.float64)
 
 
+class _Measures(NamedTuple):
+    """What some features are like."""
+
+    types: set[pl.DataType]  # of their numbers
+    dtype: np.dtype
+    integer_columns: Sequence[int]
+    vector_length: int | None
+
+
 class TypedTable(Table):
     bytes_per_second = 1e9
     damage: tuple[type[Exception], ...] = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
-    bytes_per_row = 0  # as stored, which bounds what the carried columns add
 
     def __init__(self, schema: Mapping[str, pl.DataType], options: ReadOptions) -> None:
         self.schema = dict(schema)
         self.names = tuple(schema)
         self.numerals = Numerals(".", options.na_values)
         self.labels: set[str] = set()  # the columns whose numbers stand for categories
+        # Files with the same columns are copies of one table, and so share what it has found out.
+        self._settled: dict[str, Kind] = {}  # the kinds that no other file's rows could change
+        self._measures: dict[tuple[str, ...], _Measures] = {}  # by the features
 
-    def note_metadata(self, metadata: Mapping[str, str]) -> None:
+    def note_metadata(self, metadata: Mapping[bytes, bytes] | None) -> None:
         """Take note of the columns that the writer has marked as an index or as labels."""
-        self.index_names = tuple(name for name in _index_columns(metadata) if name in self.schema)
-        self.labels |= _label_columns(metadata)
+        pandas, hugging_face, spark = (_record(metadata or {}, key) for key in (b"pandas", b"huggingface", SPARK_KEY))
+        self.index_names = ()
+        self.labels = set()
+        with suppress(*ODD_RECORD):
+            self.index_names = tuple(
+                name for name in pandas["index_columns"] if isinstance(name, str) and name in self.schema
+            )
+        with suppress(*ODD_RECORD):
+            self.labels.update(each["field_name"] for each in pandas["columns"] if each["pandas_type"] == "categorical")
+        with suppress(*ODD_RECORD):
+            self.labels.update(name for name, each in hugging_face["info"]["features"].items() if _is_class_label(each))
+        with suppress(*ODD_RECORD):
+            kinds = {each["name"]: each["metadata"].get("ml_attr", {}).get("type") for each in spark["fields"]}
+            self.labels.update(name for name, kind in kinds.items() if kind == "nominal")
 
     def note_arrow_schema(self, schema: Any) -> None:
         """The same from an Arrow schema, in which a category has a type of its own."""
         from pyarrow.types import is_dictionary
 
-        records = (schema.metadata or {}).items()
-        self.note_metadata({key.decode(errors="replace"): text.decode(errors="replace") for key, text in records})
+        self.note_metadata(schema.metadata)
         self.labels |= {field.name for field in schema if is_dictionary(field.type)}
 
     @abstractmethod
@@ -94,13 +116,13 @@ class TypedTable(Table):
         return f"{self.label}, row {row}"
 
     def kinds(self, names: Sequence[str]) -> list[Kind]:
-        types = {name: self.schema[name] for name in names if name not in self.labels}
-        kinds = dict.fromkeys(names, Kind.OTHER) | {name: _kind(dtype) for name, dtype in types.items()}
-        if Kind.VECTOR in kinds.values():
-            return list(kinds.values())
+        kinds: dict[str, Any] = {name: Kind.OTHER if name in self.labels else self._settled.get(name) for name in names}
+        types = {name: self.schema[name] for name, kind in kinds.items() if kind is None}
+        kinds |= {name: _kind(dtype) for name, dtype in types.items()}
         integers = [name for name, dtype in types.items() if dtype.is_integer()]
         texts = [name for name, dtype in types.items() if dtype == pl.String]
-        if integers or texts:
+        unsettled = {*integers, *texts}
+        if unsettled and Kind.VECTOR not in kinds.values():
             head = self.head(integers + texts, HEAD_ROWS)
             for dtype in {types[name] for name in integers}:  # together, they might need a type that NumPy lacks
                 alike = head.select(pl.col(dtype).cast(pl.Float64 if dtype in NOT_IN_NUMPY else dtype))
@@ -108,6 +130,9 @@ class TypedTable(Table):
             # One status word makes pandas save a whole column as text. Digits alone were saved as text on purpose.
             cells = {name: TextCells(head[name], 1, self.numerals) for name in texts}
             kinds |= {name: Kind.NUMBER for name, column in cells.items() if self._is_measured(column)}
+            prose = {name for name, column in cells.items() if column.distinct_words.item() > MOST_STATUSES}
+            unsettled = {name for name in unsettled - prose if kinds[name] != Kind.NUMBER}
+        self._settled |= {name: kinds[name] for name in types if name not in unsettled}
         return list(kinds.values())
 
     @staticmethod
@@ -118,11 +143,19 @@ class TypedTable(Table):
         return bool(column.is_number.any() and column.numeric.item() and (has_fractions or has_status))
 
     def measure(self) -> None:
+        measures = self._measures.get(self.features) or self._measured()
+        if measures.vector_length != 0:  # a file with no rows cannot tell
+            self._measures[self.features] = measures
+        self.feature_types, self.dtype, self.integer_columns, length = measures
+        if length is not None:
+            self.vector_column = self.features[0]
+            self.n_features = length
+
+    def _measured(self) -> _Measures:
         types = {self.schema[name] for name in self.features}
         if len(self.features) == 1 and (element := element_type(*types)) is not None:
-            self.vector_column = self.features[0]
-            self.n_features = self._vector_length()
-            types = {element}
+            length = self._vector_length()
+            return _Measures({element}, _float_dtype({element}), range(length * (element in WIDE_INTEGERS)), length)
         for dtype in types:
             if not (is_number(dtype) or dtype in (pl.String, pl.Null)):
                 name = next(name for name in self.features if self.schema[name] == dtype)
@@ -130,11 +163,8 @@ class TypedTable(Table):
                     f"{self.label}, column {name!r} holds {dtype}. "
                     f"The features ({option('columns')}) must be columns of numbers, or one column of vectors."
                 )
-        self.dtype = _float_dtype(types)
-        if self.vector_column is not None:
-            self.integer_columns = range(self.n_features if types <= WIDE_INTEGERS else 0)
-        else:
-            self.integer_columns = [at for at, name in enumerate(self.features) if self.schema[name] in WIDE_INTEGERS]
+        wide = [at for at, name in enumerate(self.features) if self.schema[name] in WIDE_INTEGERS]
+        return _Measures(types, _float_dtype(types), wide, None)
 
     def _vector_length(self) -> int:
         if (length := vectors.fixed_length(self.schema[self.features[0]])) is not None:
@@ -144,12 +174,15 @@ class TypedTable(Table):
             raise self._bad_vector(0, "no vector")
         return max(filter(None, lengths), key=lengths.count, default=0)
 
+    def rows_at_once(self, max_rows: int) -> int:
+        """How many rows to decode together, if there is room for `max_rows` of the features alone."""
+        row_bytes = max(self.row_bytes, self.bytes_per_row if self.carried else 0)
+        room = max(max_rows * self.row_bytes, LEAST_ROOM_BYTES)
+        return rows_at_once(BLOCK_BYTES / row_bytes, min(max_rows, max(1, int(room / row_bytes))))
+
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        row_bytes = max(self.n_features * self.dtype.itemsize, self.bytes_per_row if self.carried else 0)
-        room = max(max_rows * self.row_bytes, LEAST_ROOM_BYTES)  # which the carried columns must share
-        most_rows = min(max_rows, max(1, int(room / row_bytes)))
         names = list(dict.fromkeys([*self.features, *self.carried]))  # a feature may be carried too
-        frames = self.frames(names, rows_at_once(BLOCK_BYTES / row_bytes, most_rows))
+        frames = self.frames(names, self.rows_at_once(max_rows))
         start = 0
         while True:
             with self.naming(start):
@@ -176,8 +209,10 @@ class TypedTable(Table):
         if self.vector_column is not None:
             return self._vectors(frame[self.vector_column], start)
         features = frame[list(self.features)] if self.carried else frame
-        if texts := [self._numbers(frame[name], start) for name in self.features if self.schema[name] == pl.String]:
-            features = features.with_columns(texts)
+        if pl.String in self.feature_types:
+            features = features.with_columns(
+                self._numbers(cells, start) for cells in features if cells.dtype == pl.String
+            )
         return to_matrix(features, self.dtype)
 
     def _numbers(self, cells: pl.Series, start: int) -> pl.Series:
@@ -202,31 +237,15 @@ class TypedTable(Table):
 
     def _bad_vector(self, row: int, found: str) -> ValueError:
         return ValueError(
-            f"{self.place(row)}, column {self.vector_column!r} has {found}. "
+            f"{self.place(row)}, column {self.features[0]!r} has {found}. "
             f"Remove that row or, if the column is not the features, use {option('exclude')}."
         )
 
 
-def _index_columns(metadata: Mapping[str, str]) -> tuple[str, ...]:
+def _record(metadata: Mapping[bytes, bytes], key: bytes) -> Any:
     with suppress(*ODD_RECORD):
-        return tuple(name for name in json.loads(metadata["pandas"])["index_columns"] if isinstance(name, str))
-    return ()
-
-
-def _label_columns(metadata: Mapping[str, str]) -> set[str]:
-    """The columns whose numbers stand for categories or classes."""
-    labels: set[str] = set()
-    with suppress(*ODD_RECORD):
-        columns = json.loads(metadata["pandas"])["columns"]
-        labels.update(column["field_name"] for column in columns if column["pandas_type"] == "categorical")
-    with suppress(*ODD_RECORD):
-        features = json.loads(metadata["huggingface"])["info"]["features"]
-        labels.update(name for name, feature in features.items() if _is_class_label(feature))
-    with suppress(*ODD_RECORD):
-        for column in json.loads(metadata[SPARK_KEY])["fields"]:
-            if column["metadata"].get("ml_attr", {}).get("type") == "nominal":
-                labels.add(column["name"])
-    return labels
+        return json.loads(metadata[key])
+    return None
 
 
 def _is_class_label(feature: Any) -> bool:

@@ -5,6 +5,8 @@ import pickle
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 pl = pytest.importorskip("polars")
@@ -13,8 +15,6 @@ pa = pytest.importorskip("pyarrow")
 
 import pyarrow.parquet as pq  # noqa: E402
 
-from pca_gpu.sources import runs  # noqa: E402
-from pca_gpu.sources.files.formats import parquet  # noqa: E402
 from pca_gpu.sources.reading import read  # noqa: E402
 from pca_gpu.sources.tables import typed_table  # noqa: E402
 
@@ -241,8 +241,8 @@ def test_a_pandas_index_is_carried(tmp_path, index):
     frame.to_parquet(tmp_path / "table.parquet")
     if index.name is None:
         frame.to_feather(tmp_path / "table.feather")
-    for given in [frame, *tmp_path.iterdir()]:
-        assert read(given).feature_names == ("a", "b")
+    for each in [frame, *tmp_path.iterdir()]:
+        assert read(each).feature_names == ("a", "b")
         assert carried(read(given)).to_series().to_list() == index.tolist()
 
 
@@ -251,20 +251,22 @@ def test_a_pandas_column_of_numbers_and_words():
     assert_array_equal(values(read(frame, na_values="Offline"))[:, 1], [4, np.nan, np.nan, 3])
 
 
-@pytest.mark.parametrize(
-    ("group_rows", "lengths"), [(4, [4] * 12 + [2]), (1, [10] * 5), (15, [15, 15, 15, 5]), (50, [10] * 5)]
-)
-def test_row_groups_are_read_whole_or_if_too_large_by_pages(tmp_path, monkeypatch, group_rows, lengths):
-    monkeypatch.setattr(runs, "thread_count", lambda: 2)
-    monkeypatch.setattr(parquet, "SMALL_FILE_BYTES", 0)
-    monkeypatch.setattr(parquet, "LARGEST_ROW_GROUP_BYTES", 2000)
-    monkeypatch.setattr(typed_table, "BLOCK_BYTES", 500)
+@pytest.mark.parametrize("group_rows", [1, 4, 15, 50])
+@pytest.mark.parametrize("max_rows", [3, 20, 100])
+def test_row_groups_of_any_size_keep_their_order_and_their_numbers(tmp_path, group_rows, max_rows):
     table = pa.table({"name": list(map(str, range(50))), "v": VECTORS.tolist()})
     pq.write_table(table, tmp_path / "table.parquet", row_group_size=group_rows)
+    pq.write_table(
+        table.set_column(1, "v", [[*VECTORS.tolist()[:47], None, [1], None]]),
+        tmp_path / "bad.parquet",
+        row_group_size=group_rows,
+    )
+    with pytest.raises(ValueError, match="row 47, column 'v' has no vector"):
+        list(read(tmp_path / "bad.parquet").blocks(max_rows))
     source = read(tmp_path / "table.parquet")
-    assert source.parts[0].by_pages == (group_rows == 50)
-    assert [len(block) for block in source.blocks(100)] == lengths
-    assert_array_equal(values(source), VECTORS)
+    blocks = list(source.blocks(max_rows))
+    assert max(map(len, blocks)) <= max_rows
+    assert_array_equal(np.vstack([block.values for block in blocks]), VECTORS)
     assert_array_equal(source.sample(5), VECTORS[:5])
     assert carried(source)["name"].to_list() == list(map(str, range(50)))
 
@@ -274,17 +276,44 @@ def test_integers_that_no_numpy_type_holds(tmp_path, types):
     frame = pl.DataFrame({"a": [5, 1, 7, 2], "b": [1, 2, 0, 4]}).cast(dict(zip("ab", types, strict=True)))
     frame.write_ipc(tmp_path / "table.arrow")
     pl.concat([frame] * 20).write_parquet(tmp_path / "table.parquet")
-    for given in frame, tmp_path / "table.arrow":
-        assert_array_equal(values(read(given)), frame.rows())
+    for each in frame, tmp_path / "table.arrow":
+        assert_array_equal(values(read(each)), frame.rows())
     assert_array_equal(values(read(tmp_path / "table.parquet")), frame.rows() * 20)
 
 
 @pytest.mark.parametrize("form", TYPED)
 def test_no_more_rows_are_decoded_at_once_than_are_wanted(save, monkeypatch):
-    source, lengths = read(save({"v": np.tile(VECTORS, (10, 1))})), []
+    counts = np.tile(10 * VECTORS, (10, 1)).astype("int16")
+    source, lengths = read(save({"v": counts})), []
     convert = typed_table.to_matrix
     monkeypatch.setattr(
         typed_table, "to_matrix", lambda frame, dtype: lengths.append(len(frame)) or convert(frame, dtype)
     )
-    assert_array_equal(values(source), np.tile(VECTORS, (10, 1)))
+    assert_array_equal(values(source), counts)
     assert max(lengths) == 7 * VECTORS.shape[1]
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    types=st.lists(
+        st.sampled_from(["int8", "uint32", "int64", "float16", "float32", "float64"]), min_size=1, max_size=4
+    ),
+    lengths=st.lists(st.sampled_from([0, 1, 30, 256]), min_size=1, max_size=4).filter(any),
+    group_rows=st.sampled_from([7, 256]),
+    max_rows=st.sampled_from([5, 100, 10_000]),
+    null_share=st.sampled_from([0, 0.1]),
+)
+def test_parquet_shards_give_the_numbers_that_were_written(
+    tmp_path_factory, types, lengths, group_rows, max_rows, null_share
+):
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("shards")
+    matrix = rng.integers(0, 100, (sum(lengths), len(types)))
+    is_null = rng.random(matrix.shape) < null_share
+    names = [f"x.{column}" for column in range(len(types))]
+    table = pa.table(
+        [pa.array(matrix[:, at].astype(kind), mask=is_null[:, at]) for at, kind in enumerate(types)], names
+    )
+    for number, end in enumerate(np.cumsum(lengths)):
+        pq.write_table(table[end - lengths[number] : end], folder / f"{number}.parquet", row_group_size=group_rows)
+    blocks = read(folder, columns=names[::-1]).blocks(max_rows)
+    assert_array_equal(np.vstack([block.values for block in blocks]), np.where(is_null, np.nan, matrix)[:, ::-1])

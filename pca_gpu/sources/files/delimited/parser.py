@@ -15,7 +15,7 @@ from pca_gpu.sources.files.delimited.dialect import NUMBER
 from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, ragged
 from pca_gpu.sources.files.delimited.text import Chunk
 from pca_gpu.sources.read_options import option
-from pca_gpu.sources.runs import staggered
+from pca_gpu.sources.runs import stacked
 from pca_gpu.sources.tables.numerals import FLAGS, MOST_STATUSES, flags_as_digits, is_dressed, not_a_number
 
 MOST_TYPED_COLUMNS = 2000  # each costs pyarrow 9 microseconds and 7 kB a chunk, so more are read as one long column
@@ -72,7 +72,7 @@ class Parser:
         except _WordsAmongNumbers as found:
             raise self._not_a_number(found) from None
         texts = pl.concat([part.texts for part in parts]).select(pl.all().replace("", None))
-        return Parsed(_stacked([part.values for part in parts]), texts)
+        return Parsed(stacked([part.values for part in parts]), texts)
 
     def parse_part(self, chunk: Chunk) -> Parsed:
         data = self.layout.dialect.standard(chunk.data)
@@ -172,15 +172,6 @@ class Parser:
                 if len(words) > MOST_STATUSES:
                     break
         return list(words)
-
-
-def _stacked(parts: list[Array]) -> Array:
-    """The rows of all parts. Columns stay as pyarrow laid them, but apart, so as not to compete for the cache."""
-    if parts[0].flags.c_contiguous:
-        return np.ascontiguousarray(np.concatenate(parts))
-    n_rows = sum(map(len, parts))
-    spaced = np.empty((staggered(n_rows), parts[0].shape[1]), np.result_type(*parts), order="F")
-    return np.concatenate(parts, out=spaced[:n_rows])
 
 
 def _read_csv(data: bytes, names: Sequence[str], parsing: Any, conversion: Any) -> pa.Table:

@@ -1,7 +1,7 @@
 """Arrow IPC files, also known as Feather, and the stream layout in which Hugging Face datasets are kept."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.tables import typed_table
 from pca_gpu.sources.tables.arrow_batches import ArrowBatches
-from pca_gpu.sources.tables.scanned_table import ScannedTable
 
 OPTIONS = typed_table.OPTIONS
 STREAM_START = b"\xff\xff\xff\xff"
@@ -28,15 +27,36 @@ def open_file(path: Path, options: ReadOptions) -> typed_table.TypedTable:
     return FeatherV1(path, options) if start == FEATHER_V1_START else ArrowFile(path, options)
 
 
+class ScannedTable(typed_table.TypedTable, Rereadable):
+    """A file of which polars can read any run of rows, with the function `scan`."""
+
+    n_rows: int
+
+    def __init__(self, path: Path, options: ReadOptions, scan: Callable[..., pl.LazyFrame]) -> None:
+        self.origin = Origin(paths=(path,))
+        self.label = str(path)
+        self._scan = scan
+        with self.naming(0):
+            super().__init__(self._query().collect_schema(), options)
+            self.n_rows = self._query().select(pl.len()).collect().item()
+        self.bytes_per_row = path.stat().st_size // max(1, self.n_rows)
+
+    def _query(self) -> pl.LazyFrame:
+        # polars maps a file that it is given by path, which kills the process if the file is then cut short.
+        return self._scan(Path(self.path).resolve().as_uri(), glob=False, hive_partitioning=False)
+
+    def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
+        # One query for each slice: `collect_batches` reads gigabytes ahead of a slower consumer.
+        query = self._query().select(pl.selectors.by_name(names))
+        return (query[start : start + step].collect() for start in range(0, self.n_rows, step))
+
+
 class ArrowFile(ScannedTable):
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        super().__init__(path, options)
+        super().__init__(path, options, pl.scan_ipc)
         # polars alone reads 128-bit integers, and writes no metadata of interest beside them.
         with self.naming(0), suppress(pa.ArrowNotImplementedError), path.open("rb") as file:
             self.note_arrow_schema(pa.ipc.open_file(file).schema)
-
-    def scan(self) -> pl.LazyFrame:
-        return pl.scan_ipc(self.uri, glob=False, hive_partitioning=False)
 
 
 class ArrowStream(ArrowBatches, Rereadable):

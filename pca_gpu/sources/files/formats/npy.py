@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
+from pca_gpu._util.paths import is_remote
+from pca_gpu._util.stores import REQUESTS_AT_ONCE
 from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
@@ -145,7 +147,8 @@ class LoneNpy(Wrapper, ColumnReadable, Reopenable):
 
 
 def _rows_at_once(source: Source, max_rows: int) -> int:
-    return min(max_rows, thread_count() * max(FEWEST_ROWS, int(THREAD_BYTES // source.row_bytes)))
+    n_threads = REQUESTS_AT_ONCE if is_remote(source.origin.paths[0]) else thread_count()
+    return min(max_rows, n_threads * max(FEWEST_ROWS, int(THREAD_BYTES // source.row_bytes)))
 
 
 def _blocks(array: NpyArray, step: int, reuses_memory: bool) -> Iterator[Block]:
@@ -154,6 +157,6 @@ def _blocks(array: NpyArray, step: int, reuses_memory: bool) -> Iterator[Block]:
     starts = range(0, n_rows, step)
     fresh = (np.empty(min(step, n_rows - start) * n_columns, array.dtype) for start in starts)
     buffers = cycle(islice(fresh, 2)) if reuses_memory else fresh
-    with naming(array.path, *NpyFile.damage), Workers() as workers:
+    with naming(array.path, *NpyFile.damage), Workers(REQUESTS_AT_ONCE if is_remote(array.path) else None) as workers:
         for start in starts:
             yield Block(array.read(start, min(start + step, n_rows), next(buffers), workers.each), start)

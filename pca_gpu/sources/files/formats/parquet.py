@@ -1,149 +1,178 @@
-"""Parquet files."""
+"""Parquet files, on disk or behind a URL. pyarrow decodes them, a run of row groups on each thread."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
-from functools import cached_property
-from itertools import accumulate, pairwise
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
+from pyarrow.parquet import ParquetReader
 
 from pca_gpu._util.paths import is_remote
 from pca_gpu.core.arrays import Array
-from pca_gpu.sources.base import Origin
-from pca_gpu.sources.part import Part
+from pca_gpu.core.blocks import Block
+from pca_gpu.sources.base import Origin, Rereadable
+from pca_gpu.sources.files.formats.arrow import ScannedTable
 from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.runs import SAMPLED_RUNS, grouped, own_threads, staggered
 from pca_gpu.sources.tables import typed_table
-from pca_gpu.sources.tables.scanned_table import ScannedTable
 from pca_gpu.sources.tables.typed_table import TypedTable
 
 OPTIONS = typed_table.OPTIONS
-LARGEST_ROW_GROUP_BYTES = 96 * 2**20  # that is held whole; a larger one is read by pages
-MOST_STEPS_IN_GROUP = 4  # a row group that is more times the rows wanted at once is read by pages
 PAGE_BYTES = 2**20  # of each column, which is decoded whole however few of its rows are wanted
 BUFFER_BYTES = 2**16  # for each column; without a buffer, pyarrow reads all of a group's column at once
-QUERY_SECONDS = 2e-3  # however few rows it gives
-SMALL_FILE_BYTES = 2**23  # not worth importing pyarrow for
+BYTES_PER_SAMPLED_RUN = 2**29  # a run costs a page of each column, so a small file gives only its first rows
+HELD_STEPS = 4  # so many times the rows that are wanted at once may be fetched together
+LEAST_HELD_BYTES = 2**22  # however few rows are wanted at once, as shorter requests would mostly wait
+REMOTE_BYTES_PER_SECOND = 2e8
+TENSOR_TYPES = {
+    pl.Int8,
+    pl.Int16,
+    pl.Int32,
+    pl.Int64,
+    pl.UInt8,
+    pl.UInt16,
+    pl.UInt32,
+    pl.UInt64,
+    pl.Float32,
+    pl.Float64,
+}
 
 
 def open_file(path: Path, options: ReadOptions) -> TypedTable:
-    if is_remote(path):
-        from pca_gpu.sources.files.remote_parquet import RemoteParquet
-
-        return RemoteParquet(path, options)
-    return ParquetFile(path, options)
-
-
-def _arrow_schema(footer: Any) -> Any:
-    """The columns, without the notes of their writer, in which pandas puts each file's length."""
-    return footer.schema.to_arrow_schema().remove_metadata()
+    try:
+        return ParquetFile(path, options)
+    except ValueError as error:
+        if isinstance(error.__cause__, pa.ArrowNotImplementedError):  # polars alone reads its 128-bit integers
+            return ScannedTable(path, options, pl.scan_parquet)
+        raise
 
 
-class ParquetFile(ScannedTable):
-    """polars holds whole row groups and does not say where they are. pyarrow helps with both."""
+class ParquetFile(TypedTable, Rereadable):
+    """A file, or a run of its row groups."""
 
-    damage = (*ScannedTable.damage, ValueError)
-    _following: tuple[Path, ...] = ()  # further files that are read with it
+    damage = (*TypedTable.damage, pa.ArrowException)
+    n_rows: int
+    _footer: Callable[[], Any] | None = None  # for a run, the footer that it shares with the file's other runs
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        super().__init__(path, options)
-        groups = []
-        with self.naming(0):
-            self.note_metadata(pl.read_parquet_metadata(path))
-            if path.stat().st_size > SMALL_FILE_BYTES and self._suits_pyarrow:
-                with self._pages() as reader:
-                    groups = [reader.metadata.row_group(group) for group in range(reader.num_row_groups)]
-        self.group_rows = [group.num_rows for group in groups]
-        # pandas writes a million vectors to each group.
-        largest = max((group.total_byte_size for group in groups), default=0)
-        self.by_pages = largest > LARGEST_ROW_GROUP_BYTES
-        self.sample_seconds = QUERY_SECONDS + min(largest, PAGE_BYTES * len(self.names)) / self.bytes_per_second
+        self.origin = Origin(paths=(path,))
+        self.label = str(path)
+        with self.naming(0), self._opened() as reader:
+            self._columns = reader.schema_arrow.remove_metadata()  # in which pandas puts each file's length
+            self._leaves = [parts[0] for parts in reader.column_paths]  # the name above each stored column
+            super().__init__(pl.DataFrame(pa.Table.from_batches([], self._columns)).schema, options)
+            self._note_footer(reader.metadata)
 
     def sibling(self, path: Path, options: ReadOptions) -> "ParquetFile | None":
-        """A small file with the same columns needs only its footer read, which is ten times as quick as two queries."""
-        size = path.stat().st_size
-        if is_remote(path) or size > SMALL_FILE_BYTES or self.group_rows or not self._suits_pyarrow:
-            return None
-        import pyarrow.parquet
-
-        with suppress(pyarrow.ArrowException, OSError):  # opening it as usual will say what is wrong
-            footer = pyarrow.parquet.read_metadata(path)
-            if _arrow_schema(footer).equals(self._arrow_schema, check_metadata=True):
-                return self._copy_for(path, footer.num_rows, size)
-        return None
-
-    @cached_property
-    def _arrow_schema(self) -> Any:
-        with self._pages() as reader:
-            return _arrow_schema(reader.metadata)
-
-    def _copy_for(self, path: Path, n_rows: int, size: int) -> "ParquetFile":
         file = copy(self)
         file.origin = Origin(paths=(path,))
         file.label = str(path)
-        file.n_rows = n_rows
-        file.bytes_per_row = size // max(1, n_rows)
-        file.labels = set()
-        with file.naming(0):
-            file.note_metadata(pl.read_parquet_metadata(path))
-        return file
+        with suppress(*self.damage), file._opened() as reader:  # opening it as usual will say what is wrong
+            if reader.schema_arrow.remove_metadata().equals(self._columns, check_metadata=True):
+                file._note_footer(reader.metadata)
+                return file
+        return None
 
-    def joined_with(self, others: Sequence[Part]) -> "ParquetFile | None":
-        """A query has a fixed cost, which for a small file is as much as decoding it."""
-        alike = [file for file in others if isinstance(file, ParquetFile) and file.schema is self.schema]
-        if len(alike) < len(others):
-            return None
-        joined = copy(self)
-        joined._following = tuple(file.path for file in alike)
-        joined.n_rows += sum(file.n_rows for file in alike)
-        return joined
+    def _note_footer(self, footer: Any) -> None:
+        size = self.path.stat().st_size
+        self.note_metadata(footer.metadata)
+        self._group_rows = {group: footer.row_group(group).num_rows for group in range(footer.num_row_groups)}
+        self.n_rows = footer.num_rows
+        self.bytes_per_row = size // max(1, self.n_rows)
+        self.bytes_per_second = REMOTE_BYTES_PER_SECOND if is_remote(self.path) else TypedTable.bytes_per_second
+        self.sample_seconds = min(size, PAGE_BYTES * len(self.names)) / self.bytes_per_second
 
-    @property
-    def _suits_pyarrow(self) -> bool:
-        return typed_table.NOT_IN_NUMPY.isdisjoint(self.schema.values())  # 128-bit integers are polars' own
-
-    def scan(self) -> pl.LazyFrame:
-        if not hasattr(self, "schema"):
-            return pl.scan_parquet(self.uri, glob=False, hive_partitioning=False)
-        # A path is quicker, and polars maps a Parquet file only to find its schema.
-        return pl.scan_parquet([self.path, *self._following], schema=self.schema, glob=False, hive_partitioning=False)
-
-    def starts(self, step: int) -> Sequence[int]:
-        """Between row groups, as a group that two slices share is decoded twice."""
-        if not self.group_rows:
-            return super().starts(step)
-        starts = [0]
-        for start, stop in pairwise(accumulate(self.group_rows, initial=0)):
-            if stop - starts[-1] > step and start > starts[-1]:
-                starts.append(start)
-        return starts
+    def pieces(self, row_bytes: float, usual_bytes: float) -> list["ParquetFile"]:
+        runs = grouped(self._group_rows, lambda group: self._group_rows[group] * row_bytes, usual_bytes)
+        if len(runs) <= 1:
+            return [self]
+        footer = cache(self._read_footer)
+        pieces = []
+        first_row = 0
+        for groups in runs:
+            piece = copy(self)
+            piece._footer = footer
+            piece._group_rows = {group: self._group_rows[group] for group in groups}
+            piece.is_piece = True
+            piece.first_row = first_row
+            piece.n_rows = sum(piece._group_rows.values())
+            first_row += piece.n_rows
+            pieces.append(piece)
+        return pieces
 
     def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
-        if self._following:
-            return super().frames(names, step)
-        # A file that is small on disk may not be so in memory, and its groups are unknown.
-        largest = max(self.group_rows, default=self.n_rows)
-        if self.by_pages or (largest > MOST_STEPS_IN_GROUP * step and self._suits_pyarrow):
-            return self._paged_frames(names, step)
-        return super().frames(names, step)
+        return (pl.DataFrame(batch.select(names)) for batch in self._batches(names, step))
 
-    def _paged_frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
-        with self._pages() as reader:
-            for batch in reader.iter_batches(step, columns=list(names)):
-                yield pl.DataFrame(batch)[list(names)]
-
-    def head(self, names: Sequence[str], n_rows: int) -> pl.DataFrame:
-        if not self.group_rows:
-            return super().head(names, n_rows)
-        with self.naming(0):
-            return next(self._paged_frames(names, n_rows), self.empty(names))
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        start = 0
+        for batch in self._batches([*self.features, *self.carried], self.rows_at_once(max_rows)):
+            features = batch.select(self.features)
+            values = self._as_they_are(features)
+            if values is None:
+                values = self.values(pl.DataFrame(features), self.first_row + start)
+            yield Block(values, start, carried=pl.DataFrame(batch.select(self.carried)) if self.carried else None)
+            start += len(batch)
 
     def sample(self, n_rows: int) -> Array:
-        return TypedTable.sample(self, n_rows) if self.by_pages else super().sample(n_rows)
+        run_bytes = max(BYTES_PER_SAMPLED_RUN, self.n_rows * self.row_bytes / SAMPLED_RUNS)
+        runs = self.pieces(self.row_bytes, run_bytes)
+        heads = ((run.head(self.features, -(-n_rows // len(runs))), run.first_row) for run in runs)
+        return np.concatenate([self.values(*head) for head in heads])
 
-    def _pages(self) -> Any:
-        import pyarrow.parquet
+    def _as_they_are(self, features: Any) -> Array | None:
+        """The values, if they are floats or stand beside floats, and so need none of polars' conversions and checks."""
+        if not self.feature_types <= TENSOR_TYPES or self.feature_types.isdisjoint({pl.Float32, pl.Float64}):
+            return None
+        if self.vector_column is None:
+            is_round = staggered(len(features)) > len(features)
+            return None if is_round else np.asarray(features.to_tensor(null_to_nan=True, row_major=False))
+        vectors = features.column(0)
+        if not isinstance(vectors, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) or vectors.null_count:
+            return None
+        ends = (vectors.offset + np.arange(len(vectors) + 1)) * self.n_features
+        if not pa.types.is_floating(vectors.type.value_type) or not np.array_equal(
+            getattr(vectors, "offsets", ends), ends
+        ):
+            return None
+        return vectors.values[ends[0] : ends[-1]].to_numpy(zero_copy_only=False).reshape(-1, self.n_features)
 
-        return pyarrow.parquet.ParquetFile(self.path, buffer_size=BUFFER_BYTES, pre_buffer=False)
+    def _batches(self, names: Sequence[str], step: int) -> Iterator[Any]:
+        wanted = set(names)
+        leaves = [number for number, name in enumerate(self._leaves) if name in wanted]
+        with self.naming(self.first_row), self._opened(leaves, step) as reader:
+            yield from reader.iter_batches(step, list(self._group_rows), leaves, use_threads=own_threads() > 1)
+
+    def _read_footer(self) -> Any:
+        with self._opened() as reader:
+            return reader.metadata
+
+    @contextmanager
+    def _opened(self, leaves: Sequence[int] = (), step: int = 0) -> Iterator[Any]:
+        """A reader for `step` rows at a time of these stored columns."""
+        path: Any = self.path
+        footer = self._footer() if self._footer else None
+        buffer_bytes = 0
+        if not is_remote(path):
+            file = pa.OSFile(str(path))
+            buffer_bytes = BUFFER_BYTES
+        elif path.downloaded is not None:
+            file = pa.BufferReader(path.downloaded)
+        elif not leaves:
+            file = path.open("rb")
+        else:
+            footer = footer or self._read_footer()
+            groups = map(footer.row_group, self._group_rows)
+            wanted = sum(group.column(leaf).total_compressed_size for group in groups for leaf in leaves)
+            room = max(LEAST_HELD_BYTES, HELD_STEPS * step * self.bytes_per_row)
+            # The columns are fetched together if there is room, and otherwise each through a buffer of its own.
+            buffer_bytes = 0 if wanted <= room else max(PAGE_BYTES, room // HELD_STEPS // len(leaves))
+            file = path.open("rb", buffering=buffer_bytes or wanted)
+        with file:
+            reader = ParquetReader()
+            reader.open(file, metadata=footer, buffer_size=buffer_bytes, pre_buffer=False)
+            yield reader
