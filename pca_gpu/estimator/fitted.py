@@ -55,6 +55,7 @@ class FittedState:
     _batches: BatchedFit
     _schema: Schema
     _skips_components = False
+    _reduction: str | None = None  # names the `all_reduce` whose rows this model shares with other ranks
     n_features_in_: int
 
     @property
@@ -197,6 +198,7 @@ class FittedState:
         with self._lock:
             vars(self).update(_batches=BatchedFit(fit), _schema=schema, n_features_in_=schema.n_features)
             self._skips_components = fit.is_solved and fit.model.skipped_variance is not None
+            vars(self).pop("_reduction", None)
         return self
 
     def _check_takes_rows(self) -> None:

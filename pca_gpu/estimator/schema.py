@@ -9,7 +9,7 @@ from pca_gpu.sources import as_source, named_paths
 from pca_gpu.sources.base import Source, matched, with_na_values
 from pca_gpu.sources.mapped import Mapped, with_na_as_nan
 from pca_gpu.sources.read_options import NO_OPTIONS, ReadOptions, listing
-from pca_gpu.sources.recognise import column_names, is_anndata, is_frame, is_from, without_columns
+from pca_gpu.sources.recognise import column_names, is_anndata, is_engine_table, is_frame, is_from, without_columns
 from pca_gpu.sources.weight_column import has_column, split_weights
 
 
@@ -78,8 +78,10 @@ class Schema:
         """A bare path, read as the fit's input was but for the `stated` options. Most other input stays as it is."""
         if not self._needs_read(data):
             return data
-        from pca_gpu.sources.reading import read_as_fitted
+        from pca_gpu.sources.reading import read, read_as_fitted
 
+        if is_engine_table(data):  # which often has several columns of vectors
+            return read(data, columns=self.vector_column or self.feature_names, na_values=self.na_values)
         options = self.read_options
         if not named_paths(data):
             options = ReadOptions(dataset=self.dataset, na_values=self.na_values)
@@ -124,7 +126,7 @@ class Schema:
         """Whether it is a path, or only `read` would find the fit's dataset, its marks of a gap, or its vectors."""
         if isinstance(data, Source):
             return False
-        if named_paths(data) or (self.dataset and is_from(data, "xarray.Dataset")):
+        if named_paths(data) or is_engine_table(data) or (self.dataset and is_from(data, "xarray.Dataset")):
             return True
         if not ((self.na_values or self.vector_column) and is_frame(data)):
             return False

@@ -24,7 +24,7 @@ from pca_gpu.planning.outlook import outlook_for
 from pca_gpu.planning.planner import Method, Planner, planner_for
 from pca_gpu.planning.prices import Prices, prices_of
 from pca_gpu.solvers.problem import Problem
-from pca_gpu.sources.base import ColumnReadable, Rereadable, Source, for_fitting
+from pca_gpu.sources.base import ColumnReadable, Rereadable, Source, for_device, for_fitting
 from pca_gpu.sources.spool import looked_ahead, spooled
 
 LOOK_AHEAD_FROM = 1024  # features; a narrower stream is cheap to treat as tall, however short it turns out to be
@@ -43,10 +43,10 @@ def started(
 
     A run that is not real is only planned. `purpose` may set the job's `is_batch` and `wants_scores`.
     """
-    purpose["is_weighted"] = weights is not None
+    purpose["is_weighted"] = weights is not None or source.has_weights
     choice = DeviceChoice(options, partial(_seconds, options, purpose, methods), is_real)
     label = "Fitting, pass {}" if options.progress else None
-    rows = Rows(for_fitting(source), steps=[], backend_for=choice, progress_label=label)
+    rows = Rows(for_fitting(for_device(source, options.device)), steps=[], backend_for=choice, progress_label=label)
     with ExitStack() as stack:
         run = Run(rows, options, weights, methods, purpose, stack)
         stack.enter_context(rows.active())

@@ -76,6 +76,8 @@ class DeviceChoice:
             device = "cpu"  # it only merges and solves; each worker chooses its own
         elif source.device != "cpu" and device in ("auto", "cuda"):
             device = source.device
+        elif source.given_gpu and device != "cpu":
+            return self._given_gpu(source)
         if device.startswith("cuda"):
             try:
                 return open_backend(device, self.options.memory_limit)
@@ -91,6 +93,15 @@ class DeviceChoice:
         """Whether NumPy would be done before prices or threads could repay the asking. Gaps make any job longer."""
         is_tiny = source.n_rows is not None and source.n_rows * source.n_features <= BRIEF_CELLS
         return is_tiny and not self.options.gaps.allows_gaps
+
+    def _given_gpu(self, source: Source) -> Backend:
+        """The GPU that a scheduler has set aside for a task is used whatever the task's size, and no other is."""
+        try:
+            return open_backend(str(source.given_gpu), self.options.memory_limit)
+        except NoGpuError:
+            if self.options.device != "auto" and not self.may_lack_gpu:
+                raise
+            return self._cpu(source)
 
     def _cpu(self, source: Source) -> Backend:
         cpu = CpuBackend(self.options.memory_limit, compiled=self.has_kernels)

@@ -79,6 +79,8 @@ class Source(ABC):
     device: str = "cpu"  # where blocks are: "cpu" or "cuda:N"
     bytes_per_second: float = float("inf")  # a round figure for how fast blocks are made
     n_partitions: int = 1  # of the whole input, if this is one partition of it
+    given_gpu: str | None = None  # the one that a cluster's scheduler has set aside for this partition
+    has_weights: bool = False  # whether the blocks bring their own `weights`
     columns: TableColumns = TableColumns()
     origin: Origin = Origin()
     owner: Owner = Owner()
@@ -263,6 +265,10 @@ class Partitioned(Rereadable):
     def counted(self) -> "Partitioned":
         """This input with every partition's first row known, which may take a pass."""
 
+    def on_gpus(self) -> "Partitioned":
+        """This input with tasks that each ask for a GPU, if its scheduler must be asked."""
+        return self
+
     def for_fitting(self) -> Source:
         """Itself or, if a fit is better done on this machine, a source that brings the rows here."""
         return self
@@ -270,6 +276,10 @@ class Partitioned(Rereadable):
 
 def for_fitting(source: Source) -> Source:
     return source.for_fitting() if isinstance(source, Partitioned) else source
+
+
+def for_device(source: Source, device: str) -> Source:
+    return source.on_gpus() if isinstance(source, Partitioned) and device.startswith("cuda") else source
 
 
 class StreamsResults(Partitioned):

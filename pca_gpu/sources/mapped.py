@@ -240,6 +240,9 @@ class _MappedPartitions(_MappedAgain, Partitioned):
     def counted(self) -> Partitioned:
         return type(self)(self._inner.counted(), self._function)
 
+    def on_gpus(self) -> Partitioned:
+        return type(self)(self._inner.on_gpus(), self._function)
+
     def for_fitting(self) -> Source:
         return self.over(self._inner.for_fitting())
 

@@ -32,7 +32,7 @@ from pca_gpu.sources.files.paths import (
 from pca_gpu.sources.mapped import Mapped, mapped, with_na_as_nan
 from pca_gpu.sources.part import Part
 from pca_gpu.sources.read_options import InapplicableError, ReadOptions, as_words, listing, option
-from pca_gpu.sources.recognise import is_table, named_paths, with_storage_options
+from pca_gpu.sources.recognise import is_engine_table, is_from, is_table, named_paths, with_storage_options
 
 SELECTING = {"columns", "exclude"}
 SKIPPING = {"skip_rows", "skip_footer"}
@@ -206,6 +206,9 @@ def _check_skips_no_rows(source: Any, name: str) -> None:
 
 
 def _open(given: Any, options: ReadOptions) -> Any:
+    if is_engine_table(given):
+        engine = import_module(f"pca_gpu.sources.engines.{'spark' if is_from(given, 'pyspark') else 'ray'}")
+        return engine.open_table(given, options, read)
     if cubes.are_arrays(given, options):
         return cubes.open_arrays(given, options)
     if is_table(given):

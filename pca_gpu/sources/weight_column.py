@@ -15,6 +15,7 @@ from pca_gpu.sources.recognise import (
     column_names,
     is_arrow_batches,
     is_bare_frame,
+    is_engine_table,
     is_frame,
     named_paths,
     only_columns,
@@ -32,7 +33,7 @@ def split_weights(data: Any, sample_weight: Any) -> tuple[Any, Any]:
     if not isinstance(sample_weight, str):
         return data, sample_weight
     name = sample_weight
-    if is_arrow_batches(data) or (not isinstance(data, Source) and named_paths(data)):
+    if is_arrow_batches(data) or is_engine_table(data) or (not isinstance(data, Source) and named_paths(data)):
         from pca_gpu.sources.reading import read
 
         data = read(data)
@@ -49,7 +50,10 @@ def split_weights(data: Any, sample_weight: Any) -> tuple[Any, Any]:
     if data.origin.mapped_from is not None:  # opening it again would send the weights through the function too
         raise ValueError(f"After `map`, pass the weights as an array, and leave {name!r} out with `exclude`.")
     _check_present(name, data.columns.names)
-    return _excluding(data, name), _values(data.reopen(columns=[name], exclude=None))
+    features = _excluding(data, name)
+    if hasattr(features, "weighted_by"):  # a Spark frame or a Ray dataset, whose workers read their own weights
+        return features.weighted_by(name, _values), None
+    return features, _values(data.reopen(columns=[name], exclude=None))
 
 
 def has_column(data: Any, name: str) -> bool:

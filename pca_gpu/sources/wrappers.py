@@ -26,6 +26,7 @@ class Wrapper(Source):
         self.feature_names = inner.feature_names
         self.density = inner.density
         self.device = inner.device
+        self.given_gpu = inner.given_gpu
         self.bytes_per_second = inner.bytes_per_second
         self.columns = inner.columns
         self.origin = inner.origin
