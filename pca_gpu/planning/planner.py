@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from typing import ClassVar
 
 from pca_gpu._util.memory import format_bytes
+from pca_gpu.backends import open_backend
 from pca_gpu.core.options import ITERATIVE
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
@@ -83,7 +84,7 @@ class Planner:
             raise MemoryError(
                 f"PCA of {self.job.n_features:,} features needs about {format_bytes(least.memory)} of working memory "
                 f"on {least.device}, but the limit is {format_bytes(self._memory)}. "
-                f"Raise memory_limit, or {_way_to_save(self.job)}."
+                f"{self._remedy(least)}, or {_way_to_save(self.job)}."
             )
         best = self._best(self.plans)
         method = self.method_of(best)
@@ -120,9 +121,12 @@ class Planner:
         if last.memory > self._memory:
             raise MemoryError(
                 f"These columns are nearly collinear, and resolving them needs about {format_bytes(last.memory)} of "
-                "working memory. Raise memory_limit, or ask for fewer components."
+                f"working memory. {self._remedy(last)}, or ask for fewer components."
             )
         return last
+
+    def _remedy(self, plan: Plan) -> str:
+        return open_backend(plan.device, self.job.options.memory_limit).memory_remedy
 
     def method_of(self, plan: Plan) -> Method:
         return self._methods[plan.solver]

@@ -142,7 +142,7 @@ def _checked_rank(count: int, problem: Problem, backend: Backend) -> int:
         )
     if (need := state_bytes(rank, len(problem.live))) > backend.memory:
         raise MemoryError(
-            f"EM for {count} components needs {format_bytes(need)}. Ask for fewer, or raise memory_limit."
+            f"EM for {count} components needs {format_bytes(need)}. {backend.memory_remedy}, or ask for fewer."
         )
     return rank
 

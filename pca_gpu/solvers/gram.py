@@ -87,7 +87,7 @@ def _components(
     backend = columns.backend
     n_features = len(problem.live)
     if (need := 8 * COMPONENT_COPIES * count * n_features) > backend.memory:
-        raise MemoryError(f"{count} components need {format_bytes(need)}. Ask for fewer, or raise memory_limit.")
+        raise MemoryError(f"{count} components need {format_bytes(need)}. {backend.memory_remedy}, or ask for fewer.")
     rows = backend.xp.empty((count, n_features))
     if len(mixes):
         columns.combine(precision, mixes, rows[: len(mixes)])

@@ -178,7 +178,7 @@ def test_the_cpu_solves_where_the_gpu_has_no_room():
 def test_a_card_that_is_as_fast_in_float64_prefers_it_to_float32():
     X = rows(1, 200)
     with installed(float64_slowdown=2):
-        pca = PCA(5, device="cuda").fit(X, sample_weight=np.ones(len(X)))
+        pca = PCA(5, svd_solver="covariance_eigh", device="cuda").fit(X, sample_weight=np.ones(len(X)))
         assert pca.plan_.precision == "float64"
         assert_allclose(pca.moments_.covariance(), np.cov(X.T), rtol=0, atol=1e-15)
 

@@ -142,6 +142,17 @@ def test_a_passing_shortage_in_cublas_is_forgotten(machine, monkeypatch, fits_be
     assert fit().plan_.precision.digits
 
 
+def test_a_real_shortage_names_who_holds_the_memory(machine, monkeypatch):
+    play_torch(monkeypatch, 100_000_000, 0)
+    other_process = Taken(CARD - 100_000_000 - SLIVER)
+    with pytest.raises(MemoryError, match=r"100 MB is held by PyTorch, 34(\.0)? MB .* other processes") as caught:
+        fit()
+    assert "aise memory_limit" not in str(caught.value)
+    del other_process
+    with pytest.raises(MemoryError, match="aise memory_limit"):
+        fit(memory_limit=SLIVER)
+
+
 class DataFrame:
     """cuDF's, around one of pandas in which NaN stands for null."""
 

@@ -58,12 +58,12 @@ def test_rows_that_do_not_fit_are_streamed(monkeypatch, capped_by):
 @pytest.mark.parametrize(
     ("shape", "k", "params"),
     [
-        ((2_000, 200), 20, {"standardize": True}),
+        ((2_000, 190), 10, {"standardize": True}),
         ((3_000, 700), 4, {"center": False}),
         ((400, 4_000), 4, {"svd_solver": "auto"}),
         ((1_000, 3_000), 4, {"svd_solver": "arpack"}),
     ],
-    ids=["eigh", "Lanczos", "wide", "Krylov"],
+    ids=["eigh", "few", "wide", "Krylov"],
 )
 def test_only_results_come_back(shape, k, params, monkeypatch):
     monkeypatch.setattr("pca_gpu.fitting.run.outlook_for", lambda *_: None)  # the plan's sample has the next test

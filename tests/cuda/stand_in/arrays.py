@@ -15,13 +15,13 @@ from tests.cuda.stand_in.machine import POISON, Allocation, Device, addressed, g
 
 
 class MemoryPointer:
-    def __init__(self, allocation, ptr):
-        self.allocation, self.ptr = allocation, ptr
+    def __init__(self, mem, offset):
+        self.allocation, self.ptr = mem, mem.bounds[0] + offset
         with lock:
-            addressed.add(allocation)
+            addressed.add(mem)
 
     def __add__(self, offset):
-        return MemoryPointer(self.allocation, self.ptr + offset)
+        return MemoryPointer(self.allocation, self.ptr - self.allocation.bounds[0] + offset)
 
 
 class ndarray:
@@ -42,7 +42,7 @@ class ndarray:
 
     @property
     def data(self):
-        return MemoryPointer(self._allocation, self._host.ctypes.data)
+        return MemoryPointer(self._allocation, self._host.ctypes.data - self._allocation.bounds[0])
 
     @property
     def device(self):
