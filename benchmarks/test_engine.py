@@ -47,6 +47,18 @@ def test_fit_into_a_low_noise_floor(race, strength, given):
     race_fit(race, f"fit 100,000 x 768 float32, k=256, noise at 1/{strength:,} of the signal", X, 256, 1.5, rivals)
 
 
+def test_fit_many_components_in_a_noise_floor(race):
+    X = data.dense(50_000, 1_280, strength=3_000)
+    rivals = {f"{name}, given float64": fit for name, fit in peers.fits(X.astype("f8"), 200).items()}
+    race_fit(race, "fit 50,000 x 1,280 float32, k=200, in a noise floor", X, 200, 2, rivals)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("n", "d"), [(2_000, 40), (3_000, 300), (20_000, 300)])
+def test_fit_all_components(race, n, d, dtype):
+    race_fit(race, f"fit {n:,} x {d:,} {dtype}, all components", data.dense(n, d, dtype), None, 1)
+
+
 def test_fit_all_of_a_steep_spectrum(race):
     axes = np.linalg.qr(np.random.default_rng(0).standard_normal((256, 256)))[0]
     X = data.dense(400_000, 256) @ (np.logspace(0, -3, 256)[:, None] * axes).astype("f4")
@@ -141,4 +153,4 @@ def test_small_fit(race, k):
 
 def test_one_row(race):
     X = load_breast_cancer().data
-    race_transform(race, "transform one row of 30", X, X[:1], 2, 1)
+    race_transform(race, "transform one row of 30", X, X[:1], 2, 2)

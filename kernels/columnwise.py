@@ -4,7 +4,7 @@ import numpy as np
 
 from .deviations import Cells, store_deviations
 from .launch import aligned_empty, aligned_zeros, jit, lanes, odd_pitch, padded, rows_kernel
-from .operands import Rows, at
+from .operands import Strided, at
 from .simd import VECTOR_BYTES
 from .tiles import add_sums, is_row_major, weigh
 
@@ -50,7 +50,7 @@ def _column_sums(
         rows = min(strip_rows, len(x) - first)
         own_roots = at(roots, first if weighted else 0)
         for column in range(0, x.shape[1], width):
-            store_deviations(x, Cells(first, rows, column), shift, Rows(at(strip, 0), width))
+            store_deviations(x, Cells(first, rows, column), shift, Strided(at(strip, 0), width))
             if weighted:
                 weigh(strip, rows, roots[first:])
             add_sums(at(strip, 0), rows, own_roots, at(sums, column), at(squares, column))
@@ -76,7 +76,7 @@ def _centre(
         for left in range(0, n_features, BUFFER_COLUMNS):
             columns = min(BUFFER_COLUMNS, n_features - left)
             for column in range(0, columns, width):
-                store_deviations(x, Cells(first, rows, left + column), origin, Rows(at(buffer, column), pitch))
+                store_deviations(x, Cells(first, rows, left + column), origin, Strided(at(buffer, column), pitch))
             # Indices that count from 0 spare Numba's test for negative ones, which would keep it from vectorising.
             offsets = offset[left:]
             gains = gain[left:]
@@ -105,7 +105,7 @@ def _observed_sums(x: np.ndarray, shift: np.ndarray, weights: np.ndarray, buffer
         for left in range(0, n_features, BUFFER_COLUMNS):
             columns = min(BUFFER_COLUMNS, n_features - left)
             for column in range(0, columns, width):
-                store_deviations(x, Cells(first, rows, left + column), shift, Rows(at(buffer, column), pitch))
+                store_deviations(x, Cells(first, rows, left + column), shift, Strided(at(buffer, column), pitch))
             n_gaps = out[0][left:]
             counts = out[1][left:]
             sums = out[2][left:]

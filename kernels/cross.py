@@ -4,7 +4,7 @@ import numpy as np
 
 from .deviations import Cells, store_deviations
 from .launch import aligned_empty, aligned_zeros, ceil_div, lanes, padded, round_up, rows_kernel
-from .operands import Factor, Product, Rows, Upcoming, at, at_byte
+from .operands import Factor, Product, Strided, Upcoming, at, at_byte
 from .simd import TILE_ROWS, TILE_STRIPS, VECTOR_BYTES
 from .tiles import DOT_COLUMNS, DOT_ROWS, add_dots, add_tile, is_gapless, is_row_major, second_strip
 
@@ -107,7 +107,7 @@ def _add_cross(
             for top in range(0, rows, together):
                 height = min(together, rows - top)
                 for s in range(left, right):
-                    strip_rows = Rows(at(panel, s * strip_size + top * width), width)
+                    strip_rows = Strided(at(panel, s * strip_size + top * width), width)
                     store_deviations(x, Cells(first + top, height, s * width), shift, strip_rows)
                 for lane in range(n_features - (right - 1) * width, width):  # junk that may not be finite
                     for i in range(top, top + height):
@@ -116,7 +116,7 @@ def _add_cross(
                     columns = Factor(at(vectors, (left * n_scores + j) * width), pitch=width, step=n_scores * width)
                     for i in range(top, top + height, DOT_ROWS):
                         deviations = Factor(at(panel, left * strip_size + i * width), pitch=width, step=strip_size)
-                        tile = Rows(at(scores, (first + i) * n_scores + j), n_scores)
+                        tile = Strided(at(scores, (first + i) * n_scores + j), n_scores)
                         add_dots(deviations, columns, right - left, tile)
 
         for j in range(n_scores):
@@ -134,5 +134,5 @@ def _add_cross(
                 transposed = Factor(at(scores, first * n_scores + j), pitch=1, step=n_scores)
                 product = Product(transposed, at(panel, s * strip_size), rows, second_strip(n_strips - s, strip_size))
                 upcoming = Upcoming(at_byte(x, next_byte), bytes_per_term)
-                add_tile(product, Rows(at(total, j * total_pitch + s * width), total_pitch), upcoming)
+                add_tile(product, Strided(at(total, j * total_pitch + s * width), total_pitch), upcoming)
                 next_byte += rows * bytes_per_term

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .operands import Array, Pointer, Rows, operation
+from .operands import ArrayOperand, Pointer, Strided, operation
 from .simd import INT32, Vectors, emit_prefetch, shuffle
 
 GROUP = 4  # rows of column-major data that are transposed together, since shuffles within four lanes are the cheapest
@@ -21,7 +21,7 @@ class Cells(NamedTuple):
 
 
 @operation()
-def store_deviations(builder: Any, x: Array, cells: Cells, shift: Array, out: Rows) -> None:
+def store_deviations(builder: Any, x: ArrayOperand, cells: Cells, shift: ArrayOperand, out: Strided) -> None:
     """Write `cells` of ``x - shift`` to `out`.
 
     `x` has any strides and any real dtype, with float16 as a record. Lanes past its last column get junk.
@@ -39,7 +39,7 @@ def store_deviations(builder: Any, x: Array, cells: Cells, shift: Array, out: Ro
 class _Reader:
     """Emits the three ways of reading. Rows are counted from the first of `cells`."""
 
-    def __init__(self, x: Array, cells: Cells, shift: Array, out: Rows) -> None:
+    def __init__(self, x: ArrayOperand, cells: Cells, shift: ArrayOperand, out: Strided) -> None:
         self.x = x
         self.cells = cells
         self.out = out
@@ -50,7 +50,7 @@ class _Reader:
         self.row_bytes, self.column_bytes = x.strides
         self.columns_left = builder.sub(x.shape[1], cells.column)
         corner = x.start.as_bytes().moved(cells.row, self.row_bytes).moved(cells.column, self.column_bytes)
-        self.rows = Rows(corner, self.row_bytes)
+        self.rows = Strided(corner, self.row_bytes)
         self.row_shifts = shift.start.moved(cells.row) if len(shift.shape) == 2 else None
         self.column_shifts = None if self.row_shifts else shift.start.moved(cells.column).load(self.simd.float64)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .launch import jit, padded, rows_kernel
-from .operands import Rows, at
+from .operands import Strided, at
 from .project import PANEL_ROWS, add_back, new_panel, new_scores, project_panel, strips_of
 from .simd import TILE_ROWS
 from .sparse import csr_arrays
@@ -15,7 +15,7 @@ PANEL_BYTES = 256 << 10  # the rows wait in the second cache between the two pro
 
 
 class DenseDistances:
-    """For ``y = x - shift`` and ``t = y @ forward + bias``, three sums of squares.
+    """Writes three sums of squares for each row, with ``y = x - shift`` and ``t = y @ forward + bias``.
 
     within   of ``t``
     outside  of ``(y + t @ backward) * gain + offset``, formed outright since a difference of two norms would cancel
@@ -105,8 +105,8 @@ def _dense(
             add_back(scores, rows, backward, panel)  # which turns the panel into the residuals
 
         for r in range(0, rows, TILE_ROWS):
-            score_rows = Rows(at(scores, r * scores_pitch), scores_pitch)
-            residuals = Rows(at(panel, r * pitch), pitch)
+            score_rows = Strided(at(scores, r * scores_pitch), scores_pitch)
+            residuals = Strided(at(panel, r * pitch), pitch)
             store_squares(score_rows, n_score_strips, at(ones, 0), at(zeros, 0), at(panel_within, r))
             store_squares(residuals, n_strips, at(gain, 0), at(offset, 0), at(panel_outside, r))
         for i in range(rows):
@@ -118,7 +118,7 @@ def _dense(
 
 
 def sparse_squares(rows: Any, gain: np.ndarray, offset: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
-    """For CSR rows: the squared norms of ``x * gain + offset``, and the squares of the entries beyond `tolerance`."""
+    """The squared norms of ``x * gain + offset`` for CSR rows, and the squares of their entries beyond `tolerance`."""
     out = np.empty((2, rows.shape[0]))
     # Side by side, so that an entry's three numbers come in one cache line.
     by_column = np.stack([gain * gain, 2 * gain * offset, tolerance], axis=1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .deviations import GROUP, Cells, store_deviations
 from .launch import aligned_empty, aligned_zeros, ceil_div, lanes, padded, round_up, rows_kernel
-from .operands import Factor, Product, Rows, Upcoming, at, at_byte
+from .operands import Factor, Product, Strided, Upcoming, at, at_byte
 from .simd import MULTIPLIES_PAIRS, TILE_STRIPS, VECTOR_BYTES
 from .tiles import (
     DOT_COLUMNS,
@@ -95,7 +95,7 @@ def _add_gram(
         for top in range(0, rows, together):
             for s in range(n_strips):
                 cells = Cells(first + top, min(together, rows - top), s * width)
-                store_deviations(x, cells, shift, Rows(at(panel, s * strip_size + top * width), width))
+                store_deviations(x, cells, shift, Strided(at(panel, s * strip_size + top * width), width))
 
         # While this panel is multiplied, the rows of the next are fetched, a little with each term of each product.
         next_byte = (first + rows) * x.strides[0]
@@ -114,7 +114,7 @@ def _add_gram(
                     prefetch_tile(gram, corner, width)
                 product = Product(transposed, at(factors, t * strip_size), depth, second_strip(s + 1 - t, strip_size))
                 upcoming = Upcoming(at_byte(x, next_byte), bytes_per_term)
-                add_square(product, n_features - s * width, Rows(at(gram, corner), pitch), upcoming)
+                add_square(product, n_features - s * width, Strided(at(gram, corner), pitch), upcoming)
                 next_byte += depth * bytes_per_term
 
 
@@ -160,7 +160,7 @@ def _add_narrow_gram(
         for row in range(0, rows, width):
             can_run_on = first + row + width + GROUP - 1 <= n_rows
             cells = Cells(0, in_whole_groups if can_run_on else n_features, first + row)
-            store_deviations(columns, cells, shift, Rows(at(panel, row), pitch))
+            store_deviations(columns, cells, shift, Strided(at(panel, row), pitch))
         for i in range(n_features):
             for row in range(rows, depth * width):
                 panel[i, row] = 0
@@ -169,4 +169,4 @@ def _add_narrow_gram(
             left = Factor(at(panel, i * pitch), pitch, step=width)
             for j in range(0, min(i + DOT_ROWS, n_features), DOT_COLUMNS):
                 right = Factor(at(panel, j * pitch), pitch, step=width)
-                add_dots(left, right, depth, Rows(at(gram, i * gram_pitch + j), gram_pitch))
+                add_dots(left, right, depth, Strided(at(gram, i * gram_pitch + j), gram_pitch))

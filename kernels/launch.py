@@ -30,7 +30,7 @@ def jit(function: Callable[..., Any]) -> Any:
 
 
 def rows_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `jit` for a kernel that takes the data, and then keywords. One compilation serves all the data's layouts."""
+    """Compile a kernel that takes the data, and then keywords. One compilation serves all of the data's layouts."""
     dispatcher = jit(function)
     _, *names = inspect.signature(function).parameters
     compiled: dict[tuple[object, ...], Callable[..., Any]] = {}

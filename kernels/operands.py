@@ -1,8 +1,8 @@
 """Operations that a Numba kernel calls and that emit LLVM instructions in place, and the operands that they take.
 
-A kernel builds an operand, such as ``Rows(at(panel, 16), pitch)``, from pointers and integers. The operation gets the
-same tuple at compile time, with a `Pointer` or an LLVM value in each field. Positions count elements, and are
-not checked.
+A kernel builds an operand, such as ``Strided(at(panel, 16), pitch)``, from pointers and integers. The operation gets
+the same tuple at compile time, with a `Pointer` or an LLVM value in each field. Positions count elements, and are not
+checked.
 """
 
 import inspect
@@ -17,8 +17,8 @@ from numba.extending import intrinsic as numba_intrinsic
 intrinsic: Any = numba_intrinsic  # its callers leave out the first argument, which a type checker cannot know
 
 
-class Rows(NamedTuple):
-    """Row r starts at ``start + r * pitch``."""
+class Strided(NamedTuple):
+    """Rows in memory, of which row r starts at ``start + r * pitch``."""
 
     start: Any
     pitch: Any
@@ -39,7 +39,7 @@ class Factor(NamedTuple):
 
 
 class Product(NamedTuple):
-    """Row r of it is the sum, over t < depth, of the number ``left.term(r, t)`` times vector t of the strip `right`.
+    """A product, whose row r is the sum over t < depth of ``left.term(r, t)`` times vector t of the strip `right`.
 
     Unless `second` is 0, another strip starts that many elements after `right`, and the product is twice as wide.
     """
@@ -83,7 +83,7 @@ class Pointer:
 
 
 @dataclass(frozen=True)
-class Array:
+class ArrayOperand:
     """An array, while instructions are emitted. Its strides are in bytes."""
 
     start: Pointer
@@ -122,7 +122,7 @@ def _unpacked(context: Any, builder: Any, kind: Any, value: Any) -> Any:
         array = context.make_array(kind)(context, builder, value)
         start = Pointer(builder, array.data, kind.dtype, context.get_data_type(kind.dtype))
         shape = cgutils.unpack_tuple(builder, array.shape)
-        return Array(start, shape, cgutils.unpack_tuple(builder, array.strides), array.itemsize)
+        return ArrayOperand(start, shape, cgutils.unpack_tuple(builder, array.strides), array.itemsize)
     return context.cast(builder, value, kind, types.intp if isinstance(kind, types.Integer) else types.float64)
 
 
@@ -137,6 +137,6 @@ def at(typing: Any, array: Any, index: Any) -> Any:
 
 
 @operation(types.CPointer(types.uint8))
-def at_byte(builder: Any, array: Array, offset: Any) -> Any:
+def at_byte(builder: Any, array: ArrayOperand, offset: Any) -> Any:
     """A pointer `offset` bytes into an array of any layout."""
     return array.start.as_bytes().moved(offset).address

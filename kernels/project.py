@@ -6,7 +6,7 @@ import numpy as np
 
 from .deviations import Cells, store_deviations
 from .launch import aligned_empty, aligned_zeros, ceil_div, inlined, lanes, odd_pitch, padded, round_up, rows_kernel
-from .operands import Factor, Product, Rows, at
+from .operands import Factor, Product, Strided, at
 from .simd import TILE_ROWS, TILE_STRIPS, VECTOR_BYTES
 from .tiles import is_gapless, prefetch, second_strip, store_tile, store_vectors
 
@@ -66,17 +66,19 @@ def project_panel(
         depth = min(DEPTH, n_features - left)
         panel_column = left if pitch >= n_features else 0
         for column in range(0, depth, width):
-            store_deviations(x, Cells(first, rows, left + column), shift, Rows(at(panel, panel_column + column), pitch))
+            store_deviations(
+                x, Cells(first, rows, left + column), shift, Strided(at(panel, panel_column + column), pitch)
+            )
         for s in range(0, n_strips, TILE_STRIPS):
             strip = at(strips, (s * n_features + left) * width)
             second = second_strip(n_strips - s, n_features * width)
-            bias = Rows(at(scores, panel_rows * scores_pitch + s * width), np.intp(0))
+            bias = Strided(at(scores, panel_rows * scores_pitch + s * width), np.intp(0))
             for r in range(0, rows, TILE_ROWS):
                 for _ in range(lines_per_tile):
                     prefetch(x, next_byte)
                     next_byte += VECTOR_BYTES
                 deviations = Factor(at(panel, r * pitch + panel_column), pitch, step=1)
-                tile = Rows(at(scores, r * scores_pitch + s * width), scores_pitch)
+                tile = Strided(at(scores, r * scores_pitch + s * width), scores_pitch)
                 # The first run of columns starts from the bias, and later runs add on.
                 store_tile(Product(deviations, strip, depth, second), base=tile if left else bias, out=tile)
 
@@ -92,7 +94,7 @@ def add_back(scores: np.ndarray, n_rows: int, strips: np.ndarray, panel: np.ndar
         second = second_strip(n_strips - s, n_scores * width)
         for r in range(0, n_rows, TILE_ROWS):
             row_scores = Factor(at(scores, r * scores_pitch), scores_pitch, step=1)
-            tile = Rows(at(panel, r * pitch + s * width), pitch)
+            tile = Strided(at(panel, r * pitch + s * width), pitch)
             store_tile(Product(row_scores, strip, n_scores, second), base=tile, out=tile)
 
 
@@ -111,8 +113,8 @@ def _project(
         has_room_to_spill = (first + rows) * n_out + width <= out.size
         if has_room_to_spill:
             for s in range(n_strips - 1, -1, -1):
-                results = Rows(at(out, first * n_out + s * width), n_out)
-                finite &= store_vectors(Rows(at(scores, s * width), scores_pitch), rows, results)
+                results = Strided(at(out, first * n_out + s * width), n_out)
+                finite &= store_vectors(Strided(at(scores, s * width), scores_pitch), rows, results)
         else:
             for i in range(rows):
                 for j in range(n_out):
@@ -122,7 +124,7 @@ def _project(
 
 
 class Deflate:
-    """For ``y = x - shift`` and scores ``t`` near ``y @ forward``, the float32 rows ``[y - t @ backward, t]``."""
+    """Splits rows into float32 ``[y - t @ backward, t]``, for ``y = x - shift`` and scores t near ``y @ forward``."""
 
     def __init__(self, shift: np.ndarray, forward: np.ndarray, backward: np.ndarray) -> None:
         self.n_directions = len(backward)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import cgutils
 
-from .operands import Pointer, Rows, operation
+from .operands import Pointer, Strided, operation
 from .simd import FUSED, INT32, RUN_ROWS, VECTOR_BYTES, Vectors
 
 MOST_NORM = 46_300  # of a column's run. By Cauchy's inequality, no sum of products then reaches 2**31.
@@ -29,7 +29,7 @@ class Rounded(NamedTuple):
 
     pairs: Any
     steps: Any
-    sums: Rows  # that are added to
+    sums: Strided  # that are added to
 
 
 def random_state(seed: int) -> np.ndarray:
@@ -50,7 +50,7 @@ def round_strip(builder: Any, strip: Pointer, n_runs: Any, state: Pointer, out: 
         pairs = out.pairs.moved(run.index, RUN_ROWS // 2 * simd.lanes)
         run_squares = integers.accumulator(integers.own)
         with cgutils.for_range(builder, cgutils.intp_t(RUN_ROWS // 2)) as pair:
-            both = Rows(rows.moved(pair.index, 2 * simd.lanes), simd.lanes)
+            both = Strided(rows.moved(pair.index, 2 * simd.lanes), simd.lanes)
             packed = integers.packed(*(rounder.whole(both.row(row).load(simd.own), random[row]) for row in (0, 1)))
             pairs.moved(pair.index, simd.lanes).store(packed)
             integers.multiply_add(run_squares, packed, packed)

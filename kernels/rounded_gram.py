@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from .deviations import Cells, store_deviations
 from .launch import aligned_empty, aligned_zeros, ceil_div, lanes, padded, rows_kernel
-from .operands import Factor, Pointer, Product, Rows, Upcoming, at, at_byte, operation
+from .operands import Factor, Pointer, Product, Strided, Upcoming, at, at_byte, operation
 from .round_pairs import N_SUMS, Rounded, random_state, round_strip
 from .simd import RUN_ROWS, TILE_STRIPS, Vectors
 from .tiles import each_width, is_gapless, prefetch_tile, products_in_triangle, second_strip, tiles_of_square
@@ -68,8 +68,8 @@ def _add_rounded_gram(
         next_byte = (first + rows) * x.strides[0]
         for s in range(n_strips):
             top = s * WIDTH
-            store_deviations(x, Cells(first, rows, top), shift, Rows(at(strip, 0), WIDTH))
-            rounded = Rounded(at(panel, s * strip_size), at(steps, top), Rows(at(sums, top), sums.shape[1]))
+            store_deviations(x, Cells(first, rows, top), shift, Strided(at(strip, 0), WIDTH))
+            rounded = Rounded(at(panel, s * strip_size), at(steps, top), Strided(at(sums, top), sums.shape[1]))
             round_strip(at(strip, 0), n_runs, at(state, 0), rounded)
             transposed = Factor(at(panel, s * strip_size), pitch=1, step=WIDTH)
             height = min(WIDTH, n_features - top)
@@ -81,7 +81,7 @@ def _add_rounded_gram(
                 next_byte += depth * bytes_per_term
                 for column in range(left, min(left + TILE_WIDTH, top + WIDTH), WIDTH):
                     if column + WIDTH <= pitch:
-                        totals = Rows(at(gram, top * pitch + column), pitch)
+                        totals = Strided(at(gram, top * pitch + column), pitch)
                         _add_scaled(at(squares, column - left), height, at(steps, top), at(steps, column), totals)
                     else:
                         for i in range(height):
@@ -100,7 +100,7 @@ def _store_squares(builder: Any, product: Product, out: Pointer, upcoming: Upcom
 
 
 @operation()
-def _add_scaled(builder: Any, square: Pointer, n_rows: Any, row_steps: Pointer, steps: Pointer, out: Rows) -> None:
+def _add_scaled(builder: Any, square: Pointer, n_rows: Any, row_steps: Pointer, steps: Pointer, out: Strided) -> None:
     """Add the first rows of `square` to `out`, with each entry times the steps of its row and of its column."""
     simd = Vectors(square)
     column_steps = steps.load(simd.float64)

@@ -6,7 +6,7 @@ import numpy as np
 from numba.core import cgutils
 
 from .launch import aligned_zeros, jit, lanes, padded, round_up
-from .operands import Pointer, Rows, at, operation
+from .operands import Pointer, Strided, at, operation
 from .simd import VECTOR_BYTES, Vectors
 from .tiles import add_multiple
 
@@ -129,13 +129,13 @@ def _normal_product(
     for row in range(len(weights)):
         entries = Entries(at(data, starts[row]), at(indices, starts[row]), starts[row + 1] - starts[row])
         for left in range(0, pitch, VECTOR_BYTES // out.itemsize):
-            vectors = Rows(at(matrix, left), pitch)
-            totals = Rows(at(out, left), pitch)
+            vectors = Strided(at(matrix, left), pitch)
+            totals = Strided(at(out, left), pitch)
             _add_normal(entries, weights[row], vectors, at(bias, left), totals, at(out, out.size - pitch + left))
 
 
 class Entries(NamedTuple):
-    """Those of one row."""
+    """The stored entries of one row."""
 
     values: Any
     columns: Any
@@ -144,7 +144,7 @@ class Entries(NamedTuple):
 
 @operation()
 def _add_normal(
-    builder: Any, row: Entries, weight: Any, matrix: Rows, bias: Pointer, out: Rows, score_sums: Pointer
+    builder: Any, row: Entries, weight: Any, matrix: Strided, bias: Pointer, out: Strided, score_sums: Pointer
 ) -> None:
     """`normal_product` for one row and one vector of its scores, which never leave their register."""
     simd = Vectors(bias)

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import register_jitable
 
 from .launch import ceil_div, inlined
-from .operands import Array, Factor, Pointer, Product, Rows, Upcoming, operation
+from .operands import ArrayOperand, Factor, Pointer, Product, Strided, Upcoming, operation
 from .simd import FUSED, HAS_AVX512, REGISTER_BYTES, TILE_ROWS, TILE_STRIPS, VECTOR_BYTES, Vectors, emit_prefetch
 
 # The tile of `add_dots`. Its 12 sums, 3 left vectors and 1 right vector fill the 16 registers of AVX2.
@@ -19,7 +19,7 @@ SUM_REGISTERS = 16 if HAS_AVX512 else 12  # the most in a tile, which leave enou
 
 
 @operation()
-def store_tile(builder: Any, product: Product, base: Rows, out: Rows) -> None:
+def store_tile(builder: Any, product: Product, base: Strided, out: Strided) -> None:
     """Write the first TILE_ROWS rows of ``base + product`` to `out`, which may be `base`."""
     for simd in each_width(product):
         for row, total in enumerate(simd.tile(product, range(TILE_ROWS))):
@@ -27,7 +27,7 @@ def store_tile(builder: Any, product: Product, base: Rows, out: Rows) -> None:
 
 
 @operation()
-def add_tile(builder: Any, product: Product, out: Rows, upcoming: Upcoming) -> None:
+def add_tile(builder: Any, product: Product, out: Strided, upcoming: Upcoming) -> None:
     """Add the first TILE_ROWS rows of `product` to `out`, which is float64."""
     for simd in each_width(product):
         for row, total in enumerate(simd.tile(product, range(TILE_ROWS), upcoming)):
@@ -35,7 +35,7 @@ def add_tile(builder: Any, product: Product, out: Rows, upcoming: Upcoming) -> N
 
 
 @operation()
-def add_square(builder: Any, product: Product, n_rows: Any, out: Rows, upcoming: Upcoming) -> None:
+def add_square(builder: Any, product: Product, n_rows: Any, out: Strided, upcoming: Upcoming) -> None:
     """Like `add_tile`, for as many rows as a strip has lanes. Tiles that start past `n_rows` are skipped."""
     for simd in each_width(product):
         tile = simd.tile_in_runs if product.right.dtype == types.float32 else simd.tile
@@ -73,7 +73,7 @@ def tiles_of_square(simd: Vectors) -> list[range]:
 
 
 @operation()
-def add_dots(builder: Any, left: Factor, right: Factor, depth: Any, out: Rows) -> None:
+def add_dots(builder: Any, left: Factor, right: Factor, depth: Any, out: Strided) -> None:
     """Add to ``out[r, j]`` the dot product of row r of `left` and row j of `right`, whose `depth` terms are vectors.
 
     This is for r < DOT_ROWS and j < DOT_COLUMNS.
@@ -95,7 +95,7 @@ def add_dots(builder: Any, left: Factor, right: Factor, depth: Any, out: Rows) -
 
 
 @operation(types.boolean)
-def store_vectors(builder: Any, source: Rows, n_rows: Any, out: Rows) -> Any:
+def store_vectors(builder: Any, source: Strided, n_rows: Any, out: Strided) -> Any:
     """Convert one vector of each row of `source` to the dtype of `out`, in order, and say whether all are finite."""
     simd = Vectors(source.start)
     stored = ir.VectorType(out.start.element, simd.lanes)
@@ -111,7 +111,7 @@ def store_vectors(builder: Any, source: Rows, n_rows: Any, out: Rows) -> Any:
 
 
 @operation()
-def store_squares(builder: Any, rows: Rows, n_vectors: Any, gain: Pointer, offset: Pointer, out: Pointer) -> None:
+def store_squares(builder: Any, rows: Strided, n_vectors: Any, gain: Pointer, offset: Pointer, out: Pointer) -> None:
     """Write the squared norms of the first TILE_ROWS of ``rows * gain + offset``. A lane with no gain may hold junk."""
     simd = Vectors(rows.start)
     zero = simd.own(None)
@@ -164,7 +164,9 @@ def pair_up(builder: Any, strip: Pointer, depth: Any, pairs: Pointer) -> Any:
 
 
 @operation()
-def add_multiple(builder: Any, factor: Any, source: Array, source_row: Any, out: Array, out_row: Any) -> None:
+def add_multiple(
+    builder: Any, factor: Any, source: ArrayOperand, source_row: Any, out: ArrayOperand, out_row: Any
+) -> None:
     """``out[out_row] += factor * source[source_row]``, for float64 matrices a whole number of vectors wide."""
     simd = Vectors(out.start)
     pitch = out.shape[1]
@@ -176,7 +178,7 @@ def add_multiple(builder: Any, factor: Any, source: Array, source_row: Any, out:
 
 
 @operation()
-def prefetch(builder: Any, array: Array, offset: Any) -> None:
+def prefetch(builder: Any, array: ArrayOperand, offset: Any) -> None:
     """Start to load the cache line that lies `offset` bytes into the array. Any position is safe."""
     emit_prefetch(array.start.as_bytes().moved(offset))
 

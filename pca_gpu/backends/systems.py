@@ -34,13 +34,15 @@ def packing(size: int) -> Packing:
 
 @dataclass(frozen=True)
 class Solved:
+    """The solutions of many systems, with what else solving them finds."""
+
     solutions: Array
     inverses: Array  # packed
     log_determinants: Array
 
 
 def solved(matrices: Array, rights: Array) -> Solved:
-    """For packed float64 `matrices`, and their right sides."""
+    """Solve the systems that have these packed float64 `matrices` and right sides."""
     xp = namespace(matrices)
     size, n_systems = rights.shape
     layout = packing(size)
@@ -62,7 +64,7 @@ def solved(matrices: Array, rights: Array) -> Solved:
 
 
 def _invert(square: Array) -> Array:
-    """Gauss-Jordan elimination in place, which needs no pivoting here. It returns the log-determinants."""
+    """Gauss-Jordan elimination in place, which needs no pivoting here. Return the log-determinants."""
     xp = namespace(square)
     log_determinants = xp.zeros(square.shape[2])
     for pivot in range(len(square)):

@@ -29,7 +29,7 @@ MOST_LEFT = 0.5  # of a column's variance in the sample; a column with more is l
 
 @dataclass(frozen=True, eq=False)
 class Deflation:
-    """All three arrays are float32. The scores are about ``(row - origin) @ forward``."""
+    """The float32 arrays that split rows. The scores are about ``(row - origin) @ forward``."""
 
     origin: Array
     forward: Array
@@ -37,7 +37,7 @@ class Deflation:
 
     @classmethod
     def of(cls, rows: Floats, centring: Centring, count: int) -> "Deflation":
-        """Along the `count` leading directions of some rows that have been through `centring`."""
+        """The deflation along the `count` leading directions of some rows that have been through `centring`."""
         mixes = linalg.eigh(rows @ rows.T)[1][:, ::-1][:, :count]
         mixes = np.pad(mixes, ((0, 0), (0, count - mixes.shape[1])))  # if the rows are too few, any others will do
         # The smallest come first, so that a sum over them rounds the least.
@@ -53,14 +53,8 @@ class Deflation:
 
     @property
     def width(self) -> int:
-        """Of a split row."""
+        """The length of a split row."""
         return sum(self.backward.shape)
-
-    def residual_squares(self, moments: Moments) -> Floats:
-        """Each column's sum of squares in the residuals of the rows that have these moments."""
-        cross = self.forward.T @ moments.scatter
-        explained = self.backward * (2 * cross - cross @ self.forward @ self.backward)
-        return np.maximum(moments.squares - explained.sum(axis=0), 0)
 
     def undone(self, split: Moments, columns: Moments) -> Moments:
         """The moments of the rows, from those of their residuals and scores, and the diagonal ones of the `columns`."""

@@ -20,7 +20,7 @@ MOST_NOISE_GROWTH = 8  # longer sums are taken in parts
 
 
 def float64_noise(n_rows: int) -> float:
-    """The same for a long sum. Each term that follows a wild one rounds at that one's size, and such errors add up."""
+    """`FLOAT64_NOISE` for a long sum. Each term after a wild one rounds at that one's size, and such errors add up."""
     return FLOAT64_NOISE * min(MOST_NOISE_GROWTH, max(1, sqrt(n_rows / LONG_SUM_ROWS)))
 
 

@@ -147,7 +147,7 @@ def _merged(
 
 
 def _totals(measure: Measure, rule: GapRule, n_expected: int, rows: Rows) -> Totals:
-    """Each run of blocks that have the same empty columns is measured at once."""
+    """The totals of the rows. Each run of blocks that have the same empty columns is measured at once."""
     totals = Totals()
     for _, blocks in groupby(rows.blocks(), _empty_columns_of):
         totals = totals.merge(_totals_of_run(measure, rule, n_expected, rows, blocks))

@@ -67,7 +67,7 @@ class Application:
         executors.in_parts(checked, stored, partial(self._write_carefully, out, out_start))
 
     def _write_in_pieces(self, out: Array, out_start: int, part: Rows) -> None:
-        """The same for rows that the steps copy, a few at a time."""
+        """Write the results of rows that the steps copy, a few at a time."""
         out = out[first_row(part.source) - out_start :]
         for stored in part.stored_blocks(part.block_rows(small=True)):
             self.write(part, stored, out[stored.rows])
@@ -149,7 +149,7 @@ class Application:
 def side_by_side(
     applications: Sequence[Application], rows: Rows, max_rows: float = np.inf
 ) -> Iterator[tuple[Block, list[Array]]]:
-    """In one read: each stored block, and on the host what each application makes of it."""
+    """Yield each stored block, and on the host what each application makes of it, so that one read serves all."""
     dtype = rows.source.dtype
     row_bytes = sum(each.row_map.empty(1, dtype).nbytes for each in applications)
     affordable = rows.backend.block_bytes // 2 // max(1, row_bytes)

@@ -47,7 +47,7 @@ class RowMap(ABC):
         """Fill `out` for rows with gaps, from the cells that they have."""
 
     def steps(self, options: Options, checks: bool) -> list[Step]:
-        """Those that the input goes through first."""
+        """The steps that the input goes through first."""
         fill: FillGaps | None = FillGaps(self.model.mean, fills_empty_rows=not self.measures_distances)
         empty = None if self.model.empty is None else LeaveOutEmpty(self.model.empty)
         preprocessing = self.model.preprocessing
@@ -62,6 +62,8 @@ class RowMap(ABC):
 
 @dataclass(frozen=True)
 class Scores(RowMap):
+    """Each row's coordinates along the components."""
+
     whiten: bool
     unshrink: bool = field(default=False, kw_only=True)
     unit_length: bool = field(default=False, kw_only=True)
@@ -115,6 +117,8 @@ class Scores(RowMap):
 
 
 class Reconstruction(Scores):
+    """The row, in the data's own units, that each row of scores stands for."""
+
     @property
     def n_columns(self) -> int:
         return len(self.model.mean)
@@ -131,7 +135,7 @@ class Reconstruction(Scores):
         return False
 
     def steps(self, options: Options, checks: bool) -> list[Step]:
-        """Its input is scores, which the data's steps do not apply to."""
+        """At most a search for gaps: the input is scores, which the data's steps do not apply to."""
         return [FindGaps(are_allowed=options.gaps.allows_gaps)] if checks else []
 
 

@@ -45,7 +45,9 @@ def is_wild(distances: Floats, limits: Floats) -> bool:
 
 
 @dataclass(frozen=True)
-class _Ordinary:
+class _UsualRange:
+    """Where each column's values lie, apart from the wild ones."""
+
     centre: Floats
     limits: Floats  # how far from it a value is wild
 
@@ -56,7 +58,7 @@ class WildScreen:
     def __init__(self, backend: Backend, wild_from: float) -> None:
         self._backend = backend
         self._wild_from = wild_from
-        self._ordinary: _Ordinary | None = None  # of the latest block that had no wild value
+        self._ordinary: _UsualRange | None = None  # of the latest block that had no wild value
 
     def wants_moments(self, block: Block) -> bool:
         """Whether to measure the block first. For narrow rows on the CPU, a search takes as long as that does."""
@@ -70,19 +72,19 @@ class WildScreen:
         stride = ceil(len(block) / SAMPLE_ROWS)
         sample = _host_rows(block, np.arange(0, len(block), stride))
         centre = np.sort(sample, axis=0)[len(sample) // 2].astype(np.float64)
-        own = _Ordinary(centre, self._wild_from * ordinary_spread(sample))
+        own = _UsualRange(centre, self._wild_from * ordinary_spread(sample))
         earlier = self._ordinary or own
         limits = np.minimum(own.limits, earlier.limits)
         if is_wild(np.abs(centre - earlier.centre), limits):
             return True
         is_cleared = moments is not None and not is_wild(_reach(moments, centre), limits)
-        suspects = np.empty(0, np.intp) if is_cleared else self._suspects(block, _Ordinary(centre, limits))
+        suspects = np.empty(0, np.intp) if is_cleared else self._suspects(block, _UsualRange(centre, limits))
         if len(suspects) and is_wild(np.abs(_host_rows(block, suspects) - centre), limits):
             return True
-        self._ordinary = _Ordinary(centre, np.where(np.isfinite(own.limits), own.limits, limits))
+        self._ordinary = _UsualRange(centre, np.where(np.isfinite(own.limits), own.limits, limits))
         return False
 
-    def _suspects(self, block: Block, ordinary: _Ordinary) -> Array:
+    def _suspects(self, block: Block, ordinary: _UsualRange) -> Array:
         """The rows that lie far out along one direction, which a single product finds."""
         values = block.values
         real: Any = np.float32 if accuracy_for(values.dtype).is_single else np.float64
@@ -105,7 +107,7 @@ class WildScreen:
 
 
 def _reach(moments: Moments, centre: Floats) -> Floats:
-    """No value is farther than this from `centre`, since its square is a part of the column's sum of squares."""
+    """A bound on each column's distances from `centre`, since each square is a part of its sum of squares."""
     return np.nan_to_num(np.sqrt(moments.squares) + np.abs(moments.mean - centre), nan=np.inf)
 
 

@@ -37,7 +37,7 @@ def suits_float32(problem: Problem, rows: Rows) -> bool:
 
 
 def float32_may_resolve(least_ratio: float, tail_share: float, tolerance: float) -> bool:
-    """For a spectrum whose least wanted eigenvalue is `least_ratio` of its largest. See `_in_float32`."""
+    """Whether `_in_float32` would pass a spectrum whose least wanted eigenvalue is `least_ratio` of its largest."""
     return FLOAT32_ERROR / least_ratio**0.5 <= (1 - RESIDUAL_SHARE) * tolerance and tail_share >= FLOAT32_TAIL
 
 
@@ -75,7 +75,10 @@ def _in_float32(problem: Problem, operator: Operator, budget: Budget, block: int
 
 
 def _in_stages(problem: Problem, operator: Operator, budget: Budget, block: int, to_last_digit: bool) -> Spectrum:
-    """Each stage finds the eigenvalues that stand clear of its largest one's rounding, and the next leaves them out."""
+    """The spectrum from float64 products, in as many stages as its range needs.
+
+    A stage finds the eigenvalues that stand clear of its largest one's rounding, and the next leaves them out.
+    """
     xp = operator.backend.xp
     tolerance = problem.accuracy.residual
     values = np.empty(0)
@@ -124,9 +127,10 @@ def _gram_schmidt(rows: Array, earlier: Array) -> Array:
 
 
 def solve_on_short_side(problem: Problem, rows: Rows, budget: Budget, block: int) -> Spectrum | None:
-    """For wide sparse data: Lanczos on ``Z @ Z.T``, whose vectors are short. None if the spectrum is too steep for it.
+    """The spectrum of wide sparse data, by Lanczos on ``Z @ Z.T``; or None if it is too steep for that.
 
-    With few stored values in each column, keeping long vectors orthogonal would cost more than the products do.
+    With few stored values in each column, keeping vectors of all the features orthogonal would cost more than the
+    products do.
     """
     gain = centring_for(problem.moments, problem.options).gain * problem.live
     columns, roots = _transposed(rows, gain)

@@ -1,5 +1,6 @@
 """The leading eigenpairs of a positive semi-definite operator, by block Lanczos with thick restarts.
 
+The restarts are those of Wu and Simon ("Thick-restart Lanczos method for large symmetric eigenvalue problems", 2000).
 The long vectors stay on the back end's device. The small matrices of their products are worked on by the host.
 """
 
@@ -83,7 +84,7 @@ class Budget:
         return self.spent >= self._next_check
 
     def review(self, progress: Progress, block: int) -> None:
-        """After a check that found the iteration unfinished: set the next, or give up if the end is too far off."""
+        """Set the next check of an unfinished iteration, or give it up if its end is too far off."""
         is_resolved = progress.residuals <= np.maximum(RESOLVED * progress.values, progress.allowed)
         n_resolved = int(np.count_nonzero(is_resolved))
         steps_left = self._steps_left(n_resolved, progress.n_wanted, block)
@@ -106,7 +107,7 @@ class Budget:
         return (n_wanted - n_resolved) / max(pace, LEAST_PACE * block) / SPEED_UP
 
     def _steps_to_next_check(self, progress: Progress) -> int:
-        """A step seldom gains more than a digit."""
+        """One step for each digit that the residuals lack, since a step seldom gains more."""
         digits_left = np.log10((progress.residuals / np.maximum(progress.allowed, TINY)).max(initial=1))
         longest = PACE_STEPS if self._age < FIRST_FORECAST else self._age
         return int(np.clip(digits_left, 1, longest))
@@ -171,7 +172,10 @@ class _Basis:
 def leading_eigenpairs(
     operator: Operator, goal: Goal, rng: np.random.Generator, budget: Budget, block: int = BLOCK
 ) -> Eigenpairs:
-    """Each step applies the operator to the newest block of vectors. What is new in their images is the next block."""
+    """The eigenpairs that `goal` asks for, or else `NotConvergedError` once `budget` gives the iteration up.
+
+    Each step applies the operator to the newest block of vectors. What is new in their images is the next block.
+    """
     locked = operator.locked
     size = locked.shape[1]
     dimension = size - len(locked)  # of the space to search
@@ -225,7 +229,7 @@ def leading_eigenpairs(
 
 
 def _may_hide_copies(values: Floats, allowed: Floats, block: int) -> bool:
-    """A block finds no more copies of a repeated eigenvalue than it has vectors."""
+    """Whether copies of a repeated eigenvalue may be missing, since a block finds no more than it has vectors."""
     # The ends of each run of `block` values. A run of equal ones matters if a smaller value was kept after it.
     first = values[: max(0, len(values) - block)]
     last = values[block - 1 : -1]

@@ -27,7 +27,7 @@ def iterates(size: int, count: int | None) -> bool:
 
 
 def eigenpairs(matrix: Array, problem: Problem, backend: Backend, n_wanted: Callable[[Floats], int]) -> Eigenpairs:
-    """All eigenpairs, or at least those wanted."""
+    """The leading eigenpairs of a positive semi-definite matrix: at least those wanted."""
     size = len(matrix)
     if not size:
         return Eigenpairs(np.empty(0), np.empty((0, 0)), 0)

@@ -56,6 +56,8 @@ _STRIPS: WeakKeyDictionary[Affine, Array] = WeakKeyDictionary()  # each matrix i
 
 
 class CpuBackend(Backend):
+    """The `Backend` for this machine's cores. By default it uses as many threads as BLAS may."""
+
     name = "cpu"
     xp = np
 

@@ -59,7 +59,7 @@ def plain_distances(values: Matrix, subspace: Subspace, out: Array) -> bool:
 
 
 def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-    """For rows less `shift`: the matrix and bias that give their scores, and the gain and offset of what counts."""
+    """The matrix and bias that give the scores of rows less `shift`, and the gain and offset of what counts."""
     centring = subspace.centring
     counted = subspace.counted
     offset = centring.apply(shift)
