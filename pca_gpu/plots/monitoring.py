@@ -20,7 +20,7 @@ from pca_gpu.plots.components import are_ordered, feature_axis
 from pca_gpu.plots.rows import set_distance_scale
 from pca_gpu.plots.survey import judged_blocks
 from pca_gpu.plots.timeline import MEASURES, Timeline
-from pca_gpu.sources.abilities import carrying
+from pca_gpu.sources.base import carrying
 
 TITLES = {"t2": "T²", "spe": "SPE"}
 CONTROL_SIZE = 9.0, 4.6  # inches

@@ -16,8 +16,7 @@ from pca_gpu.passes.steps import through
 from pca_gpu.plots.colours import Colouring
 from pca_gpu.plots.fields import ScoreImages
 from pca_gpu.plots.timeline import Columns, Timeline
-from pca_gpu.sources.abilities import carrying
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Source, carrying
 
 SAMPLE_ROWS = 500_000  # enough for a smooth density
 SAMPLE_MARGIN = 1.05  # by which the rate starts high, so that chance does not leave the sample short

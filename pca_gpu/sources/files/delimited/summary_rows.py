@@ -9,6 +9,8 @@ import numpy as np
 from pca_gpu.core.arrays import Array
 
 MOST_ROWS = 16  # of statistics, with any empty ones among them
+LABEL_COLUMNS = 4  # at the start of a row, in which its label is looked for
+PADDING = ' \t":.\r\n'
 TOLERANCE = 1e-3  # a spreadsheet computes with its cells before they are rounded for display
 MOST_DECIMALS = 15
 _BOTH_WAYS = (0, 1)  # a variance may be that of the population or of a sample
@@ -29,9 +31,10 @@ _LABEL = re.compile("|".join(STATISTICS), re.IGNORECASE)
 
 
 def label_of(line: bytes, separator: str) -> str | None:
-    """The first cell of a line that names a statistic. It is empty for a line that has no cells, and otherwise None."""
-    cells = [cell.strip(' \t":.\r\n') for cell in line.decode(errors="replace").split(separator)]
-    return next(filter(_LABEL.fullmatch, cells), None if any(cells) else "")
+    """The cell at either end of a line that names a statistic. It is empty for an empty row, and otherwise None."""
+    text = line.decode(errors="replace").strip(separator + PADDING)
+    cells = [*text.split(separator, LABEL_COLUMNS)[:LABEL_COLUMNS], text.rpartition(separator)[2]]
+    return next(filter(_LABEL.fullmatch, (cell.strip(PADDING) for cell in cells)), None if text else "")
 
 
 def last_labels(data: bytes, separator: str) -> list[str]:
