@@ -115,6 +115,12 @@ def check_same_quantity(grid: Grid, label: str, wanted: Grid, owner: str, *, may
                 "A model also takes a file's variable if you ask for it with `dataset` (--dataset)."
             )
         warnings.warn(f"{finding} If these are the same quantity, rename it to silence this.", stacklevel=2)
+    if grid.level and wanted.level and grid.level != wanted.level:
+        warnings.warn(
+            f"{label} lies at {grid.level!r}, but {owner} at {wanted.level!r}. If you mean to mix levels, drop that "
+            "coordinate to silence this.",
+            stacklevel=2,
+        )
 
     for key in "units", PIXELS, COLOURS:
         given, expected = grid.attrs.get(key), wanted.attrs.get(key)

@@ -80,6 +80,7 @@ class Grid:
     attrs: Mapping[str, Any] = field(default_factory=dict)  # of the variable, such as its units
     axes: tuple[int, ...] = ()  # for a `part`, where its axes stand in the whole
     n_whole_axes: int = 0
+    level: str | None = None  # the one height, depth or pressure that the variable lies at, such as "plev=50000"
     is_matrix: bool = False  # whether it is of a bare 2-D DataArray, whose results are plain arrays as in scikit-learn
 
     @classmethod

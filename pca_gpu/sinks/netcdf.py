@@ -10,7 +10,7 @@ from pca_gpu._util.extras import require
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.grid import Coordinate, Grid
 from pca_gpu.sinks.layout import Layout
-from pca_gpu.sinks.shaped import Arrangement
+from pca_gpu.sources.cubes.boxes import Arrangement
 from pca_gpu.sources.cubes.labels import coordinates, netcdf_lock, xarray
 from pca_gpu.sources.read_options import option
 

@@ -10,8 +10,7 @@ from numpy.lib import format as npy_format
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.grid import Grid
 from pca_gpu.sinks.layout import Layout
-from pca_gpu.sinks.shaped import Arrangement
-from pca_gpu.sources.cubes.boxes import contiguous_runs
+from pca_gpu.sources.cubes.boxes import Arrangement, contiguous_runs
 
 
 def write(path: Path, blocks: Iterable[Block], layout: Layout) -> None:

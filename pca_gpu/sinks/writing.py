@@ -18,9 +18,9 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sinks import format_for
 from pca_gpu.sinks.background import write_behind
 from pca_gpu.sinks.layout import Layout, converted
-from pca_gpu.sinks.shaped import rows_of
 from pca_gpu.sinks.targets import check_overwrite, checked_targets, folders_for, record_outputs
 from pca_gpu.sources.base import Carrier, Source, carrying
+from pca_gpu.sources.cubes.boxes import rows_of
 from pca_gpu.sources.wrappers import Wrapper
 
 END_OF_FILE = Block(np.empty((0, 0)))

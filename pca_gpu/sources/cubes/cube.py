@@ -1,21 +1,33 @@
-"""One N-D array as a matrix: some of its axes number the rows, and the others the columns."""
+"""One N-D array as a matrix: some of its axes number the rows, and the others the columns.
+
+`cube_of` makes one of an array that the user holds, of whichever library.
+"""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import Array, beside, namespace
+from pca_gpu.core.arrays import Array, beside, device_of, float_dtype, namespace, on_device
 from pca_gpu.core.features import Features, Places
 from pca_gpu.core.grid import Grid
-from pca_gpu.sources.base import Origin, Owner, Source
+from pca_gpu.sources.base import LAZY, Origin, Owner, Source
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.boxes import Box, boxes
+from pca_gpu.sources.cubes.labels import decoder_of, grid_of, in_stored_order, xarray
+from pca_gpu.sources.files.conventions import Decoded, decoded
+from pca_gpu.sources.files.hierarchy import choose_dataset
+from pca_gpu.sources.files.open_arrays import OpenFile
+from pca_gpu.sources.memory.array import MappedFile, memmap_behind
+from pca_gpu.sources.memory.foreign import foreign_owner, shared
 from pca_gpu.sources.read_options import listing, option
+from pca_gpu.sources.recognise import is_frame, is_from, is_sliceable, shares_its_memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,3 +148,113 @@ class Cube:
             f"{self.label} has no axis {dim!r} for {option('sample_dims')}. "
             f"Its axes are {listing(dims)}, or by number 0 to {len(dims) - 1}."
         )
+
+
+def cube_of(data: Any, dataset: str | None = None) -> Cube:
+    """The cube of an array or, for an xarray Dataset, of its variable `dataset`. It is not yet split."""
+    if is_from(data, "xarray.Dataset"):
+        variables = {name: data[name] for name in data.variables if name in data.data_vars or data[name].ndim < 2}
+        return _labelled(data[choose_dataset(data, variables, dataset, "The xarray Dataset")])
+    if is_from(data, "xarray"):
+        return _labelled(data if hasattr(data, "coords") else xarray().DataArray(data))
+    if issparse(data) or is_frame(data):
+        raise ValueError(f"{option('sample_dims')} is for dense arrays. For one feature a row, pass transpose=True.")
+    if is_from(data, "torch.Tensor"):
+        from pca_gpu.sources.memory.tensors import tensor_slices
+
+        slices, dtype, owner = tensor_slices(data)
+        return _held(slices.array, dtype, convert=slices.convert, device=slices.device, owner=owner, is_in_memory=True)
+    if is_from(data, "PIL"):
+        from pca_gpu.sources.files.formats.image import as_array
+
+        return _numpy(as_array(data))
+    if is_from(data, "dask"):
+        return _held(data, data.dtype, convert=_computed, chunks=data.chunksize, origin=LAZY)
+    if isinstance(data, np.ndarray):
+        return _numpy(data)
+    if on_device(data):
+        return _held(data, data.dtype, convert=shared, device=device_of(data), is_in_memory=True)
+    if shares_its_memory(data):
+        return replace(cube_of(shared(data)), owner=foreign_owner(data))
+    if is_sliceable(data):
+        file = OpenFile(data)
+        values = decoded(data)
+        chunks = getattr(values, "chunks", None)
+        may_round = isinstance(values, Decoded) and values.decoder.may_round
+        return _held(values, values.dtype, chunks=chunks, may_round=may_round, origin=file.origin, stamps=file.stamps)
+    return _numpy(np.asarray(data))
+
+
+def stack_of(images: list[Any] | tuple[Any, ...], dataset: str | None) -> list[Cube]:
+    """Each image is one sample. xarray objects have axes of their own for the samples, and are not stacked."""
+    if is_from(images[0], "xarray"):
+        return [cube_of(image, dataset) for image in images]
+    are_frames = any(image.tell() for image in images if is_from(image, "PIL"))  # which the user has sought out
+    cubes = [_image_cube(image, all_frames=not are_frames) for image in images]
+    if len({cube.device for cube in cubes}) > 1:
+        raise ValueError("These images are on different devices. Move them to one.")
+    return cubes
+
+
+def _image_cube(image: Any, all_frames: bool) -> Cube:
+    if not is_from(image, "PIL"):
+        return cube_of((image if hasattr(image, "shape") else np.asarray(image))[None])
+    from pca_gpu.sources.files.formats import image as images
+
+    frames, grid = images.decoded(image, all_frames)
+    return replace(_numpy(frames), grid=grid)
+
+
+def _held(array: Any, dtype: np.dtype, **facts: Any) -> Cube:
+    if any(np.isnan(size) for size in array.shape):
+        raise ValueError("This Dask array's shape is unknown. Pass X.compute_chunk_sizes().")
+    return Cube(partial(nullcontext, array), Grid.of_shape(array.shape), np.dtype(dtype), **facts)
+
+
+def _numpy(array: np.ndarray) -> Cube:
+    cube = _held(array, array.dtype, is_in_memory=True)
+    if np.ma.is_masked(array):
+        cube = replace(cube, dtype=float_dtype(array.dtype), convert=_with_nan)
+    if memmap_behind(array) is None:
+        return cube
+    file = MappedFile(array)
+    return replace(cube, origin=file.origin, owner=Owner(lend=file.one_at_a_time))
+
+
+def _with_nan(masked: np.ma.MaskedArray) -> Array:
+    return np.ma.filled(masked.astype(float_dtype(masked.dtype)), np.nan)
+
+
+def _computed(part: Any) -> Array:
+    values = part.compute()
+    return _with_nan(values) if np.ma.is_masked(values) else np.asarray(values)
+
+
+def _labelled(array: Any) -> Cube:
+    """The cube of a DataArray."""
+    # Asking for the data of a variable that is still in its file would load all of it.
+    is_in_file = not (array.chunks or array.variable._in_memory)
+    if is_in_file:
+        stored = array.encoding.get("preferred_chunks")
+        chunks = tuple(stored.get(dim, 1) for dim in array.dims) if stored else None
+        cube = _held(in_stored_order(array.variable), array.dtype, chunks=chunks, origin=LAZY)
+    else:
+        cube = cube_of(array.data)
+    grid = grid_of(array)
+    cube = replace(cube, grid=grid, has_scalar_time=len(grid.dims) > array.ndim)
+    if cube.device != "cpu" or (decoder := decoder_of(array)) is None:
+        return cube
+
+    def convert(part: Any) -> Array:
+        values = cube.convert(part)
+        if not is_in_file and "scale_factor" not in array.attrs and decoder.is_invalid(values).any():
+            warnings.warn(
+                f"{array.name!r} has values outside its valid range, which count as missing, as they do in its file. "
+                "If you have changed its values since it was opened, as with -=, pass X.drop_encoding().",
+                stacklevel=2,
+            )
+        return decoder(values)
+
+    if decoder.is_plain:
+        return replace(cube, may_round=decoder.may_round)
+    return replace(cube, may_round=decoder.may_round, convert=convert, dtype=decoder.dtype)

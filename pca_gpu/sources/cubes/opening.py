@@ -17,8 +17,7 @@ from pca_gpu.core.grid import TIME_NAMES, Coordinate, Grid
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source, carrying, matched, selected
 from pca_gpu.sources.changes import Stamps
-from pca_gpu.sources.cubes.arrays import cube_of, stack_of
-from pca_gpu.sources.cubes.cube import Cube
+from pca_gpu.sources.cubes.cube import Cube, cube_of, stack_of
 from pca_gpu.sources.cubes.source import CubeColumns, CubeSource, Reading, cube_source, named_features
 from pca_gpu.sources.files.concatenated import Concatenated
 from pca_gpu.sources.files.stored import StoredArray
@@ -59,9 +58,8 @@ def are_arrays(given: Any, options: ReadOptions) -> bool:
 
 
 def _is_stack(given: Any) -> bool:
-    return is_list_of_blocks(given) or (
-        isinstance(given, list | tuple) and bool(given) and is_from(given[0], "PIL", "xarray")
-    )
+    is_list = isinstance(given, list | tuple) and len(given) > 0
+    return is_list_of_blocks(given) or (is_list and is_from(given[0], "PIL", "xarray"))
 
 
 def open_arrays(given: Any, options: ReadOptions) -> CubeSource:
@@ -127,7 +125,7 @@ def _transposed_table(table: Source, options: ReadOptions) -> Source:
 
 
 def _with_all_samples(table: Source, options: ReadOptions) -> Source:
-    """`read` chose the columns as if they were features, by rules that would drop a sample called "target"."""
+    """The table with every sample, as `read` chose its columns by rules that would drop one called "target"."""
     from pca_gpu.sources.tables.columns import sample_columns
 
     if options.columns or table.columns.vector or not isinstance(table, Concatenated):

@@ -16,6 +16,11 @@ from pca_gpu.sources.na_values import is_na_value
 from pca_gpu.sources.recognise import is_from
 from pca_gpu.sources.wide_integers import is_wide
 
+ATTRIBUTES = (
+    *("scale_factor", "add_offset", "_Unsigned"),
+    *("_FillValue", "missing_value"),
+    *("valid_range", "valid_min", "valid_max"),
+)
 # What the netCDF library leaves in a cell that was never written (NC_FILL_* in netcdf.h). Any byte may be data.
 UNWRITTEN = {
     "int16": -32767,
@@ -43,8 +48,9 @@ def decoded(array: Any, values: Any = None) -> Any:
         return values
     if "MATLAB_class" in array.attrs:  # MATLAB stores the axes in reverse order
         return Transposed(values, range(array.ndim)[::-1])
+    attributes = {key: array.attrs[key] for key in ATTRIBUTES if key in array.attrs}
     is_netcdf = "DIMENSION_LIST" in array.attrs and bool(getattr(array, "fillvalue", None))
-    decoder = Decoder(array.dtype, {**array.attrs, **_zarr_fill_value(array)}, is_netcdf)
+    decoder = Decoder(array.dtype, attributes | _zarr_fill_value(array), is_netcdf)
     return values if decoder.is_plain else Decoded(values, decoder)
 
 
@@ -69,7 +75,7 @@ class Decoder:
         self, dtype: np.dtype, attributes: Mapping[str, Any], is_netcdf: bool, encoding: Mapping[str, Any] | None = None
     ) -> None:
         facts = {**(encoding or {}), **attributes}
-        self._stored = np.dtype(facts.get("dtype", dtype) if encoding else dtype)
+        self._stored = np.dtype(encoding["dtype"] if encoding else dtype)
         self._packing = _packing(facts, self._stored)
         fills = self._storable(_numbers(facts, "_FillValue"))
         marks = [mark for mark in self._storable(_numbers(facts, "missing_value")) if mark not in fills]
@@ -153,14 +159,14 @@ def _numbers(attributes: Mapping[str, Any], key: str) -> list[Any]:
     value = attributes.get(key)
     if value is None:
         return []
-    numbers = np.ravel(value)
+    numbers = np.ravel(text_of(value).replace(",", " ").split() if isinstance(value, str | bytes) else value)
     try:
         if numbers.dtype.kind not in "biuf":
             numbers = numbers.astype(np.float64)
         if len(numbers) > 1 and key not in ("missing_value", "valid_range"):
             raise ValueError
     except (TypeError, ValueError):
-        raise ValueError(f"its attribute {key} is not one number") from None
+        raise ValueError(f"The array's attribute {key} is not one number. Mend or delete it.") from None
     return list(numbers)
 
 

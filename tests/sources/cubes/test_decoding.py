@@ -43,6 +43,7 @@ CASES = {
         [-2, -4, -6, -8, NAN, NAN],
     ),
     "range of floats": ("f4", [0, 0.1, -999, 10, 11, 5], {"valid_range": [0.0, 10.0]}, [0, 0.1, NAN, 10, NAN, 5]),
+    "range as text": ("f4", [0, 1, 2, 3, 4, 5], {"valid_range": "1, 4"}, [NAN, 1, 2, 3, 4, NAN]),
     "mark of another type": ("f4", [1, -999.9, 2, 3, 4, 5], {"missing_value": -999.9}, [1, NAN, 2, 3, 4, 5]),
     "two marks": (
         "i2",
@@ -166,7 +167,7 @@ def packed(tmp_path_factory):
     return write_netcdf(path, "NETCDF4", stored, {"scale_factor": 0.5, "_FillValue": 7})
 
 
-SIDES = st.sampled_from([slice(None), slice(1, 3), slice(None, None, -1), slice(2, 3), [2, 0]])
+SIDES = st.sampled_from([slice(None), slice(1, 3), slice(None, None, -1), slice(2, 3), [2, 0], [1, 1, 1]])
 
 
 @settings(max_examples=40)

@@ -235,3 +235,19 @@ def test_a_sensor_has_one_name_whichever_way_its_file_lies(tmp_path):
     np.savetxt(tmp_path / "columns.dat", X.T)
     for data in tmp_path / "rows.dat", read(tmp_path / "columns.dat", transpose=True):
         assert PCA(2).fit(data).loadings()["feature"].to_list() == [f"column_{number}" for number in (1, 2, 3, 4)]
+
+
+def test_another_level_gives_a_warning(tmp_path):
+    upper, lower = (SPECTRA.assign_coords(plev=pressure) for pressure in (500, 850))
+    PCA(2).fit(upper).save(tmp_path / "model.npz")
+    paths = [saved(upper, tmp_path / "1.nc"), saved(lower, tmp_path / "2.nc")]
+    for meet in lambda: PCA(2).fit(paths), lambda: load(tmp_path / "model.npz").transform(lower):
+        with pytest.warns(UserWarning, match="lies at 'plev=850', but .* at 'plev=500'"):
+            meet()
+    with warnings.catch_warnings(action="error"):
+        PCA(2).fit([upper.assign_coords(member=1), upper.assign_coords(member=2, plev=np.float32(500))])
+
+
+def test_signs_are_not_compared_across_another_order_of_columns():
+    with pytest.raises(ValueError, match="another order"):
+        PCA(2).fit(SPECTRA[:, SHUFFLE]).align_to(PCA(2).fit(SPECTRA))

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageMode, UnidentifiedImageError
 
 from pca_gpu.core.arrays import Array
+from pca_gpu.core.features import COLOURS, PIXELS
 from pca_gpu.core.grid import Coordinate, Grid
 from pca_gpu.sources.files.formats.tiff import Frame, TiffFrames, UndecodableError
 from pca_gpu.sources.files.stored import StoredArray
@@ -129,7 +130,7 @@ class Pixels:
 
 def _grid(frame: Frame, n_frames: int, **coords: Coordinate) -> Grid:
     shape = (n_frames, *frame.shown_shape)
-    return Grid(DIMS[: len(shape)], shape, coords, attrs={"pixel_type": frame.depth, "pixel_colours": frame.colours})
+    return Grid(DIMS[: len(shape)], shape, coords, attrs={PIXELS: frame.depth, COLOURS: frame.colours})
 
 
 def _upright(values: Array, orientation: int) -> Array:
