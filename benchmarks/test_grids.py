@@ -1,13 +1,15 @@
 """A sea field with land, from a NetCDF file to its maps and series, against eofs and xeofs.
 
 Each entrant runs in a fresh process, so that its peak memory is its own. Imports are not timed. FIELD_SHAPE=1000,90,180
-in the environment gives a smaller field.
+in the environment gives a smaller field. The last two jobs read a tall field that is transposed in its file, and one
+from a slow server.
 """
 
 import json
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +17,10 @@ import numpy as np
 import pytest
 from scipy.linalg import eigh
 from scipy.ndimage import gaussian_filter
+from sklearn.decomposition import PCA as Reference
+
+from benchmarks.data import dense, eigenvalue_error, eigenvalues
+from pca_gpu import PCA
 
 xr = pytest.importorskip("xarray")
 pytestmark = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads the peak from /proc")
@@ -129,3 +135,55 @@ def test_a_sea_field(report, field, place, peers):
                 f"; {seconds / ours[0]:.1f}x our time (target 2x), {megabytes / ours[1]:.1f}x our memory (target 3x)"
             )
         report(line)
+
+
+def tall_field(n_times):
+    X = dense(n_times, 512)
+    error = partial(eigenvalue_error, exact=eigenvalues(X))
+    return xr.DataArray(X.reshape(-1, 16, 32), dims=("time", "lat", "lon"), name="sst"), error
+
+
+def test_a_variable_that_is_transposed_in_its_file(race, tmp_path):
+    field, error = tall_field(40_000)
+    field.to_netcdf(path := tmp_path / "x.nc")
+    race(
+        "A transposed DataArray in its file, 40,000 x 512",
+        lambda: PCA(N_COMPONENTS).fit(xr.open_dataarray(path).T),
+        {"loading it first": lambda: PCA(N_COMPONENTS).fit(xr.load_dataarray(path).T)},
+        error,
+        TOLERANCE,
+        target=0.5,
+    )
+
+
+SERVER = """
+import sys
+from pathlib import Path
+from tests.stores.servers import WebServer
+
+folder = Path(sys.argv[1])
+with WebServer(delay=0.03) as server:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        server.pages[f"/x.zarr/{file.relative_to(folder)}"] = file.read_bytes()
+    print(f"{server.url}/x.zarr", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:zarr")
+def test_a_zarr_store_behind_30_ms_of_delay(race, tmp_path):
+    zarr = pytest.importorskip("zarr")
+    field, error = tall_field(160_000)
+    field.to_zarr(tmp_path, mode="w", encoding={"sst": {"chunks": (334, 16, 32)}})
+
+    def loaded_whole():
+        with zarr.config.set({"async.concurrency": 16}):
+            values = xr.load_dataarray(url, engine="zarr").values
+        return Reference(N_COMPONENTS).fit(values.reshape(len(values), -1))
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SERVER, tmp_path], cwd=Path(__file__).parents[1], **pipes) as server:
+        url = server.stdout.readline().strip()
+        peers = {"xarray with 16 requests + scikit-learn": loaded_whole}
+        job = "480 Zarr chunks behind 30 ms, 160,000 x 512"
+        race(job, lambda: PCA(N_COMPONENTS).fit(url), peers, error, TOLERANCE, target=1.2)
