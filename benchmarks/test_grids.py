@@ -9,7 +9,6 @@ import json
 import os
 import subprocess
 import sys
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -139,7 +138,7 @@ def test_a_sea_field(report, field, place, peers):
 
 def tall_field(n_times):
     X = dense(n_times, 512)
-    error = partial(eigenvalue_error, exact=eigenvalues(X))
+    error = eigenvalue_error(eigenvalues(X, N_COMPONENTS))
     return xr.DataArray(X.reshape(-1, 16, 32), dims=("time", "lat", "lon"), name="sst"), error
 
 

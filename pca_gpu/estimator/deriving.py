@@ -99,7 +99,7 @@ class DerivingMethods(FittedState):
             raise ValueError(
                 f"This model has {self.n_features_in_} features, but the old one has {old.n_features_in_}."
             )
-        if (self._schema.feature_names and old._schema.feature_names) or (self._schema.grid and old._schema.grid):
+        if (self._schema.feature_names and old._schema.feature_names) or (self._schema.axes and old._schema.axes):
             old._schema.check(self._schema)
         model, cosines = aligned(new._model, target)
         if changed := np.array(component_names(len(cosines)))[cosines < SAME_COMPONENT].tolist():
