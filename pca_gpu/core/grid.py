@@ -81,7 +81,7 @@ class Grid:
     axes: tuple[int, ...] = ()  # for a `part`, where its axes stand in the whole
     n_whole_axes: int = 0
     level: str | None = None  # the one height, depth or pressure that the variable lies at, such as "plev=50000"
-    is_matrix: bool = False  # whether it is of a bare 2-D DataArray, whose results are plain arrays as in scikit-learn
+    is_matrix: bool = False  # whether it has two axes and gives plain arrays as results, as in scikit-learn
 
     @classmethod
     def of_shape(cls, shape: Sequence[int]) -> "Grid":
@@ -106,6 +106,16 @@ class Grid:
         coords = {name: coord for name, coord in self.coords.items() if set(coord.dims) <= set(dims)}
         shape = tuple(self.shape[axis] for axis in axes)
         return replace(self, dims=dims, shape=shape, coords=coords, axes=tuple(axes), n_whole_axes=len(self.dims))
+
+    def completed_by(self, other: "Grid") -> "Grid":
+        """This grid with what only the other tells: units, a level, or coordinates along an axis that has none."""
+        labelled = {dim for coord in self.coords.values() for dim in coord.dims}
+        bare = [dim for dim in self.dims if dim not in labelled] if self.dims == other.dims else []
+        coords = {dim: other.coords[dim] for dim in bare if dim in other.coords}
+        units = {"units": other.attrs["units"]} if "units" in other.attrs else {}
+        return replace(
+            self, coords={**self.coords, **coords}, attrs={**units, **self.attrs}, level=self.level or other.level
+        )
 
     def axis_order(self, n_others: int) -> tuple[int, ...]:
         """How to transpose an array with that many other axes before these, to put these where they stood."""

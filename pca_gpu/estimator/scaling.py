@@ -10,7 +10,7 @@ from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.core.features import ABSENT, Features
 from pca_gpu.core.grid import Coordinate, Grid, coslat
 from pca_gpu.core.options import Options, PerFeature, is_per_feature
-from pca_gpu.estimator.schema import Schema
+from pca_gpu.estimator.schema import Schema, is_indexed_by_numbers
 from pca_gpu.sources.read_options import listing
 from pca_gpu.sources.recognise import is_from
 
@@ -82,9 +82,9 @@ def _per_feature(parameter: str, given: Any, schema: Schema) -> PerFeature:
     if is_from(given, "xarray.DataArray"):
         given = GridValues.of(given)
     axes = schema.axes if schema.axes and schema.axes.is_labelled else None
-    if is_from(given, "pandas.Series") and axes and len(axes.dims) == 1 and _is_indexed_by_numbers(given):
+    if is_from(given, "pandas.Series") and axes and len(axes.dims) == 1 and is_indexed_by_numbers(given.index):
         given = GridValues(axes.dims, given.to_numpy(), {axes.dims[0]: Coordinate(axes.dims, given.index.to_numpy())})
-    if isinstance(given, GridValues) and (axes or (schema.feature_names and len(given.dims) == 1)):
+    if isinstance(given, GridValues) and _have_labels(given, schema.features):
         return _by_coordinates(parameter, replace(given, values=_numbers(parameter, given.values)), schema)
     names = list(given.keys()) if hasattr(given, "keys") else []
     if isinstance(given, Mapping) or any(isinstance(name, str) for name in names):
@@ -92,9 +92,12 @@ def _per_feature(parameter: str, given: Any, schema: Schema) -> PerFeature:
     return _by_position(parameter, given, schema)
 
 
-def _is_indexed_by_numbers(series: Any) -> bool:
-    """Whether a pandas Series has numbers such as wavelengths for its labels, and not merely 0, 1, 2, ..."""
-    return series.index.dtype.kind in "iuf" and not np.array_equal(series.index, np.arange(len(series)))
+def _have_labels(given: GridValues, features: Features) -> bool:
+    """Whether both sides have labels. Along one axis its name alone tells nothing."""
+    grid = features.grid if features.grid and features.grid.is_labelled else None
+    if grid and len(grid.dims) > 1:
+        return True
+    return len(given.dims) == 1 and bool(given.coords) and bool(features.names or (grid and grid.coords))
 
 
 def _by_coordinates(parameter: str, given: GridValues, schema: Schema) -> PerFeature:

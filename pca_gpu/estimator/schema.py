@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from pca_gpu.core.features import Features, check_same_quantity, mismatch
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources import as_source, named_paths
@@ -11,6 +13,12 @@ from pca_gpu.sources.mapped import Mapped, with_na_as_nan
 from pca_gpu.sources.read_options import NO_OPTIONS, ReadOptions, listing
 from pca_gpu.sources.recognise import column_names, is_anndata, is_engine_table, is_frame, is_from, without_columns
 from pca_gpu.sources.weight_column import has_column, split_weights
+
+
+def is_indexed_by_numbers(index: Any) -> bool:
+    """Whether it is a pandas index of numbers such as wavelengths, and not merely 0, 1, 2, ..."""
+    is_numeric = is_from(index, "pandas.Index") and index.dtype.kind in "iuf"
+    return is_numeric and not np.array_equal(index, np.arange(len(index)))
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,9 @@ class Schema:
         return self.feature_names or self.numbered_columns or tuple(f"x{column}" for column in range(self.n_features))
 
     def joined(self, other: "Schema") -> "Schema":
-        """This schema after rows of another were added: their marks of a gap, and their weight column, hold too."""
+        """This schema after rows of another were added: their marks of a gap, weight column and units hold too."""
+        if self.axes and other.axes and other.axes is not self.axes:
+            return replace(self, axes=self.axes.completed_by(other.axes)).joined(replace(other, axes=None))
         if other.na_values == self.na_values and other.weight_column in (None, self.weight_column):
             return self
         options = replace(self.read_options, na_values=tuple(dict.fromkeys([*self.na_values, *other.na_values])))
@@ -101,6 +111,13 @@ class Schema:
     def matched(self, data: Any, adds_rows: bool = False) -> Source:
         """The source for `data`. Files and AnnData objects are matched by name; anything else must already agree."""
         data = self.opened(data)
+        if (
+            self.axes
+            and len(self.axes.dims) == 1
+            and self.axes.coords
+            and is_indexed_by_numbers(getattr(data, "columns", None))
+        ):
+            data = data.rename(columns=str)  # which are then matched to the coordinate
         if is_anndata(data):
             from pca_gpu.sources.cells import cells_source
 

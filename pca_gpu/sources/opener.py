@@ -85,7 +85,7 @@ INPUTS: tuple[tuple[Callable[[Any], object], Opener], ...] = (
     (_from("cupyx"), CupySparse),
     (_from("sparse.SparseArray"), lambda data: SparseSource(data.asformat("coo").to_scipy_sparse())),
     (recognise.shares_its_memory, foreign_source),
-    (recognise.is_sliceable, lambda data: _module("files.open_arrays").OpenArray(data)),
+    (recognise.is_sliceable, lambda data: _module("cubes.opening").rows_of_matrix(data)),
     (lambda data: hasattr(data, "__array__"), lambda data: as_source(np.asarray(data))),
     (lambda data: not isinstance(data, Iterable), lambda data: as_source(np.asarray(data))),
     (_instance_of(Mapping, bytes), lambda data: _refuse(data, "an array, a data frame or a path")),

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.core.arrays import on_device
 from pca_gpu.core.blocks import Block
+from pca_gpu.core.grid import Grid
 from pca_gpu.sources.base import Alignable, Opener, Origin, Rereadable, Source, matched
 from pca_gpu.sources.changes import changed
 from pca_gpu.sources.runs import in_one_run, total_rows
@@ -17,8 +19,10 @@ from pca_gpu.sources.runs import in_one_run, total_rows
 JOINED_BYTES = 16 << 20  # of short blocks that are copied into one
 
 
-class _Batches(Source):
+class _Batches(Alignable):
     """The rows of several sources in turn. The first says what they are like, and what kind the results are."""
+
+    _owner_name = "the first block"  # of the grid that they are put on
 
     def __init__(self, first: Source) -> None:
         self.n_features = first.n_features
@@ -32,6 +36,15 @@ class _Batches(Source):
     @abstractmethod
     def _sources(self) -> Iterator[Source]: ...
 
+    def aligned(self, features: Grid, owner: str) -> Source:
+        source = copy(self) if isinstance(self, Rereadable) else self
+        source.grid = features
+        source._owner_name = owner
+        return source
+
+    def select(self, names: Sequence[str]) -> None:
+        """Blocks that have names must have the right ones already."""
+
     def blocks(self, max_rows: int) -> Iterator[Block]:
         joined_rows = min(max_rows, max(1, JOINED_BYTES // (self.n_features * self.dtype.itemsize)))
         blocks = chain.from_iterable(self._checked(source).blocks(max_rows) for source in self._sources())
@@ -39,13 +52,15 @@ class _Batches(Source):
 
     def _checked(self, source: Source) -> Source:
         if self.grid or source.feature_names != self.feature_names:
-            source = matched(source, self.features, "the first block")
+            source = matched(source, self.features, self._owner_name)
         if source.n_features != self.n_features:
             raise ValueError(f"A block has {source.n_features} columns, but the first had {self.n_features}.")
         if source.features.names_beside(self.features) != self.features.names_beside(source.features):
             raise ValueError("A block's column names differ from the first's. Select the same columns, in one order.")
         if self.grid and source.grid and not isinstance(source, Alignable):
             self.features.check_same(source.features)
+        elif source.grid and (self.grid or source.grid.is_matrix):
+            self.grid = source.grid  # which has any labels that the earlier blocks lacked
         self.dtype = np.result_type(self.dtype, source.dtype)  # the widest so far sets the accuracy to aim at
         return source
 

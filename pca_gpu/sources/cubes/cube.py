@@ -20,7 +20,7 @@ from pca_gpu.core.grid import Grid
 from pca_gpu.sources.base import LAZY, Origin, Owner, Source
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.boxes import Box, boxes
-from pca_gpu.sources.cubes.labels import decoder_of, grid_of, in_stored_order, xarray
+from pca_gpu.sources.cubes.labels import decoder_of, grid_of, in_stored_order, stored_grid, xarray
 from pca_gpu.sources.files.conventions import Decoded, decoded
 from pca_gpu.sources.files.hierarchy import choose_dataset
 from pca_gpu.sources.files.open_arrays import OpenFile
@@ -181,7 +181,8 @@ def cube_of(data: Any, dataset: str | None = None) -> Cube:
         values = decoded(data)
         chunks = getattr(values, "chunks", None)
         may_round = isinstance(values, Decoded) and values.decoder.may_round
-        return _held(values, values.dtype, chunks=chunks, may_round=may_round, origin=file.origin, stamps=file.stamps)
+        cube = _held(values, values.dtype, chunks=chunks, may_round=may_round, origin=file.origin, stamps=file.stamps)
+        return replace(cube, grid=stored_grid(data))
     return _numpy(np.asarray(data))
 
 

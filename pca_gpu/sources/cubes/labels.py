@@ -1,8 +1,9 @@
-"""What is taken from xarray objects, and given to them: names, coordinates, and the way to their stored values."""
+"""The names, coordinates and units of arrays, and the way to the stored values of an xarray object."""
 
 import posixpath
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from pca_gpu._util.extras import require
-from pca_gpu.core.grid import Coordinate, Grid
-from pca_gpu.sources.files.conventions import Decoder, Transposed
+from pca_gpu.core.grid import TIME_NAMES, Coordinate, Grid
+from pca_gpu.sources.files.conventions import Decoder, Transposed, decoded, text_of
 from pca_gpu.sources.files.formats import NETCDF
 from pca_gpu.sources.files.hierarchy import check_classic_length
-from pca_gpu.sources.recognise import scalar_time
+from pca_gpu.sources.recognise import is_from, scalar_time
 
 # The attributes that still hold for a result. Others, such as `valid_range` and `bounds`, are about what was stored.
 KEPT_ATTRIBUTES = ("units", "calendar", "long_name", "standard_name", "axis", "positive")
@@ -69,6 +70,55 @@ def grid_in_file(place: Any, dataset: str, **options: Any) -> Grid:
             file = xarray().open_dataset(place, decode_times=False, **options)
         with file:
             return grid_of(file[name])
+
+
+def stored_grid(array: Any) -> Grid:
+    """What an open netCDF4, h5py or Zarr array says of its axes and units. Its results stay plain arrays."""
+    grid = Grid.of_shape(decoded(array).shape)
+    attrs = vars(array) if is_from(array, "netCDF4") else array.attrs if is_from(array, "h5py", "zarr") else {}
+    axes = {}
+    with suppress(OSError, KeyError, RuntimeError, ValueError):  # an array may have been copied without its axes
+        axes = _named_axes(array)
+    if len(axes) != len(grid.dims):
+        axes = dict.fromkeys(grid.dims)
+    coords = {
+        dim: Coordinate((dim,), np.asarray(decoded(scale)[(slice(None),)]))
+        for (dim, scale), size in zip(axes.items(), grid.shape, strict=True)
+        if scale is not None
+        and scale.shape == (size,)
+        and np.dtype(scale.dtype).kind in "iuf"
+        and dim not in TIME_NAMES
+    }
+    units = {"units": text_of(attrs["units"])} if "units" in attrs else {}
+    grid = replace(grid, dims=tuple(axes), coords=coords, attrs=units)
+    is_matrix = len(axes) == 2 and bool(coords or units or grid.time_axis())
+    return replace(grid, is_labelled=is_matrix, is_matrix=is_matrix)
+
+
+def _named_axes(array: Any) -> dict[str, Any]:
+    """The name of each axis, with the array of its coordinate if there is one."""
+    if is_from(array, "netCDF4.Variable"):
+        return {dim: array.group().variables.get(dim) for dim in array.dimensions}
+    if is_from(array, "h5py.Dataset"):
+        return dict(_hdf5_axis(number, scales) for number, scales in enumerate(array.dims))
+    if is_from(array, "zarr.Array") and (names := axis_names(array)):
+        zarr = require("zarr", "zarr")
+        group = zarr.open_group(array.store, mode="r", path=posixpath.dirname(array.path)) if array.path else {}
+        return {dim: group.get(dim) for dim in names}
+    return {}
+
+
+def _hdf5_axis(number: int, scales: Any) -> tuple[str, Any]:
+    if not len(scales):
+        return f"axis_{number}", None
+    is_blank = "not a netCDF variable" in text_of(scales[0].attrs.get("NAME"))  # so it marks an axis with no coordinate
+    return posixpath.basename(scales[0].name), None if is_blank else scales[0]
+
+
+def axis_names(array: Any) -> tuple[str, ...]:
+    """The names that a Zarr array gives its axes, as xarray writes them to version 2 or 3, if it names them all."""
+    names = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None) or ()
+    return tuple(names) if all(names) else ()
 
 
 def coordinates(grid: Grid) -> dict[str, Any]:

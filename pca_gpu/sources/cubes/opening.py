@@ -18,8 +18,10 @@ from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source, carrying, matched, selected
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.cube import Cube, cube_of, stack_of
+from pca_gpu.sources.cubes.labels import stored_grid
 from pca_gpu.sources.cubes.source import CubeColumns, CubeSource, Reading, cube_source, named_features
 from pca_gpu.sources.files.concatenated import Concatenated
+from pca_gpu.sources.files.open_arrays import OpenArray
 from pca_gpu.sources.files.stored import StoredArray
 from pca_gpu.sources.part import Part, naming
 from pca_gpu.sources.read_options import ReadOptions, listing, option
@@ -35,14 +37,16 @@ def are_cubes(parts: Sequence[Part], options: ReadOptions) -> bool:
 
 
 def rows_of_matrix(array: Any) -> Source:
-    """A bare 2-D DataArray has a sample in each row, as in scikit-learn. Its columns keep any coordinates."""
+    """A bare matrix has a sample in each row, as in scikit-learn. Its columns keep any coordinates."""
+    if not (is_from(array, "xarray.DataArray") or stored_grid(array).is_matrix):
+        return OpenArray(array)
     cube = cube_of(array)
     if cube.has_scalar_time:
         cube = _without_time(cube)
     rows, columns = cube.grid.dims
     if cube.grid.time_axis() == 1:
         warnings.warn(
-            f"The samples of this DataArray are its rows, along {rows!r}, and {columns!r} gives the features. "
+            f"The samples of this array are its rows, along {rows!r}, and {columns!r} gives the features. "
             f"For samples along {columns!r}, pass read(X). To keep the rows, pass read(X, sample_dims={rows!r}).",
             stacklevel=5,
         )
@@ -54,7 +58,10 @@ def are_arrays(given: Any, options: ReadOptions) -> bool:
     """Whether this is for `open_arrays`: an N-D array, an xarray object, or a list of images."""
     if named_paths(given):
         return False
-    return bool(options.sample_dims) or is_cube(given) or is_from(given, "xarray") or _is_stack(given)
+    has_labels = is_from(given, "xarray") or (
+        is_from(given, "netCDF4.Variable", "h5py.Dataset", "zarr.Array") and stored_grid(given).is_matrix
+    )
+    return bool(options.sample_dims) or is_cube(given) or has_labels or _is_stack(given)
 
 
 def _is_stack(given: Any) -> bool:

@@ -129,10 +129,9 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
         is_array = not self.origin.paths  # which may be derived, as an anomaly is, and named for that
         check_same_quantity(own, self._cubes[0].label, features, owner, may_be_renamed=is_array)
         first = _aligned(self._cubes[0], features, self._reading.keeps_axes, owner)
-        shared = features
-        if first.grid.is_labelled:  # where the grid has no labels, the other cubes follow the first
-            own_coords = {dim: coord for dim, coord in first.features.coords.items() if dim in first.features.dims}
-            shared = replace(first.features, coords={**own_coords, **features.coords})
+        features = features.completed_by(first.features)
+        # Where the grid has no labels, the other cubes follow the first.
+        shared = features if features.is_labelled or not first.grid.is_labelled else first.features
         cubes = [first, *(_aligned(cube, shared, self._reading.keeps_axes, owner) for cube in self._cubes[1:])]
         source = _source(cubes, self._reading, features)
         source.origin = replace(source.origin, given=self.origin.given, na_values=self.origin.na_values)

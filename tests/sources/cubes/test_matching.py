@@ -3,10 +3,13 @@
 import pickle
 import warnings
 
+import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -29,6 +32,15 @@ def saved(array, path, **options):
     return path
 
 
+def with_scales(array, path):
+    with h5py.File(path, "w") as file:
+        file.update(light=array.values, band=array.band.values)
+        file["light"].attrs.update(array.attrs)
+        file["band"].make_scale()
+        file["light"].dims[1].attach_scale(file["band"])
+    return path
+
+
 FORMS = {
     "bare": lambda array, _: array,
     "dataset": lambda array, _: array.to_dataset(),
@@ -37,6 +49,11 @@ FORMS = {
     "netcdf group": lambda array, stem: saved(array, stem.with_suffix(".nc"), group="a/b"),
     "zarr": lambda array, stem: saved(array, stem.with_suffix(".zarr")),
     "zarr group": lambda array, stem: saved(array, stem.with_suffix(".zarr"), group="a/b"),
+    "zarr array": lambda array, stem: saved(array, stem.with_suffix(".zarr")) / "light",
+    "hdf5": lambda array, stem: with_scales(array, stem.with_suffix(".h5")),
+    "open hdf5": lambda array, stem: h5py.File(saved(array, stem.with_suffix(".nc")))["light"],
+    "open netcdf": lambda array, stem: netCDF4.Dataset(saved(array, stem.with_suffix(".nc")))["light"],
+    "open zarr": lambda array, stem: zarr.open(saved(array, stem.with_suffix(".zarr")))["light"],
 }
 
 
@@ -57,6 +74,50 @@ def test_two_axes_are_matched_wherever_they_meet(tmp_path, form):
         PCA(2).fit(first).merge(PCA(2).fit(second))
     with pytest.raises(ValueError, match="'band' has other values"):
         PCA(2).fit([first, opened(SPECTRA.assign_coords(band=SPECTRA.band + 5), "other")])
+    with pytest.raises(ValueError, match="has the units 'mW m-2'"):
+        PCA(2).fit(first).transform(opened(SPECTRA.assign_attrs(units="mW m-2"), "milliwatts"))
+
+
+def test_an_open_variable_of_three_axes_is_aligned(tmp_path):
+    field = xr.DataArray(X.reshape(24, 2, 2), {"y": [1, 2], "x": [5, 6]}, ("time", "y", "x"), "v")
+    with netCDF4.Dataset(saved(field[:, ::-1], tmp_path / "x.nc")) as file:
+        assert_allclose(PCA(2).fit(field).transform(file["v"]), SCORES, atol=1e-9)
+
+
+def test_an_array_that_was_copied_without_its_coordinates(tmp_path):
+    with h5py.File(with_scales(SPECTRA, tmp_path / "x.h5")) as old, h5py.File(tmp_path / "copy.h5", "w") as new:
+        old.copy("light", new)
+    assert_exact(PCA(2).fit(tmp_path / "copy.h5"), X)
+
+
+def test_a_zarr_array_in_no_group(tmp_path):
+    for name, units in {"1.zarr": "K", "2.zarr": "degC"}.items():
+        zarr.create_array(tmp_path / name, data=X.T, dimension_names=["site", "time"], attributes={"units": units})
+    assert_exact(PCA(2).fit(tmp_path / "1.zarr"), X)
+    with pytest.raises(ValueError, match="has the units"):
+        read(tmp_path / "*.zarr")
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_later_blocks_are_matched_to_the_model(kind):
+    pca = PCA(2).fit(SPECTRA)
+    assert_allclose(pca.transform(kind([SPECTRA[:9, ::-1], SPECTRA[9:, SHUFFLE]])), SCORES, atol=1e-9)
+    with pytest.raises(ValueError, match="but the model has 'W m-2'"):
+        pca.transform(kind([SPECTRA.assign_attrs(units="K")]))
+
+
+def test_labels_that_the_first_block_lacked_hold_from_then_on():
+    for first in X[:4], SPECTRA[:4].drop_vars("band"):
+        assert_exact(PCA(2).fit(iter([first, SPECTRA[4:9], SPECTRA[9:, SHUFFLE]])), X)
+    blocks = [SPECTRA.drop_attrs(), SPECTRA, SPECTRA.assign_attrs(units="K")]
+    with pytest.raises(ValueError, match="has the units 'K'"):
+        PCA(2).fit(blocks)
+
+
+def test_a_frame_whose_columns_are_numbers_is_not_taken_in_another_order():
+    assert_allclose(PCA(2).fit(SPECTRA).transform(SPECTRA.to_pandas()), SCORES, atol=1e-9)
+    with pytest.raises(ValueError, match="same order"):
+        PCA(2).fit(SPECTRA).transform(SPECTRA[:, SHUFFLE].to_pandas())
 
 
 def test_an_iterator_of_bare_matrices():
@@ -118,6 +179,8 @@ def test_labelled_numbers_follow_their_labels(tmp_path, parameter):
     by_name = xr.DataArray(numbers, {"band": list("abcd")})[SHUFFLE]
     for given_numbers, data in [
         (by_band, SPECTRA),
+        (xr.DataArray(numbers), SPECTRA),
+        (by_band.sortby("band"), xr.DataArray(X)),
         (by_band, saved(SPECTRA, tmp_path / "x.nc")),
         (by_band.to_series(), SPECTRA),
         (by_name, named.to_pandas()),
@@ -239,9 +302,8 @@ def test_a_sensor_has_one_name_whichever_way_its_file_lies(tmp_path):
 
 def test_another_level_gives_a_warning(tmp_path):
     upper, lower = (SPECTRA.assign_coords(plev=pressure) for pressure in (500, 850))
-    PCA(2).fit(upper).save(tmp_path / "model.npz")
     paths = [saved(upper, tmp_path / "1.nc"), saved(lower, tmp_path / "2.nc")]
-    for meet in lambda: PCA(2).fit(paths), lambda: load(tmp_path / "model.npz").transform(lower):
+    for meet in lambda: PCA(2).fit(paths), lambda: PCA(2).fit(upper).transform(lower):
         with pytest.warns(UserWarning, match="lies at 'plev=850', but .* at 'plev=500'"):
             meet()
     with warnings.catch_warnings(action="error"):

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pca_gpu._util.extras import require
+from pca_gpu.core.grid import Grid
+from pca_gpu.sources.cubes.labels import stored_grid
 from pca_gpu.sources.files import hierarchy
 from pca_gpu.sources.files.conventions import decoded
 from pca_gpu.sources.files.formats import NETCDF
@@ -33,8 +35,9 @@ def open_file(path: Path, options: ReadOptions) -> Part:
         dataset = choose_dataset(file, arrays, options.dataset, path)
         check_virtual_sources(arrays[dataset])
         is_netcdf = "_NCProperties" in file.attrs or path.suffix.lower() in NETCDF
-        has_labels = is_netcdf and "DIMENSION_LIST" in arrays[dataset].attrs
-    return NetcdfVariable(path, dataset) if has_labels else Hdf5File(path, dataset)
+        if not (is_netcdf and "DIMENSION_LIST" in arrays[dataset].attrs):
+            return Hdf5File(path, dataset, stored_grid(arrays[dataset]))
+    return NetcdfVariable(path, dataset)
 
 
 def _arrays(file: Any, wanted: str | None) -> dict[str, Any]:
@@ -52,7 +55,9 @@ def _arrays(file: Any, wanted: str | None) -> dict[str, Any]:
 
 
 class Hdf5File(StoredArray):
-    def __init__(self, path: Path, dataset: str) -> None:
+    def __init__(self, path: Path, dataset: str, grid: Grid) -> None:
+        self._grid = grid
+        self.has_labels = grid.is_labelled
         self.dataset = dataset
         super().__init__(path, notes=(f"dataset {dataset!r}",))
 
@@ -61,3 +66,6 @@ class Hdf5File(StoredArray):
         with require("h5py", "hdf5").File(self.path, "r") as file:
             load_filters(file[self.dataset])
             yield decoded(file[self.dataset])
+
+    def whole_grid(self) -> Grid:
+        return self._grid

@@ -15,7 +15,7 @@ from pca_gpu._util.paths import RemotePath, is_remote
 from pca_gpu._util.stores import REQUESTS_AT_ONCE, WEB, concurrently
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.grid import Grid
-from pca_gpu.sources.cubes.labels import grid_in_file
+from pca_gpu.sources.cubes.labels import axis_names, grid_in_file, stored_grid
 from pca_gpu.sources.files import hierarchy
 from pca_gpu.sources.files.conventions import decoded
 from pca_gpu.sources.files.hierarchy import choose_dataset, is_anndata
@@ -38,14 +38,17 @@ def open_file(path: Path, options: ReadOptions) -> Part:
         root = zarr.open(store, mode="r", **({} if is_remote(path) else {"use_consolidated": False}))
     if isinstance(root, zarr.Array):
         options.allow(["na_values", "sample_dims"], f"{path}, which is a single array")
-        return ZarrArray(path, root)
+        if axis_names(root) and any((path.parent / name).exists() for name in ("zarr.json", ".zgroup")):
+            root = zarr.open_array(_store(path.parent), path=path.name, mode="r")  # its coordinates lie beside it
+        return ZarrArray(path, root, path)
     if is_anndata(root, options.dataset):
         from pca_gpu.sources.files.formats import h5ad
 
         return h5ad.open_file(path, options, _opened_group)
     options.allow(hierarchy.ARRAY_OPTIONS, str(path))
     arrays = {name: item for name, item in sorted(root.members(max_depth=None)) if isinstance(item, zarr.Array)}
-    return ZarrArray(path, arrays[choose_dataset(root, arrays, options.dataset, path)])
+    dataset = choose_dataset(root, arrays, options.dataset, path)
+    return ZarrArray(path, arrays[dataset], path / dataset)
 
 
 def _store(path: Path) -> Any:
@@ -59,16 +62,21 @@ def _opened_group(path: Path) -> AbstractContextManager[Any]:
 class ZarrArray(StoredArray):
     """An array of a store. It holds no file open, and so is opened only once."""
 
-    def __init__(self, path: Path, array: Any) -> None:
+    def __init__(self, path: Path, array: Any, folder: Path) -> None:
         self._array = array
-        names = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None)  # Zarr 2, or 3
-        self.has_labels = bool(array.path) and names is not None and all(names)
+        self._folder = folder
+        self.has_labels = self._is_variable or stored_grid(array).is_labelled
         super().__init__(path, notes=(f"dataset {array.path!r}",) if array.path else ())
+
+    @property
+    def _is_variable(self) -> bool:
+        """Whether xarray can open it, which takes named axes and a group."""
+        return bool(self._array.path and axis_names(self._array))
 
     @property
     def watched_path(self) -> Path:
         """The array's own folder, as the others may be many and may change. On the web, only its metadata."""
-        folder = self.path / self._array.path
+        folder = self._folder
         if isinstance(folder, RemotePath) and folder.store.url.scheme in WEB:
             return folder / (".zarray" if self._array.metadata.zarr_format == 2 else "zarr.json")
         return folder
@@ -77,8 +85,8 @@ class ZarrArray(StoredArray):
         return nullcontext(decoded(self._array, SideBySide(self._array) if is_remote(self.path) else None))
 
     def whole_grid(self) -> Grid:
-        if not self.has_labels:
-            return super().whole_grid()
+        if not self._is_variable:
+            return stored_grid(self._array)
         consolidated = None if is_remote(self.path) else False
         return grid_in_file(self._array.store, self._array.path, engine="zarr", consolidated=consolidated)
 
