@@ -1,33 +1,47 @@
 """A model's `transform` in PyTorch's own operations, so that it passes gradients and can be traced or compiled."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from pca_gpu.core.model import Model
+from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.passes.preprocess import PEARSON_THETA
 
 
 class TorchScores(torch.nn.Module):
     """The steps of a model and its projection. The buffers are float64, and are cast to the precision of each call."""
 
+    empty: Tensor | None
+    shares: Tensor
+    low: Tensor | None
+    high: Tensor
+    mean: Tensor
+    shift: Tensor
+    matrix: Tensor
+    bias: Tensor
+
     def __init__(self, model: Model, whiten: bool, fills_with_means: bool) -> None:
         super().__init__()
-        asked = model.preprocessing
-        self.normalize = asked and asked.normalize
-        self.log1p = bool(asked and asked.log1p)
-        self.total = asked and asked.learned.total
-        self.limit = asked and asked.learned.limit
+        asked = model.preprocessing or Preprocessing()
+        self.normalize = asked.normalize
+        self.log1p = asked.log1p
+        self.total: Any = asked.learned.total or asked.normalize
+        self.limit: Any = asked.learned.limit
         self.fills_with_means = fills_with_means
 
         exact = model.projection(whiten, np.dtype(np.float64))
         rounded = model.projection(whiten, np.dtype(np.float32))
-        self.needs_float64 = rounded.matrix.dtype == np.float64 or bool(asked and not model.bears_rounding)
+        self.needs_float64 = rounded.matrix.dtype == np.float64 or bool(
+            model.preprocessing and not model.bears_rounding
+        )
         buffers = {
             "empty": model.empty,
-            "shares": asked and asked.learned.shares,
-            "low": asked and asked.learned.low,
-            "high": asked and asked.learned.high,
+            "shares": asked.learned.shares,
+            "low": asked.learned.low,
+            "high": asked.learned.high,
             "mean": model.mean,
             "shift": rounded.shift.astype(np.float64),  # which is then the same number in either precision
             "matrix": exact.matrix,
@@ -63,7 +77,7 @@ class TorchScores(torch.nn.Module):
             variances = expected * (1 + expected / PEARSON_THETA) + torch.finfo(rows.dtype).tiny
             rows = ((rows - expected) / variances.sqrt()).clamp(-self.limit, self.limit)
         elif self.normalize is not None:
-            rows = _divided(rows, rows.sum(-1, keepdim=True)) * (self.total or self.normalize)
+            rows = _divided(rows, rows.sum(-1, keepdim=True)) * self.total
         if self.log1p:
             rows = rows.log1p()
         if self.low is not None:

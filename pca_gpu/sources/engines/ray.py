@@ -13,7 +13,7 @@ from pca_gpu.sources.runs import LARGEST_BLOCK_BYTES
 
 
 class RayTable(EngineTable):
-    _resources: Mapping[str, int] = {}  # of each task
+    _resources: Mapping[str, Any] = {}  # of each task
 
     def on_gpus(self) -> Self:
         """Ray shows a task only the GPU that it has asked for, and then wants to know the length of a batch."""

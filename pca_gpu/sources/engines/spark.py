@@ -45,11 +45,12 @@ class SparkTable(EngineTable):
         added = [StructField(field.name, from_arrow_type(field.type)) for field in list(schema)[len(carried) :]]
         frame = self._only(list(given)).mapInArrow(partial(_each_batch, work, list(given)), StructType(carried + added))
         vector = self.columns.vector
-        if vector in schema.names and isinstance(given[vector].dataType, UserDefinedType):  # a vector of Spark ML
-            from pyspark.ml.functions import array_to_vector
+        if not (vector and vector in schema.names and isinstance(given[vector].dataType, UserDefinedType)):
+            return frame
+        from pyspark.ml.functions import array_to_vector
 
-            return frame.withColumn(vector, array_to_vector(col("`{}`".format(vector.replace("`", "``")))))
-        return frame
+        quoted = "`" + vector.replace("`", "``") + "`"
+        return frame.withColumn(vector, array_to_vector(col(quoted)))  # as Spark ML's next stage expects
 
     def _only(self, names: Sequence[str]) -> Any:
         """These columns under plain names, since Spark would take a dot in a name for a field of a struct."""

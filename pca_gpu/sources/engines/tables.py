@@ -99,7 +99,8 @@ class EngineTable(Wrapper, LazyCollection, Selectable, Carrier, Reopenable):
         table = copy.copy(self)
         table._weights = _WeightColumn(name, values_of)
         table.has_weights = True
-        if reopen := self.reopen:
+        reopen: Any = self.reopen
+        if reopen:
             table.reopen = lambda **options: reopen(**options).weighted_by(name, values_of)
         return table
 
@@ -181,7 +182,7 @@ class _TaskOnRows:
         source = self.read(rows.table, columns=self.features)
         if source.n_features != self.n_features:
             raise ValueError(f"The vectors have {source.n_features} numbers, and the first rows {self.n_features}.")
-        weights = self.weights and self.weights.values_of(self.read(rows.table, columns=self.weights.name))
+        weights = self.weights.values_of(self.read(rows.table, columns=self.weights.name)) if self.weights else None
         return _WorkerSource(carrying(source) if self.carried else source, weights, rows.gpu)
 
 
