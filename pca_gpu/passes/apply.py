@@ -21,7 +21,7 @@ from pca_gpu.passes.rows import Rows
 from pca_gpu.planning.devices import DeviceChoice
 from pca_gpu.planning.job import workload_of
 from pca_gpu.planning.prices import Prices
-from pca_gpu.sources.base import Source
+from pca_gpu.sources.base import Source, for_device
 from pca_gpu.sources.wrappers import first_row
 
 
@@ -50,7 +50,8 @@ class Application:
         steps = self.row_map.steps(self.options, checks=False)
         # A model that was fitted on a GPU runs without one.
         choice = DeviceChoice(self.options, self._seconds, may_lack_gpu=self.row_map.model.plan.device != "cpu")
-        return Rows(source, steps, choice, "Transforming" if self.options.progress else None)
+        label = "Transforming" if self.options.progress else None
+        return Rows(for_device(source, self.options.device), steps, choice, label)
 
     def result_blocks(self, rows: Rows) -> Iterator[Block]:
         return (replace(block, values=results) for block, (results,) in side_by_side([self], rows))
