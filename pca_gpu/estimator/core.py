@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import copy, deepcopy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,10 +17,11 @@ from pca_gpu.estimator.exporting import ExportMethods
 from pca_gpu.estimator.imputing import ImputingMethods
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.estimator.storage import entries
-from pca_gpu.estimator.storage.model_file import ModelPlace, read_model
+from pca_gpu.estimator.storage.model_file import ModelPlace, read_model, write_model
 from pca_gpu.estimator.storage.old_pickles import upgraded
 from pca_gpu.fitting import driver
 from pca_gpu.fitting.held import with_rows
+from pca_gpu.fitting.state import Fit
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Reconstruction, Scores
 from pca_gpu.passes.steps import checked_weights
@@ -177,21 +179,56 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
         """Those of this class, without any that a subclass adds."""
         return {name: getattr(self, name) for name in sorted(vars(Core()))}
 
+    def save(
+        self, path: ModelPlace, *, moments: bool = True, rows: bool = False, storage_options: StorageOptions = None
+    ) -> None:
+        """Write the model to an .npz file of plain arrays, which `pca_gpu.load` and NumPy alone can read.
+
+        Parameters
+        ----------
+        path : path, URL or binary file object
+        moments : bool
+            Without them the file has no d x d matrix: it is smaller, but `partial_fit` cannot go on from it.
+        rows : bool
+            Save any rows that `partial_fit` holds in place of the moments of wide data. By default the file tells no
+            more than moments would.
+        storage_options : dict, optional
+            For a URL, the arguments of its fsspec file system. They are not saved.
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).save("model.npz")
+        """
+        with self._lock:
+            fit = self._state
+            # With too few rows so far there are only moments, which more may be added to.
+            model = self._model if hasattr(self, "_model") else None
+        options = self._fit_options(self._schema)  # a parameter that is not valid would make a file that does not load
+        options = fit.options if model else replace(options, preprocessing=fit.options.preprocessing)
+        parameters = self._parameters() | entries.fitted_parameters(options, entries.SOLVED_WITH)
+        if not moments:
+            fit = Fit(None, fit.options, fit.accuracy, fit.plan, fit.n_features)
+        kept = entries.fit_to_store(fit, rows)
+        model = model if kept.can_go_on else self._model
+        write_model(entries.to_entries(kept, model, self._schema, parameters), path, storage_options)
+
     @classmethod
     def _load(cls, place: ModelPlace, storage_options: StorageOptions = None) -> Self:
         fit, schema, parameters = read_model(place, vars(Core()), storage_options)
         return cls(**{name: parameters[name] for name in vars(Core())})._adopt(fit, schema)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The attributes as they stand, and the fit as the entries of a model file. It solves nothing."""
-        with self._lock:
-            state = {name: entries.plain_parameter(value) for name, value in vars(self).items() if name not in FITTED}
-            if not hasattr(self, "_batches"):
-                return state
-            fit = self._state
-            schema = self._schema
+        """The attributes as they stand, and the fit as the entries of a model file."""
+        pca = copy(self)  # which no other thread adds rows to
+        state = {name: entries.plain_parameter(value) for name, value in vars(pca).items() if name not in FITTED}
+        if not hasattr(pca, "_batches"):
+            return state
+        fit = pca._state
         parameters = entries.fitted_parameters(fit.options) | {"random_state": fit.options.seed}
-        stored = entries.to_entries(fit, fit.model if fit.is_solved else None, schema, parameters)
+        kept = entries.fit_to_store(fit)
+        model = fit.model if fit.is_solved or not kept.can_go_on else None
+        stored = entries.to_entries(kept, model, pca._schema, parameters)
         arrays = {name: np.asarray(value) for name, value in stored.items() if name not in entries.ENTRIES}
         return state | {"_entries": stored | arrays}  # rows that were on disk are among those
 

@@ -1,6 +1,5 @@
-"""The methods of `PCA` that write files."""
+"""The methods of `PCA` that write results to files."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,9 +15,6 @@ from pca_gpu.core.grid import component_grid
 from pca_gpu.core.options import Options
 from pca_gpu.estimator.fitted import FittedState, view_of
 from pca_gpu.estimator.frames import with_index
-from pca_gpu.estimator.storage.entries import SOLVED_WITH, fitted_parameters, to_entries
-from pca_gpu.estimator.storage.model_file import ModelPlace, write_model
-from pca_gpu.fitting.state import Fit
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Reconstruction, Scores
 from pca_gpu.sinks.layout import Layout, checked_dtype
@@ -30,7 +26,6 @@ from pca_gpu.sources.recognise import column_names, is_frame
 
 class FileMethods(FittedState):
     progress: bool
-    _parameters: Callable[[], dict[str, Any]]
 
     def transform_to(
         self,
@@ -142,46 +137,6 @@ class FileMethods(FittedState):
     def _quiet_options(self) -> Options:
         """An output shows one progress bar for all of its files."""
         return replace(self._options(), progress=False)
-
-    def save(
-        self, path: ModelPlace, *, moments: bool = True, rows: bool = False, storage_options: StorageOptions = None
-    ) -> None:
-        """Write the model to an .npz file of plain arrays, which `pca_gpu.load` and NumPy alone can read.
-
-        Parameters
-        ----------
-        path : path, URL or binary file object
-        moments : bool
-            Without them the file has no d x d matrix: it is smaller, but `partial_fit` cannot go on from it.
-        rows : bool
-            Save any rows that `partial_fit` holds in place of the moments of wide data. By default the file tells no
-            more than moments would.
-        storage_options : dict, optional
-            For a URL, the arguments of its fsspec file system. They are not saved.
-
-        Examples
-        --------
-        >>> from pca_gpu import PCA
-        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).save("model.npz")
-        """
-        with self._lock:
-            fit = self._state
-            # With too few rows so far there are only moments, which more may be added to.
-            model = self._model if hasattr(self, "_model") or not moments else None
-        options = self._fit_options(self._schema)  # a parameter that is not valid would make a file that does not load
-        options = fit.options if model else replace(options, preprocessing=fit.options.preprocessing)
-        parameters = self._parameters() | fitted_parameters(options, SOLVED_WITH)
-        if not moments:
-            fit = Fit(None, fit.options, fit.accuracy, fit.plan, fit.n_features)
-        kept = fit if rows else fit.without_rows()
-        if fit.can_go_on and not kept.can_go_on:
-            warnings.warn(
-                "partial_fit cannot go on from this file, since only the rows themselves would allow that. Pass "
-                "rows=True to save them in it, or moments=False if the model only has to score.",
-                stacklevel=2,
-            )
-            model = self._model
-        write_model(to_entries(kept, model, self._schema, parameters), path, storage_options)
 
     def _as_table(self, frame: Any, source: Source) -> Source:
         """A bare frame's source again, through `read`, which alone carries its other columns and knows their types."""

@@ -279,8 +279,7 @@ class FittedView:
 
 def view_of(pca: FittedState) -> FittedView:
     """The view of a `PCA`. It raises `NotFittedError` if there is no model, and `ValueError` for a bad parameter."""
-    with pca._lock:
-        pca = copy(pca)
+    pca = copy(pca)
     fit = pca._state
     return FittedView(pca._model, pca._schema, fit.accuracy, fit.options, pca._options(), pca.whiten, pca._rows)
 

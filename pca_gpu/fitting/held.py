@@ -10,6 +10,7 @@ from scipy.sparse import issparse
 
 from pca_gpu._util.memory import default_host_limit
 from pca_gpu.backends import NoGpuError
+from pca_gpu.backends.cpu.plain import deviations
 from pca_gpu.backends.nvidia import driver_version
 from pca_gpu.core.accuracy import accuracy_for
 from pca_gpu.core.arrays import Floats, Matrix
@@ -21,10 +22,10 @@ from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
 from pca_gpu.fitting import driver
-from pca_gpu.fitting.mixing import mixed
 from pca_gpu.fitting.run import started
 from pca_gpu.fitting.solvers import ALWAYS_COVARIANCE, SOLVERS
-from pca_gpu.fitting.state import Fit
+from pca_gpu.fitting.state import Fit, generator_keyed_by, orthonormalised
+from pca_gpu.passes import accumulate
 from pca_gpu.passes.missing import incomplete_rows
 from pca_gpu.passes.rows import only_kept
 from pca_gpu.sources.base import Source
@@ -34,6 +35,11 @@ from pca_gpu.sources.spool import looked_ahead
 WIDE_FROM = 4096  # features; with more, solving the moments takes a gigabyte, and longer than a few rows do
 SHARE_FOR_ROWS = 0.5  # of the memory limit, at most; the solver has what they leave
 LOOK_AHEAD_ROWS = 1024  # that are read at a time, to learn whether a stream is short
+CHUNK_BYTES = 128 << 20  # of stand-ins, which take one pass over the rows
+CHUNKS_IN_ROOM = 4  # the stand-ins, the rows that are read, their deviations and a product
+ROTATION_COPIES = 4  # of an n x n matrix, while it is made
+FACTOR_COPIES = 6  # of an n x d factor, while it is merged or solved
+ROUNDING_SHARE = 0.01  # of the tolerance, that may go to adding the mean back in float64
 UNSOLVED = Plan("cpu", "gram", Precision.FLOAT64, passes=0, memory=0)
 
 
@@ -44,20 +50,27 @@ class HeldFit(Fit):
     rows: HeldRows
     weights: Floats  # one for each row
     counted_weight: float  # of the rows that were not dropped
+    earlier: Fit | None = None  # of rows that were stored as an n x d factor, and are no longer at hand
 
     @classmethod
-    def of(cls, rows: HeldRows, weights: Floats, counted_weight: float, options: Options) -> "HeldFit":
+    def of(
+        cls, rows: HeldRows, weights: Floats, count: float, options: Options, earlier: Fit | None = None
+    ) -> "HeldFit":
         accuracy = accuracy_for(HeldSource(rows).dtype)
         rows = _leaving_room(rows, options)
-        return cls(None, options, accuracy, UNSOLVED, rows.n_features, rows, weights, counted_weight)
+        return cls(None, options, accuracy, UNSOLVED, rows.n_features, rows, weights, count, earlier)
 
     @classmethod
-    def empty(cls, n_features: int, options: Options) -> "HeldFit":
-        return cls.of(HeldRows(n_features, room_for(options.memory_limit)), np.empty(0), 0, options)
+    def empty(cls, n_features: int, options: Options, earlier: Fit | None = None) -> "HeldFit":
+        return cls.of(HeldRows(n_features, room_for(options.memory_limit)), np.empty(0), 0, options, earlier)
 
     @property
     def count(self) -> float:
-        return self.counted_weight
+        return self.counted_weight + (self.earlier.count if self.earlier else 0)
+
+    @property
+    def n_rows(self) -> int:
+        return self.rows.n_rows + (self.earlier.totals.n_rows if self.earlier and self.earlier.totals else 0)
 
     @property
     def can_go_on(self) -> bool:
@@ -65,6 +78,8 @@ class HeldFit(Fit):
 
     @cached_property
     def model(self) -> Model:
+        if self.earlier:
+            return self._as_factor().model
         source = HeldSource(self.rows)
         options = _beside(self.rows, self.options)
         try:
@@ -77,10 +92,23 @@ class HeldFit(Fit):
         if options.missing == self.options.missing:
             return replace(self, options=options, rows=_leaving_room(self.rows, options))
         # Under another rule other rows may count, or be refused.
-        return HeldFit.empty(self.n_features, options).holding(HeldSource(self.rows), self._uneven_weights)
+        emptied = HeldFit.empty(self.n_features, options, self.earlier)
+        return emptied.holding(HeldSource(self.rows), self._uneven_weights)
 
     def as_moments(self) -> Fit:
+        if self.earlier:
+            return self._as_factor()
         return self.moments_of(HeldSource(self.rows), self._uneven_weights)
+
+    def _as_factor(self) -> Fit:
+        """The totals of all the rows, with a factor that is no larger than they are."""
+        if self.earlier and not self.rows.n_rows:
+            return self.earlier.continued(self.options)
+        on_host = replace(self.options, device="cpu")
+        with started(HeldSource(self.rows), on_host, self._uneven_weights, SOLVERS, is_batch=True) as run:
+            totals = accumulate.totals_of(run.rows, accumulate.factor)
+        fit = Fit(totals, self.options, self.accuracy, UNSOLVED, self.n_features)
+        return self.earlier.merge(fit) if self.earlier else fit
 
     def moments_of(self, source: Source, weights: Floats | None) -> Fit:
         """They are taken in the memory that the held rows leave."""
@@ -92,15 +120,17 @@ class HeldFit(Fit):
         return self._moments_if_room().totals
 
     def without_rows(self) -> Fit:
-        # Preprocessed stand-ins could not join later rows, which are held as they come.
-        if not self.options.preprocessing and (stand_ins := mixed(self.rows, self.weights)):
+        # Stand-ins are the quickest to go on from. But preprocessed ones could not join later rows, which come raw.
+        if not (self.options.preprocessing or self.earlier) and (stand_ins := _stand_ins(self.rows, self.weights)):
             return HeldFit.of(*stand_ins, self.count, self.options)
+        if self.earlier or _has_room_for_factor(self.n_rows, self.n_features, self.options):
+            return HeldFit.empty(self.n_features, self.options, self._as_factor().without_rows())
         return self._moments_if_room()
 
     def _moments_if_room(self) -> Fit:
         on_host = replace(self, options=replace(self.options, device="cpu"))  # where they are wanted
         if _has_room(HeldSource(self.rows), on_host.options):
-            return on_host.as_moments()
+            return on_host.as_moments().without_rows()
         return Fit(None, self.options, self.accuracy, self.plan, self.n_features)
 
     def merge(self, other: Fit) -> Fit:
@@ -109,8 +139,9 @@ class HeldFit(Fit):
             return mine.as_moments().merge(other)
         rows = mine.rows.extended(other.rows.matrices())
         weights = np.concatenate([mine.weights, other.weights])
-        both = HeldFit.of(rows, weights, mine.count + other.count, other.options)
-        return both if _should_hold(HeldSource(rows), rows.n_rows, both.options) else both.as_moments()
+        earlier = mine.earlier.merge(other.earlier) if mine.earlier and other.earlier else mine.earlier or other.earlier
+        both = HeldFit.of(rows, weights, mine.counted_weight + other.counted_weight, other.options, earlier)
+        return both if _should_hold(HeldSource(rows), both.n_rows, both.options) else both.as_moments()
 
     def holding(self, source: Source, weights: Floats | None) -> "HeldFit":
         """With these rows too. A bad one is refused now, since it could never be taken out again."""
@@ -130,7 +161,7 @@ class HeldFit(Fit):
             n_added = rows.n_rows - self.rows.n_rows
             batch.finish(n_added)
         all_weights = np.concatenate([self.weights, np.ones(n_added) if weights is None else weights])
-        return HeldFit.of(rows, all_weights, self.count + sum(counts), self.options)
+        return HeldFit.of(rows, all_weights, self.counted_weight + sum(counts), self.options, self.earlier)
 
     @property
     def _uneven_weights(self) -> Floats | None:
@@ -172,11 +203,12 @@ def with_rows(fit: Fit | None, source: Source, options: Options, weights: Floats
     fit = fit and fit.continued(options)
     is_tall = (source.expected_rows or 0) >= source.n_features  # if its moments do not fit, `fit` needs no copy of it
     if (fit is None or isinstance(fit, HeldFit)) and not is_tall:
-        n_held = fit.rows.n_rows if fit else 0
+        n_held = fit.n_rows if fit else 0
         if source.expected_rows is None and _should_hold(source, n_held, options) and _has_room(source, options):
             source = looked_ahead(source, LOOK_AHEAD_ROWS)  # only reading shows how long a stream is
         n_rows = np.inf if source.expected_rows is None else n_held + source.expected_rows
-        if _should_hold(source, n_rows, options):
+        outgrows_factor = fit and fit.earlier and not _has_room_for_factor(n_rows, source.n_features, options)
+        if _should_hold(source, n_rows, options) and not outgrows_factor:
             return (fit or HeldFit.empty(source.n_features, options)).holding(source, weights)
     if isinstance(fit, HeldFit):
         return fit.merge(fit.moments_of(source, weights))
@@ -201,6 +233,11 @@ def _has_room(source: Source, options: Options) -> bool:
     return driver.has_room(source, options, is_batch=True)
 
 
+def _has_room_for_factor(n_rows: float, n_features: int, options: Options) -> bool:
+    width = 2 * n_features if options.gaps.fills_with_means else n_features  # the gaps' markers are columns too
+    return 8 * FACTOR_COPIES * n_rows * width <= (options.memory_limit or default_host_limit())
+
+
 def _checked_weight(block: Block, source: Source) -> float:
     """The weight of the rows that count, once it is sure that their squares can be added up."""
     if block.gaps is None:  # otherwise a step has looked already
@@ -212,3 +249,60 @@ def _checked_weight(block: Block, source: Source) -> float:
         if not isfinite(largest * largest * block.total_weight * source.n_features):
             raise ValueError(TOO_LARGE)
     return block.total_weight
+
+
+def _stand_ins(rows: HeldRows, weights: Floats) -> tuple[HeldRows, Floats] | None:
+    """As many other rows, with the same mean and scatter matrix, and their weights.
+
+    They are the centred rows times a random rotation, which is then forgotten. There are none if the rows have gaps,
+    are too large, or would lose digits.
+    """
+    source = HeldSource(rows)
+    n_mixed = int(np.count_nonzero(weights))
+    dense_bytes = 0 if source.density is None else 8 * n_mixed * rows.n_features
+    if max(dense_bytes, 8 * ROTATION_COPIES * rows.n_rows**2) > rows.room:
+        return None
+    nothing = HeldRows(rows.n_features, rows.room - rows.bytes_in_memory)
+    if not n_mixed:
+        return nothing, np.empty(0)
+    chunk_rows = max(1, min(CHUNK_BYTES, rows.room // CHUNKS_IN_ROOM) // (8 * rows.n_features))
+    origin = _row(source, int(weights.argmax()))
+
+    def shifted() -> Iterator[tuple[slice, Floats]]:
+        return ((block.rows, deviations(block.values, origin)) for block in source.blocks(chunk_rows))
+
+    shares = weights / weights.sum()
+    offset = sum(shares[place] @ values for place, values in shifted())
+    spread = np.sqrt(sum(shares[place] @ (values - offset) ** 2 for place, values in shifted()))
+    rounding = np.finfo(np.float64).eps * np.abs(origin + offset)
+    if not ((spread == 0) | (rounding <= ROUNDING_SHARE * accuracy_for(source.dtype).tolerance * spread)).all():
+        return None  # which a NaN leads to as well
+
+    new_weights = np.diff(np.linspace(0, weights.sum(), n_mixed + 1))
+    random = generator_keyed_by(array for chunk in rows.chunks for array in chunk.arrays)
+    mixes = _mixes(weights, new_weights, random)
+    chunks = (
+        origin + (offset + sum(mixes[start : start + chunk_rows, place] @ values for place, values in shifted()))
+        for start in range(0, n_mixed, chunk_rows)
+    )
+    return nothing.extended(chunks), new_weights
+
+
+def _row(source: HeldSource, number: int) -> Floats:
+    block = next(block for block in source.blocks(1) if block.start == number)
+    return deviations(block.values, np.zeros(source.n_features))[0]
+
+
+def _mixes(weights: Floats, new_weights: Floats, random: np.random.Generator) -> Floats:
+    """The matrix that turns rows into centred ones with the same weighted scatter."""
+
+    def complement(vector: Floats) -> Floats:
+        others = random.standard_normal((len(vector), len(vector) - 1))
+        return orthonormalised(np.column_stack([vector, others]))[:, 1:]
+
+    counted = weights > 0
+    roots = np.sqrt(weights[counted])
+    new_roots = np.sqrt(new_weights)
+    mixes = np.zeros((len(new_weights), len(weights)))
+    mixes[:, counted] = (complement(new_roots) / new_roots[:, None]) @ (complement(roots).T * roots)
+    return mixes

@@ -1,7 +1,9 @@
 """What a fit knows: the totals of its rows, and the model that follows from them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from hashlib import blake2b
 from math import isfinite
 from typing import Self
 
@@ -10,11 +12,11 @@ import numpy as np
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import Accuracy
-from pca_gpu.core.arrays import device_of, to_host
+from pca_gpu.core.arrays import Array, Floats, device_of, to_host
 from pca_gpu.core.errors import TOO_LARGE, TooFewRowsError
 from pca_gpu.core.maps import column_divisors
 from pca_gpu.core.model import Model
-from pca_gpu.core.moments import split_sum
+from pca_gpu.core.moments import Moments, split_sum
 from pca_gpu.core.options import Options
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
@@ -23,6 +25,8 @@ from pca_gpu.passes.wild import SAMPLE_ROWS, is_wild
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import Spectrum
+
+LEAST_PIVOT = 1e-8  # of a column's norm; under it, the column all but depends on those before it
 
 
 def model_of(spectrum: Spectrum, plan: Plan, totals: Totals) -> Model:
@@ -122,14 +126,19 @@ class Fit:
         """The same rows as totals, in whatever form they are kept."""
         return self
 
-    @property
+    @cached_property
     def affordable_totals(self) -> Totals | None:
         """The totals, if there are any or if they can be formed within the memory limit."""
-        return self.totals
+        return self.without_rows().totals
 
     def without_rows(self) -> "Fit":
         """A fit that tells no more about the rows than their moments do. It can go on if that is possible."""
-        return self
+        if self.totals is None:
+            return self
+        totals = self._open_totals()
+        if totals.joint and totals.joint.form == "factor":
+            totals = replace(totals, joint=_with_rows_mixed(totals.joint.moved(to_host)))
+        return replace(self, totals=totals)
 
     def merge(self, other: "Fit") -> "Fit":
         """The fit of both sets of rows, with the options of `other` and on its device."""
@@ -153,13 +162,13 @@ class Fit:
     @np.errstate(over="ignore", invalid="ignore")
     def checked(self) -> "Fit":
         """An overflow would cost the rows so far too, so it is refused before it is adopted."""
-        totals = self._open_totals()
+        totals = self.totals or Totals()
         if not all(isfinite(float(part.squares.sum())) for part in (totals.joint, totals.pairs) if part):
             raise ValueError(TOO_LARGE)
         return self
 
     def _open_totals(self) -> Totals:
-        """The totals, if more rows can be added to them."""
+        """The totals, if more rows can be added to them. Their origin is the mean, where a pass may have used a row."""
         if self.totals is None and self.plan.solver == "em":
             raise ValueError("A model from missing='em' cannot take more rows. Fit all of them at once.")
         if self.totals is None:
@@ -169,16 +178,47 @@ class Fit:
                 "d x d matrix fits in memory, fit with svd_solver='covariance_eigh'. If saving the model gave a "
                 "warning, save it with rows=True."
             )
-        return self.totals
+        if (joint := self.totals.joint) is None:
+            return self.totals
+        origin, offset = split_sum(joint.origin, joint.offset)
+        return replace(self.totals, joint=replace(joint, origin=origin, offset=offset))
 
     @property
     def _device(self) -> str:
         """Where the totals are."""
-        joint = self._open_totals().joint
+        joint = self.totals and self.totals.joint
         return device_of(joint.spread) if joint else "cpu"
 
     def _home(self) -> Backend:
         return open_backend(self._device, self.options.memory_limit)
+
+
+def _with_rows_mixed(moments: Moments) -> Moments:
+    """The same moments, with a factor that shows none of the rows.
+
+    A triangular factor of full rank follows from the scatter matrix. But a QR decomposition passes over a column that
+    is constant, or that depends on others, and then leaves a row as it came.
+    """
+    factor = moments.spread
+    pivots = np.abs(factor.diagonal())
+    if (pivots > LEAST_PIVOT * np.sqrt(moments.squares[: len(pivots)])).all():
+        return moments
+    random = generator_keyed_by([factor]).standard_normal((len(factor), len(factor)))
+    return replace(moments, spread=orthonormalised(random) @ factor)
+
+
+def generator_keyed_by(arrays: Iterable[Array]) -> np.random.Generator:
+    """Random numbers that repeat for the same arrays, and that nobody can draw again without having those."""
+    digest = blake2b()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).view(np.uint8))
+    return np.random.default_rng(int.from_bytes(digest.digest()))
+
+
+def orthonormalised(columns: Floats) -> Floats:
+    """Gram-Schmidt's result, which for normal random columns is uniformly distributed (Mezzadri, 2007)."""
+    basis, triangle = np.linalg.qr(columns)
+    return basis * np.sign(triangle.diagonal())
 
 
 def _would_drown(first: Totals, second: Totals, n_features: int, accuracy: Accuracy) -> bool:

@@ -64,7 +64,8 @@ def _from_factor(problem: Problem) -> Spectrum:
     root = problem.moments.moved(to_host).as_factor().spread[:, live] / problem.scale[live]
     if problem.mean_row is not None:
         root = np.concatenate([problem.mean_row[None, live], root])
-    root = np.pad(root, [(0, max(0, root.shape[1] - len(root))), (0, 0)])  # so that there is a vector for each column
+    n_vectors = min(root.shape[1], problem.most_components)
+    root = np.pad(root, [(0, max(0, n_vectors - len(root))), (0, 0)])
 
     _, sizes, vectors = thin_svd(root)
     slack = EIGH_ERROR * sizes.max(initial=0)  # in each singular value
@@ -89,11 +90,14 @@ def _values(problem: Problem, sizes: Floats, vectors: Floats) -> Floats:
 
 def _jacobi_svd(matrix: Floats) -> tuple[Floats, Floats]:
     """Singular values to full relative accuracy however the rows and columns are scaled, and right vectors in rows."""
-    # Scaled rows and columns (joba), no left vectors (jobu), right vectors (jobv), and no value cut off or perturbed.
-    sizes, _, vectors, work, _, info = lapack.dgejsv(matrix, joba=2, jobu=3, jobv=0, jobr=0, jobt=0, jobp=0)
+    # Scaled rows and columns (joba), only one side's vectors (jobu, jobv), and no value cut off or perturbed.
+    is_wide = len(matrix) < matrix.shape[1]  # LAPACK takes only tall ones, so then it gets the transpose
+    sides = {"jobu": 0, "jobv": 3} if is_wide else {"jobu": 3, "jobv": 0}
+    tall = matrix.T if is_wide else matrix
+    sizes, left, right, work, _, info = lapack.dgejsv(tall, joba=2, **sides, jobr=0, jobt=0, jobp=0)
     if info:
         raise np.linalg.LinAlgError("The Jacobi SVD did not converge. Pass standardize=True.")
-    return sizes * (work[0] / work[1]), vectors.T
+    return sizes * (work[0] / work[1]), (left if is_wide else right).T
 
 
 def _is_indefinite(problem: Problem) -> bool:

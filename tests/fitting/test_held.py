@@ -198,17 +198,21 @@ def test_a_saved_model_holds_stand_ins_for_the_rows(tmp_path, center):
 
 @pytest.mark.parametrize(
     ("rows", "params"),
-    [(np.where(np.eye(40, 130), np.nan, X[:40]), {"missing": "mean"}), (X[:40], {"log1p": True}), (X[:40] + 1e9, {})],
+    [
+        (np.where(np.eye(100, 130), np.nan, X[:100]), {"missing": "mean"}),
+        (X[:100], {"log1p": True}),
+        (X[:100] + 1e9, {}),
+    ],
 )
-def test_rows_that_cannot_be_mixed_are_saved_as_moments_or_not_at_all(tmp_path, rows, params):
+def test_rows_that_cannot_be_mixed_are_saved_as_a_factor_or_not_at_all(tmp_path, rows, params):
     pca = added([rows[:20]], 3, **params)
     pca.save(tmp_path / "model.npz")
-    assert "moments_spread" in np.load(tmp_path / "model.npz")
+    assert len(np.load(tmp_path / "model.npz")["moments_spread"]) <= 21
     assert_same_model(load(tmp_path / "model.npz").partial_fit(rows[20:]), PCA(3, **params).fit(rows), 1e-8)
 
     with pytest.warns(UserWarning, match="rows=True"):
-        added([rows[:20]], 3, memory_limit="500KB", device="cpu", **params).save(tmp_path / "model.npz")
-    assert (tmp_path / "model.npz").stat().st_size < rows[:20].nbytes
+        added([rows[:100]], 3, memory_limit="600KB", device="cpu", **params).save(tmp_path / "model.npz")
+    assert (tmp_path / "model.npz").stat().st_size < rows[:30].nbytes
     with pytest.raises(ValueError, match="rows=True"):
         load(tmp_path / "model.npz").partial_fit(rows[20:])
 

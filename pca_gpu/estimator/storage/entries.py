@@ -5,6 +5,7 @@ field that holds one is renamed. To add an entry, give it a line in `ENTRIES`, w
 with `get` in `from_entries`, since earlier models lack it.
 """
 
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -29,7 +30,7 @@ from pca_gpu.core.totals import RowSample, Totals
 from pca_gpu.core.variation import Variation
 from pca_gpu.estimator.scaling import GridValues, with_scaling
 from pca_gpu.estimator.schema import Schema
-from pca_gpu.fitting.held import HeldFit, room_for
+from pca_gpu.fitting.held import UNSOLVED, HeldFit, room_for
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources.held import HeldRows
 from pca_gpu.sources.memory.array import canonical, check_matrix
@@ -134,6 +135,10 @@ RUN_WITH = ("missing", "svd_solver", "matmul_precision", "device", "memory_limit
 
 def to_entries(fit: Fit, model: Model | None, schema: Schema, parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The entries for the rows that `fit` has counted, and for their solution if there is one."""
+    held = {}
+    if isinstance(fit, HeldFit):
+        held = _held_entries(fit)
+        fit = replace(fit.earlier, options=fit.options) if fit.earlier else fit
     counted = model or fit.totals or Totals()
     plan = (model or fit).plan
     entries = {
@@ -146,13 +151,25 @@ def to_entries(fit: Fit, model: Model | None, schema: Schema, parameters: Mappin
         **_variation_entries(fit, model),
         **_fields((fit.options.preprocessing or Preprocessing()).learned, STEPS, "steps_"),
         **(_totals_entries(fit.totals.moved(to_host)) if fit.totals else {}),
-        **(_held_entries(fit) if isinstance(fit, HeldFit) else {}),
+        **held,
         **_fields(fit.accuracy, ("tolerance", "null_ratio", "resolution")),
         "plan": _fields(plan, PLAN) | {"precision": str(plan.precision)},
         # Last, so that a file whose directory was cut short lacks an entry that is required.
         "parameters": {name: _parameter_entry(value) for name, value in parameters.items()},
     }
     return {name: value for name, value in entries.items() if value is not None}
+
+
+def fit_to_store(fit: Fit, rows: bool = False) -> Fit:
+    """What is stored for later rows to be added to. Unless `rows` are asked for, it tells no more than moments do."""
+    kept = fit if rows and isinstance(fit, HeldFit) and not fit.earlier else fit.without_rows()
+    if fit.can_go_on and not kept.can_go_on:
+        warnings.warn(
+            "partial_fit cannot go on from this file or pickle, since within memory_limit only the rows themselves "
+            "would allow that. Use save with rows=True to store them, or drop_moments() if it only has to score.",
+            stacklevel=3,
+        )
+    return kept
 
 
 def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Schema, dict[str, Any]]:
@@ -171,15 +188,14 @@ def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Sc
     counts = _required(entries, COUNTS) | {"empty": entries.get("empty")}
     variations = (Variation(**_required(entries, VARIATION, "variation_")),) if "variation_means" in entries else ()
     is_solved = any(name in entries for name in MODEL)
+    # More rows end a calibration, and bring back the components that a selection has skipped.
+    lasting = () if "skipped_variance" in entries else variations
+    for_more_rows = RowSample(measured=tuple(replace(variation, is_calibrated=False) for variation in lasting))
+    totals = _stored_totals(entries, counts | {"sample": for_more_rows})
+    fit = Fit(totals if totals.n_rows or not is_solved else None, options, accuracy, plan, schema.n_features)
     if "held_weights" in entries:
-        fit: Fit = _stored_rows(entries, options)
-    else:
-        # More rows end a calibration, and bring back the components that a selection has skipped.
-        lasting = () if "skipped_variance" in entries else variations
-        for_more_rows = RowSample(measured=tuple(replace(variation, is_calibrated=False) for variation in lasting))
-        has_totals = not is_solved or "moments_spread" in entries or "pairs_counts" in entries
-        totals = _stored_totals(entries, counts | {"sample": for_more_rows}) if has_totals else None
-        fit = Fit(totals, options, accuracy, plan, schema.n_features)
+        has_earlier = totals.n_rows or (totals.n_dropped and not is_solved)
+        fit = _stored_rows(entries, options, replace(fit, plan=UNSOLVED) if has_earlier else None)
     if is_solved:
         model = Model(
             **_required(entries, MODEL),
@@ -378,7 +394,7 @@ def _held_entries(fit: HeldFit) -> dict[str, Any]:
     chunks = fit.rows.chunks
     entries = {
         "held_weights": fit.weights,
-        "held_count": fit.count,
+        "held_count": fit.counted_weight,
         "held_sparse": np.array([chunk.is_sparse for chunk in chunks], bool),
     }
     for number, chunk in enumerate(chunks):
@@ -386,7 +402,7 @@ def _held_entries(fit: HeldFit) -> dict[str, Any]:
     return entries
 
 
-def _stored_rows(entries: Entries, options: Options) -> HeldFit:
+def _stored_rows(entries: Entries, options: Options, earlier: Fit | None) -> HeldFit:
     """The rows come in a chunk at a time, so they may be larger than memory."""
     n_features = entries["n_features"]
 
@@ -404,4 +420,4 @@ def _stored_rows(entries: Entries, options: Options) -> HeldFit:
 
     chunks = (chunk(*each) for each in enumerate(entries["held_sparse"]))
     rows = HeldRows(n_features, room_for(options.memory_limit)).extended(chunks)
-    return HeldFit.of(rows, entries["held_weights"], entries["held_count"], options)
+    return HeldFit.of(rows, entries["held_weights"], entries["held_count"], options, earlier)
