@@ -137,7 +137,7 @@ def test_a_frame_keeps_the_digits_of_large_integers(kind):
     filled = PCA(1, missing="mean", standardize=True).fit(frame).impute(frame)["time"]
     assert filled.dtype == frame["time"].dtype
     assert np.delete(filled.to_list(), 3).tolist() == np.delete(TIMES, 3).tolist()
-    assert abs(filled[3] - int(TIMES[3])) < np.ptp(TIMES)
+    assert abs(int(filled[3]) - int(TIMES[3])) < np.ptp(TIMES)
 
 
 def test_large_integers_are_not_rounded_into_floats(tmp_path):
