@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy import sparse
-from sklearn import decomposition
+from sklearn import datasets, decomposition
 
 from benchmarks import data
 from pca_gpu import PCA
@@ -80,3 +80,26 @@ def test_diagnose_against_scikit_learn(race, n_rows, n_features, k, dtype):
         1e-4,
         target=1,
     )
+
+
+def patches():
+    """The 8 x 8 squares of a grey photograph."""
+    grey = datasets.load_sample_image("china.jpg").mean(axis=2)[:424]
+    return grey.reshape(53, 8, 80, 8).transpose(0, 2, 1, 3).reshape(-1, 64)
+
+
+REAL_ROWS = {
+    "digits": (lambda: datasets.load_digits().data, 1_000, 30, {}),
+    "patches of a photograph": (patches, 2_500, 10, {}),
+    "breast cancer, standardised": (lambda: datasets.load_breast_cancer().data, 300, 5, {"standardize": True}),
+}
+
+
+@pytest.mark.parametrize("name", REAL_ROWS)
+def test_false_alarms(report, name):
+    """The table of false alarms on held-out rows, in docs/reference/analysis.md."""
+    load, n, k, options = REAL_ROWS[name]
+    splits = [np.split(np.random.default_rng(seed).permutation(load()), [n]) for seed in range(5)]
+    found = [PCA(k, **options).fit(fitted).diagnose(held_out) for fitted, held_out in splits]
+    rates = [np.mean([frame[alarm].mean() for frame in found]) for alarm in ("t2_alarm", "spe_alarm")]
+    report(f"False alarms | {name} | {n:,} x {splits[0][0].shape[1]} | {k} | {rates[0]:.1%} | {rates[1]:.1%} |")
