@@ -8,9 +8,10 @@ from operator import iadd
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pca_gpu.backends import systems
-from pca_gpu.core.arrays import Array, Floats, Matrix
+from pca_gpu.core.arrays import Array, Floats, Matrix, rows_at
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.linalg import Eigenpairs
@@ -98,6 +99,10 @@ class Backend(ABC):
     def keep(self, blocks: Iterable[Block], n_rows: int, dtype: np.dtype, dense: bool) -> list[Block]:
         """Copies of the blocks on this device, joined if they are dense. Only a GPU makes them."""
         raise NotImplementedError
+
+    def copy_of_rows(self, values: Matrix, numbers: NDArray[np.intp]) -> tuple[Matrix, NDArray[np.intp]]:
+        """A copy of the rows with these rising numbers, or of as many that are quicker to take, and their numbers."""
+        return values.copy() if len(numbers) == values.shape[0] else rows_at(values, numbers), numbers
 
     def new_buffer(self, like: Matrix, n_rows: int) -> RowBuffer:
         """Room on this device for rows of the same kind."""

@@ -88,6 +88,14 @@ def float_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64)
 
 
+def rows_at(values: Matrix, numbers: NDArray[np.intp]) -> Matrix:
+    """A copy of the rows with these numbers."""
+    values = unpacked(values)
+    if isinstance(values, np.ndarray) and values.flags.c_contiguous:
+        return values.take(numbers, axis=0)  # several times as fast as indexing, on short rows
+    return values[namespace(values).asarray(numbers)]
+
+
 def row_range(matrix: Matrix, start: int, stop: int) -> Matrix:
     """Consecutive rows, sharing memory with `matrix`."""
     if not issparse(matrix):

@@ -23,6 +23,7 @@ LEAST_FREEDOM = 10  # that the components must leave to the fitted rows, or thos
 FENCE = 4  # times the step from the median to the 90th percentile, in logarithms; a fitted row beyond is an outlier
 LEAST_ERRORS = 3  # an excess of fewer standard errors may be chance
 SAMPLE_PARTS = 64  # with more, a sample is thinned into one
+SAMPLE_SLACK = 3  # and likewise with more than so many times its size
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class RowSample:
         if self is NO_SAMPLE or other is NO_SAMPLE:
             return other if self is NO_SAMPLE else self
         merged = RowSample(self.parts + other.parts, max(self.size, other.size), self.measured + other.measured)
-        if len(merged.parts) <= SAMPLE_PARTS and sum(map(len, merged.parts)) <= 2 * merged.size:
+        if len(merged.parts) <= SAMPLE_PARTS and sum(map(len, merged.parts)) <= SAMPLE_SLACK * merged.size:
             return merged
         values, weights = merged.joined()
         # Systematic resampling: evenly spaced points along the rows' weights.

@@ -11,7 +11,19 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import TINY, Array, Floats, Mask, Matrix, float_dtype, namespace, to_dense, to_host, unpacked
+from pca_gpu.core.arrays import (
+    TINY,
+    Array,
+    Floats,
+    Mask,
+    Matrix,
+    float_dtype,
+    namespace,
+    rows_at,
+    to_dense,
+    to_host,
+    unpacked,
+)
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.moments import FLOAT64_NOISE, Moments
@@ -92,14 +104,6 @@ def _first_refused_cell(rows: Matrix, allow_nan: bool) -> tuple[int, int] | None
     if issparse(rows):
         return int(_row_of_entries(rows)[place]), int(rows.indices[place])
     return divmod(place, rows.shape[1])
-
-
-def rows_at(values: Matrix, numbers: NDArray[np.intp]) -> Matrix:
-    """A copy of the rows with these numbers."""
-    values = unpacked(values)
-    if isinstance(values, np.ndarray) and values.flags.c_contiguous:
-        return values.take(numbers, axis=0)  # several times as fast as indexing, on short rows
-    return values[namespace(values).asarray(numbers)]
 
 
 def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from pca_gpu._util.progress import tracked
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array, on_device
+from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.variation import NO_SAMPLE, RowSample
-from pca_gpu.passes.missing import incomplete_rows, only_rows, rows_at
+from pca_gpu.passes.missing import incomplete_rows, only_rows
 from pca_gpu.passes.steps import Step, through
 from pca_gpu.sources.base import ColumnReadable, InMemory, Rereadable, Source
 from pca_gpu.sources.wrappers import Wrapper
@@ -136,12 +136,12 @@ class Rows:
         row_bytes = max(8, self.source.row_bytes, *(step.row_bytes(self.source) for step in self.steps))
         size = int(min(SAMPLE_ROWS, min(SAMPLE_BYTES, self.backend.memory / 16) // row_bytes))
         count = min(len(kept), ceil(size * len(stepped) / max(n_expected, stepped.rows.stop)))
-        if not count or on_device(kept.values):
+        if not count:
             return NO_SAMPLE
-        chosen = _scattered(len(kept), count)
-        weights = np.ones(count) if kept.weights is None else kept.weights[chosen]
-        values = kept.values.copy() if count == len(kept) else rows_at(kept.values, chosen)
-        return RowSample((Block(values, weights=weights * (len(kept) / count), empty=kept.empty),), size)
+        values, chosen = self.backend.copy_of_rows(kept.values, _scattered(len(kept), count))
+        weights = (np.ones(len(chosen)) if kept.weights is None else kept.weights[chosen]) * (len(kept) / len(chosen))
+        part = Block(values, weights=weights, empty=kept.empty)
+        return RowSample((part if self.is_whole else part.on_host(),), size)
 
     def finish(self, n_rows: int) -> None:
         """Tell the steps how many rows the whole input has."""

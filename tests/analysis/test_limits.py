@@ -85,6 +85,22 @@ def test_uneven_rows_alarm_at_about_alpha(way, device):
     assert_holds(WAYS[way](PCA(5, device=device)))
 
 
+@pytest.mark.parametrize("layout", ["rows", "columns", "some columns", "sparse"])
+@pytest.mark.parametrize("start", [PCA.fit, PCA.partial_fit])
+def test_rows_that_are_on_the_gpu(device, layout, start):
+    if device in ("numpy", "cpu"):
+        pytest.skip("needs CuPy")
+    import cupy
+    from cupyx.scipy.sparse import csr_matrix
+
+    rows = cupy.asarray(np.hstack([FITTED, FITTED]).astype(np.float32))[:, :60]
+    arranged = {"rows": cupy.ascontiguousarray, "columns": lambda rows: rows.T.copy().T, "some columns": cupy.asarray}
+    given = csr_matrix(sparse.csr_matrix(FITTED)) if layout == "sparse" else arranged[layout](rows)
+    pca = start(PCA(5, device=device), given)
+    rows[...] = 0
+    assert_holds(pca)
+
+
 def test_a_model_without_the_entries_has_the_gaussian_limits():
     entries = np.load(io.BytesIO(saved(PCA(5).fit(FITTED))))
     file = io.BytesIO()

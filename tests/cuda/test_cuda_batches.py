@@ -118,7 +118,7 @@ def test_the_buffer_is_let_go_once_the_model_is_read():
             pca.partial_fit(on_gpu(rows))
         assert machine.usage["now"] > BITS.nbytes
         assert pca.n_samples_ == len(X)
-        assert machine.usage["now"] == 8 * 80 * 80
+        assert machine.usage["now"] <= 8 * 80 * 80 + 2 * 1024 * BITS[0].nbytes  # the moments and the sample
 
 
 @pytest.mark.parametrize("params", [{}, {"svd_solver": "arpack"}, {"svd_solver": "full"}, {"missing": "drop"}], ids=str)

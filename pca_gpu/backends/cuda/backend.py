@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 import cupy
 import numpy as np
 from cupy_backends.cuda.libs import cublas
-from scipy.sparse import issparse
+from numpy.typing import NDArray
+from scipy.sparse import issparse, vstack
 
 from pca_gpu._util.threads import serial_blas
 from pca_gpu.backends.base import Backend, RowBuffer, State
@@ -18,7 +19,7 @@ from pca_gpu.backends.cuda import blas, chebyshev, eigen, launches, memory, proj
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, sparse_parts
 from pca_gpu.backends.cuda.gram import Gram
-from pca_gpu.backends.cuda.interop import DeviceRowBuffer
+from pca_gpu.backends.cuda.interop import DeviceRowBuffer, every_nth_row
 from pca_gpu.backends.cuda.sizes import SHARE_OF_FREE_MEMORY, Budgets, ceil_div
 from pca_gpu.backends.cuda.sparse import SparseRows
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
@@ -31,6 +32,7 @@ from pca_gpu.core.moments import Moments
 from pca_gpu.core.precision import Precision
 
 SMALL_BYTES = 1 << 20  # CuPy's own copy does for these
+SAMPLED_RUN_ROWS = 128
 MOST_GATHERED_BYTES = 12  # that a sparse product may fetch for each cell; a dense panel moves about as many
 
 # A model's maps stay on each GPU that has applied them, since a loop over batches would upload them for every one.
@@ -96,6 +98,16 @@ class CudaBackend(Backend):
             if dense:
                 return [Block(self._joined(blocks, n_rows, dtype))]
             return [Block(self._kept_sparse(block.values), block.start) for block in blocks]
+
+    def copy_of_rows(self, values: Matrix, numbers: NDArray[np.intp]) -> tuple[Matrix, NDArray[np.intp]]:
+        if not on_device(values):
+            return super().copy_of_rows(values, numbers)
+        if is_sparse(values):  # a few runs, which come to the host
+            starts = np.arange(0, len(values), len(values) * SAMPLED_RUN_ROWS // len(numbers))
+            runs = [np.arange(start, min(start + min(SAMPLED_RUN_ROWS, len(numbers)), len(values))) for start in starts]
+            return vstack([values[run[0] : run[-1] + 1].unpacked() for run in runs], "csr"), np.concatenate(runs)
+        step = ceil_div(len(values), len(numbers)) | 1  # an even one could keep step with a batch of sequences
+        return every_nth_row(values, step), np.arange(0, len(values), step)
 
     def new_buffer(self, like: Matrix, n_rows: int) -> RowBuffer:
         with self.active():

@@ -12,6 +12,8 @@ from pca_gpu.backends.base import RowBuffer
 from pca_gpu.backends.cuda.sparse import SparseRows
 from pca_gpu.core.arrays import Array, Matrix, Packed
 
+LARGEST_PITCH = 2**31 - 1  # bytes from one row to the next, in the runtime's own copies
+
 
 class BFloat16Rows(Packed):
     """The bits of bfloat16 values, with any strides."""
@@ -61,6 +63,21 @@ class DeviceRowBuffer(RowBuffer):
     def filled(self) -> Matrix:
         self._copied.synchronize()  # since another stream may read them
         return self.rows
+
+
+def every_nth_row(values: Matrix, step: int) -> Matrix:
+    """A copy of every `step`-th row. For row-major values it needs no kernel, which would have to be compiled."""
+    rows = _bits(values)[::step]
+    pitch, cell_stride = rows.strides
+    row_bytes = rows.shape[1] * rows.itemsize
+    if cell_stride == rows.itemsize and row_bytes <= pitch <= LARGEST_PITCH:
+        copy = cupy.empty(rows.shape, rows.dtype)
+        runtime = cupy.cuda.runtime
+        layout = (copy.data.ptr, row_bytes, rows.data.ptr, pitch, row_bytes, len(rows))
+        runtime.memcpy2DAsync(*layout, runtime.memcpyDeviceToDevice, cupy.cuda.get_current_stream().ptr)
+    else:
+        copy = rows.copy()
+    return BFloat16Rows(copy) if isinstance(values, BFloat16Rows) else copy
 
 
 def _bits(rows: Matrix) -> Array:

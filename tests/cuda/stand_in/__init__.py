@@ -35,7 +35,7 @@ OFFERED = {
     "cupy.cuda.memory": _pick(hardware, "OutOfMemoryError"),
     "cupy.cuda.runtime": libraries.RUNTIME_CONSTANTS
     | _pick(libraries, "CUDARuntimeError getDevice getDeviceCount getDeviceProperties deviceGetAttribute")
-    | _pick(libraries, "driverGetVersion memGetInfo memcpyAsync pointerGetAttributes"),
+    | _pick(libraries, "driverGetVersion memGetInfo memcpyAsync memcpy2DAsync pointerGetAttributes"),
     "cupyx": _pick(hardware, "empty_pinned") | _pick(libraries, "errstate"),
     "cupyx.scipy": {},
     "cupyx.scipy.sparse": _pick(arrays, "spmatrix csr_matrix csc_matrix issparse"),

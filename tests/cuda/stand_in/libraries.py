@@ -12,6 +12,7 @@ from tests.cuda.stand_in.machine import device_bytes, get_current_stream, machin
 RUNTIME_CONSTANTS = {
     "memcpyHostToDevice": 1,
     "memcpyDeviceToHost": 2,
+    "memcpyDeviceToDevice": 3,
     "CUDA_R_32F": 0,
     "CUDA_R_64F": 1,
     "CUDA_R_8I": 3,
@@ -90,6 +91,15 @@ def memcpyAsync(dst, src, size, kind, stream):
     }[kind]
     target, source = find_target(dst, size), find_source(src, size)
     machine.counts.copied(count, size)
+    streams[stream].queue.append(lambda: np.copyto(target, source))
+
+
+def memcpy2DAsync(dst, dpitch, src, spitch, width, height, kind, stream):
+    assert kind == RUNTIME_CONSTANTS["memcpyDeviceToDevice"] and width <= min(dpitch, spitch)
+    target, source = (
+        np.lib.stride_tricks.as_strided(device_bytes(start, pitch * (height - 1) + width), (height, width), (pitch, 1))
+        for start, pitch in ((dst, dpitch), (src, spitch))
+    )
     streams[stream].queue.append(lambda: np.copyto(target, source))
 
 
