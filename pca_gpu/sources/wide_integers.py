@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
+from pca_gpu.core.accuracy import STRICT_NULL_RATIO
 from pca_gpu.core.arrays import Array, Mask
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Source
@@ -80,6 +81,7 @@ class _HugeColumns:
         centred = self._triangle[1:, 1:][:, is_beyond] / step[is_beyond]
         _, roots, combinations = np.linalg.svd(centred, full_matrices=False)
         is_thin = _are_too_few(RANGE_IN_DEVIATIONS * roots / self._n_complete**0.5, self._n_complete)
+        is_thin &= roots > STRICT_NULL_RATIO**0.5 * roots[0]  # a null component, as of two equal columns, loses nothing
         lost[is_beyond] = (combinations[is_thin] ** 2 > 0.5 / len(centred.T)).any(axis=0)  # their main columns
         return lost
 

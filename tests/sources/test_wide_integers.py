@@ -49,6 +49,11 @@ def test_a_long_duration_keeps_the_promise(given):
     np.testing.assert_allclose(PCA(2).fit(given(table(**stamps))).explained_variance_, expected, rtol=1e-8)
 
 
+def test_equal_columns_lose_nothing():
+    pca = PCA(1).fit(table(start=START, copy=START))
+    np.testing.assert_allclose(pca.explained_variance_, 2 * START.var(ddof=1), rtol=1e-8)
+
+
 def test_the_remedy_works():
     pca = PCA(2).fit(table(epoch=0, start=START // 10**4, end=START // 10**4 + JITTER))
     np.testing.assert_allclose(pca.explained_variance_[1], JITTER.var(ddof=1) / 2, rtol=0.05)
