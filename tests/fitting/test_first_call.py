@@ -217,5 +217,14 @@ def test_auto_takes_the_device_whose_plan_is_quicker(float64_slowdown, n, d, den
     with installed(memory=16 << 30, float64_slowdown=float64_slowdown), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PCA_GPU_WARM", "1")
         patch.setattr(devices, "GPU_WORTH_SECONDS", 0)
+        patch.setattr(devices, "BRIEF_CELLS", 0)
         seconds = {device: plan(X, 5, device=device).seconds for device in ("auto", "cpu", "cuda")}
     assert seconds["auto"] == min(seconds["cpu"], seconds["cuda"])
+
+
+def test_a_tiny_job_is_not_priced_for_each_device(monkeypatch):
+    X = np.random.default_rng(0).standard_normal((2_000, 40))
+    monkeypatch.setenv("PCA_GPU_WARM", "0")
+    monkeypatch.delattr(devices.DeviceChoice, "_seconds_on")
+    pca = PCA(3).fit(X)
+    np.testing.assert_allclose(pca.transform(X[:1]), (X[:1] - X.mean(axis=0)) @ pca.components_.T)
