@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import partial, reduce
+from importlib import import_module
 from itertools import chain, islice
 from operator import iadd
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 from zlib import crc32
@@ -190,20 +192,15 @@ class CpuBackend(Backend):
         return panel
 
     def observed_sums(self, piece: Block, shift: Array) -> Array:
-        if not self.uses_kernels(piece.values):
-            return super().observed_sums(piece, shift)
-        from pca_gpu.kernels.columnwise import observed_sums
-
         weights = np.ones(len(piece)) if piece.weights is None else piece.weights
-        return observed_sums(to_dense(piece.values), shift, weights)
+        return self._columnwise(piece.values).observed_sums(to_dense(piece.values), shift, weights)
 
     def filled(self, panel: Array, fill: Array) -> Array:
-        if not self.uses_kernels(panel):
-            return super().filled(panel, fill)
-        from pca_gpu.kernels.columnwise import fill_gaps
-
-        fill_gaps(panel, fill)
+        self._columnwise(panel).fill_gaps(panel, fill)
         return panel
+
+    def _columnwise(self, values: Matrix) -> ModuleType:
+        return import_module("pca_gpu.kernels.columnwise") if self.uses_kernels(values) else plain
 
     def solved(self, matrices: Array, rights: Array) -> Solved:
         if not self.compiled or len(rights) > LARGEST_IN_KERNEL:

@@ -16,7 +16,7 @@ from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.errors import NotFiniteError
-from pca_gpu.core.maps import Affine, Centring
+from pca_gpu.core.maps import ALL, Affine, Centring
 from pca_gpu.core.moments import Moments, float64_noise
 
 SMALL_CELLS = 1 << 19  # NumPy takes a few milliseconds over so many
@@ -30,6 +30,7 @@ JOINED_ROWS = 40  # that are treated as one
 LEAST_ROWS_TO_JOIN = 260  # with fewer, repeating the vector costs more than it saves
 
 PANEL_CELLS = 1 << 18  # so that a narrow panel stays in the cache
+TILE_CELLS = 1 << 16  # that go through several steps in turn
 LEAST_PANEL_ROWS = 128  # so that packing the other factor is cheap beside a product with a wide one
 SPARSE_UP_TO = 0.04  # of the cells; with more stored, BLAS on dense panels is quicker than SciPy's sparse product
 # BLAS sums the products of a run of rows, and the runs are added in float64. A wider matrix needs a longer run to repay
@@ -126,13 +127,46 @@ def project_panel(values: Matrix, affine: Affine, out: Array) -> bool:
     return isfinite(np.vdot(out, out)) or bool(np.isfinite(out).all())
 
 
+def _tiles(values: Array) -> list[tuple[slice, slice]]:
+    """Runs of rows, or of columns if those lie together, whose float64 copies stay in the cache."""
+    by_columns = values.strides[0] < values.strides[1]
+    n_lines, length = values.shape[::-1] if by_columns else values.shape
+    step = 1 + TILE_CELLS // max(1, length)
+    runs = [slice(start, start + step) for start in range(0, n_lines, step)]
+    return [(ALL, run) if by_columns else (run, ALL) for run in runs]
+
+
 @np.errstate(all="ignore")
 def centre(values: Matrix, centring: Centring, precision: str) -> Array:
     """A new array of the centred and scaled rows, worked out in float64."""
-    rows = deviations(values, centring.origin)
-    rows -= centring.offset
-    rows *= centring.gain
-    return rows.astype(precision, copy=False)
+    values = to_dense(values)
+    panel = np.empty_like(values, precision)
+    for rows, columns in _tiles(values):
+        tile = deviations(values[rows, columns], centring.origin[columns])
+        tile -= centring.offset[columns]
+        tile *= centring.gain[columns]
+        panel[rows, columns] = tile
+    return panel
+
+
+@np.errstate(all="ignore")
+def observed_sums(values: Array, shift: Floats, weights: Floats) -> Floats:
+    """`Backend.observed_sums`."""
+    sums = np.zeros((4, len(shift)))
+    for rows, columns in _tiles(values):
+        tile = deviations(values[rows, columns], shift[columns])
+        gaps = np.isnan(tile)
+        np.copyto(tile, 0, where=gaps)
+        own = weights[rows]
+        sums[:, columns] += [gaps.sum(axis=0, dtype=np.int32), own @ ~gaps, own @ tile, own @ np.square(tile, out=tile)]
+    return sums
+
+
+def fill_gaps(panel: Array, fill: Array) -> None:
+    """Overwrite each NaN with its column's `fill`."""
+    for rows, columns in _tiles(panel):
+        tile = panel[rows, columns]
+        np.copyto(tile, fill[columns], where=np.isnan(tile))
 
 
 class PlainTally:
