@@ -69,15 +69,17 @@ def transform(
     missing: options.MissingRule = None,
     dtype: options.Dtype = None,
     unit_length: options.UnitLength = False,
+    unshrink: Annotated[
+        bool, Option("--unshrink", help="For rows that were not fitted: undo the shrinkage of wide data's scores.")
+    ] = False,
 ) -> None:
     """Write the scores of some files under a saved model."""
     if alpha is not None and not (diagnostics and 0 < alpha < 1):
         raise BadParameter("it is a rate between 0 and 1, and goes with --diagnostics.", param_hint="--alpha")
     pca, source = saved.with_input(inputs, missing, table=output)
     rate: dict[str, Any] = {} if alpha is None else {"alpha": alpha}
-    show_written(
-        pca.transform_to(source, output, dtype=dtype, unit_length=unit_length, diagnostics=diagnostics, **rate)
-    )
+    scaling: dict[str, Any] = {"unit_length": unit_length, "unshrink": unshrink}
+    show_written(pca.transform_to(source, output, dtype=dtype, diagnostics=diagnostics, **scaling, **rate))
 
 
 def inverse(

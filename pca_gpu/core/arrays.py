@@ -93,6 +93,8 @@ def rows_at(values: Matrix, numbers: NDArray[np.intp]) -> Matrix:
     values = unpacked(values)
     if isinstance(values, np.ndarray) and values.flags.c_contiguous:
         return values.take(numbers, axis=0)  # several times as fast as indexing, on short rows
+    if isinstance(values, np.ndarray) and values.flags.f_contiguous:
+        return values.T.take(numbers, axis=1).T
     return values[namespace(values).asarray(numbers)]
 
 

@@ -1,8 +1,11 @@
 """The rules for gaps: one object for each value of `missing`. The rest of the code asks them, and never their name."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 MOST_FEATURES_FOR_ALL = 64  # under EM with all components, a step's work grows as the cube of the features
+MANY_DROPPED = 0.25  # of the rows
+FEW_ROWS = 4  # so many dropped ones are never worth a warning
 
 
 @dataclass(frozen=True)
@@ -70,3 +73,13 @@ EM = _EmRule("em", allows_gaps=True, scores_from_other_cells=True, iterates=True
 # A sample filled with means would drift towards the origin, which looks like admixture. This is smartpca's lsqproject.
 MEAN_OF_GENOTYPES = replace(MEAN, scores_from_other_cells=True, by_least_squares=True)
 GAP_RULES = {rule.name: rule for rule in (RAISE, DROP, MEAN, PAIRWISE, EM)}
+
+
+def warn_of_dropped_rows(n_dropped: int, n_kept: int) -> None:
+    """Say so if ``missing="drop"`` has cost much of the data, as a single column with many gaps can."""
+    if n_dropped > max(FEW_ROWS, MANY_DROPPED * (n_dropped + n_kept)):
+        warnings.warn(
+            f"missing='drop' left out {n_dropped:,} of the {n_dropped + n_kept:,} rows. One gap costs its whole row, "
+            "so leave out the features that have many, or pass missing='pairwise' or 'em' to use every cell.",
+            stacklevel=2,
+        )

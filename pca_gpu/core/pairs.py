@@ -73,7 +73,7 @@ class Pairs:
 
     @classmethod
     def of_rows(cls, deviations: Array, origin: Array, weights: Floats | None) -> "Pairs":
-        """From float64 rows less `origin`, with NaN in their gaps, on either device."""
+        """The moments of float64 rows less `origin`, with NaN in their gaps, on either device."""
         xp = namespace(deviations)
         gaps = xp.isnan(deviations)
         deviations = xp.where(gaps, 0.0, deviations)
@@ -98,6 +98,7 @@ class Pairs:
 
     @classmethod
     def of_complete(cls, moments: Moments) -> "Pairs":
+        """The pairs' moments of rows that have no gaps."""
         moments = moments.moved(to_host)
         ones = np.ones((len(moments.origin),) * 2)
         return cls(
@@ -111,9 +112,12 @@ class Pairs:
         )
 
     def merge(self, other: "Pairs") -> "Pairs":
-        """Chan's update, for each pair."""
+        """The moments of both sets of rows, by the update of Chan, Golub and LeVeque (1979) for each pair."""
         xp = namespace(self.origin)
-        origin = xp.where(self.counts.diagonal() > 0, self.origin, other.origin)
+        # The new origin is near the mean of both, since either's own may be a row of the data.
+        mine, theirs = self.counts.diagonal(), other.counts.diagonal()
+        step = (other.origin - self.origin) * (theirs / xp.maximum(mine + theirs, TINY))
+        origin = xp.where(mine > 0, self.origin + step, other.origin)
         my_means = self.means + (self.origin - origin)[:, None]
         their_means = other.means + (other.origin - origin)[:, None]
         counts = self.counts + other.counts
@@ -130,11 +134,6 @@ class Pairs:
             products=self.products + other.products + between * between.T,
         )
 
-    def centred(self) -> "Pairs":
-        """The same, with each column's mean as its origin. A first origin may be a row of the data."""
-        origin = self.origin + self.means.diagonal()
-        return replace(self, origin=origin, means=self.means + (self.origin - origin)[:, None])
-
     def with_gaps(self, columns: Mask) -> "Pairs":
         """The same rows, if the constant zeros in these columns were gaps."""
         paired = ~columns & ~columns[:, None]
@@ -144,7 +143,7 @@ class Pairs:
         return replace(self, **{name: move(getattr(self, name)) for name in ("origin", *MATRICES)})
 
     def moments(self) -> PairwiseMoments:
-        """Their covariance and correlation are those of pandas, except that a constant column's correlation is 0."""
+        """The moments that pandas gives, except that a constant column's correlation is 0."""
         for counts in (np.diag(self.counts.diagonal() < LEAST_COUNT), self.counts < LEAST_COUNT):
             if counts.any():
                 raise UnpairedError(*divmod(int(counts.argmax()), len(counts)))

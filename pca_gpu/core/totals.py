@@ -71,7 +71,7 @@ class Totals:
     has_wild_values: bool = False  # if so, `joint` is a factor
     empty: Mask | None = None  # None if no column is
     missing: str = "mean"  # the name of the rule that its gaps went by
-    pairs: Pairs | None = None  # under "pairwise", of the rows that have gaps, on the host
+    pairs: Pairs | None = None  # under "pairwise", of all the rows once any has a gap, on the host
     sample: RowSample = NO_SAMPLE
 
     @property
@@ -100,7 +100,7 @@ class Totals:
             missing=other.missing,
             pairs=pairs,
             sample=first.sample.merge(second.sample),
-        )
+        ).in_pairs()
 
     def _with_empty(self, empty: Mask | None) -> "Totals":
         """The same rows if only these of their empty columns stay so. In the others, every row has a gap."""
@@ -117,9 +117,9 @@ class Totals:
         n_filled = self.n_filled + joint.n_rows * int(gaps.sum())
         return replace(self, joint=replace(joint, origin=origin), fill=fill, n_filled=n_filled)
 
-    def for_storage(self) -> "Totals":
-        """The same on the host, with the incomplete rows' pairs merged into the others', lest a lone one show."""
-        return replace(self, joint=None, pairs=self._all_pairs().centred()) if self.pairs else self.moved(to_host)
+    def in_pairs(self) -> "Totals":
+        """The same with all rows in `pairs`, if any are. Kept apart, a lone incomplete row would show there."""
+        return replace(self, joint=None, pairs=self._all_pairs()) if self.pairs and self.joint else self
 
     def _all_pairs(self) -> Pairs:
         """Of the complete rows too."""

@@ -1,6 +1,7 @@
 """All of `PCA` but what scikit-learn adds. The command line uses this, and saves a second of imports."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any, Self
@@ -227,6 +228,8 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
         fit = pca._state
         parameters = entries.fitted_parameters(fit.options) | {"random_state": fit.options.seed}
         kept = entries.fit_to_store(fit)
+        with suppress(ValueError):  # only a solved fit can measure its rows for the control limits
+            _ = fit.model
         model = fit.model if fit.is_solved or not kept.can_go_on else None
         stored = entries.to_entries(kept, model, pca._schema, parameters)
         arrays = {name: np.asarray(value) for name, value in stored.items() if name not in entries.ENTRIES}
@@ -393,7 +396,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
         self._adopt(fit, Schema.of(source))
         return self._shaped_scores(scores, source)
 
-    def transform(self, X: Any, unit_length: bool = False) -> Any:
+    def transform(self, X: Any, unit_length: bool = False, unshrink: bool = False) -> Any:
         """The scores of each row: float32 for float32 and narrower floats, otherwise float64.
 
         Parameters
@@ -402,6 +405,8 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
             With the features of the fit.
         unit_length : bool
             Scale each row of scores to length 1, so that their dot products are cosines. Scores of 0 stay so.
+        unshrink : bool
+            Undo the shrinkage of new rows' scores, which is large if the fit had far more features than rows.
 
         Returns
         -------
@@ -416,7 +421,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
         array([[10.]])
         """
         source = self._rows(X)
-        row_map = Scores(self._model, self.whiten, unit_length=unit_length)
+        row_map = Scores(self._model, self.whiten, unit_length=unit_length, unshrink=unshrink)
         scores = Application(row_map, self._options()).to_array(source)
         return self._shaped_scores(scores, source)
 

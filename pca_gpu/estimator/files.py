@@ -34,6 +34,7 @@ class FileMethods(FittedState):
         *,
         dtype: Any = None,
         unit_length: bool = False,
+        unshrink: bool = False,
         diagnostics: bool = False,
         alpha: float = 0.01,
         overwrite: bool = False,
@@ -51,6 +52,8 @@ class FileMethods(FittedState):
             By default, that of `transform`. A score that it cannot hold is an error.
         unit_length : bool
             Scale each row of scores to length 1, so that their dot products are cosines. Scores of 0 stay so.
+        unshrink : bool
+            Undo the shrinkage of new rows' scores, which is large if the fit had far more features than rows.
         diagnostics : bool
             Add the columns t2, spe, t2_alarm and spe_alarm, as in `diagnose`.
         alpha : float
@@ -82,7 +85,7 @@ class FileMethods(FittedState):
         source = with_index(X, source)
         layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.columns.vector)
         layout = replace(layout, columns=component_grid(self.n_components_))
-        scores = Scores(self._model, self.whiten, unit_length=unit_length)
+        scores = Scores(self._model, self.whiten, unit_length=unit_length, unshrink=unshrink)
         results: Callable[[Source], Iterator[Block]] = Application(scores, self._quiet_options).to_blocks
         if diagnostics:
             layout = replace(layout, trailing=COLUMNS)

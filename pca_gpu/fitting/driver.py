@@ -53,9 +53,10 @@ def fit_and_score(source: Source, options: Options, weights: Floats | None, whit
     return fitted, Application(Scores(fitted.model, whiten), options).to_array(source, kept)
 
 
-def fit_batch(source: Source, options: Options, weights: Floats | None) -> Fit:
+def fit_batch(source: Source, options: Options, weights: Floats | None, n_rows_before: int = 0) -> Fit:
     """The totals of rows that `partial_fit` adds. They are solved later, when they cannot be read again."""
     with started(source, options, weights, SOLVERS, is_batch=True) as run:
+        run.rows.n_rows_before = n_rows_before
         plan = run.planner.first
         totals = cast(Covariance, run.planner.method_of(plan)).totals(run, plan)
         plan = _as_it_ran(replace(plan, precision=totals.precision), run)

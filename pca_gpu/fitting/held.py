@@ -212,7 +212,7 @@ def with_rows(fit: Fit | None, source: Source, options: Options, weights: Floats
             return (fit or HeldFit.empty(source.n_features, options)).holding(source, weights)
     if isinstance(fit, HeldFit):
         return fit.merge(fit.moments_of(source, weights))
-    added = driver.fit_batch(source, options, weights)
+    added = driver.fit_batch(source, options, weights, fit.totals.n_rows if fit and fit.totals else 0)
     return fit.merge(added) if fit else added
 
 

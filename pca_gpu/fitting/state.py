@@ -14,6 +14,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import Array, Floats, device_of, to_host
 from pca_gpu.core.errors import TOO_LARGE, TooFewRowsError
+from pca_gpu.core.gap_rules import warn_of_dropped_rows
 from pca_gpu.core.maps import column_divisors
 from pca_gpu.core.model import Model
 from pca_gpu.core.moments import Moments, split_sum
@@ -38,6 +39,7 @@ def model_of(spectrum: Spectrum, plan: Plan, totals: Totals) -> Model:
         raise TooFewRowsError(
             f"No component has a variance of min_eigenvalue={options.min_eigenvalue} or more. Lower it."
         )
+    warn_of_dropped_rows(totals.n_dropped, moments.n_rows)
     divisor = moments.count - 1
     mean, mean_remainder = split_sum(moments.origin, moments.offset)
     return Model(

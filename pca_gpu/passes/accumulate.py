@@ -38,7 +38,7 @@ def totals_of(rows: Rows, measure: Measure, state_bytes: int = 0, pairwise: bool
     rule = PAIRWISE if pairwise else MEAN
     if any(isinstance(step, DropGaps) for step in rows.steps):
         rule = DROP
-    job = partial(_totals, measure, rule, rows.source.expected_rows or 0)
+    job = partial(_totals, measure, rule, rows.n_rows_before + (rows.source.expected_rows or 0))
     return executors.reduce(rows, job, Totals.merge, state_bytes)
 
 

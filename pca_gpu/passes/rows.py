@@ -36,6 +36,7 @@ class Rows:
     backend_for: Callable[[Source], Backend]  # it must pickle, since each partition chooses its own
     progress_label: str | None = None  # it may have a place for the number of the pass
     is_whole: bool = True  # False for one partition of a larger input
+    n_rows_before: int = 0  # that the model has had, if these are a batch to add to it
     n_passes: int = field(default=0, init=False)
     worker_device: str | None = field(default=None, init=False)  # a GPU, if any partition used one
     _readers: list[Any] = field(default_factory=list, init=False)

@@ -117,6 +117,11 @@ def test_wide_data(weights, device):
     assert 0.003 < rates(reopened(pca), loud_and_quiet(2000, 1500, seed=1))[1] < 0.04
 
 
+def test_wide_batches_that_were_pickled_unsolved():
+    pca = pickled(in_batches(PCA(5), loud_and_quiet(200, 4200), 2))
+    assert 0.003 < rates(pca, loud_and_quiet(1000, 4200, seed=1))[1] < 0.04
+
+
 @pytest.mark.parametrize("k", [10, 30])
 def test_held_out_digits(k):
     X = np.random.default_rng(0).permutation(load_digits().data)

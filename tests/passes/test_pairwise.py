@@ -1,5 +1,7 @@
 """``missing="pairwise"`` against pandas."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -137,3 +139,13 @@ def test_filled_rows_do_not_merge_with_pairs():
     with pytest.raises(ValueError, match="cannot be merged"):
         pca.merge(PCA(2, missing="mean").fit(X))
     assert_as_pandas(pca, X)
+
+
+@pytest.mark.parametrize("n_complete", [1, 50])
+def test_a_lone_row_is_not_stored(n_complete):
+    X = np.random.default_rng(0).normal(5, 1, (51, 4))
+    X[np.arange(n_complete, 51), np.arange(n_complete, 51) % 4] = np.nan
+    pca = PCA(1, missing="pairwise").partial_fit(X[:1]).partial_fit(X[1:])
+    pickled = pickle.dumps(pca)
+    assert not any(cell.tobytes() in pickled for cell in X[~np.isnan(X)])
+    assert_as_pandas(pickle.loads(pickled).partial_fit(X[:9]), np.vstack([X, X[:9]]))

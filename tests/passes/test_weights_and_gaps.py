@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -145,3 +147,15 @@ def test_threads_that_clean_their_own_rows(monkeypatch, missing, kind):
     X[100_001, 3] = X[110_000, 1] = np.inf
     with pytest.raises(ValueError, match=r"infinity at .*row 100001, column 3"):
         pca.fit(kind(X))
+
+
+@pytest.mark.parametrize("shape", [(50, 6), (50, 700)], ids=["tall", "wide"])
+@pytest.mark.parametrize("start", [PCA.fit, PCA.partial_fit])
+def test_dropping_many_rows_is_never_silent(shape, start):
+    X = np.random.default_rng(0).normal(size=shape)
+    X[:5, 3] = np.nan
+    with warnings.catch_warnings(action="error"):
+        assert start(PCA(2, missing="drop"), X).n_samples_ == 45
+    X[:30, 3] = np.nan
+    with pytest.warns(UserWarning, match="left out 30 of the 50 rows"):
+        assert start(PCA(2, missing="drop"), X).n_samples_ == 20

@@ -7,7 +7,6 @@ with `get` in `from_entries`, since earlier models lack it.
 
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -26,8 +25,8 @@ from pca_gpu.core.pairs import Pairs
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.preprocessing import Preprocessing
-from pca_gpu.core.totals import RowSample, Totals
-from pca_gpu.core.variation import Variation
+from pca_gpu.core.totals import Totals
+from pca_gpu.core.variation import RowSample, Variation
 from pca_gpu.estimator.scaling import GridValues, with_scaling
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.fitting.held import UNSOLVED, HeldFit, room_for
@@ -141,6 +140,7 @@ def to_entries(fit: Fit, model: Model | None, schema: Schema, parameters: Mappin
         fit = replace(fit.earlier, options=fit.options) if fit.earlier else fit
     counted = model or fit.totals or Totals()
     plan = (model or fit).plan
+    variation = model and variation_of(model, fit.options, fit.accuracy)
     entries = {
         "format": FORMAT,
         "version": VERSION,
@@ -148,9 +148,9 @@ def to_entries(fit: Fit, model: Model | None, schema: Schema, parameters: Mappin
         **_schema_entries(schema),
         **(_model_entries(model) if model else _fields(counted, COUNTS)),
         "empty": counted.empty,
-        **_variation_entries(fit, model),
+        **(_fields(variation, VARIATION, "variation_") if variation else {}),
         **_fields((fit.options.preprocessing or Preprocessing()).learned, STEPS, "steps_"),
-        **(_totals_entries(fit.totals.moved(to_host)) if fit.totals else {}),
+        **(_totals_entries(fit.totals.moved(to_host).in_pairs()) if fit.totals else {}),
         **held,
         **_fields(fit.accuracy, ("tolerance", "null_ratio", "resolution")),
         "plan": _fields(plan, PLAN) | {"precision": str(plan.precision)},
@@ -332,15 +332,6 @@ def _model_entries(model: Model) -> dict[str, Any]:
         "pairwise_excess": model.pairwise_excess or None,
         "reordered": None if model.is_falling else True,
     }
-
-
-def _variation_entries(fit: Fit, model: Model | None) -> dict[str, Any]:
-    """The sample's rows are never stored, so they are measured now, even if that means solving the fit."""
-    if model is None and fit.totals:
-        with suppress(ValueError):  # there are too few rows, or they cannot be solved as they stand
-            model = fit.model
-    variation = variation_of(model, fit.options, fit.accuracy) if model else None
-    return _fields(variation, VARIATION, "variation_") if variation else {}
 
 
 def _stored_plan(stored: Entries) -> Plan:
