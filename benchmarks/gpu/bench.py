@@ -9,6 +9,7 @@ import cupyx
 import numpy as np
 
 from benchmarks.gpu import peers
+from benchmarks.gpu.profile import profile
 from pca_gpu.backends import open_backend
 from pca_gpu.core.arrays import to_host
 
@@ -30,6 +31,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
     limit: float | None = None  # the seconds that the card's measured limit allows
     accurate: bool = True
+    profile: list = field(default_factory=list)  # of pca_gpu: each kernel's name, launches and seconds
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,9 @@ class Dataset:
 
 
 class Bench:
-    def __init__(self, tiny):
+    def __init__(self, tiny, without_raft):
         self.tiny = tiny
+        self.cuml = peers.find_cuml(may_use_raft=not (tiny or without_raft))
         self.backend = open_backend("cuda")
         self.gigabyte = 2**17 if tiny else min(2**30, self.backend.memory // 20)
         self.limits = self._measured_limits()
@@ -163,10 +166,13 @@ class Bench:
             if error:
                 result.errors[name] = float(error(answer))
                 result.accurate &= name not in entrants or result.errors[name] <= TOLERANCE
+        if OURS in entrants:
+            result.profile = profile(entrants[OURS])
         return result
 
     def describe(self):
-        return f"# {self.backend.description}\n\nMeasured: {self.limits}"
+        cuml = f"`{self.cuml.__module__}`" if self.cuml else "left out"
+        return f"# {self.backend.description}\n\nMeasured: {self.limits}. cuML is {cuml}."
 
 
 def table(results):
@@ -180,3 +186,11 @@ def table(results):
             lines.append(f"| {job} | {name} | {1e3 * seconds:,.2f} ms | {error} | {seconds / first:.2f}x | {notes} |")
             job = notes = ""
     return "\n".join(lines)
+
+
+def profiles(results):
+    """A table for each job, of where pca_gpu's time went."""
+    for result in results:
+        lines = [f"| {name} | {count or ''} | {1e3 * seconds:,.2f} ms |" for name, count, seconds in result.profile]
+        if lines:
+            yield "\n".join([f"### {result.job}", "", "| kernel | launches | time |", "|" + " --- |" * 3, *lines])

@@ -1,7 +1,7 @@
 """Fit and transform GPT-2's token table on the GPU, and check both against a float64 SVD. It is downloaded once.
 
 python -m benchmarks.gpu.embeddings
-python -m tests.cuda.stand_in benchmarks.gpu.embeddings    with no GPU: the same rounding and products, on the CPU
+STAND_IN_CARD="whole H100" python -m tests.cuda.stand_in benchmarks.gpu.embeddings    with no GPU, and with counts
 """
 
 import sys
@@ -20,13 +20,22 @@ def main():
     centred = X - X.mean(axis=0, dtype=np.float64)
     exact = np.linalg.svd(centred, compute_uv=False) ** 2 / (len(X) - 1)
     print(f"{X.shape[0]:,} x {X.shape[1]} on {open_backend('cuda').description}")
+    stand_in = sys.modules.get("tests.cuda.stand_in.machine")
+    ledger = stand_in.Machine.counts if stand_in else None
     failed = False
-    for n_components in (64, 256, None):
+    for n_components in (50, 256, None):
+        if ledger is not None:
+            ledger.clear()
         pca = PCA(n_components, device="cuda")
         scores = pca.fit_transform(X)
         error = np.abs(pca.explained_variance_ / exact[: pca.n_components_] - 1).max()
         score_error = np.abs(scores - centred @ pca.components_.T).max() / np.sqrt(exact[0])
         print(f"k={pca.n_components_}: {pca.plan_}; true error {error:.0e}, scores off by {score_error:.0e}")
+        if ledger is not None:
+            print(
+                f"  {len(ledger.kernels)} kernels compiled so far, {ledger.calls} calls, {ledger.waits} waits, "
+                f"{ledger['bytes up'] / X.nbytes:.2f} uploads of the data, {ledger.fill:.0%} of the card filled"
+            )
         failed |= not (error <= TOLERANCE and score_error <= TOLERANCE and pca.plan_.precision.digits)
     return int(failed)
 

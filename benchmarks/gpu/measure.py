@@ -6,40 +6,44 @@ from dataclasses import asdict
 from time import perf_counter
 
 from benchmarks.gpu import crossovers, features, races
-from benchmarks.gpu.bench import Bench, SkippedError, table
+from benchmarks.gpu.bench import Bench, Result, SkippedError, profiles, table
 
 
 def measure(options):
     """Write the results to ``options.out``, and return the exit status."""
     options.out.mkdir(parents=True, exist_ok=True)
     deadline = perf_counter() + options.seconds
-    bench = Bench(options.tiny)
-    results = []
+    bench = Bench(options.tiny, options.without_raft)
+    figures_file = options.out / "benchmarks.json"
+    earlier = json.loads(figures_file.read_text())["results"] if options.resume and figures_file.exists() else {}
+    results = {name: Result(**fields) for name, fields in earlier.items()}
     problems = []
     failed = False
+    report = f"No job that is left has {options.only!r} in its name."
 
-    for job, *arguments in (*races.MAIN, *crossovers.JOBS, *races.OTHERS, *features.JOBS):
+    others = () if options.main else (*crossovers.JOBS, *races.OTHERS, *features.JOBS)
+    for job, *arguments in (*races.MAIN, *others):
         name = " ".join(map(str, (job.__name__, *arguments)))
-        if options.only not in name:
+        if options.only not in name or name in results:
             continue
         if perf_counter() > deadline:
             problems.append(f"Out of time: {name}")
         else:
             try:
                 bench.free_memory()
-                results.append(job(bench, *arguments))
-                if not results[-1].accurate:
+                results[name] = job(bench, *arguments)
+                if not results[name].accurate:
                     failed = True
-                    problems.append(f"INACCURATE: {results[-1].job}")
+                    problems.append(f"INACCURATE: {results[name].job}")
             except SkippedError as reason:
                 problems.append(f"Skipped {name}: {reason}")
             except Exception:
                 failed = True
                 problems.append(f"FAILED: {name}\n```\n{traceback.format_exc()}```")
         # Written after every job, so that a crash or a kill loses only that job.
-        report = "\n\n".join([bench.describe(), table(results), *problems])
+        report = "\n\n".join([bench.describe(), table(results.values()), *problems, *profiles(results.values())])
         (options.out / "benchmarks.md").write_text(f"{report}\n")
-        figures = {"limits": asdict(bench.limits), "results": [asdict(result) for result in results]}
-        (options.out / "benchmarks.json").write_text(json.dumps(figures, indent=1))
-    print(report if results or problems else f"No job's name contains {options.only!r}.")
+        figures = {"limits": asdict(bench.limits), "results": {name: asdict(each) for name, each in results.items()}}
+        figures_file.write_text(json.dumps(figures, indent=1))
+    print(report)
     return int(failed or not results)

@@ -1,10 +1,13 @@
 """What a user would otherwise run. Each fit returns the leading variances."""
 
+from importlib import import_module
 from importlib.util import find_spec
 
 import cupy
 import numpy as np
 from sklearn import decomposition
+
+from benchmarks.gpu import raft
 
 BASELINE = "plain CuPy"
 TF32 = "torch, TF32 and eigh"
@@ -127,14 +130,21 @@ def addmm_loop(batches, n_components):
     return torch.linalg.eigh(covariance)[0].flip(0)[:n_components].cpu().numpy()
 
 
-def cuml_fit(X, n_components):
-    import cuml
+def find_cuml(may_use_raft):
+    """cuML's PCA class, or else ours around its C++ if that has been built, or else None."""
+    if find_spec("cuml"):
+        return import_module("cuml").PCA
+    return raft.PCA if may_use_raft and raft.LIBRARY.exists() else None
 
-    return cuml.PCA(n_components=n_components).fit(X).explained_variance_
+
+def cuml_fit_transform(cuml, X, n_components):
+    pca = cuml(n_components=n_components)
+    pca.fit_transform(X)
+    return pca.explained_variance_
 
 
-def fits(X, n_components, with_libraries):
-    """The peers that are installed, for this dense `X`. The baseline is last, because it rounds `X` in place."""
+def fits(X, n_components, with_libraries, cuml):
+    """The peers that are installed, for this dense `X`. Those that round `X` in place come last."""
     chosen = {}
     if with_libraries and isinstance(X, np.ndarray):
         chosen["scikit-learn"] = scikit_learn_fit
@@ -142,6 +152,6 @@ def fits(X, n_components, with_libraries):
         chosen["torch.pca_lowrank"] = torch_fit
     if has_torch(on_gpu=True) and not isinstance(X, np.ndarray):
         chosen[TF32] = tf32_fit
-    if find_spec("cuml"):
-        chosen["cuML"] = cuml_fit
+    if cuml and X.shape[1] <= len(X):  # it would form the d x d matrix of wide data
+        chosen["cuML"] = lambda X, k: cuml(n_components=k).fit(X).explained_variance_
     return {name: lambda fit=fit: fit(X, n_components) for name, fit in (chosen | {BASELINE: baseline_fit}).items()}

@@ -45,7 +45,7 @@ def fit(bench, place, n_columns, k=50, order="C", dtype="float32"):
         f"fit {data} on the {place}, order {order}, k={count}",
         {OURS: lambda: pca.fit(X).explained_variance_},
         data.variance_error(),
-        peers.fits(X, count, n_columns in WITH_LIBRARIES and (order, dtype) == ("C", "float32")),
+        peers.fits(X, count, n_columns in WITH_LIBRARIES and (order, dtype) == ("C", "float32"), bench.cuml),
         least_seconds(bench, place, X.nbytes, 0, 0),
     )
     result.notes.append(str(pca.plan_))
@@ -62,12 +62,15 @@ def fit_transform(bench, place, fits_on_card=True):
         pca.fit_transform(X)
         return pca.explained_variance_
 
+    rivals = {peers.BASELINE: lambda: peers.baseline_fit_transform(X, pca.n_components)}
+    if bench.cuml:
+        rivals["cuML"] = lambda: peers.cuml_fit_transform(bench.cuml, X, pca.n_components)
     crossing = X.nbytes + (4 * len(X) * pca.n_components if fits_on_card else X.nbytes)
     return bench.compare(
         f"fit_transform {data} from {place} memory" + ", beyond memory_limit" * (not fits_on_card),
         {OURS: ours},
         data.variance_error(),
-        {peers.BASELINE: lambda: peers.baseline_fit_transform(X, pca.n_components)},
+        rivals,
         crossing / bench.limits.link,
     )
 
@@ -134,7 +137,7 @@ def wide(bench, place, n_rows, n_columns):
         f"wide fit {data} on the {place}, k=10",
         {OURS: lambda: variances(X, n_components=10)},
         data.variance_error(),
-        peers.fits(X, 10, with_libraries=place == "host"),
+        peers.fits(X, 10, with_libraries=place == "host", cuml=bench.cuml),
     )
 
 
@@ -163,7 +166,7 @@ def sparse_fit(bench, n_rows, n_columns, density):
 
 # The speed targets, with one job of each kind first.
 MAIN = [
-    *((fit, "device", *case) for case in [(768,), (16, 8), (256,), (4096,)]),
+    *((fit, "device", *case) for case in [(768,), (768, 50, "F"), (16, 8), (256,), (4096,)]),
     *((activations, n_columns) for n_columns in (768, 4096)),
     (fit_transform, "host"),
     (wide, "device", 2_500, 400_000),

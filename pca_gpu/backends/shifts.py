@@ -4,7 +4,7 @@ Products of raw values lose a digit of variance for each half digit of mean. Eve
 shift from each piece of data first, and `assemble` corrects for the shifts afterwards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
@@ -92,11 +92,21 @@ def _sample(piece: Block) -> Array:
     return piece.values[namespace(piece.values).asarray(numbers)]
 
 
+def _add_product(left: Floats, right: Floats, total: Floats) -> None:
+    total += left @ right
+
+
 @np.errstate(all="ignore")
-def assemble(parts: Sequence[ShiftedSums], gram: Array, diagonal: Floats, precision: Precision) -> Moments:
+def assemble(
+    parts: Sequence[ShiftedSums],
+    gram: Array,
+    diagonal: Floats,
+    precision: Precision,
+    add_product: Callable[[Array, Array, Array], None] = _add_product,
+) -> Moments:
     """The moments of all the pieces, from the symmetric sum of their shifted Gram matrices, which is overwritten.
 
-    `gram` may be on a GPU. The parts and a copy of its `diagonal` are on the host.
+    `gram` may be on a GPU, which has its own `add_product`. The parts and a copy of its `diagonal` are on the host.
     """
     sums = np.stack([part.sums for part in parts])
     _check_finite(sums)
@@ -114,7 +124,7 @@ def assemble(parts: Sequence[ShiftedSums], gram: Array, diagonal: Floats, precis
     between = (means - offset) * np.sqrt(counts)
     factors = np.stack([np.concatenate([between, within]), np.concatenate([between, -within])])
     left, right = beside(gram, factors)
-    gram += left.T @ right
+    add_product(left.T, right, gram)
     diagonal = diagonal + (factors[0] * factors[1]).sum(axis=0)
 
     noise = np.maximum(noise, FLOAT64_NOISE * diagonal)

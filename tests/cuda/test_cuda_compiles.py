@@ -8,10 +8,9 @@ import pytest
 
 from pca_gpu.backends.cuda.variants import VARIANTS, Variant
 from tests.cuda.stand_in.compiler import cached_file
-from tests.cuda.tools import unavailable
+from tests.cuda.tools import compiled, instructions_per_cell, unavailable
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
-ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
 NO_LOCAL_MEMORY = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 
 
@@ -28,17 +27,11 @@ def nvrtc():
 
 def compile_kernel(nvrtc, source, options):
     """The compiler's log, then the PTX."""
-    options = [*options, *ADDED_BY_CUPY, "--ptxas-options=-v"]
+    options = [*options, "--ptxas-options=-v"]
 
     def make(path):
-        program = nvrtc.createProgram(source, "kernel.cu", (), ())
-        try:
-            nvrtc.compileProgram(program, options)
+        with compiled(source, options) as program:
             path.write_text(nvrtc.getProgramLog(program) + nvrtc.getPTX(program).decode())
-        except nvrtc.NVRTCError:
-            pytest.fail(nvrtc.getProgramLog(program))
-        finally:
-            nvrtc.destroyProgram(program)
 
     return cached_file((source, options, nvrtc.getVersion()), make).read_text()
 
@@ -90,3 +83,10 @@ def test_float32_kernels_load_widely_and_multiply_in_float32(nvrtc):
     assert re.search(r"ld\.shared\.v4\.[bf]32", gram)
     assert re.search(r"ld\.shared\.v4\.[bf]32", project)
     assert not re.search(r"(add|sub|mul|fma)[.a-z]*\.f64", project)
+
+
+@pytest.mark.parametrize(("stored", "n_digits", "most"), [("float32", 2, 25), ("uint8", 1, 8), ("int8", 1, 8)])
+def test_rounding_takes_few_instructions_in_either_layout(nvrtc, stored, n_digits, most):
+    counts = instructions_per_cell(Variant("round_digits", stored, "float32", n_digits))
+    assert len(counts) == 2
+    assert max(counts) <= most

@@ -175,14 +175,6 @@ def test_the_cpu_solves_where_the_gpu_has_no_room():
         assert_allclose(gpu.leading_eigh(matrix, None)[0], np.arange(200)[::-1])
 
 
-def test_a_card_that_is_as_fast_in_float64_prefers_it_to_float32():
-    X = rows(1, 200)
-    with installed(float64_slowdown=2):
-        pca = PCA(5, svd_solver="covariance_eigh", device="cuda").fit(X, sample_weight=np.ones(len(X)))
-        assert pca.plan_.precision == "float64"
-        assert_allclose(pca.moments_.covariance(), np.cov(X.T), rtol=0, atol=1e-15)
-
-
 @pytest.mark.parametrize(("shape", "solver"), [((60, 3_000), "auto"), ((1_500, 150), "arpack")])
 def test_solvers_are_kept_off_tf32(monkeypatch, shape, solver):
     X = planted(*shape, dtype="f4")

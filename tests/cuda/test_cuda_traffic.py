@@ -58,7 +58,7 @@ def test_rows_that_do_not_fit_are_streamed(monkeypatch, capped_by):
 @pytest.mark.parametrize(
     ("shape", "k", "params"),
     [
-        ((2_000, 190), 10, {"standardize": True}),
+        ((2_000, 190), 13, {"standardize": True}),
         ((3_000, 700), 4, {"center": False}),
         ((400, 4_000), 4, {"svd_solver": "auto"}),
         ((1_000, 3_000), 4, {"svd_solver": "arpack"}),

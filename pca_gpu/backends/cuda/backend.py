@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -155,7 +155,7 @@ class CudaBackend(Backend):
                 shift, sums, squares = table[:3]
                 errors = table[3:] if is_rounded else None
                 parts.append(ShiftedSums(n_rows, weight, shift, sums, squares, errors))
-            return assemble(parts, gram.matrix, diagonal, min(gram.used))
+            return assemble(parts, gram.matrix, diagonal, min(gram.used), partial(blas.multiply, beta=1))
 
     def add_row_gram(self, total: Array, panel: Array, precision: Precision) -> Precision:
         with self.active():

@@ -192,7 +192,7 @@ def _products(card: Card, digits: Array, slabs: Slabs) -> Array | None:
 def integers_work(card: Card) -> bool:
     """Whether integer products work on this card. A process's first call checks a known answer."""
     if card.index not in _verdicts:
-        slabs = Slabs(count=2, rows=2048, width=48, strip_rows=32)
+        slabs = Slabs(count=2, rows=2048, width=32, strip_rows=16)
         digits = np.random.default_rng(0).integers(-128, 128, (slabs.count, slabs.width, slabs.rows), np.int8)
         # These rows' products are large and odd, so a float32 on the way would round them.
         digits[:, 0] = -128

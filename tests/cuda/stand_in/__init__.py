@@ -28,7 +28,7 @@ OFFERED = {
         "get_default_memory_pool": hardware.get_default_memory_pool,
     },
     "cupy.linalg": _pick(arrays, "eigh inv qr slogdet"),
-    "cupy.cuda": _pick(hardware, "Device Event Stream get_current_stream MemoryPool")
+    "cupy.cuda": _pick(hardware, "Device Event Stream get_current_stream get_elapsed_time MemoryPool")
     | _pick(hardware, "get_allocator set_allocator using_allocator")
     | _pick(arrays, "MemoryPointer")
     | _pick(libraries, "get_cublas_handle"),

@@ -1,6 +1,6 @@
 """``python -m tests.cuda.stand_in MODULE [ARGUMENTS]`` is ``python -m MODULE [ARGUMENTS]`` on the stand-in.
 
-It plays a consumer card, or an H100 if STAND_IN_CARD says so.
+STAND_IN_CARD chooses what it plays. With one multiprocessor, small inputs take the routes that large ones would.
 """
 
 import os
@@ -9,6 +9,12 @@ import sys
 
 from tests.cuda.stand_in import installed
 
+CARDS = {
+    "consumer": {},
+    "H100": {"float64_slowdown": 2},
+    "whole H100": {"float64_slowdown": 2, "n_processors": 132, "memory": 80 << 30},
+}
+
 del sys.argv[0]
-with installed(float64_slowdown=2 if os.environ.get("STAND_IN_CARD") == "H100" else 32):
+with installed(**CARDS[os.environ.get("STAND_IN_CARD", "consumer")]):
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import Counter, defaultdict, deque
 from contextlib import contextmanager
+from time import perf_counter
 
 import numpy as np
 
@@ -203,10 +204,18 @@ class Device:
 class Event:
     def __init__(self, *, disable_timing=False):
         self.reach = lambda: None  # runs whatever comes before the event
+        self._times, self._is_timed = [], not disable_timing
 
     def synchronize(self):
         machine.counts["event waits"] += 1
         self.reach()
+
+
+def get_elapsed_time(start_event, end_event):
+    """In milliseconds of the host's clock, which say nothing of a GPU's."""
+    if not (start_event._is_timed and end_event._is_timed):
+        raise RuntimeError("cudaErrorInvalidResourceHandle")
+    return 1e3 * (end_event._times[0] - start_event._times[0])
 
 
 class Stream:
@@ -252,7 +261,8 @@ class Stream:
 
     def record(self, event=None):
         event, reached = event or Event(), []
-        self.queue.append(lambda: reached.append(True))
+        self.queue.append(lambda: reached.append(perf_counter()))
+        event._times = reached
         event.reach = lambda: self.run(until=lambda: reached)
         return event
 
