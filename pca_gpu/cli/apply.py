@@ -41,7 +41,7 @@ class SavedModel:
         pca.device = self.device
         pca.memory_limit = self.memory_limit
         pca.progress = sys.stderr.isatty()
-        pca.missing = str(missing or pca.missing)
+        pca.missing = missing or pca.missing
         view = view_of(pca)  # which refuses a bad option before the input is opened
         fitted = None if reads_scores else view.schema
         source = inputs.open(color, fitted)
@@ -105,6 +105,7 @@ def report(
     inputs: Inputs,
     output: Annotated[str, Option("--output", "-o", metavar="OUT.html", help="Where to write the page.")],
     color: options.Color = None,
+    labels: options.Labels = None,
     categorical: Annotated[bool, Option("--categorical", help="Numbers in the --color column are classes.")] = False,
     time: Annotated[str | None, Option(metavar="COLUMN", help="Order the control chart by this column.")] = None,
     alpha: Annotated[float, Option(metavar="RATE", help="The false-alarm rate of each limit.")] = 0.01,
@@ -114,6 +115,16 @@ def report(
     """Write a one-page report of some files under a saved model."""
     from pca_gpu.report import write_report
 
-    pca, source = saved.with_input(inputs, missing, color, report=output)
-    write_report(pca, source, output, color=color, categorical=categorical or None, time=time, alpha=alpha, title=title)
+    pca, source = saved.with_input(inputs, missing, None if labels else color, report=output)
+    write_report(
+        pca,
+        source,
+        output,
+        color=color,
+        categorical=categorical or None,
+        labels=labels,
+        time=time,
+        alpha=alpha,
+        title=title,
+    )
     show_written([output])

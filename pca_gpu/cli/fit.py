@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from enum import StrEnum
 from math import inf
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 from typer import BadParameter, Option
 
@@ -15,30 +14,15 @@ from pca_gpu.cli import options
 from pca_gpu.cli.options import Inputs
 from pca_gpu.cli.terminal import as_given, in_options, say, show_written
 
-if TYPE_CHECKING:
-    from pca_gpu.sources.base import Source
-
+Solver = Literal["auto", "covariance_eigh", "full", "randomized", "arpack"]
+Scaling = Literal["unit", "pareto", "binomial"]
 DEMO_TITLE = "Breast cancer Wisconsin (diagnostic) data"
-
-
-class Solver(StrEnum):
-    AUTO = "auto"
-    COVARIANCE_EIGH = "covariance_eigh"
-    FULL = "full"
-    RANDOMIZED = "randomized"
-    ARPACK = "arpack"
-
-
-class Scaling(StrEnum):
-    UNIT = "unit"
-    PARETO = "pareto"
-    BINOMIAL = "binomial"
 
 
 def with_kind_of_scaling(args: Sequence[str]) -> list[str]:
     """A bare --standardize means unit variance. Typer has no option whose value may be left out."""
     return [
-        f"{arg}={Scaling.UNIT}" if arg == "--standardize" and following not in list(Scaling) else arg
+        f"{arg}=unit" if arg == "--standardize" and following not in get_args(Scaling) else arg
         for arg, following in zip(args, [*args[1:], ""], strict=False)
     ]
 
@@ -113,11 +97,11 @@ def fit(
     ] = None,
     missing: Annotated[
         options.Missing, Option(help="For a gap: stop, drop its row, use the mean, use each pair of cells, or iterate.")
-    ] = options.Missing.RAISE,
+    ] = "raise",
     weight_column: Annotated[
         str | None, Option(metavar="COLUMN", help="How many times each row counts. It is no feature.")
     ] = None,
-    solver: Annotated[Solver, Option(help="All are exact.")] = Solver.AUTO,
+    solver: Annotated[Solver, Option(help="All are exact.")] = "auto",
     dtype: options.Dtype = None,
     unit_length: options.UnitLength = False,
     device: options.Device = "auto",
@@ -136,6 +120,7 @@ def fit(
 
     from pca_gpu.analysis.remarks import dominant_column
     from pca_gpu.cli.summary import show_json, show_summary
+    from pca_gpu.distributed import on_cluster
     from pca_gpu.estimator.core import Core
     from pca_gpu.estimator.fitted import view_of
     from pca_gpu.sources.files.concatenated import parse_once
@@ -144,15 +129,15 @@ def fit(
     pca = Core(
         n_components,
         min_eigenvalue=min_eigenvalue,
-        standardize={None: False, Scaling.UNIT: True}.get(standardize, str(standardize)),
+        standardize=True if standardize == "unit" else standardize or False,
         normalize=normalize,
         log1p=log1p,
         clip=clip,
         feature_weight=_feature_weight(feature_weight),
         center=center,
         whiten=whiten,
-        missing=missing.value,
-        svd_solver=solver.value,
+        missing=missing,
+        svd_solver=solver,
         device=device,
         memory_limit=memory_limit,
         progress=sys.stderr.isatty(),
@@ -170,7 +155,7 @@ def fit(
     if (scores or report) and scheduler is None:
         parse_once(source)
 
-    with _placed(source, scheduler) as placed:
+    with on_cluster(source, scheduler) if scheduler else nullcontext(source) as placed:
         started = perf_counter()
         pca.fit(placed, sample_weight=weights)
         seconds = perf_counter() - started
@@ -204,14 +189,6 @@ def fit(
         show_written(paths)
     if not written:
         say("Nothing was saved. Add -o model.npz, --scores scores.csv or --report report.html.")
-
-
-def _placed(source: "Source", scheduler: str | None) -> Any:
-    if scheduler is None:
-        return nullcontext(source)
-    from pca_gpu.distributed import on_cluster
-
-    return on_cluster(source, scheduler)
 
 
 def demo(

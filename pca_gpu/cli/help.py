@@ -12,7 +12,7 @@ READING_FLAGS = " ".join(f"--{field.name.replace('_', '-')}" for field in fields
 GROUPS = {
     "Components": "--components --min-eigenvalue --skip --whiten --align-to --flip",
     "Preprocessing": "--normalize --log1p --standardize --clip --feature-weight --center --missing --weight-column",
-    "Output": "--output --kind --moments --scores --dtype --unit-length --diagnostics --alpha --json",
+    "Output": "--output --kind --moments --scores --dtype --unit-length --unshrink --diagnostics --alpha --json",
     "The report": "--report --color --labels --categorical --time --title",
     "Reading the input": READING_FLAGS,
     "The race": "--rows --features --repeats",

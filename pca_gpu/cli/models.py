@@ -1,7 +1,6 @@
 """The commands that need only a saved model: `info`, `loadings` and `select`."""
 
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import BadParameter, Option
 
@@ -11,6 +10,7 @@ from pca_gpu.cli.terminal import say, show_table, show_written
 if TYPE_CHECKING:
     import polars as pl
 
+Kind = Literal["weights", "correlations", "covariances", "contributions", "varimax"]
 MOST_PRINTED_COMPONENTS = 6  # so that the table fits 80 characters
 MOST_PRINTED_FEATURES = 100
 OUTPUT_HELP = "A .csv, .tsv, .parquet, .npy or .nc file. The last two hold maps, if the features lie on a grid."
@@ -25,14 +25,6 @@ def info(model: options.ModelPath, as_json: options.AsJson = False) -> None:
         show_json(pca)
     else:
         show_summary(pca)
-
-
-class Kind(StrEnum):
-    WEIGHTS = "weights"
-    CORRELATIONS = "correlations"
-    COVARIANCES = "covariances"
-    CONTRIBUTIONS = "contributions"
-    VARIMAX = "varimax"
 
 
 def loadings(
@@ -50,14 +42,14 @@ def loadings(
             help="weights (the components' entries), correlations or covariances (of features with scores), "
             "contributions (squared weights) or varimax (rotated, with Kaiser's normalisation).",
         ),
-    ] = Kind.WEIGHTS,
+    ] = "weights",
 ) -> None:
     """Show what each component of a saved model is made of."""
     from pca_gpu.estimator.fitted import view_of
 
     options.check_outputs([model], table=output)
     pca = options.loaded(model, n_components)
-    table = pca.varimax().loadings if kind == Kind.VARIMAX else pca.loadings(kind.value)
+    table = pca.varimax().loadings if kind == "varimax" else pca.loadings(kind)
     if output is None:
         _show(table)
     elif view_of(pca).schema.grid and str(output).lower().endswith((".nc", ".npy")):

@@ -4,9 +4,8 @@ import csv
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -17,20 +16,6 @@ if TYPE_CHECKING:
     from pca_gpu.estimator.core import Core
     from pca_gpu.estimator.schema import Schema
     from pca_gpu.sources.base import Source
-
-
-class Missing(StrEnum):
-    RAISE = "raise"
-    DROP = "drop"
-    MEAN = "mean"
-    PAIRWISE = "pairwise"
-    EM = "em"
-
-
-class FloatType(StrEnum):
-    FLOAT16 = "float16"
-    FLOAT32 = "float32"
-    FLOAT64 = "float64"
 
 
 def count_or_share(text: str) -> int | float | str:
@@ -46,6 +31,7 @@ def count_or_share(text: str) -> int | float | str:
 
 TABLE_HELP = ".npy, .csv, .tsv or .parquet. For one file per input, a folder (out/) or a pattern (out/{name}.npy)."
 
+Missing = Literal["raise", "drop", "mean", "pairwise", "em"]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model that `fit -o` saved.")]
 TablePath = Annotated[str, Option("--output", "-o", metavar="OUT", help=f"Where to write: {TABLE_HELP}")]
 Components = Annotated[
@@ -58,7 +44,9 @@ Components = Annotated[
         help="How many to use: a count (10), a share of the variance (0.95) or mle. By default, as fitted.",
     ),
 ]
-Dtype = Annotated[FloatType | None, Option(help="Of the numbers written. By default, float32 for float32 or float16.")]
+Dtype = Annotated[
+    Literal["float16", "float32", "float64"] | None, Option(help="By default, float32 for float32 or float16 input.")
+]
 UnitLength = Annotated[bool, Option("--unit-length", help="Scale each row of scores to length 1, for cosine search.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Working memory, such as 2GB.")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from statistics import median
@@ -12,17 +12,20 @@ from typing import Any
 import numpy as np
 from scipy.fft import dct
 from scipy.linalg import svdvals
+from sklearn import decomposition
 
-from pca_gpu._util.memory import format_bytes
+from pca_gpu import PCA
+from pca_gpu._util.memory import default_host_limit, format_bytes
+from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Backend
+from pca_gpu.cli.terminal import say, show_facts, show_table
 from pca_gpu.core.arrays import Floats, float_dtype, to_dense, to_host
+from pca_gpu.estimator.core import Core
 from pca_gpu.sources.base import Source
 
 # The matrix, and beside it scikit-learn's centred copy, LAPACK's copy, the singular vectors and a workspace.
 COPIES = 6
 BLOCK_CELLS = 1 << 20  # read or generated at a time
-GENERATED_ROWS = 200_000
-GENERATED_FEATURES = 256
 OURS = "pca_gpu"
 SCIKIT_LEARN = "scikit-learn"
 CUML = "cuML"
@@ -30,14 +33,12 @@ ENOUGH_SECONDS = 10  # of timed fits, after which an entrant is not run again
 LEAST_SHARE = 1e-12  # of the largest eigenvalue. One under it may be rounding, and then has no relative error.
 
 
-@dataclass
-class RaceData:
-    values: np.ndarray
-    notes: list[str] = field(default_factory=list)  # how they differ from what was asked for
+def memory_for(device: str, memory_limit: str | None) -> int:
+    return Core(device=device, memory_limit=memory_limit)._options().memory_limit or default_host_limit()
 
 
-def generated(n_rows: int, n_features: int, memory: int) -> RaceData:
-    """Correlated Gaussian float32 columns, whose i-th eigenvalue is about 1 / i, with means near 1."""
+def generated(n_rows: int, n_features: int, memory: int) -> tuple[Floats, list[str]]:
+    """Correlated Gaussian float32 columns, whose i-th eigenvalue is about 1 / i, with means near 1; and any notes."""
     dtype = np.dtype(np.float32)
     room = _rows_that_fit(n_features, dtype, memory)
     rng = np.random.default_rng(0)
@@ -48,11 +49,11 @@ def generated(n_rows: int, n_features: int, memory: int) -> RaceData:
         block = values[first : first + step]
         # The cosine transform is a rotation that needs no d x d matrix.
         block[...] = dct(rng.standard_normal(block.shape) * deviations, norm="ortho") + 1
-    return RaceData(values, [_memory_note(room, memory)] if room < n_rows else [])
+    return values, [_memory_note(room, memory)] if room < n_rows else []
 
 
-def first_rows(source: Source, most_rows: int | None, memory: int) -> RaceData:
-    """The first complete rows, as floats, since the other libraries take no missing values."""
+def first_rows(source: Source, most_rows: int | None, memory: int) -> tuple[Floats, list[str]]:
+    """The first complete rows, as floats, since the other libraries take no missing values; and any notes."""
     dtype = float_dtype(source.dtype)
     room = _rows_that_fit(source.n_features, dtype, memory)
     limit = min(room, most_rows or room)
@@ -76,7 +77,7 @@ def first_rows(source: Source, most_rows: int | None, memory: int) -> RaceData:
         notes.append("The sparse input is made dense for every library.")
     if source.dtype != dtype:
         notes.append(f"The {source.dtype} input is converted to {dtype} for every library.")
-    return RaceData(np.ascontiguousarray(np.concatenate(parts)[:limit]), notes)
+    return np.ascontiguousarray(np.concatenate(parts)[:limit]), notes
 
 
 def _rows_that_fit(n_features: int, dtype: np.dtype, memory: int) -> int:
@@ -128,36 +129,35 @@ class Entrant:
             self.gpu.xp.cuda.Device().synchronize()
 
 
-def has_cuml() -> bool:
-    return find_spec("cuml") is not None
-
-
-def entrants(gpu: Backend | None) -> list[Entrant]:
-    """cuML is last, because importing it replaces CuPy's memory allocator."""
+def _entrants(device: str) -> tuple[list[Entrant], str]:
+    """The entrants, and a line about the GPU. cuML is last, because importing it replaces CuPy's memory allocator."""
     chosen = [Entrant(OURS, partial(_fit_ours, "cpu")), Entrant(SCIKIT_LEARN, _fit_scikit_learn)]
-    if gpu:
-        chosen += [Entrant(OURS, partial(_fit_ours, gpu.name), gpu, resident) for resident in (False, True)]
-    if gpu and has_cuml():
-        chosen += [Entrant(CUML, _fit_cuml, gpu, resident) for resident in (False, True)]
-    return chosen
+    if device == "cpu":
+        return chosen, "not used"
+    try:
+        gpu = open_backend("cuda" if device == "auto" else device)
+    except NoGpuError:
+        if device != "auto":
+            raise
+        return chosen, "none can be used; pca-gpu doctor says why"
+    chosen += [Entrant(OURS, partial(_fit_ours, gpu.name), gpu, resident) for resident in (False, True)]
+    if find_spec("cuml") is None:
+        return chosen, f"{gpu.description}; cuML is not installed"
+    return chosen + [Entrant(CUML, _fit_cuml, gpu, resident) for resident in (False, True)], gpu.description
 
 
 def _fit_ours(device: str, X: Any, n_components: int) -> Any:
-    from pca_gpu import PCA
-
     return PCA(n_components, device=device).fit(X)
 
 
 def _fit_scikit_learn(X: Any, n_components: int) -> Any:
-    from sklearn.decomposition import PCA
-
-    return PCA(n_components, random_state=0).fit(X)
+    return decomposition.PCA(n_components, random_state=0).fit(X)
 
 
 def _fit_cuml(X: Any, n_components: int) -> Any:
-    from cuml.decomposition import PCA
+    from cuml.decomposition import PCA as CumlPCA
 
-    return PCA(n_components=n_components, output_type="numpy").fit(X)
+    return CumlPCA(n_components=n_components, output_type="numpy").fit(X)
 
 
 @dataclass(frozen=True)
@@ -174,6 +174,12 @@ class Race:
     """Times each entrant, and judges its eigenvalues against a reference that shares no code with any."""
 
     def __init__(self, values: np.ndarray, n_components: int, repeats: int) -> None:
+        if len(values) < 2:
+            raise ValueError(f"PCA needs at least 2 complete rows, but the input has {len(values)}.")
+        if n_components > (most := min(values.shape)):
+            raise ValueError(
+                f"-k {n_components} is too many: {len(values):,} x {values.shape[1]:,} values have {most:,}."
+            )
         self.values = values
         self.n_components = n_components
         self.repeats = repeats
@@ -181,6 +187,21 @@ class Race:
         self.reference = eigenvalues[eigenvalues > LEAST_SHARE * eigenvalues[0]]
         if not len(self.reference):
             raise ValueError("Every column is constant, so there are no components to compare.")
+
+    def run_all(self, device: str, origin: str, notes: list[str]) -> bool:
+        """Print the setting and the outcomes, and tell whether all of our own fits worked."""
+        entrants, about_gpu = _entrants(device)
+        values = self.values
+        size = f"{len(values):,} rows x {values.shape[1]:,} features, {values.dtype}, {format_bytes(values.nbytes)}"
+        facts = [("Data", f"{size}, {origin}"), *(("Note", note) for note in notes)]
+        facts += [("Components", str(self.n_components)), ("CPU", open_backend("cpu").description), ("GPU", about_gpu)]
+        show_facts(facts)
+        outcomes = list(map(self.run, entrants))
+        say()
+        _show_outcomes(outcomes)
+        say()
+        _show_details(self, outcomes)
+        return not any(outcome.failure and outcome.entrant.library == OURS for outcome in outcomes)
 
     def run(self, entrant: Entrant) -> Outcome:
         try:
@@ -212,3 +233,39 @@ def _eigenvalues(values: np.ndarray) -> Floats:
     for _ in range(2):  # the second round takes off what rounding the mean left
         centred -= centred.mean(axis=0)
     return svdvals(centred if is_tall else centred.T, overwrite_a=True) ** 2 / (len(values) - 1)
+
+
+def _show_outcomes(outcomes: list[Outcome]) -> None:
+    baseline = next(outcome for outcome in outcomes if outcome.entrant.library == SCIKIT_LEARN)
+    lines = []
+    for outcome in outcomes:
+        entrant = outcome.entrant
+        figures = ["failed", "", "", ""]
+        if not outcome.failure:
+            speed = "" if baseline.failure else f"{baseline.seconds / outcome.seconds:.2f}x"
+            figures = [_duration(outcome.seconds), str(outcome.n_runs), speed, f"{outcome.error:.0e}"]
+        lines.append([entrant.library, entrant.device, entrant.data_in, *figures])
+    show_table(("Library", "Device", "Data in", "Time", "Runs", "Speed", "Error"), lines)
+
+
+def _show_details(race: Race, outcomes: list[Outcome]) -> None:
+    facts = []
+    for outcome in outcomes:
+        entrant = outcome.entrant
+        if outcome.failure:
+            who = f"{entrant.library} on {entrant.device}"
+            facts.append(("Failed", f"{who}, {entrant.data_in} data: {outcome.failure}"))
+        elif outcome.plan:
+            facts.append(("Plan", f"{entrant.data_in} data: {outcome.plan}"))
+    facts.append(("Time", "the median of the runs of fit, after one to warm up; reading the input is not timed"))
+    if any(outcome.entrant.gpu for outcome in outcomes):
+        facts.append(("", "on a GPU, until it is idle; with host data, the copy to the GPU is timed too"))
+    facts.append(("Speed", "scikit-learn's time divided by this one"))
+    facts.append(("Error", "relative, of the worst eigenvalue, against a float64 SVD"))
+    if len(race.reference) < race.n_components:
+        facts.append(("", f"of only the first {len(race.reference)}: the others are too near zero to have one"))
+    show_facts(facts)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.2f} ms"

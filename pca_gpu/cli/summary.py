@@ -61,9 +61,8 @@ def show_summary(pca: Core, notes: Sequence[str] = (), seconds: float | None = N
         ("Solver", f"{plan.solver}, {plan.precision} products, {_counted(plan.passes, 'pass', 'passes')}"),
     ]
     if seconds is not None:
-        facts.append(
-            ("Time", f"{seconds:.2f} s, {(view_of(pca).model.n_rows + pca.n_rows_dropped_) / seconds:,.0f} rows/s")
-        )
+        n_read = view_of(pca).model.n_rows + pca.n_rows_dropped_
+        facts.append(("Time", f"{seconds:.2f} s, {n_read / seconds:,.0f} rows/s"))
     show_facts(facts)
 
 

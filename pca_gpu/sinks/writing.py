@@ -1,11 +1,14 @@
 """Streaming results into their files, all of which appear at the end or not at all."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Semaphore
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,6 @@ from pca_gpu._util.progress import tracked
 from pca_gpu._util.threads import serial_blas
 from pca_gpu.core.blocks import Block
 from pca_gpu.sinks import format_for
-from pca_gpu.sinks.background import write_behind
 from pca_gpu.sinks.layout import Layout, converted
 from pca_gpu.sinks.targets import check_overwrite, checked_targets, folders_for, record_outputs
 from pca_gpu.sources.base import Carrier, Source, carrying
@@ -28,7 +30,7 @@ END_OF_FILE = Block(np.empty((0, 0)))
 
 @dataclass(frozen=True)
 class Output:
-    """`results` gives the blocks to write for a source, each with the columns that the source carried."""
+    """A job that writes files. `results` gives a source's blocks, each with the columns that the source carried."""
 
     layout: Layout
     results: Callable[[Source], Iterable[Block]]
@@ -68,7 +70,7 @@ class Output:
                 own = takewhile(lambda block: block is not END_OF_FILE, blocks)
                 layout = replace(self.layout, rows=rows_of(shard))
                 with replacing(target) as temporary:
-                    write_behind(partial(kind.write, temporary, layout=layout), own)
+                    _write_behind(partial(kind.write, temporary, layout=layout), own)
             record_outputs(targets, given)
         return list(targets)
 
@@ -112,3 +114,32 @@ class _Renamed(Wrapper):
         for block in self._inner.blocks(max_rows):
             carried = None if block.carried is None else block.carried.rename(self.renamings, strict=False)
             yield replace(block, carried=carried)
+
+
+def _write_behind(write: Callable[[Iterable[Block]], None], blocks: Iterable[Block]) -> None:
+    """Run `write` on a thread. The blocks are made on this one, which gets Ctrl-C and may own a GPU stream.
+
+    That matters for Parquet, where polars asks for blocks from threads of its own.
+    The blocks must not share memory with each other.
+    """
+    waiting: SimpleQueue[Block | None] = SimpleQueue()
+    wanted = Semaphore(0)
+
+    def received() -> Iterator[Block]:
+        wanted.release()
+        while (block := waiting.get()) is not None:
+            yield block
+            wanted.release()
+
+    with ThreadPoolExecutor(1, thread_name_prefix="pca_gpu-write") as pool:
+        try:
+            writing = pool.submit(write, received())
+            writing.add_done_callback(lambda _: wanted.release())
+            for block in blocks:
+                wanted.acquire()
+                if writing.done():
+                    break
+                waiting.put(block)
+        finally:
+            waiting.put(None)
+        writing.result()

@@ -117,9 +117,9 @@ def test_the_first_complete_rows_of_a_table(tmp_path, monkeypatch, most_rows):
     rows = X.copy()
     rows[[3, 20], 5] = np.nan
     np.savetxt(tmp_path / "x.csv", rows, "%.17g", ",")
-    data = race.first_rows(read(tmp_path / "x.csv"), most_rows, 10**9)
-    assert_array_equal(data.values, np.delete(X, [3, 20], axis=0)[:most_rows])
-    assert data.notes[-1].endswith("left out: 2.") and len(data.notes) == 1 + (len(data.values) < 398)
+    values, notes = race.first_rows(read(tmp_path / "x.csv"), most_rows, 10**9)
+    assert_array_equal(values, np.delete(X, [3, 20], axis=0)[:most_rows])
+    assert notes[-1].endswith("left out: 2.") and len(notes) == 1 + (len(values) < 398)
 
 
 @pytest.mark.parametrize(

@@ -300,3 +300,10 @@ def test_a_model_remembers_its_dataset(run):
         np.testing.assert_allclose(pca_gpu.load("model.npz").transform(name), np.load("fitted.npy"))
     assert "'doubled'" in run("transform model.npz both.h5 --dataset doubled -o scores.npy").out
     assert "no dataset 'wine'" in run("transform model.npz one.h5 --dataset wine -o scores.npy", status=1).err
+
+
+def test_later_files_need_no_column_of_colours(run):
+    TABLE.write_csv("coloured.csv")
+    run("fit coloured.csv -k 2 -o model.npz --report r.html --color grower")
+    run("transform model.npz wine.csv -o scores.csv")
+    assert pl.read_csv("scores.csv").columns == ["id", "PC1", "PC2"]

@@ -90,6 +90,7 @@ def test_labels_that_cannot_be_matched(data, labels, message):
     [
         ("fit cells.h5ad -k 2 --report r.html --color pop", 0),
         ("fit x.csv -k 2 --report r.html --color pop --labels panel.csv", 0),
+        ("report model.npz x.csv -o r.html --color pop --labels panel.csv", 0),
         ("fit x.csv --report r.html --color pop --labels panel.csv --scores panel.csv", 1),
     ],
 )
