@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,7 @@ class Features:
         if not set(other.names).isdisjoint(self.grid.labels):
             return self.grid.labels
         coord = self.grid.coords.get(self.grid.dims[0]) if len(self.grid.dims) == 1 else None
-        return coord and _spelled(coord, other.names)
+        return _spelled(coord, other.names) if coord else None
 
     def places_in(self, given: "Features") -> Places | None:
         """Where each feature is among the given ones, or None if they are to be taken as they come.
@@ -97,7 +98,7 @@ class Absence:
 
     def finding(self, label: str, names: Sequence[str], is_absent: NDArray[np.bool_]) -> str | None:
         """The warning to give if any are absent. Too many are a ValueError."""
-        absent = [names[place] for place in np.flatnonzero(is_absent)]
+        absent = list(compress(names, is_absent))
         lacks = f"{label} lacks {len(absent):,} of the {len(names):,} {self.kind}, such as {_some(absent)}."
         if len(absent) > self.most_share * len(names):
             raise ValueError(f"{lacks} {self.remedy}")

@@ -77,7 +77,7 @@ def _of_word(word: str) -> dict[str, float]:
         for prefix, exponent in _PREFIXES.items():
             if singular.startswith(prefix) and (unit := _UNITS.get(singular.removeprefix(prefix).lower())):
                 symbol, definition = unit
-                powers = _powers(definition) if definition else defaultdict(float, {symbol: 1})
+                powers = _powers(definition) if definition else defaultdict(float, {symbol: 1.0})
                 powers["10"] += exponent
                 return powers
     raise KeyError(word)

@@ -134,7 +134,7 @@ class FileMethods(FittedState):
         """For rows of features."""
         schema = self._schema
         vector_column = None if schema.feature_names else schema.vector_column or source.columns.vector
-        return Layout(schema.labels, _dtype(dtype, source), vector_column, columns=schema.grid)
+        return Layout(schema.labels, _dtype(dtype, source), vector_column, columns=schema.axes)
 
     @property
     def _quiet_options(self) -> Options:

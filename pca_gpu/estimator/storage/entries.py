@@ -297,7 +297,7 @@ def _stored_schema(entries: Entries) -> Schema:
 
 def _grid_entries(grid: Grid) -> dict[str, Any]:
     description = {
-        **_fields(grid, ("dims", "shape", "name", "attrs", "axes", "n_whole_axes", "is_matrix")),
+        **_fields(grid, ("dims", "shape", "name", "attrs", "axes", "n_whole_axes", "is_matrix", "level")),
         "labelled": grid.is_labelled,
         "coords": [{"name": name, "dims": coord.dims, "attrs": coord.attrs} for name, coord in grid.coords.items()],
     }
@@ -318,6 +318,7 @@ def _stored_grid(entries: Entries) -> Grid:
         is_labelled=description["labelled"],
         axes=tuple(description["axes"]),
         is_matrix=description.get("is_matrix", False),
+        level=description.get("level"),
         **_required(description, ("name", "attrs", "n_whole_axes")),
     )
     if grid.size != entries["n_features"] or len(set(grid.axes) & set(range(grid.n_whole_axes))) != len(grid.dims):

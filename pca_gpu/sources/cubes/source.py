@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Generator, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 import numpy as np
@@ -143,7 +143,7 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
             return None
         kind = "row" if self.feature_names else "coordinate"
         places = places_of(names, own, f"{kind}s")
-        if lacking := [names[feature] for feature in np.flatnonzero(places == ABSENT)]:
+        if lacking := list(compress(names, places == ABSENT)):
             raise ValueError(
                 f"The data has no {kind} for {len(lacking):,} of the model's features: {listing(lacking)}."
             )

@@ -120,6 +120,13 @@ def test_a_frame_whose_columns_are_numbers_is_not_taken_in_another_order():
         PCA(2).fit(SPECTRA).transform(SPECTRA[:, SHUFFLE].to_pandas())
 
 
+def test_a_model_of_a_bare_matrix_reads_what_it_wrote(tmp_path):
+    pca = PCA(4).fit(SPECTRA)
+    for name in "rows.nc", "rows.npy":
+        pca.inverse_transform_to(pca.transform(X), tmp_path / name)
+        assert_allclose(pca.transform(tmp_path / name), pca.transform(X), atol=1e-9)
+
+
 def test_an_iterator_of_bare_matrices():
     assert_exact(PCA(2).fit(iter([SPECTRA[:9], SPECTRA[9:, SHUFFLE]])), X)
     with pytest.raises(ValueError, match="another order"):
@@ -302,8 +309,9 @@ def test_a_sensor_has_one_name_whichever_way_its_file_lies(tmp_path):
 
 def test_another_level_gives_a_warning(tmp_path):
     upper, lower = (SPECTRA.assign_coords(plev=pressure) for pressure in (500, 850))
+    PCA(2).fit(upper).save(tmp_path / "model.npz")
     paths = [saved(upper, tmp_path / "1.nc"), saved(lower, tmp_path / "2.nc")]
-    for meet in lambda: PCA(2).fit(paths), lambda: PCA(2).fit(upper).transform(lower):
+    for meet in lambda: PCA(2).fit(paths), lambda: load(tmp_path / "model.npz").transform(lower):
         with pytest.warns(UserWarning, match="lies at 'plev=850', but .* at 'plev=500'"):
             meet()
     with warnings.catch_warnings(action="error"):
