@@ -101,7 +101,7 @@ def _estimates(problem: Problem, pairs: Eigenpairs, vectors: Floats, noisy: bool
     errors = pairs.uncertainty + noise + EIGH_ERROR * np.sqrt(np.maximum(values, 0)) * np.sqrt(largest)
     if noisy and moments.rounding is not None:  # the values were rounded to integers; see core/rounding.py
         correlated = sources_of_error[1] + _shared_squares(problem, vectors)
-        errors += 2 * np.sqrt(np.maximum(values, 0)) * np.sqrt(correlated * _cluster_sizes(problem, pairs))
+        errors += 2 * np.sqrt(np.maximum(values, 0)) * np.sqrt(correlated * (1 + _cluster_sizes(problem, pairs)) / 2)
 
     level = problem.accuracy.null_ratio * largest
     if moments.form == "factor":  # a part of it may have come from a scatter matrix
@@ -128,7 +128,11 @@ def _shared_squares(problem: Problem, vectors: Floats) -> Floats | float:
 
 
 def _cluster_sizes(problem: Problem, pairs: Eigenpairs) -> Array:
-    """How many eigenvalues nearly equal each. Random errors move m equal ones sqrt(m) times as far as one."""
+    """How many eigenvalues nearly equal each.
+
+    Random errors that move one eigenvalue by t deviations move m equal ones by up to about t + sqrt(2m) - sqrt(2), as
+    the norm of a random symmetric matrix grows. With the margin in core/rounding.py, sqrt((m + 1) / 2) * t covers that.
+    """
     ordered = np.sort(np.concatenate([pairs.values, pairs.later]))
     reach = problem.accuracy.tolerance * np.abs(pairs.values)
     return np.searchsorted(ordered, pairs.values + reach, "right") - np.searchsorted(ordered, pairs.values - reach)
