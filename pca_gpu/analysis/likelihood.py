@@ -22,7 +22,7 @@ from pca_gpu.sources.engines import UnnamedColumns
 
 
 class LogLikelihood(RowMap):
-    """Minus half of: T², plus SPE over the noise variance, plus a constant."""
+    """Each row's log-density, which is minus half the sum of T², SPE over the noise variance, and a constant."""
 
     n_columns = 1
 
@@ -57,7 +57,7 @@ class LogLikelihood(RowMap):
 
 
 def log_likelihoods(source: Source, model: Model, options: Options) -> Any:
-    """One for each row, as the kind of array that the input was."""
+    """Each row's log-likelihood, as the kind of array that the input was."""
     results = Application(LogLikelihood(model), options).to_array(source)
     if isinstance(results, UnnamedColumns):
         return results.named(["log_likelihood"], may_be_vector=False)
@@ -65,7 +65,7 @@ def log_likelihoods(source: Source, model: Model, options: Options) -> Any:
 
 
 def mean_log_likelihood(source: Source, model: Model, options: Options) -> float:
-    """Over the rows that have one."""
+    """The mean log-likelihood of the rows that have one."""
     application = Application(LogLikelihood(model), options)
     total, count = executors.reduce(application.rows(source), partial(_total_and_count, application), operator.add)
     if not count:

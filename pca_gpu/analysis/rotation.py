@@ -28,7 +28,7 @@ def varimax(loadings: Floats, kaiser: bool) -> Floats:
 
 
 def _signs(loadings: Floats) -> Floats:
-    """Those of the columns' sums. Where a sum is only rounding, as for rows of one total, that of the largest entry."""
+    """The sign of each column's sum, or of its largest entry if the sum is only rounding."""
     sums = loadings.sum(axis=0)
     largest = np.take_along_axis(loadings, np.abs(loadings).argmax(axis=0)[None], axis=0)[0]
     is_balanced = np.abs(sums) < NO_SUM * np.abs(loadings).sum(axis=0)

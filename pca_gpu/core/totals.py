@@ -23,7 +23,7 @@ class Observed:
     weight: Floats
     n_missing: int = 0
     n_rows: int = 0
-    count: float = 0.0  # the rows' total weight; it and the next two are measured only for EM
+    count: float = 0.0  # the rows' total weight
     squares: Floats | float = 0.0  # of those cells, about their mean
     sample: RowSample = NO_SAMPLE
 
@@ -122,7 +122,7 @@ class Totals:
         return replace(self, joint=None, pairs=self._all_pairs()) if self.pairs and self.joint else self
 
     def _all_pairs(self) -> Pairs:
-        """Of the complete rows too."""
+        """The pairs' moments of all the rows, the complete ones too."""
         complete = self.joint and Pairs.of_complete(self.joint)
         return reduce(Pairs.merge, [part for part in (complete, self.pairs) if part])
 

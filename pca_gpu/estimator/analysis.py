@@ -113,7 +113,7 @@ class AnalysisMethods(ShapeMethods):
         ----------
         X : anything that `transform` takes
         alpha : float
-            The share of new, Gaussian rows that should raise each kind of alarm.
+            The share of new, normal rows that should raise each kind of alarm.
 
         Returns
         -------
@@ -140,7 +140,7 @@ class AnalysisMethods(ShapeMethods):
         Parameters
         ----------
         alpha : float
-            The share of new, Gaussian rows that should exceed each limit.
+            The share of new, normal rows that should exceed each limit.
 
         Returns
         -------

@@ -6,6 +6,7 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from pca_gpu._util.paths import StorageOptions
+from pca_gpu.core.gap_rules import RAISE
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.storage.model_file import ModelPlace
 from pca_gpu.estimator.storage.old_pickles import offer_old_names
@@ -34,7 +35,7 @@ class PCA(Core, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         tags.input_tags.sparse = True
-        tags.input_tags.allow_nan = self.missing != "raise"
+        tags.input_tags.allow_nan = self.missing != RAISE.name
         return tags
 
 

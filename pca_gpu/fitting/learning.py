@@ -56,7 +56,7 @@ def _with_bounds(asked: Preprocessing, clip: float, run: Run) -> Preprocessing:
 def _column_moments(run: Run) -> Moments:
     """Each column's mean and variance, as `missing` defines them."""
     rule = run.options.gaps
-    observed = accumulate.observed_means(run.rows) if rule.counts_incomplete_rows else None
+    observed = accumulate.observed_columns(run.rows) if rule.counts_incomplete_rows else None
     if observed is not None:
         run.leave_out(observed.empty, observed.mean)
     totals = accumulate.totals_of(run.rows, accumulate.diagonal)

@@ -122,7 +122,7 @@ class Run:
     @cached_property
     def column_totals(self) -> Totals:
         """Each column's moments, for a solver that cannot fill gaps afterwards. From here on, the steps fill them."""
-        observed = accumulate.observed_means(self.rows) if self.options.gaps.fills_with_means else None
+        observed = accumulate.observed_columns(self.rows) if self.options.gaps.fills_with_means else None
         n_filled = observed.n_filled if observed else 0
         if observed and n_filled:
             self.leave_out(observed.empty, observed.mean)

@@ -15,7 +15,7 @@ from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
 from pca_gpu.fitting.run import Run
 from pca_gpu.passes import accumulate
-from pca_gpu.passes.expectation import n_terms, observed_columns
+from pca_gpu.passes.expectation import n_terms
 from pca_gpu.passes.steps import FindGaps
 from pca_gpu.planning.job import Job, Outlook
 from pca_gpu.planning.outlook import deflation_of
@@ -357,7 +357,7 @@ class Em(Solver):
     def run(self, run: Run, plan: Plan) -> Attempt | None:
         rows = run.rows
         run.leave_out(None)  # an empty column is all gaps, and needs no copy
-        observed = observed_columns(rows)
+        observed = accumulate.observed_columns(rows)
         if not observed.n_filled or not np.any(observed.squares):  # there is nothing to estimate
             run.leave_out(observed.empty)
             run.change(missing="mean")

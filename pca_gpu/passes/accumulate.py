@@ -42,9 +42,9 @@ def totals_of(rows: Rows, measure: Measure, state_bytes: int = 0, pairwise: bool
     return executors.reduce(rows, job, Totals.merge, state_bytes)
 
 
-def observed_means(rows: Rows) -> Observed:
-    """One pass, for the means that fill gaps."""
-    return executors.reduce(rows, _observed_means, Observed.merge)
+def observed_columns(rows: Rows) -> Observed:
+    """One pass, for each column's mean and squares over the cells that are not missing."""
+    return executors.reduce(rows, partial(_observed_columns, rows.source.expected_rows or 0), Observed.merge)
 
 
 def complete_rows(rows: Rows) -> tuple[Mask, int]:
@@ -184,7 +184,7 @@ def _totals_of_run(measure: Measure, rule: GapRule, n_expected: int, rows: Rows,
                 if rule.keeps_pairs:
                     incomplete = incomplete.merge(_in_pairs(piece, backend))
                 else:
-                    incomplete = incomplete.merge(_with_gaps_marked(piece, partial(measure, backend)))
+                    incomplete = incomplete.merge(_with_gaps_marked(piece, measure, backend))
             if not block.gaps.all():
                 yield only_rows(block, ~block.gaps)
 
@@ -195,41 +195,49 @@ def _totals_of_run(measure: Measure, rule: GapRule, n_expected: int, rows: Rows,
 
 
 def _in_pairs(piece: Block, backend: Backend) -> Totals:
-    origin = backend.put(_stand_in(piece))
+    origin = backend.put(_stand_in(piece, backend))
     centring = Centring(origin, 0 * origin, backend.xp.ones(len(origin)))
     deviations = backend.panel(Block(piece.values), centring, np.dtype(np.float64))
     return Totals(pairs=Pairs.of_rows(deviations, origin, piece.weights))
 
 
-def _with_gaps_marked(piece: Block, measure: Callable[[Iterator[Block]], Totals]) -> Totals:
+def _with_gaps_marked(piece: Block, measure: Measure, backend: Backend) -> Totals:
     """The totals of rows whose gaps hold a stand-in, with a column of markers for each feature. See `Totals`."""
     piece = replace(piece, values=to_dense(piece.values))
     xp = namespace(piece.values)
     dtype = float_dtype(piece.values.dtype)
     gaps = xp.isnan(piece.values)
     marked = np.flatnonzero(to_host(gaps.any(axis=0)))
-    fill = _stand_in(piece).astype(dtype)
+    fill = _stand_in(piece, backend).astype(dtype)
     markers = gaps if len(marked) == len(fill) else gaps[:, xp.asarray(marked)]
     values = xp.concatenate([xp.where(gaps, xp.asarray(fill), piece.values), markers.astype(dtype)], axis=1)
-    measured = measure(iter([replace(piece, values=values)])).moved(to_host)
+    measured = measure(backend, iter([replace(piece, values=values)])).moved(to_host)
     assert measured.joint is not None
     joint = with_all_markers(measured.joint, marked)
     return replace(measured, joint=joint, fill=fill.astype(np.float64), n_filled=int(gaps.sum()))
 
 
-def _stand_in(piece: Block) -> Array:
+def _stand_in(piece: Block, backend: Backend) -> Array:
     """A value near each column's mean. A sample serves, unless there are weights or it leaves a column empty."""
     if piece.weights is None:
         stride = 1 + len(piece) // FILL_SAMPLE_ROWS
-        sampled = observed(only_rows(piece, np.arange(len(piece)) % stride == 0))
+        sampled = observed(only_rows(piece, np.arange(len(piece)) % stride == 0), backend)
         if sampled.weight.all():
             return sampled.mean
-    return observed(piece).mean
+    return observed(piece, backend).mean
 
 
-def _observed_means(rows: Rows) -> Observed:
-    nothing = Observed(np.zeros(rows.source.n_features), np.zeros(rows.source.n_features))
-    return reduce(Observed.merge, map(observed, rows.kept_blocks()), nothing)
+def _observed_columns(n_expected: int, rows: Rows) -> Observed:
+    backend = rows.backend
+    total = Observed(np.zeros(rows.source.n_features), np.zeros(rows.source.n_features))
+    for block in rows.kept_blocks():
+        pieces = block.pieces(backend.most_rows(rows.source.n_features))
+        found = reduce(Observed.merge, (observed(piece, backend) for piece in pieces))
+        if block.empty is not None:  # their zeros were not observed
+            n_missing = found.n_missing + len(block) * int(block.empty.sum())
+            found = replace(found, weight=found.weight * ~block.empty, n_missing=n_missing)
+        total = total.merge(replace(found, sample=rows.sample_of(block, block, n_expected)))
+    return total
 
 
 def _normal_product(centring: Centring, vectors: Array, rows: Rows) -> Array:

@@ -12,7 +12,7 @@ DOT_TERMS = 1024  # BLAS spreads them over its lanes, which keeps float32's digi
 
 
 class StoredCells(ABC):
-    """`values` has the cells. `by_row` and `by_column` spread a vector so that it lines up with them."""
+    """A block's cells, as `values`. `by_row` and `by_column` spread a vector so that it lines up with them."""
 
     values: Array
 
@@ -24,7 +24,7 @@ class StoredCells(ABC):
 
     @abstractmethod
     def row_sums(self, values: Array, squared: bool) -> Array:
-        """Of an array like `values`, in float64."""
+        """The sum of each row of an array like `values`, or of its squares, in float64."""
 
     @abstractmethod
     def matrix(self, values: Array) -> Matrix:
@@ -38,7 +38,7 @@ def cells_of(matrix: Matrix) -> StoredCells:
 
 
 def densified(matrix: Matrix) -> Array:
-    """On the device that holds it."""
+    """The matrix as a dense array, on the device that holds it."""
     if not is_sparse(matrix):
         return matrix
     return matrix.toarray() if issparse(matrix) else matrix.dense()

@@ -1,8 +1,7 @@
-"""The passes of EM: what each column's own cells show, and then what is expected of the rows' hidden scores."""
+"""The passes of EM, which find what is expected of the rows' hidden scores."""
 
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,10 +11,7 @@ from pca_gpu.backends.systems import Solved, packing
 from pca_gpu.core.arrays import Array, Floats, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Centring
-from pca_gpu.core.totals import Observed
-from pca_gpu.core.variation import NO_SAMPLE
 from pca_gpu.passes import executors
-from pca_gpu.passes.missing import measured_with_gaps
 from pca_gpu.passes.rows import Rows
 
 LEAST_PIECE_ROWS = 128  # so that adding a piece's sums to the total is cheap beside forming them
@@ -29,7 +25,7 @@ def n_terms(rank: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Guess:
-    """A centred and scaled row is ``scores @ loadings`` plus noise, for standard normal scores."""
+    """EM's current model: a centred and scaled row is ``scores @ loadings`` plus noise, for standard normal scores."""
 
     centring: Centring
     loadings: Floats  # orthogonal rows
@@ -56,11 +52,6 @@ class Expected:
         return Expected(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
-def observed_columns(rows: Rows) -> Observed:
-    """One pass, for each column's mean and squares."""
-    return executors.reduce(rows, partial(_observed, rows.source.expected_rows or 0), Observed.merge)
-
-
 def expected(rows: Rows, guess: Guess) -> Expected:
     """One pass: the E-step."""
     state_bytes = 8 * n_terms(len(guess.loadings)) * rows.source.n_features
@@ -75,27 +66,6 @@ def filled_product(rows: Rows, centring: Centring, vectors: Floats) -> Floats:
 def _piece_rows(backend: Backend, row_bytes: int) -> int:
     least = min(LEAST_PIECE_ROWS, backend.block_bytes // row_bytes)
     return max(1, least, backend.panel_bytes // PIECE_COPIES // row_bytes)
-
-
-def _observed(n_expected: int, rows: Rows) -> Observed:
-    backend = rows.backend
-    n_features = rows.source.n_features
-
-    def add(total: Observed, piece: Block) -> Observed:
-        found = measured_with_gaps(piece, backend)
-        mean, squares, weight = map(to_host, (found.moments.mean, found.moments.squares, found.weight))
-        return total.merge(Observed(mean, weight, int(found.n_gaps.sum()), len(piece), piece.total_weight, squares))
-
-    def sampled_blocks() -> Iterator[Block]:
-        nonlocal sample
-        for block in rows.kept_blocks():
-            sample = sample.merge(rows.sample_of(block, block, n_expected))
-            yield block
-
-    sample = NO_SAMPLE
-    nothing = Observed(np.zeros(n_features), np.zeros(n_features))
-    parts = backend.fold(sampled_blocks(), lambda: nothing, add, _piece_rows(backend, 2 * n_features))
-    return replace(backend.merged(Observed.merge, [nothing, *parts]), sample=sample)
 
 
 def _without_gaps(piece: Block, centring: Centring, real: np.dtype, backend: Backend) -> tuple[Array, Array]:

@@ -25,7 +25,7 @@ def all_sizes(rows: Rows, asked: Preprocessing) -> Floats:
 
 
 def median_total(rows: Rows, asked: Preprocessing) -> float:
-    """Of the rows that count and are not zero. It takes one pass, unless their totals are known."""
+    """The median total of the rows that count and are not zero. It takes one pass, unless the totals are known."""
     known = asked.learned.row_sizes
     if known is None:
         totals, weights = _merged(executors.reduce(rows, partial(_tallies, asked), operator.add, is_serial=True))

@@ -3,7 +3,6 @@
 A column with no value at all, such as land in a field of the sea, is *empty*. It becomes zeros, which hold no gap.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +17,7 @@ from pca_gpu.core.arrays import (
     Mask,
     Matrix,
     float_dtype,
+    is_sparse,
     namespace,
     rows_at,
     to_dense,
@@ -70,7 +70,7 @@ def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np
 
 
 def _advice(values: Matrix) -> str:
-    """Which choice suits rows like these."""
+    """A sentence on the value of `missing` that suits rows like these."""
     n_features = values.shape[1]
     stride = 1 + values.shape[0] * n_features // ADVICE_CELLS
     gaps = np.isnan(to_dense(to_host(values[::stride])))
@@ -85,7 +85,7 @@ def _advice(values: Matrix) -> str:
 
 
 def rows_with_no_finite_sum(values: Matrix) -> NDArray[np.bool_]:
-    """A row's sum is the quickest sign of trouble."""
+    """Which rows may have a cell that is not finite. Their sums are the quickest sign of one."""
     xp = namespace(values)
     suits_blas = xp is np and values.dtype.itemsize >= 4
     with np.errstate(all="ignore"):
@@ -94,7 +94,7 @@ def rows_with_no_finite_sum(values: Matrix) -> NDArray[np.bool_]:
 
 
 def _first_refused_cell(rows: Matrix, allow_nan: bool) -> tuple[int, int] | None:
-    """Its row and column."""
+    """The row and the column of the first cell that is not allowed, if there is one."""
     xp = namespace(rows)
     cells = rows.data if issparse(rows) else rows
     refused = xp.isinf(cells) if allow_nan else ~xp.isfinite(cells)
@@ -130,53 +130,6 @@ def filled(values: Matrix, fill: Floats) -> Matrix:
         return type(values)((data, values.indices, values.indptr), values.shape)
     xp = namespace(values)
     return xp.where(xp.isnan(values), xp.asarray(fill), values)
-
-
-def observed(block: Block) -> Observed:
-    """Each column's mean over the cells that are not missing."""
-    values = unpacked(block.values)
-    weights = np.ones(len(block)) if block.weights is None else block.weights
-    found = _observed_sparse(values, weights) if issparse(values) else _observed_dense(values, weights)
-    empty = np.zeros(values.shape[1], bool) if block.empty is None else block.empty  # their zeros were not observed
-    return Observed(found.mean, found.weight * ~empty, found.n_missing + len(block) * int(empty.sum()), len(block))
-
-
-def _observed_dense(values: Array, weights: Floats) -> Observed:
-    xp = namespace(values)
-    gaps = xp.isnan(values)
-    row_weights = xp.asarray(weights)
-    column_weights = row_weights @ (~gaps).astype(np.float64)
-
-    def sum_about(centre: Array) -> Array:
-        return row_weights @ xp.where(gaps, 0.0, values - centre)
-
-    return Observed(to_host(_mean(sum_about, column_weights)), to_host(column_weights), int(gaps.sum()))
-
-
-def _observed_sparse(values: Matrix, weights: Floats) -> Observed:
-    """A cell that is not stored is a zero that was observed."""
-    n_rows, n_features = values.shape
-    columns = values.indices
-    gaps = np.isnan(values.data)
-    entry_weights = weights[_row_of_entries(values)]
-    is_full = np.bincount(columns, minlength=n_features) == n_rows  # its zeros' weight must be 0, not a rounding error
-    zeros_weights = np.where(is_full, 0, weights.sum() - np.bincount(columns, entry_weights, n_features))
-    column_weights: Array = zeros_weights + np.bincount(columns, entry_weights * ~gaps, n_features)
-
-    def sum_about(centre: Array) -> Array:
-        deviations = np.where(gaps, 0, values.data - centre[columns])
-        return np.bincount(columns, entry_weights * deviations, n_features) - zeros_weights * centre
-
-    return Observed(_mean(sum_about, column_weights), column_weights, int(gaps.sum()))
-
-
-def _mean(sum_about: Callable[[Array], Array], column_weights: Array) -> Array:
-    """`sum_about` gives each column's weighted sum of deviations from a centre."""
-    xp = namespace(column_weights)
-    mean = xp.zeros(len(column_weights))
-    for _ in range(2):  # the second round makes a constant column's mean exactly that constant
-        mean = mean + sum_about(mean) / xp.maximum(column_weights, TINY)
-    return mean
 
 
 def _sparse_gap_counts(rows: Matrix) -> NDArray[np.intp]:
@@ -225,8 +178,15 @@ class GappyColumns:
     n_gaps: Array
 
 
+def observed(piece: Block, backend: Backend) -> Observed:
+    """What the cells that are not missing show of each column, on the host."""
+    found = measured_with_gaps(piece, backend)
+    mean, squares, weight = map(to_host, (found.moments.mean, found.moments.squares, found.weight))
+    return Observed(mean, weight, int(found.n_gaps.sum()), len(piece), piece.total_weight, squares)
+
+
 def measured_with_gaps(piece: Block, backend: Backend) -> GappyColumns:
-    """One read as a rule, and another if the first rows turn out to be far from the rest."""
+    """The columns' moments. They take one read, and another if the first rows turn out to be far from the rest."""
     shift = backend.xp.zeros(piece.values.shape[1])
     for rows in next(piece.pieces(SHIFT_ROWS)), piece, piece:
         found = _about(shift, rows, backend)
@@ -240,7 +200,12 @@ def measured_with_gaps(piece: Block, backend: Backend) -> GappyColumns:
 
 def _about(shift: Array, piece: Block, backend: Backend) -> GappyColumns:
     xp = backend.xp
-    n_gaps, weight, sums, squares = backend.observed_sums(piece, shift)
+    found = (
+        backend.put(_sparse_sums(piece, to_host(shift)))
+        if is_sparse(piece.values)
+        else backend.observed_sums(piece, shift)
+    )
+    n_gaps, weight, sums, squares = found
     if not bool(xp.isfinite(sums).all()):
         raise NotFiniteError
     offset = sums / xp.maximum(weight, TINY)
@@ -249,3 +214,19 @@ def _about(shift: Array, piece: Block, backend: Backend) -> GappyColumns:
     noise = FLOAT64_NOISE * squares
     moments = Moments(len(piece), piece.total_weight, shift, offset, spread=spread, noise=noise, form="diagonal")
     return GappyColumns(moments, weight, n_gaps)
+
+
+def _sparse_sums(piece: Block, shift: Floats) -> Floats:
+    """`Backend.observed_sums` with no dense copy. A cell that is not stored is a zero that was observed."""
+    rows = unpacked(piece.values)
+    gaps = np.isnan(rows.data)
+    weights = np.ones(len(gaps)) if piece.weights is None else piece.weights[_row_of_entries(rows)]
+    deviations = np.where(gaps, 0, rows.data - shift[rows.indices])
+
+    def by_column(terms: Array) -> Array:
+        return np.bincount(rows.indices, terms, len(shift))
+
+    is_full = by_column(None) == len(piece)  # the weight of its zeros must be 0, and not a rounding error
+    zeros = np.where(is_full, 0, piece.total_weight - by_column(weights))
+    sums = [by_column(weights * ~gaps * deviations**power) + zeros * (-shift) ** power for power in range(3)]
+    return np.stack([by_column(gaps), *sums])

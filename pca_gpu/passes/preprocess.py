@@ -27,6 +27,8 @@ FLOAT64 = np.dtype(np.float64)
 
 @dataclass(frozen=True)
 class Preprocess(Step):
+    """Carries out a model's `normalize`, `log1p` and `clip`."""
+
     preprocessing: Preprocessing
     may_round: bool  # whether float32 and narrower floats may give float32, or else all results are float64
     copies = True

@@ -81,7 +81,7 @@ def steps_for(
 
 
 def through(steps: list[Step], block: Block, source: Source, backend: Backend | None = None) -> Block:
-    """With a `backend`, a step may move the block to its device."""
+    """The block after all the steps. With a `backend`, a step may move it to that device."""
     for step in steps:
         block = step(step.placed(block, backend) if backend else block, source)
     return block
@@ -149,6 +149,8 @@ class FindGaps(Step):
 
 
 class DropGaps(Step):
+    """Leaves out the rows that `FindGaps` has marked."""
+
     def __call__(self, block: Block, source: Source) -> Block:
         return block if block.gaps is None else block.keeping(~block.gaps)
 

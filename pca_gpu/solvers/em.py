@@ -72,7 +72,7 @@ def solve(rows: Rows, observed: Observed, options: Options, accuracy: Accuracy) 
 
 
 def _observed_problem(observed: Observed, options: Options, accuracy: Accuracy) -> Problem:
-    """With each column's mean and variance over its own cells."""
+    """The problem with each column's mean and variance taken over its own cells."""
     zeros = np.zeros(len(observed.mean))
     spread = observed.squares * (observed.count / np.maximum(observed.weight, TINY))
     moments = Moments(observed.n_rows, observed.count, observed.mean, zeros, spread, zeros, form="diagonal")

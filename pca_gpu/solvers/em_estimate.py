@@ -57,13 +57,13 @@ class Estimate:
 
     @cached_property
     def noise(self) -> Floats:
-        """The quieter half of the columns share one level, or fewer if that would lift the last component."""
+        """Each column's noise. The quieter half share one level, or fewer if that would lift the last component."""
         share = min(0.5, 1 - self.count / self.problem.n_live)
         shared = np.quantile(self.unexplained[self.problem.live], share)
         return np.maximum(self.unexplained, max(shared, self._immaterial_noise()))
 
     def _immaterial_noise(self) -> float:
-        """Factor analysis is blind to units. With less noise than this, tiny columns would take up its components."""
+        """The least noise for a column. Factor analysis is blind to units, so with less, tiny columns would lead."""
         parts = np.concatenate([(self.loadings**2).sum(axis=1), self.unexplained])
         last_variance = np.partition(parts, -self.count)[-self.count]
         share = GRADED_IMMATERIAL if self.is_graded else IMMATERIAL
@@ -75,7 +75,7 @@ class Estimate:
         return np.maximum(self.loadings**2 @ (1 / self.noise), TINY)
 
     def without_idle(self, observed: Observed) -> "Estimate":
-        """Without the extra components that sampling alone could give (Marchenko and Pastur). They only drift."""
+        """The estimate without the extra components that sampling alone could give (Marchenko and Pastur, 1967)."""
         problem = self.problem
         aspect = problem.n_live * observed.count / observed.weight[problem.live].mean() ** 2
         is_kept = self.signal_ratios > aspect + 2 * np.sqrt(aspect)
@@ -86,7 +86,7 @@ class Estimate:
         return replace(self, loadings=self.loadings[is_kept], unexplained=unexplained, has_reached_noise=True)
 
     def without_overfit(self, observed: Observed) -> "Estimate":
-        """With the noise that the components took up because of the gaps handed back to the columns.
+        """The estimate with the noise that the gaps let its components take up handed back to the columns.
 
         A component of true strength s has the signal ratio ``s + aspect + aspect / s`` in complete rows (Baik and
         Silverstein, 2006). Gaps act as more noise, which divides the second term by the share of cells that are seen,
@@ -119,7 +119,7 @@ class Estimate:
         return Factors(self.loadings[:, live], self.noise[live])
 
     def variances(self) -> Floats:
-        """Roughly, those of the components that are wanted, and then the sum of the others."""
+        """The rough variances of the components that are wanted, and then the sum of the others."""
         problem = self.problem
         values = problem.moments.count * self.factors.rough_eigenpairs(self.count)[0][: self.count]
         values[problem.n_needed(values) :] = 0

@@ -68,6 +68,7 @@ WAYS = {
     "standardised": lambda pca: pca.set_params(standardize=True).fit(FITTED),
     "weighted": lambda pca: pca.fit(np.vstack([FITTED, 9 * FITTED]), sample_weight=np.repeat([2, 0], 6000)),
     "stream": lambda pca: pca.fit(iter(np.array_split(FITTED, 150))),
+    "dask": lambda pca: pca.fit(pytest.importorskip("dask.array").from_array(FITTED, (700, 60))),
     "partial_fit": lambda pca: in_batches(pca, FITTED, 30),
     "saved": lambda pca: reopened(pca.fit(FITTED)),
     "pickled unsolved": lambda pca: pickled(in_batches(pca, FITTED, 3)),

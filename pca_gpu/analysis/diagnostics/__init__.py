@@ -127,7 +127,7 @@ def _by_count(
 ) -> Iterator[tuple[Mask, Floats]]:
     """For each block: which rows could be measured, and their distances for each count of components."""
     for _, (scores, found) in measured_blocks(monitor, False, options, source, max_rows):
-        is_known = np.isfinite(found).all(axis=1)
+        is_known = np.isfinite(found.sum(axis=1))
         t2, spe = found[is_known, :2].T
         distances = by_count(monitor.model, scores[is_known], spe)
         distances[T2] *= t2 / np.maximum(distances[T2, -1], TINY)  # which differ in a row that has gaps

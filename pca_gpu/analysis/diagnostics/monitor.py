@@ -1,4 +1,4 @@
-"""From rows to T², SPE and alarms."""
+"""The row map that measures T² and SPE, and judges them against their limits."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -44,7 +44,7 @@ class NewDistance:
 
 
 def new_residual(model: Model) -> NewDistance:
-    """Only for a model that discards some variance, and has at least one degree of freedom left."""
+    """The SPE of a new Gaussian row. The model must discard some variance, and leave a degree of freedom."""
     n = model.count
     k = model.rank
     n_live = int(model.live.sum())
@@ -105,7 +105,7 @@ def _left_out_variances(kept: Floats, levels: Floats, counts: Floats, freedom: f
 
 
 def _unbiased_shape(freedom: float, second: float, third: float) -> tuple[float, float]:
-    """Sampling spreads eigenvalues out. These are the sums of powers with that taken off."""
+    """The sums of the eigenvalues' squares and cubes, less what sampling adds to them."""
     f = max(freedom, 3)
     return (
         (second - 1 / f) * f**2 / ((f - 1) * (f + 2)),
@@ -139,9 +139,9 @@ def residual_with_skipped(model: Model) -> NewDistance:
 
 
 def _new_variances(skipped: Floats, kept: Floats, tail: float, freedom: float) -> Floats:
-    """Leading components lean towards the later ones in the fitted rows, so new rows vary less along them.
+    """The variances of new rows along the skipped components, which lean towards the later ones in the fitted rows.
 
-    This is Ledoit and Péché's correction, with each gap between eigenvalues blurred by its own sampling error.
+    This is Ledoit and Péché's correction (2011), with each gap between eigenvalues blurred by its own sampling error.
     """
     ratios = kept / skipped[:, None]
     gaps = 1 - ratios
