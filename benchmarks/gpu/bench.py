@@ -101,11 +101,12 @@ class Bench:
         square = cupy.ones((side, side), np.float32)
         pinned = cupyx.empty_pinned(square.shape, square.dtype)
         upload = (square.data.ptr, pinned.ctypes.data, square.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
+        stream = cupy.cuda.get_current_stream().ptr
         long = cupy.zeros(self.gigabyte // 8)
         return Limits(
             memory=2 * long.nbytes / self.time(long.copy)[1],
             float32=2 * side**3 / self.time(lambda: square @ square)[1],
-            link=square.nbytes / self.time(lambda: cupy.cuda.runtime.memcpyAsync(*upload, 0))[1],
+            link=square.nbytes / self.time(lambda: cupy.cuda.runtime.memcpyAsync(*upload, stream))[1],
         )
 
     def size(self, full):
@@ -142,12 +143,14 @@ class Bench:
             torch.cuda.empty_cache()
 
     def time(self, call):
-        """What a warm-up call returned, and the best time of the calls after it."""
-        answer, times = call(), []
+        """What the call returns, and its best time. A rehearsal does without the call that warms up."""
+        times = []
+        if not self.tiny:
+            call()
         while not times or (not self.tiny and len(times) < 30 and sum(times) < SECONDS_EACH):
             cupy.cuda.Device().synchronize()
             started = perf_counter()
-            call()
+            answer = call()
             cupy.cuda.Device().synchronize()
             times.append(perf_counter() - started)
         return answer, min(times)
