@@ -16,6 +16,7 @@ from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.deriving import DerivingMethods
 from pca_gpu.estimator.exporting import ExportMethods
 from pca_gpu.estimator.imputing import ImputingMethods
+from pca_gpu.estimator.ranks import RankMethods
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.estimator.storage import entries
 from pca_gpu.estimator.storage.model_file import ModelPlace, read_model, write_model
@@ -33,7 +34,7 @@ from pca_gpu.sources.weight_column import split_weights
 FITTED = ("_batches", "_schema", "_skips_components")  # the attributes that `_adopt` sets, and a pickle has as entries
 
 
-class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods):
+class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods, RankMethods):
     """Exact principal component analysis of data of any size, on a GPU or the CPU.
 
     The steps from `normalize` to `feature_weight` run in that order while the data is read. The model keeps them, so

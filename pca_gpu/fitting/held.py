@@ -222,6 +222,8 @@ def _should_hold(source: Source, n_rows: float, options: Options) -> bool:
         return False
     if options.gaps.keeps_pairs:  # no solver can do without its d x d matrices
         return False
+    if source.has_weights:  # which held rows would lose
+        return False
     is_short = n_rows < source.n_features
     if source.n_features > WIDE_FROM:
         return not _has_room(source, options) or is_short  # in this order, so that a missing GPU is always reported

@@ -72,6 +72,7 @@ INPUTS: tuple[tuple[Callable[[Any], object], Opener], ...] = (
     (_from("PIL.Image"), lambda data: as_source(_module("files.formats.image").as_array(data))),
     (recognise.is_list_of_blocks, lambda data: BlockList(data, as_source)),
     (_instance_of(list, tuple), _list_of_rows),
+    (recognise.is_engine_table, lambda data: _module("reading").read(data)),
     (_from("dask"), lambda data: _module("engines.dask_collections").dask_source(data, as_source)),
     (
         _from("pyarrow.ParquetFile", "pyarrow.ParquetDataset"),
