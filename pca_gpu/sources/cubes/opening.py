@@ -138,8 +138,7 @@ def _with_all_samples(table: Source, options: ReadOptions) -> Source:
     if options.columns or table.columns.vector or not isinstance(table, Concatenated):
         return table
     part: Any = table.parts[0]
-    samples = sample_columns(part, options.exclude)
-    return table if tuple(samples) == part.features else selected(table, samples)
+    return selected(table, sample_columns(part, options.exclude))
 
 
 def cubes_for(data: Any, features: Grid, na_values: Sequence[str] = ()) -> Source:

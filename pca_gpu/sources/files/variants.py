@@ -17,7 +17,7 @@ from pca_gpu.sources.read_options import listing, option
 
 UNKNOWN = ("0", ".")  # PLINK's marks for an id that is not given, or an allele that no sample has
 NAME = re.compile(r"(?P<key>.+)_(?P<counted>[^_]+)\(/(?P<other>.+)\)")
-NUMBERED = re.compile(r"#\d+$")
+NUMBERED_LOCUS = re.compile(r"(.+:\d+)#\d+")
 COMPLEMENTS = str.maketrans("ACGT", "TGCA")
 ABSENCE = Absence(
     kind="variants that the model uses",
@@ -66,7 +66,7 @@ def matched(names: Sequence[str], variants: Sequence[Variant], label: str) -> tu
     own_keys = _keys(variants)
     by_key = defaultdict(list)  # by id and by locus, since which of them makes a name depends on the whole file
     for place, variant in enumerate(variants):
-        for key in {NUMBERED.sub("", variant.id), variant.locus}:
+        for key in {variant.id, variant.locus}:
             by_key[key].append(place)
 
     places = np.full(len(names), ABSENT, np.intp)
@@ -79,8 +79,8 @@ def matched(names: Sequence[str], variants: Sequence[Variant], label: str) -> tu
                 f"cannot be checked against {label}. Fit the model on a .bed file."
             )
         key, counted, other = wanted.groups()
-        locus_or_id = NUMBERED.sub("", key)  # a number tells only the order in one file
-        candidates = by_key.get(locus_or_id, [])
+        numbered = NUMBERED_LOCUS.fullmatch(key)  # whose number tells only the order in one file
+        candidates = by_key.get(numbered[1] if numbered and key not in by_key else key, [])
         same = [place for place in candidates if _has_alleles(variants[place], counted, other)]
         if len(counted) != len(other):
             # At one locus, AT/A and A/AT may be a deletion and an insertion. Only an id can tell that they are one.

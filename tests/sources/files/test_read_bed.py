@@ -184,6 +184,12 @@ def test_an_insertion_is_not_taken_for_the_deletion_at_its_locus(tmp_path, ids):
     assert_allclose(without_first, projected(range(12)), atol=1e-6)
 
 
+def test_an_id_that_ends_in_a_number_is_not_taken_for_its_neighbour():
+    with pytest.warns(UserWarning, match="lacks 1 of the 2"):
+        places, _ = matched(["snp#1_A(/G)", "snp#2_A(/G)"], [Variant("1", "snp#2", "5", "A", "G")], "new.bed")
+    assert places.tolist() == [-1, 0]
+
+
 def test_an_indel_with_an_id_of_its_own_may_be_swapped():
     with pytest.warns(UserWarning, match="other way round"):
         places, is_swapped = matched(["rs1_AT(/A)"], [Variant("1", "rs1", "5", "A", "AT")], "new.bed")
