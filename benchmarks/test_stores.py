@@ -1,8 +1,11 @@
-"""Embedding shards from raw vectors to small ones, and fits from an S3 server on this machine."""
+"""Embedding shards from raw vectors to small ones, and jobs on servers on this machine that answer late."""
 
 import io
+import multiprocessing
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import fsspec
@@ -10,16 +13,17 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
-from pyarrow import fs
 from sklearn.decomposition import PCA as Reference
 
 from benchmarks.data import dense, eigenvalue_error, eigenvalues
 from benchmarks.test_cli import peak_megabytes
-from pca_gpu import PCA, read
-from tests.stores.servers import s3_server
+from pca_gpu import PCA
+from tests.stores.servers import WebServer, only_this_s3, s3_endpoint
 
 K = 64
 N_SHARDS = 8
+N_OBJECTS = 120
+DELAY = 0.03  # seconds before each answer, as from an object store
 WORKFLOWS = {
     "pca_gpu": f"""
 from pca_gpu import PCA
@@ -77,46 +81,100 @@ def test_embedding_workflow(race, report, tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "in")
 
 
+def as_object(rows, suffix):
+    file = io.BytesIO()
+    np.save(file, rows) if suffix == "npy" else pl.DataFrame({"v": rows}).write_parquet(file, compression="snappy")
+    return file.getvalue()
+
+
+def from_object(data, suffix):
+    if suffix == "npy":
+        return np.load(io.BytesIO(data))
+    vectors = pq.read_table(io.BytesIO(data), use_threads=False)["v"].combine_chunks()
+    return vectors.flatten().to_numpy().reshape(len(vectors), -1)
+
+
+def serve(scheme, pipe):
+    """In a process of its own, so that it does not share our GIL."""
+    objects = pipe.recv()
+    with WebServer(DELAY) if scheme == "http" else s3_endpoint(DELAY) as server:
+        if scheme == "http":
+            server.pages = objects
+        pipe.send(getattr(server, "url", server))
+        pipe.recv()
+
+
+@contextmanager
+def slow_store(scheme, objects):
+    """A file system that has these objects, and the URL before their names."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    (process := context.Process(target=serve, args=[scheme, theirs], daemon=True)).start()
+    ours.send(objects if scheme == "http" else None)
+    address = ours.recv()
+    try:
+        if scheme == "http":
+            yield fsspec.filesystem("http"), address
+            return
+        with only_this_s3(address) as options:
+            s3 = fsspec.filesystem("s3", **options)
+            s3.mkdir("data")
+            s3.pipe({f"data{name}": data for name, data in objects.items()})
+            yield s3, "s3://data"
+    finally:
+        ours.send(None)
+        process.join()
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "npy"])
-def test_fit_from_s3(race, tmp_path, suffix):
-    """The server is in this process and has no latency, so this measures overhead and not a network."""
-    X = dense(80_000, 384)
-    if suffix == "parquet":
-        write_shards(X, tmp_path / "in")
-    else:
-        (tmp_path / "in").mkdir()
-        for number, shard in enumerate(np.split(X, N_SHARDS)):
-            np.save(tmp_path / "in" / f"{number}.npy", shard)
-    with s3_server() as options:
-        s3 = fsspec.filesystem("s3", **options)
-        s3.mkdir(suffix)
-        s3.put(f"{tmp_path}/in/", f"{suffix}/", recursive=True)
-        shutil.rmtree(tmp_path / "in")
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_fit_from_a_slow_store(race, scheme, suffix):
+    X = dense(N_OBJECTS * 1500, 384)
+    objects = {f"/in/{at}.{suffix}": as_object(rows, suffix) for at, rows in enumerate(np.split(X, N_OBJECTS))}
+    with slow_store(scheme, objects) as (system, root):
+        urls = [root + name for name in objects]
 
-        def with_pyarrow(system):
-            vectors = pq.read_table(suffix, columns=["v"], filesystem=system)["v"]
-            return Reference(K).fit(vectors.combine_chunks().flatten().to_numpy().reshape(X.shape))
+        def whole(url):
+            return from_object(system.cat_file(url, start=0, end=len(objects[url.removeprefix(root)])), suffix)
 
-        def with_numpy():
-            return Reference(K).fit(np.concatenate([np.load(io.BytesIO(data)) for data in s3.cat("npy/*").values()]))
+        def with_threads():
+            with ThreadPoolExecutor(16) as pool:
+                return Reference(K).fit(np.concatenate(list(pool.map(whole, urls))))
 
-        peers = {"fsspec + NumPy + scikit-learn": with_numpy}
-        if suffix == "parquet":
-            own = fs.S3FileSystem(
-                access_key=options["key"],
-                secret_key=options["secret"],
-                endpoint_override=options["endpoint_url"],
-                region="us-east-1",
-            )
-            peers = {
-                "pyarrow + scikit-learn": partial(with_pyarrow, own),
-                "fsspec + pyarrow + scikit-learn": partial(with_pyarrow, s3),
-            }
         race(
-            f"fit {N_SHARDS} .{suffix} shards of 10,000 x 384 from a local S3 server",
-            lambda: PCA(K, device="cpu").fit(read(f"s3://{suffix}/", storage_options=options)),
-            peers,
+            f"fit {N_OBJECTS} .{suffix} shards of 1,500 x 384 over {scheme}, with {DELAY * 1e3:.0f} ms of delay",
+            lambda: PCA(K, device="cpu").fit(urls if scheme == "http" else f"{root}/in/"),
+            {"16 threads + scikit-learn": with_threads},
             eigenvalue_error(eigenvalues(X, K)),
             1e-5,
-            1,
+            1.2,
+        )
+
+
+def test_transform_from_and_to_a_slow_store(race):
+    X = dense(N_OBJECTS * 1500, 384)
+    objects = {f"/in/{at}.npy": as_object(rows, "npy") for at, rows in enumerate(np.split(X, N_OBJECTS))}
+    ours, theirs = PCA(K, device="cpu").fit(X[:5000]), Reference(K, svd_solver="full").fit(X[:5000].astype("f8"))
+    lengths = np.linalg.norm(theirs.transform(X[:1500]), axis=1)
+    with slow_store("s3", objects) as (s3, root):
+
+        def one(name):
+            rows = from_object(s3.cat_file(root + name, start=0, end=len(objects[name])), "npy")
+            s3.pipe_file(root + name.replace("/in/", "/out/"), as_object(theirs.transform(rows).astype("f4"), "npy"))
+
+        def with_threads():
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(one, objects))
+
+        def error(_):
+            scores = from_object(s3.cat_file(f"{root}/out/0.npy"), "npy")
+            return np.abs(np.linalg.norm(scores, axis=1) / lengths - 1).max()
+
+        job = f"transform {N_OBJECTS} .npy shards from s3 to s3, with {DELAY * 1e3:.0f} ms of delay"
+        race(
+            job,
+            lambda: ours.transform_to(f"{root}/in/", f"{root}/out/"),
+            {"16 threads + scikit-learn": with_threads},
+            error,
+            1e-3,
         )

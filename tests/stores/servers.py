@@ -17,13 +17,31 @@ SECRET = "dummy/secret+value"
 
 @contextmanager
 def s3_server():
-    """Its `storage_options`. The environment names it too, so that a call that drops them still stays here."""
-    from moto.server import ThreadedMotoServer
+    """Its `storage_options`."""
+    with s3_endpoint() as endpoint, only_this_s3(endpoint) as options:
+        yield options
+
+
+@contextmanager
+def s3_endpoint(delay=0.0):
+    """The address of an S3 server that waits `delay` seconds before each answer."""
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    application = DomainDispatcherApplication(create_backend_app)
+    server = make_server("127.0.0.1", 0, lambda *request: time.sleep(delay) or application(*request), threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    try:
+        yield f"http://127.0.0.1:{server.server_port}"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@contextmanager
+def only_this_s3(endpoint):
+    """The `storage_options` for a server. The environment names it too, so that a call that drops them stays here."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))} | {
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_ACCESS_KEY_ID": KEY,
@@ -40,7 +58,6 @@ def s3_server():
             yield {"endpoint_url": endpoint, "key": KEY, "secret": SECRET}
     finally:
         fsspec.get_filesystem_class("s3").clear_instance_cache()
-        server.stop()
 
 
 class WebServer(ThreadingHTTPServer):

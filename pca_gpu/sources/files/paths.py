@@ -45,12 +45,13 @@ def format_of(path: Path) -> str | None:
     """The module under `formats` that reads a path."""
     if path.is_dir():
         return "zarr" if any((path / mark).exists() for mark in ZARR_MARKS) else None
-    if path.suffix.lower() in COMPRESSIONS:
+    suffix = path.suffix.lower()
+    if suffix in COMPRESSIONS:
         inner = MODULES.get(path.with_suffix("").suffix.lower())
         return inner if inner in ("csv", "parquet") else None  # Parquet is compressed inside, whatever its name
-    if path.suffix.lower() == ".bed" and path.is_file() and not _starts_with(path, PLINK_SIGNATURE):
+    if suffix == ".bed" and path.is_file() and not _starts_with(path, PLINK_SIGNATURE):
         return None  # a genome browser's BED file is text
-    return MODULES.get(path.suffix.lower())
+    return MODULES.get(suffix)
 
 
 def _starts_with(path: Path, signature: bytes) -> bool:
@@ -238,6 +239,8 @@ def _folder_of(path: Path) -> Path:
 
 def folder_keys(file: Path, root: Path) -> dict[str, str | None]:
     """The keys and values of the folders between `root` and a file."""
+    if "=" not in str(file.absolute()):  # which spares most files the slow comparison of paths
+        return {}
     folder = absolute(file).parent
     keys = {}
     for name in folder.relative_to(root).parts if is_below(folder, root) else ():

@@ -1,6 +1,7 @@
 """TextCells of text as numbers, and telling a column of numbers from one of words."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,8 +46,10 @@ class Numerals:
     def shown_by(cls, cells: pl.Series, na_values: tuple[str, ...]) -> "Numerals":
         """The marks that these cells leave no doubt about."""
         telling = cells.filter(~cells.str.contains(THOUSANDS))
-        plain = {mark: telling.str.contains(rf"^[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?$").sum() for mark in OTHER_MARK}
-        grouped = {mark: telling.str.contains(_grouped(other, mark)).sum() for mark, other in OTHER_MARK.items()}
+        marks = [mark for mark in OTHER_MARK if telling.str.contains(mark, literal=True).any()]
+        plain = Counter({mark: telling.str.contains(rf"^[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?$").sum() for mark in marks})
+        others = [OTHER_MARK[mark] for mark in marks if not plain[mark] or plain[OTHER_MARK[mark]]]
+        grouped = Counter({mark: telling.str.contains(_grouped(OTHER_MARK[mark], mark)).sum() for mark in others})
         decimal = max(OTHER_MARK, key=lambda mark: (plain[mark] > 0, plain[mark] + grouped[mark]))
         is_shown = plain[decimal] or grouped[decimal]
         return cls(decimal if is_shown else None, na_values, has_thousands=grouped[decimal] > 0)

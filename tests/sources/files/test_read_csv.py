@@ -400,6 +400,13 @@ def test_plinks_pedigree_and_positions_are_no_genotypes(table):
     assert table("SEX,PHENOTYPE\n1,170.5\n2,162\n").feature_names == ("SEX", "PHENOTYPE")
 
 
+@pytest.mark.parametrize("word", ["x^y", "x\x01", "BZh9", "plain"])
+@pytest.mark.parametrize("last", ["", "3"])
+def test_text_that_starts_as_a_compressed_file_does_is_text(table, word, last):
+    source = table("name,a,b\n" + f"{word},0.5,{last}\n" * 3 + "z,1.5,2\n")
+    assert_array_equal(values(source), [[0.5, float(last or "nan")]] * 3 + [[1.5, 2]])
+
+
 def test_options_overrule_what_is_worked_out(table):
     source = table("a b\nc d\n1:2,5\n3:4\n", "table.log", separator=":", decimal=",", header=False, skip_rows=2)
     assert_array_equal(values(source), [[1, 2.5], [3, 4]])

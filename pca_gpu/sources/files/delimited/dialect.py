@@ -60,6 +60,11 @@ class Dialect:
     separator: str  # a space stands for any run of spaces and tabs
     padded: bool = False  # whether spaces before a cell are passed over
 
+    @property
+    def is_standard(self) -> bool:
+        """Whether a CSV library can cut the cells as they are."""
+        return not self.padded and self.separator != " "
+
     def records(self, file: TextFile, chunk: Chunk) -> Iterator[Record]:
         """The rows that are not blank. This is slow: it serves the first rows, and finds the line of an error."""
         self._check_widths(file, chunk)
@@ -78,7 +83,7 @@ class Dialect:
         """The same lines as a CSV library expects them: no padding, and no cell that only seems to be quoted."""
         if not self._is_simply_quoted(data) and re.search(self._word_with_quote, data):
             data = re.sub(b"(%b)|%b" % (self._word_with_quote, self._quoted_cell), _with_word_quoted, data)
-        if self.padded or self.separator == " ":
+        if not self.is_standard:
             data = self._outside_quotes(self._without_padding, b"\n" + data)[1:]
         return data
 
@@ -107,18 +112,16 @@ class Dialect:
         if b'"' not in data:
             return True
         codes = np.frombuffer(data, np.uint8)
-        quotes = np.flatnonzero(codes == ord('"'))
-        if len(quotes) % 2:
-            return False
+        marks = np.flatnonzero((codes == ord('"')) | (codes == ord("\n")))
+        quotes = np.flatnonzero(codes[marks] == ord('"'))
         opening = quotes[0::2]
         closing = quotes[1::2]
-        line_ends = np.flatnonzero(codes == ord("\n"))
-        boundaries = list(f"{self.separator}\n".encode())
-        return bool(
-            np.isin(codes[opening - 1], boundaries).all()  # at the very start, this looks at the last line break
-            and np.isin(codes[closing + 1], [*boundaries, ord("\r")]).all()
-            and np.array_equal(line_ends.searchsorted(opening), line_ends.searchsorted(closing))
-        )
+        if not np.array_equal(opening + 1, closing):
+            return False
+        before = codes[marks[opening] - 1].tobytes()  # at the very start, this is the last line break
+        after = codes[marks[closing] + 1].tobytes()
+        boundaries = f"{self.separator}\n".encode()
+        return not before.translate(None, boundaries) and not after.translate(None, boundaries + b"\r")
 
     def _check_widths(self, file: TextFile, chunk: Chunk) -> None:
         for number, line in enumerate(io.BytesIO(chunk.data), chunk.line):

@@ -1,4 +1,4 @@
-"""Chunks of a text table as numbers. pyarrow parses them, and this module says what is wrong where it cannot."""
+"""Chunks of a text table as numbers. polars parses plain ones and pyarrow the others, and this says what is wrong."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.csv
 
+from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.files.delimited.dialect import NUMBER
 from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, ragged
@@ -17,6 +18,7 @@ from pca_gpu.sources.files.delimited.text import Chunk
 from pca_gpu.sources.read_options import option
 from pca_gpu.sources.runs import stacked
 from pca_gpu.sources.tables.numerals import FLAGS, MOST_STATUSES, flags_as_digits, is_dressed, not_a_number
+from pca_gpu.sources.tables.table import to_matrix
 
 MOST_TYPED_COLUMNS = 2000  # each costs pyarrow 9 microseconds and 7 kB a chunk, so more are read as one long column
 NO_MARK = "\x01"  # as the decimal mark, it lets pyarrow read only whole numbers
@@ -24,7 +26,7 @@ FOOTER_LINES = 10  # a word this near the end of a file may belong to a note
 
 
 class Parsed(NamedTuple):
-    values: Array  # the features
+    values: Array  # the features; in one chunk's result, they may still be a polars frame
     texts: pl.DataFrame  # the columns that were asked for as text
 
 
@@ -61,6 +63,12 @@ class Parser:
         self._types |= dict.fromkeys(self.texts, pa.string())
         self._position = {name: index for index, name in enumerate(layout.names)}
         self._feature_columns = np.array([self._position[name] for name in features], int)
+        self._has_columns = 1 < len(layout.names) <= MOST_TYPED_COLUMNS and not (keep_integers or self._reads_twice)
+        # polars notices a long row only if it reads every column, and it has threads of its own.
+        is_mostly_numbers = 2 * len(features) > len(layout.names) and not flags
+        is_usual = layout.numerals.decimal == "." and not layout.numerals.na_values and layout.dialect.is_standard
+        self._may_be_plain = self._has_columns and is_mostly_numbers and is_usual and thread_count() > 1
+        self._schema = dict.fromkeys(layout.names, pl.String()) | dict.fromkeys(features, pl.Float64())
 
     def parse(self, chunk: Chunk) -> Parsed:
         return self.join(map(self.parse_part, [chunk]))
@@ -71,16 +79,43 @@ class Parser:
             parts = list(results)
         except _WordsAmongNumbers as found:
             raise self._not_a_number(found) from None
-        texts = pl.concat([part.texts for part in parts]).select(pl.all().replace("", None))
-        return Parsed(stacked([part.values for part in parts]), texts)
+        texts = (
+            pl.concat([part.texts for part in parts]).select(pl.all().replace("", None))
+            if self.texts
+            else parts[0].texts
+        )
+        values = [part.values for part in parts]
+        if all(isinstance(part, pl.DataFrame) for part in values):
+            return Parsed(to_matrix(pl.concat(values), np.dtype(np.float64)), texts)
+        return Parsed(stacked(list(map(np.asarray, values))), texts)
 
     def parse_part(self, chunk: Chunk) -> Parsed:
+        if self._may_be_plain and (parsed := self._parse_plain(chunk)):
+            return parsed
+        self._may_be_plain = False  # the other chunks are likely to be as this one is
         data = self.layout.dialect.standard(chunk.data)
         # In a table of one column, pyarrow would take a line of spaces for a row.
-        if 1 < len(self.layout.names) <= MOST_TYPED_COLUMNS and not (self.keep_integers or self._reads_twice):
+        if self._has_columns:
             with suppress(pa.ArrowInvalid):  # some cell is more than a plain number, or some row is ragged
                 return self._parse_columns(data)
         return self._parse_cells(data, chunk)
+
+    def _parse_plain(self, chunk: Chunk) -> Parsed | None:
+        """Have polars, which is quicker, read a chunk. None unless each line is a whole row with plain numbers."""
+        separator = self.layout.dialect.separator
+        try:
+            frame = pl.read_csv(chunk.data, has_header=False, separator=separator, schema=self._schema)
+        except (pl.exceptions.PolarsError, OSError):
+            return None
+        if len(frame) != chunk.n_lines:
+            return None
+        # polars fills a short row with nulls.
+        if frame.to_series(-1).has_nulls() and (
+            b'"' in chunk.data or chunk.count(separator) != len(frame) * (frame.width - 1)
+        ):
+            return None
+        values = frame if self.features == frame.columns else frame[self.features]
+        return Parsed(values, frame[self.texts] if self.texts else pl.DataFrame())
 
     def _parse_columns(self, data: bytes) -> Parsed:
         """Have pyarrow read the features straight into columns of numbers."""

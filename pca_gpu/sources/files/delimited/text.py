@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 from isal import isal_zlib
 
+from pca_gpu._util.paths import is_remote
 from pca_gpu.sources.files.formats import COMPRESSIONS
 from pca_gpu.sources.read_options import option
 
@@ -37,8 +38,11 @@ class Chunk:
 
     @cached_property
     def n_lines(self) -> int:
+        return self.count("\n")
+
+    def count(self, character: str) -> int:
         # This is three times as fast as `bytes.count`, and lets other threads run.
-        return int(np.count_nonzero(np.frombuffer(self.data, np.uint8) == ord("\n")))
+        return int(np.count_nonzero(np.frombuffer(self.data, np.uint8) == ord(character)))
 
     def line_at(self, offset: int) -> int:
         return self.line + self.data.count(b"\n", 0, offset)
@@ -90,7 +94,9 @@ class TextFile:
                 file_bytes = self.path.stat().st_size
                 for _ in range(skip_lines):
                     self._rest_of_line(stream)
-                while data := stream.read(size) + self._rest_of_line(stream):
+                while data := self._whole_lines(
+                    stream, size, can_look_ahead=stream is stored and not is_remote(self.path)
+                ):
                     progress = min(stored.tell() / file_bytes, 0.99) if stream.peek(1) else 1
                     if not data.endswith(b"\n"):
                         data += b"\n"
@@ -103,6 +109,16 @@ class TextFile:
             raise self._wrong_encoding(f"{self.path}") from None
         except (EOFError, OSError, isal_zlib.error, lzma.LZMAError) as error:  # type: ignore[misc]
             raise ValueError(f"{self.path} is truncated or damaged, at or after line {line} ({error}).") from None
+
+    def _whole_lines(self, stream: IO[bytes], size: int, can_look_ahead: bool) -> bytes:
+        """So many bytes and the rest of their last line. Finding its end first spares a copy of them."""
+        if not can_look_ahead:
+            return stream.read(size) + self._rest_of_line(stream)
+        start = stream.tell()
+        stream.seek(start + size)
+        size += len(self._rest_of_line(stream))
+        stream.seek(start)
+        return stream.read(size)
 
     def _rest_of_line(self, stream: IO[bytes]) -> bytes:
         rest = stream.readline(LONGEST_LINE_BYTES)

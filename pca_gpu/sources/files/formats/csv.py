@@ -29,6 +29,7 @@ from pca_gpu.sources.wide_integers import EXACT_UP_TO
 
 OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows", "skip_footer")
 CHUNK_BYTES = 2**21  # what one thread parses at a time, while it is still in the cache
+CHUNK_COLUMNS = 200  # each costs a chunk some time, so the chunks of a wider table are longer
 BLOCK_CHUNKS = 4  # enough cells for the back end to use its kernels; more where there are more threads
 SAMPLE_BYTES = 2**25  # the most text that is parsed for a sample
 PLAIN_BYTES_PER_SECOND = 5e8
@@ -139,14 +140,16 @@ class CsvFile(Table, Rereadable):
     def _batches(self, max_rows: int, parser: Parser, workers: Workers) -> Generator[_Batch, None, None]:
         """The chunks of each block. Those of a long file are begun a block ahead, so that no thread waits."""
         wanted = workers.count * math.ceil(BLOCK_CHUNKS / workers.count)
-        count = min(wanted, math.ceil(max_rows * self._line_bytes / CHUNK_BYTES))
+        room = max_rows * self._line_bytes
+        size = max(CHUNK_BYTES, int(min(CHUNK_BYTES * len(self.names) / CHUNK_COLUMNS, 4 * CHUNK_BYTES, room / wanted)))
+        count = min(wanted, math.ceil(room / size))
 
         def batches() -> Generator[_Batch, None, None]:
-            with closing(self.layout.chunks(CHUNK_BYTES)) as chunks:
+            with closing(self.layout.chunks(size)) as chunks:
                 while batch := list(islice(chunks, count)):
                     yield _Batch(batch[-1], workers.each(parser.parse_part, batch))
 
-        is_long = self.expected_rows * self._line_bytes > count * CHUNK_BYTES
+        is_long = self.expected_rows * self._line_bytes > count * size
         return prefetched(batches()) if is_long else batches()
 
     def _parser(self, texts: Iterable[str] = ()) -> Parser:
