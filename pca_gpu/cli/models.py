@@ -46,6 +46,7 @@ def loadings(
 ) -> None:
     """Show what each component of a saved model is made of."""
     from pca_gpu.estimator.fitted import view_of
+    from pca_gpu.estimator.outputs import write_maps
 
     options.check_outputs([model], table=output)
     pca = options.loaded(model, n_components)
@@ -53,7 +54,7 @@ def loadings(
     if output is None:
         _show(table)
     elif view_of(pca).schema.grid and str(output).lower().endswith((".nc", ".npy")):
-        show_written(pca._write_maps(table[:, 1:].to_numpy().T, output))
+        show_written(write_maps(view_of(pca), table[:, 1:].to_numpy().T, output))
     else:
         _write(table, output, model)
 

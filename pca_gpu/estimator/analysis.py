@@ -1,6 +1,8 @@
 """The methods of `PCA` that explain a fit. Tables are polars frames, or pandas ones after `set_output`."""
 
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,19 @@ import numpy as np
 from pca_gpu.analysis import diagnostics, tables
 from pca_gpu.analysis.diagnostics.contributions import chosen_rows, contributions
 from pca_gpu.analysis.diagnostics.limits import Limits
-from pca_gpu.estimator.fitted import view_of
-from pca_gpu.estimator.frames import RowLabels, as_output
-from pca_gpu.estimator.rotated import Varimax
-from pca_gpu.estimator.shapes import ShapeMethods
+from pca_gpu.analysis.rotation import varimax
+from pca_gpu.core.arrays import Floats
+from pca_gpu.core.maps import Affine
+from pca_gpu.estimator.fitted import FittedState, view_of
+from pca_gpu.estimator.outputs import RowLabels, as_maps, as_output
+from pca_gpu.passes.apply import Application
+from pca_gpu.passes.row_maps import Scores
+from pca_gpu.sources.engines import UnnamedColumns
 
 
-class AnalysisMethods(ShapeMethods):
+class AnalysisMethods(FittedState):
+    """The methods of `PCA` that explain a fit, and find the rows that it does not explain."""
+
     def summary(self) -> Any:
         """How much of the variance each component explains.
 
@@ -54,7 +62,32 @@ class AnalysisMethods(ShapeMethods):
         """
         return self._by_feature(tables.loadings(self._model, kind), tables.component_names(self.n_components_))
 
-    def varimax(self, kaiser: bool = True) -> Varimax:
+    def maps(self, kind: str = "weights") -> Any:
+        """The loadings in the shape of the features.
+
+        Parameters
+        ----------
+        kind : {"weights", "covariances", "correlations", "contributions"}
+            As in `loadings`. The weights are unit vectors in the scaled and weighted space, as in `components_`. The
+            covariances are in the data's own units, for one standard deviation of each component's scores.
+
+        Returns
+        -------
+        xarray.DataArray or array of shape (n_components_, *feature axes)
+            A DataArray with the input's coordinates, if its axes had names. A cell that was empty throughout is NaN,
+            and so is the covariance or correlation of one whose weight is 0.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> from pca_gpu import PCA, read
+        >>> frames = np.random.default_rng(0).random((50, 4, 6))
+        >>> PCA(2).fit(read(frames, sample_dims=0)).maps().shape
+        (2, 4, 6)
+        """
+        return as_maps(view_of(self), tables.loadings(self._model, kind), kind)
+
+    def varimax(self, kaiser: bool = True) -> "Varimax":
         """Rotate the components so that each has a few large loadings and many small ones, which is easier to read.
 
         Parameters
@@ -181,9 +214,7 @@ class AnalysisMethods(ShapeMethods):
         """
         labels = RowLabels(X, self._rows(X))
         source = labels.source
-        monitor = diagnostics.monitor_for(
-            view_of(self), source.dtype, alpha=0.01
-        )  # which has no bearing on contributions
+        monitor = diagnostics.monitor_for(view_of(self), source.dtype, alpha=0.01)  # any alpha would do
         numbers, values = chosen_rows(source, rows, monitor.steps(self._options(), checks=True))
         t2, spe = contributions(monitor, values)
         table = tables.by_row_and_feature(numbers, self._schema.labels, t2, spe)
@@ -191,3 +222,96 @@ class AnalysisMethods(ShapeMethods):
 
     def _by_feature(self, matrix: np.ndarray, columns: Sequence[str]) -> Any:
         return as_output(self, tables.by_feature(matrix, self._schema.labels, columns))
+
+
+class Varimax:
+    """Rotated components, RC1, RC2, ..., by falling variance. Components with no variance are left out.
+
+    Attributes
+    ----------
+    loadings : data frame
+        A row for each feature and a column for each rotated component. Before the rotation, each component is scaled by
+        the root of its eigenvalue, so that for standardised data these are the correlations of features with scores.
+    variance : array of shape (n_components,)
+        The sum of each column's squared loadings. Together they explain what the components did.
+    rotation : array of shape (n_components, n_components)
+        The orthogonal matrix that the loadings and the whitened scores are multiplied by.
+    """
+
+    def __init__(self, pca: Any, kaiser: bool) -> None:
+        self._pca = copy(pca).drop_moments()  # a later fit leaves this as it is
+        model = self._pca._model
+        n_axes = model.rank
+        if not n_axes:
+            raise ValueError("There is nothing to rotate, as this PCA has no component with any variance.")
+        unrotated = model.components[:n_axes].T * np.sqrt(model.explained_variance[:n_axes])
+        self.rotation = varimax(unrotated, kaiser)
+        self._matrix = unrotated @ self.rotation
+        self.variance = (self._matrix**2).sum(axis=0)
+        self._names = [f"RC{number + 1}" for number in range(n_axes)]
+
+    @property
+    def loadings(self) -> Any:
+        return as_output(self._pca, tables.by_feature(self._matrix, self._pca._schema.labels, self._names))
+
+    def maps(self, kind: str = "loadings") -> Any:
+        """The rotated loadings in the shape of the features, as from `PCA.maps`.
+
+        Parameters
+        ----------
+        kind : {"loadings", "covariances", "correlations"}
+            The `loadings`, or how each feature in its own units varies with the rotated scores.
+
+        Returns
+        -------
+        xarray.DataArray or array of shape (n_components, *feature axes)
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).varimax().maps("covariances")
+        array([[3., 4.]])
+        """
+        if kind not in ("loadings", "covariances", "correlations"):
+            raise ValueError(f"kind must be 'loadings', 'covariances' or 'correlations', not {kind!r}.")
+        values = self._matrix if kind == "loadings" else tables.with_features(self._pca._model, self._matrix, kind)
+        return as_maps(view_of(self._pca), values, kind)
+
+    def transform(self, X: Any) -> Any:
+        """The rotated scores, which over the fitted rows are uncorrelated and have unit variance.
+
+        Parameters
+        ----------
+        X : anything that `PCA.transform` takes
+
+        Returns
+        -------
+        array of shape (n_samples, n_components)
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).varimax().transform([[9, 12]])
+        array([[2.]])
+        """
+        scores = _RotatedScores(self._pca._model, whiten=True, rotation=self.rotation)
+        results = Application(scores, self._pca._options()).to_array(self._pca._rows(X))
+        return results.named(self._names) if isinstance(results, UnnamedColumns) else results
+
+
+@dataclass(frozen=True)
+class _RotatedScores(Scores):
+    rotation: Floats
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.rotation)
+
+    def affine(self, dtype: np.dtype) -> Affine:
+        whitened = super().affine(dtype)
+        n_axes = len(self.rotation)
+        rotation = self.rotation.astype(whitened.matrix.dtype)
+        return Affine(whitened.shift, whitened.matrix[:, :n_axes] @ rotation, whitened.bias[:n_axes] @ rotation)
+
+    def from_plain_scores(self) -> Floats:
+        return super().from_plain_scores() @ self.rotation

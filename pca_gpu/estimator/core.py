@@ -16,6 +16,7 @@ from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.deriving import DerivingMethods
 from pca_gpu.estimator.exporting import ExportMethods
 from pca_gpu.estimator.imputing import ImputingMethods
+from pca_gpu.estimator.outputs import FileMethods, shaped_rows, shaped_scores
 from pca_gpu.estimator.ranks import RankMethods
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.estimator.storage import entries
@@ -34,7 +35,7 @@ from pca_gpu.sources.weight_column import split_weights
 FITTED = ("_batches", "_schema", "_skips_components")  # the attributes that `_adopt` sets, and a pickle has as entries
 
 
-class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods, RankMethods):
+class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, ImputingMethods, RankMethods):
     """Exact principal component analysis of data of any size, on a GPU or the CPU.
 
     The steps from `normalize` to `feature_weight` run in that order while the data is read. The model keeps them, so
@@ -426,6 +427,10 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods, Ran
         scores = Application(row_map, self._options()).to_array(source)
         return self._shaped_scores(scores, source)
 
+    def _shaped_scores(self, scores: Any, source: Source) -> Any:
+        """The scores as the user gets them, which `set_output` can change."""
+        return shaped_scores(scores, source, self.n_components_)
+
     def inverse_transform(self, X: Any) -> Any:
         """The rows, in the data's own units, that these scores stand for.
 
@@ -448,7 +453,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, ImputingMethods, Ran
         """
         source = self._scores(X)
         rows = Application(Reconstruction(self._model, self.whiten), self._options()).to_array(source)
-        return self._shaped_rows(rows, source)
+        return shaped_rows(rows, source, self._schema)
 
     def score_samples(self, X: Any) -> Any:
         """The log-likelihood of each row under probabilistic PCA.

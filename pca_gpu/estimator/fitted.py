@@ -52,6 +52,7 @@ class FittedState:
     """The rows that a `PCA` has counted and their features, which every group of its methods builds on."""
 
     whiten: bool
+    progress: bool
     _batches: BatchedFit
     _schema: Schema
     _skips_components = False

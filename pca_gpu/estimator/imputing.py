@@ -12,9 +12,8 @@ from pca_gpu.core.arrays import Array, Matrix, beside, namespace, to_dense
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.gap_rules import GapRule
 from pca_gpu.core.options import Options
-from pca_gpu.estimator.files import FileMethods
-from pca_gpu.estimator.frames import with_index
-from pca_gpu.estimator.shapes import ShapeMethods
+from pca_gpu.estimator.fitted import FittedState, view_of
+from pca_gpu.estimator.outputs import as_table, row_layout, shaped_rows, with_index, without_bar
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.incomplete import IncompleteRows
 from pca_gpu.passes.row_maps import RowMap, undo_steps
@@ -73,7 +72,7 @@ class Imputation(Application):
             )
 
 
-class ImputingMethods(ShapeMethods, FileMethods):
+class ImputingMethods(FittedState):
     def impute(
         self,
         X: Any,
@@ -114,13 +113,13 @@ class ImputingMethods(ShapeMethods, FileMethods):
         source = self._rows(X)
         if out is not None:
             if is_frame(X):
-                source = self._as_table(X, source)
-            layout = self._row_layout(source, dtype)
+                source = as_table(view_of(self), X, source)
+            layout = row_layout(self._schema, source, dtype)
             rounded = []
             if dtype is None:
                 layout = _with_stored_types(layout, source)
                 rounded = [place for place in _integer_columns(source) if layout.names[place] not in layout.copied]
-            results = self._imputation(self._quiet_options, rounded).to_blocks
+            results = self._imputation(without_bar(self._options()), rounded).to_blocks
             output = Output(layout, results, self.progress, overwrite, storage_options)
             return output.write(with_index(X, source), out, named_paths(X))
         if dtype is not None:
@@ -128,8 +127,8 @@ class ImputingMethods(ShapeMethods, FileMethods):
         if is_from(X, "pandas", "polars") and type(X).__name__ != "LazyFrame":
             rounded = _integer_columns(source) if source.columns.vector else []
             return _in_frame(X, self._imputation(self._options(), rounded).to_array(source), source)
-        integers = _integer_columns(self._as_table(X, source) if is_frame(X) else source)
-        return self._shaped_rows(self._imputation(self._options(), integers).to_array(source), source)
+        integers = _integer_columns(as_table(view_of(self), X, source) if is_frame(X) else source)
+        return shaped_rows(self._imputation(self._options(), integers).to_array(source), source, self._schema)
 
     def _imputation(self, options: Options, integer_columns: list[int]) -> Imputation:
         preprocessing = self._model.preprocessing

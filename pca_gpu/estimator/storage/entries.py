@@ -192,7 +192,9 @@ def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Sc
     lasting = () if "skipped_variance" in entries else variations
     for_more_rows = RowSample(measured=tuple(replace(variation, is_calibrated=False) for variation in lasting))
     totals = _stored_totals(entries, counts | {"sample": for_more_rows})
-    fit = Fit(totals if totals.n_rows or not is_solved else None, options, accuracy, plan, schema.n_features)
+    fit = Fit(
+        totals if totals.joint or totals.pairs or not is_solved else None, options, accuracy, plan, schema.n_features
+    )
     if "held_weights" in entries:
         has_earlier = totals.n_rows or (totals.n_dropped and not is_solved)
         fit = _stored_rows(entries, options, replace(fit, plan=UNSOLVED) if has_earlier else None)

@@ -39,7 +39,7 @@ PUBLIC = {
     "core.precision.Precision": "pca_gpu.core.precision:Precision",
     "diagnostics.limits.Limits": "pca_gpu.analysis.diagnostics.limits:Limits",
     "analysis.diagnostics.limits.Limits": "pca_gpu.analysis.diagnostics.limits:Limits",
-    "estimator.rotated.Varimax": "pca_gpu.estimator.rotated:Varimax",
+    "estimator.rotated.Varimax": "pca_gpu.estimator.analysis:Varimax",
 }
 
 # The fields of a model, in the order in which a pickle gives them. Release 0.1.0 ends at "plan".
