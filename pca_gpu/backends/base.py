@@ -139,7 +139,7 @@ class Backend(ABC):
         """
 
     def deflated_moments(self, blocks: Iterable[Block], precision: Precision, deflation: Deflation) -> Moments:
-        """The same, from products of the rows' residuals and scores. Only the CPU's kernels do this."""
+        """`moments`, from products of the rows' residuals and scores. Only the CPU's kernels do this."""
         raise NotImplementedError
 
     @abstractmethod

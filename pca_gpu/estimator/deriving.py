@@ -24,6 +24,7 @@ from pca_gpu.estimator.storage.model_file import check_axes, require
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources.read_options import listing
 
+COARSE_SLACK = 100  # times the tolerance, for components beyond those that a fit chose its precision for
 SAME_COMPONENT = 0.9  # the least cosine at which a new component can stand in for an old one
 
 
@@ -257,9 +258,10 @@ class DerivingMethods(FittedState):
             raise ValueError(f"{held}, and leaves out leading ones. Select from the model that it came from.")
         if not fit.can_go_on:
             raise ValueError(f"{held}, and no moments to find others from. {remedy}.")
-        model = fit.continued(replace(fit.options, n_components=wanted, min_eigenvalue=None)).model
+        model = fit.continued(replace(fit.options, n_components=wanted, min_eigenvalue=None)).unchecked_model()
         error = model.plan.estimated_error or 0
-        if model.plan.solver == "covariance" and error > fit.accuracy.tolerance:
+        allowed = fit.accuracy.tolerance * (COARSE_SLACK if fit.is_coarse else 1)
+        if (fit.is_coarse or model.plan.solver == "covariance") and error > allowed:
             raise ValueError(f"{held}, and its moments would leave the others off by {error:.0e}. {remedy}.")
         return aligned(model, self._model)[0]
 

@@ -107,18 +107,29 @@ class Fit:
 
     @cached_property
     def model(self) -> Model:
-        totals = self._open_totals()
-        backend = self._home()
-        with backend.active():
-            spectrum = covariance.solve(Problem.of(totals, self.n_features, self.options, self.accuracy), backend)
-        is_coarse = self.plan.precision < Precision.INT8 and self.options.matmul_precision == "auto"
-        if is_coarse and not spectrum.accurate_if_read_once:
+        spectrum = self._spectrum()
+        if self.is_coarse and self.options.matmul_precision == "auto" and not spectrum.accurate_if_read_once:
             raise ValueError(
                 f"The rows that `fit` read were multiplied in {self.plan.precision}, which was accurate enough for its "
                 f"components, but would leave those wanted now off by {spectrum.error:.0e}. Fit again with "
                 "matmul_precision='float64', or solve these rows for fewer components with PCA(fewer).merge(pca)."
             )
-        return model_of(spectrum, self.plan, totals)
+        return model_of(spectrum, self.plan, self._open_totals())
+
+    def unchecked_model(self) -> Model:
+        """The `model`, even if coarse totals leave it short of the promise. Its plan has the estimated error."""
+        return self.model if self.totals is None else model_of(self._spectrum(), self.plan, self.totals)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether the rows were multiplied in a precision that resolves only some spectra."""
+        return self.plan.precision < Precision.INT8
+
+    def _spectrum(self) -> Spectrum:
+        backend = self._home()
+        with backend.active():
+            problem = Problem.of(self._open_totals(), self.n_features, self.options, self.accuracy)
+            return covariance.solve(problem, backend)
 
     def continued(self, options: Options) -> "Fit":
         """The same rows, to be solved anew under `options`."""

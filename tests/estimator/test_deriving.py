@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal
 from sklearn import decomposition
 from sklearn.base import clone
+from sklearn.datasets import load_digits
 from sklearn.preprocessing import StandardScaler
 
 from pca_gpu import PCA, load, read
@@ -102,6 +103,23 @@ def test_a_selection_goes_on_as_its_parameters_say(tmp_path):
     for model in (*saved, chosen):
         assert_array_equal(model.components_, chosen.components_)
         assert_same_model(model.partial_fit(X[200:]), PCA(4).fit(X))
+
+
+def test_float32_moments_give_most_of_the_variance(device, tmp_path):
+    digits = np.tile(load_digits().data / 15, (40, 1)).astype("f4")
+    exact = np.linalg.eigvalsh(np.cov(digits.T, dtype="f8"))[::-1]
+    chosen = PCA(10, device=device).fit(digits).select(0.999)
+    for model in (chosen, *copies(chosen, tmp_path)):
+        assert model.n_components_ == 49
+        assert np.abs(model.explained_variance_ / exact[:49] - 1).max() <= chosen.plan_.estimated_error <= 1e-3
+
+
+def test_float32_moments_refuse_components_that_they_have_lost():
+    steep = planted(80_000, 8, [1, 0.5, 0.2, 0.1, 0.05, 0.01, 1e-4, 1e-4], "f4")
+    pca = PCA(2, device="cpu").fit(steep)
+    assert pca.plan_.precision == "float32"
+    with pytest.raises(ValueError, match=r"off by.*n_components=8"):
+        pca.select(8)
 
 
 def test_more_components_need_moments_that_are_accurate_enough():
