@@ -15,9 +15,9 @@ GENERATED_FEATURES = 256
 
 @dataclass(frozen=True)
 class OptionalInputs(Inputs):
-    paths: Annotated[  # type: ignore[assignment]
+    paths: Annotated[
         list[str] | None, Argument(metavar="INPUT", help="Files, folders or globs. By default, generated data.")
-    ] = None
+    ] = None  # type: ignore[assignment]
 
 
 def bench(

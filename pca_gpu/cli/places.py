@@ -43,7 +43,7 @@ def as_command(command: Callable[..., None]) -> Callable[..., None]:
     Each path that it takes may be a URL or `-`, and a parameter that is a dataclass stands for all its fields.
     """
     own = inspect.signature(command).parameters
-    groups = {name: item.annotation for name, item in own.items() if is_dataclass(item.annotation)}
+    groups: dict[str, Any] = {name: item.annotation for name, item in own.items() if is_dataclass(item.annotation)}
     parameters: dict[str, inspect.Parameter] = {}
     for name, item in own.items():
         parameters |= inspect.signature(groups[name]).parameters if name in groups else {name: item}

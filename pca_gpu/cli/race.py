@@ -37,7 +37,7 @@ def memory_for(device: str, memory_limit: str | None) -> int:
     return Core(device=device, memory_limit=memory_limit)._options().memory_limit or default_host_limit()
 
 
-def generated(n_rows: int, n_features: int, memory: int) -> tuple[Floats, list[str]]:
+def generated(n_rows: int, n_features: int, memory: int) -> tuple[np.ndarray, list[str]]:
     """Correlated Gaussian float32 columns, whose i-th eigenvalue is about 1 / i, with means near 1; and any notes."""
     dtype = np.dtype(np.float32)
     room = _rows_that_fit(n_features, dtype, memory)
@@ -52,7 +52,7 @@ def generated(n_rows: int, n_features: int, memory: int) -> tuple[Floats, list[s
     return values, [_memory_note(room, memory)] if room < n_rows else []
 
 
-def first_rows(source: Source, most_rows: int | None, memory: int) -> tuple[Floats, list[str]]:
+def first_rows(source: Source, most_rows: int | None, memory: int) -> tuple[np.ndarray, list[str]]:
     """The first complete rows, as floats, since the other libraries take no missing values; and any notes."""
     dtype = float_dtype(source.dtype)
     room = _rows_that_fit(source.n_features, dtype, memory)

@@ -64,13 +64,13 @@ def checked_targets(source: Source, out: StrPath, given: Sequence[StrPath] = ())
 
 def check_overwrite(source: Source, targets: Iterable[StrPath], overwrite: bool) -> None:
     """Refuse to replace a file that the input maps, or that may be behind a lazy one unless the user says it is not."""
-    targets = list(map(as_path, targets))
-    on_disk = [target for target in targets if not is_remote(target) and target.is_file()]
+    paths = list(map(as_path, targets))
+    on_disk = [target for target in paths if not is_remote(target) and target.is_file()]
     mapped = {_identity(path): path for path in _mapped_files(source) if path.is_file()} if on_disk else {}
     for target in on_disk:
         if same := mapped.get(_identity(target)):
             check_output(target, [same])
-    for target in targets:
+    for target in paths:
         if source.origin.hides_files and not overwrite and target.is_file():
             raise FileExistsError(
                 f"The output {target} exists, and may be one of the files that this lazy input reads. "

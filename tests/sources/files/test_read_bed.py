@@ -263,6 +263,7 @@ def test_variants_at_negative_positions_are_left_out(tmp_path):
     described[1] = described[1]._replace(position="-101")
     source = read(write_bed(tmp_path / "a.bed", genotypes(9, 4), described))
     assert_array_equal(rows_of(source), genotypes(9, 4)[:, [0, 2, 3]])
+    assert read(tmp_path / "a.bed", columns=["chr1", "chrX"]).n_features == 3
     assert "negative" in source.origin.notes[0]
 
 
@@ -271,6 +272,7 @@ def test_variants_at_negative_positions_are_left_out(tmp_path):
     [
         (".fam", "#FID IID PAT MAT SEX PHENO1\n"),
         (".fam", "V1 V2 V3 V4 V5 V6\r\n"),
+        (".fam", "# five words make six fields\nFID IID PAT MAT SEX PHENO\n"),
         (".fam", "\ufeff"),
         (".bim", "CHR SNP CM BP A1 A2\n"),
         (".bim", "## made by a tool of 1\n#CHROM\tID\tCM\tPOS\tALT\tREF\n"),

@@ -174,6 +174,13 @@ def test_a_stack(options, tmp_path):
         read("a.tif")
 
 
+def test_stacks_that_follow_one_another():
+    frames = drawn("u2", 10, 5, 7)
+    for half in np.split(frames, 2):
+        tifffile.imwrite("a.tif", half, truncate=True, append=True)
+    assert_frames("a.tif", frames, as_object=False)
+
+
 @pytest.mark.parametrize(("axes", "kind"), [("TCYX", "imagej"), ("CTYX", "ome")])
 def test_the_channels_of_a_stack_are_bands(axes, kind):
     frames = drawn("u2", 6, 5, 7, 2)
@@ -246,7 +253,9 @@ def test_a_sound_file_is_not_called_damaged(monkeypatch):
         file.pages.first.tags["Compression"].overwrite(tifffile.COMPRESSION.THUNDERSCAN)
     Image.fromarray(drawn("u1", 5, 7)).save("large.png")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    for name, cause in ("sizes.tif", "number 2 is 6 x 7"), ("rare.tif", "THUNDERSCAN"), ("large.png", "more pixels"):
+    tifffile.imwrite("radar.tif", np.ones((5, 7), "c8"))
+    causes = {"sizes.tif": "2 is 6 x 7", "rare.tif": "THUNDERSCAN", "large.png": "more pixels", "radar.tif": "Complex"}
+    for name, cause in causes.items():
         with pytest.raises(ValueError, match=cause) as caught:
             read(name)
         assert "damaged" not in str(caught.value)

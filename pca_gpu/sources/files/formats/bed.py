@@ -39,8 +39,8 @@ HEADER_BYTES = 3  # of a .bed file; the last is 1 if it holds one variant after 
 # A byte holds the calls of four samples, the first in its lowest two bits. These tables have a row for each byte.
 SHIFTS = np.arange(0, 8, 2, dtype=np.uint8)
 CODES = np.arange(256, dtype=np.uint8)[:, None] >> SHIFTS & 3
-CALLS = np.float32([2, np.nan, 1, 0])[CODES]
-SWAPPED = (np.uint8([3, 1, 2, 0])[CODES] << SHIFTS).sum(axis=1, dtype=np.uint8)  # with the other allele counted
+CALLS = np.array([2, np.nan, 1, 0], np.float32)[CODES]
+SWAPPED = (np.array([3, 1, 2, 0])[CODES] << SHIFTS).sum(axis=1).astype(np.uint8)  # with the other allele counted
 ALL_MISSING = 0b01010101
 DISK_BYTES_PER_SECOND = 2e9
 DECODED_BYTES = 2**17  # at a time, so that NumPy's copy of them as indices stays in the cache
@@ -48,7 +48,7 @@ DECODED_BYTES = 2**17  # at a time, so that NumPy's copy of them as indices stay
 NOT_AUTOSOMES = ("X", "Y", "M", "MT")
 HUMAN_CODES = ("23", "24", "26")  # of X, Y and MT
 JUDGED_VARIANTS = 100  # whose calls show whether a chromosome comes in pairs
-CHROMOSOMES = re.compile(r"chr([a-z]+|\d+)(?:-(\d+))?", re.IGNORECASE)  # as in chrX or chr1-24
+CHROMOSOMES = re.compile(r"chr(?:(\d+)-(\d+)|(\d+|[wxyz]+|mt?))", re.IGNORECASE)  # as in chrX or chr1-24
 
 Mask = NDArray[np.bool_]
 
@@ -90,7 +90,7 @@ def _lines(path: Path) -> Iterator[list[str]]:
     with TextIOWrapper(path.open("rb"), "utf-8-sig", "replace") as file:
         for number, line in enumerate(file, start=1):
             fields = line.split()
-            if len(fields) == N_FIELDS and line[:2] != "##":
+            if len(fields) == N_FIELDS and line[:2] not in ("##", "# "):
                 yield fields
             elif fields and line[0] != "#":
                 raise ValueError(f"{path}, line {number}, has {len(fields)} fields, but should have {N_FIELDS}.")
@@ -181,16 +181,17 @@ class Genotypes(ColumnReadable, Selectable, Carrier, Reopenable):
     def _chosen(self, variants: list[Variant], names: list[str], options: ReadOptions) -> tuple[Mask, tuple[str, ...]]:
         """The variants asked for or else, as in PLINK, those on the autosomes; and notes on those left out."""
         chromosomes = np.array([variant.chromosome for variant in variants])
+        is_negative = np.array([variant.position[0] == "-" for variant in variants])
 
         def are_among(given: Sequence[str]) -> Mask:
             wanted = set(given)
-            whole = []
+            whole: list[str] = []
             for word in wanted.difference(names, (variant.id for variant in variants)):
                 if not (span := CHROMOSOMES.fullmatch(word)):
                     raise ValueError(f"{self._label} has no variant {listing([word])}.")
-                whole += map(str, range(int(span[1]), int(span[2]) + 1)) if span[2] else [span[1].upper()]
+                whole += map(str, range(int(span[1]), int(span[2]) + 1)) if span[2] else [span[3].upper()]
             are_named = [name in wanted or each.id in wanted for name, each in zip(names, variants, strict=True)]
-            return np.isin(chromosomes, whole) | are_named
+            return (np.isin(chromosomes, whole) & ~is_negative) | are_named
 
         excluded = [name for name in options.exclude if name not in ID_COLUMNS]
         is_used = ~are_among(excluded) if excluded else np.ones(len(variants), bool)
@@ -205,7 +206,7 @@ class Genotypes(ColumnReadable, Selectable, Carrier, Reopenable):
             )
         left_out = {
             "on X, Y or MT": np.isin(chromosomes, NOT_AUTOSOMES) | (is_coded & bool(self._doubt)),
-            "at negative positions": np.array([variant.position[0] == "-" for variant in variants]),
+            "at negative positions": is_negative,
         }
         notes = tuple(f"{some.sum():,} variants {where} are left out" for where, some in left_out.items() if some.any())
         return is_used & ~np.any(list(left_out.values()), axis=0), notes

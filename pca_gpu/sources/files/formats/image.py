@@ -3,6 +3,7 @@
 tifffile decodes TIFF. Pillow decodes the rest, except where it would cut or rescale the values.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -34,9 +35,10 @@ NETPBM_HEADER = re.compile(rb"\s*P([2356])" + rb"(?:\s|#[^\r\n]*+)+(\d+)" * 3 + 
 def open_file(path: Path, options: ReadOptions) -> "ImageFile":
     try:
         with naming(path, *ImageFile.damage):
-            return ImageFile(Pixels(path))
+            pixels = Pixels(path)
     except UndecodableError as reason:
         raise ValueError(f"{path} {reason}") from None
+    return ImageFile(pixels)
 
 
 def decoded(image: Any, all_frames: bool = True) -> tuple[Array, Grid]:
@@ -106,7 +108,7 @@ class Pixels:
                 )
         self.shape = (len(self.decoder.frames), *first.shown_shape)
         self.dtype = np.result_type(*{frame.dtype for frame in self.decoder.frames})
-        is_read_in_strips = first.orientation == 1 and np.prod(first.shape) * self.dtype.itemsize > BLOCK_BYTES
+        is_read_in_strips = first.orientation == 1 and math.prod(first.shape) * self.dtype.itemsize > BLOCK_BYTES
         strip_height = first.strip_height if is_read_in_strips else None
         self.chunks = (1, strip_height or self.shape[1], *self.shape[2:])
 
@@ -230,7 +232,7 @@ class NetpbmFrames:
         while header := NETPBM_HEADER.match(content, end):
             kind, width, height, largest = map(int, header.groups())
             dtype = np.dtype(np.uint8 if largest < 256 else np.uint16)
-            depth = dtype.name if largest == np.iinfo(dtype).max else f"0 to {largest}"
+            depth = dtype.name if largest in (255, 65535) else f"0 to {largest}"
             n_bands = 3 if kind in (3, 6) else 1
             self.frames.append(Frame((height, width, n_bands), dtype, depth))
             self._starts.append(header.end())
@@ -244,6 +246,6 @@ class NetpbmFrames:
             if self._is_text:
                 values = np.array(re.sub(rb"#[^\r\n]*", b"", file.read()).split()).astype(frame.dtype)
             else:
-                content = file.read(np.prod(frame.shape) * frame.dtype.itemsize)
+                content = file.read(math.prod(frame.shape) * frame.dtype.itemsize)
                 values = np.frombuffer(content, frame.dtype.newbyteorder(">"))
             yield values.reshape(frame.shape)[rows]

@@ -1,9 +1,11 @@
 """The frames of a TIFF file, which tifffile decodes a strip or a tile at a time. `image.py` makes samples of them."""
 
+import json
 import logging
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -60,10 +62,10 @@ class TiffFrames:
         with _opened(file) as tiff:
             pages = _full_size_pages(tiff)
             images = [page for page in pages if not page.is_mask]
-            masks = {images[0].offset: pages[1].offset} if len(images) == 1 < len(pages) else {}
+            masks = {page.offset: after.offset for page, after in pairwise(pages) if after.is_mask}
             frames, planes = [], []
             for page in images:
-                n_repeats = _n_repeats(tiff) if len(images) == 1 else 1
+                n_repeats = _n_repeats(tiff, page)
                 _check_page(tiff, page, n_repeats)
                 frames += [_frame(page, page.offset in masks)] * n_repeats * page.imagedepth
                 planes += [
@@ -104,11 +106,13 @@ def _full_size_pages(tiff: Any) -> list[Any]:
     return [page for page in pages if not page.is_reduced] or pages[:1]
 
 
-def _n_repeats(tiff: Any) -> int:
-    """How many images a lone page stands for. ImageJ writes a stack of over 4 GB so, and MetaMorph any stack."""
-    if tiff.is_imagej:
+def _n_repeats(tiff: Any, page: Any) -> int:
+    """How many images a page stands for. ImageJ writes a stack of over 4 GB so, MetaMorph any, and tifffile if told."""
+    if page.is_imagej and len(tiff.pages) == 1:
         return int(tiff.imagej_metadata.get("images", 1))
-    return tiff.series[0].size // tiff.pages.first.size if tiff.is_shaped or tiff.is_stk else 1
+    if '"truncated": true' in (page.shaped_description or ""):
+        return int(np.prod(json.loads(page.shaped_description)["shape"])) // page.size
+    return tiff.series[0].size // page.size if page.is_stk else 1
 
 
 def _channels(tiff: Any, n_planes: int) -> Array:
