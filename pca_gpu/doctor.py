@@ -119,7 +119,7 @@ def _known_answers(device: str) -> dict[str, Callable[[], float]]:
     from pca_gpu.core.precision import Precision
 
     def breast_cancer() -> float:
-        pca = PCA(3, standardize=True, device=device).fit(load_breast_cancer().data)
+        pca = PCA(3, standardize=True, clip=100, device=device).fit(load_breast_cancer().data)
         return np.abs(pca.explained_variance_ / KNOWN_EIGENVALUES - 1).max() / TOLERANCE
 
     def likelihood() -> float:
@@ -164,6 +164,7 @@ def _known_answers(device: str) -> dict[str, Callable[[], float]]:
         "its likelihood": likelihood,
         "20 columns": lambda: planted(20_000, 20, 5),
         "200 columns": lambda: planted(5_000, 200, 70),
+        "400 columns": lambda: planted(2_000, 400, 5),
         "integer products": integer_products,
         "wide data": lambda: planted(100, 3_000, 5),
         "sparse data": lambda: planted(1_000, 40, 5, csr_array),

@@ -6,9 +6,10 @@ from importlib.resources import files
 
 import pytest
 
-from pca_gpu.backends.cuda.variants import VARIANTS, Variant
+from pca_gpu.backends.cuda.variants import Variant
 from tests.cuda.stand_in.compiler import cached_file
 from tests.cuda.tools import compiled, instructions_per_cell, unavailable
+from tests.cuda.variants import VARIANTS
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
 NO_LOCAL_MEMORY = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.cuda.variants import VARIANTS
 from tests.cuda.stand_in import installed
 from tests.cuda.stand_in.compiler import SHIM, build
+from tests.cuda.variants import VARIANTS
 from tests.cuda.workload import use_every_kernel
 
 KERNELS = sorted({variant.name for variant in VARIANTS})

@@ -160,7 +160,12 @@ class DataFrame:
 
     def __init__(self, frame):
         self._frame = frame
-        self.columns, self.dtypes, self.shape = frame.columns, frame.dtypes, frame.shape
+        self.dtypes, self.shape = frame.dtypes, frame.shape
+
+    columns = property(lambda self: self._frame.columns)
+
+    def __arrow_c_stream__(self, requested_schema=None):
+        raise AssertionError("The frame was copied to the host")
 
     @property
     def iloc(self):

@@ -47,13 +47,16 @@ def test_repeated_entries_add_up_and_stay_as_they_were(device):
 
 
 @pytest.mark.parametrize("density", [0.2, 5e-4])
-def test_a_resident_matrix_never_goes_to_the_host(density):
-    with installed() as machine:
-        source = as_source(resident(entries((20_000, 10), density)))
-        assert (source.device, machine.counts["bytes down"]) == ("cuda:0", 0)
-        machine.counts.clear()
-        PCA(2).fit(source)
-        assert machine.counts["bytes up"] + machine.counts["bytes down"] < 5000
+def test_of_a_resident_matrix_only_a_sample_of_fixed_size_goes_to_the_host(density):
+    traffic = []
+    for n_rows in (20_000, 80_000):
+        with installed() as machine:
+            source = as_source(resident(entries((n_rows, 10), density)))
+            assert (source.device, machine.counts["bytes down"]) == ("cuda:0", 0)
+            machine.counts.clear()
+            PCA(2).fit(source)
+            traffic.append(machine.counts["bytes up"] + machine.counts["bytes down"])
+    assert traffic[1] < 1.2 * traffic[0] < 50_000
 
 
 @pytest.mark.parametrize("place", [sparse.csr_array, resident])

@@ -22,9 +22,9 @@ def test_a_gpu_that_gives_wrong_answers_is_an_essential_failure(monkeypatch):
 
         blas = import_module("pca_gpu.backends.cuda.blas")
 
-        def slightly_wrong(left, right, out, multiply=blas.multiply):
-            multiply(left, right, out)
-            if out.dtype.kind == "f":
+        def slightly_wrong(left, right, out, multiply=blas.multiply, **factors):
+            multiply(left, right, out, **factors)
+            if out.dtype == "float32":
                 out *= 1 + 1e-4 * cupy.cuda.runtime.getDevice()
 
         monkeypatch.setattr(blas, "multiply", slightly_wrong)

@@ -174,13 +174,8 @@ class CudaBackend(Backend):
             if self._stays_sparse(piece.values, 1, launches.FLOAT64):
                 return self._sparse_column_moments(piece)
             shift = self._shift(piece, launches.FLOAT64)
-            sums = cupy.zeros((2, piece.values.shape[1]))  # of the values, and of their squares
-
-            def add(part: Piece) -> None:
-                launches.add_slabs(launches.centre(self.card, part.values, shift, roots=part.roots, summed=True), sums)
-
-            self._feeder().feed(piece, add, scratch_per_row=0)
-            return ShiftedSums(len(piece), piece.total_weight, shift, sums[0], sums[1]).moments()
+            sums, squares = self._column_sums(piece, shift, n_sums=2)
+            return ShiftedSums(len(piece), piece.total_weight, shift, sums, squares).moments()
 
     def _sparse_column_moments(self, block: Block) -> Moments:
         parts = []
@@ -212,13 +207,18 @@ class CudaBackend(Backend):
             return panel.astype(real, copy=False)
 
     def observed_sums(self, piece: Block, shift: Array) -> Array:
-        if is_sparse(piece.values):
-            return super().observed_sums(piece, shift)
         with self.active():
-            weights = launches.NULL if piece.weights is None else cupy.ascontiguousarray(self.put(piece.weights))
-            sums = cupy.zeros((4, len(shift)))
-            launches.add_slabs(launches.observed_sums(self.card, self.put(piece.values), shift, weights), sums)
-            return sums
+            return self._column_sums(piece, shift, n_sums=4)
+
+    def _column_sums(self, block: Block, shift: Array, n_sums: int) -> Array:
+        """The rows that centre.cu lists."""
+        sums = cupy.zeros((n_sums, len(shift)))
+
+        def add(piece: Piece) -> None:
+            launches.add_slabs(launches.centre(self.card, piece.values, shift, roots=piece.roots, n_sums=n_sums), sums)
+
+        self._feeder().feed(block, add, scratch_per_row=0)
+        return sums
 
     def multiply(self, left: Array, right: Array) -> Array:
         return blas.product(left, right)

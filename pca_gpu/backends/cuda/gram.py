@@ -143,9 +143,7 @@ class Gram:
         panel = empty_panel(piece.values, slabs.count * slabs.rows, real)
         room = cupy.empty(slabs.count * slabs.strip_rows * n_columns, real)
 
-        partial_sums = launches.centre(
-            self.feeder.card, piece.values, shift, roots=piece.roots, panel=panel, summed=True
-        )
+        partial_sums = launches.centre(self.feeder.card, piece.values, shift, roots=piece.roots, panel=panel, n_sums=2)
         launches.add_slabs(partial_sums, sums[:2])
         if len(panel) > n_rows:
             panel[n_rows:] = 0

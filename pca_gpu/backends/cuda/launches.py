@@ -18,7 +18,7 @@ from pca_gpu.backends.cuda.sizes import (
     narrow_gram_blocks,
     project_side,
 )
-from pca_gpu.backends.cuda.variants import VARIANTS, Variant, real_for, type_name
+from pca_gpu.backends.cuda.variants import STORED, Variant, real_for, type_name
 from pca_gpu.core.accuracy import FLOAT32_LIMIT
 from pca_gpu.core.arrays import Array, Matrix, Packed, is_sparse
 from pca_gpu.core.preprocessing import Preprocessing
@@ -39,9 +39,9 @@ N_SUMS = 6  # for each column: of the rounded values, of their squares, and four
 
 @cache
 def _kernel(name: str, stored: str = "float64", real: np.dtype = FLOAT64, n_digits: int = 0) -> cupy.RawKernel:
-    variant = Variant(name, stored, real.name, n_digits)
-    if variant not in VARIANTS:
+    if stored not in STORED:
         raise TypeError(f"The GPU cannot read values of dtype {stored}. Convert them to float32 or float64.")
+    variant = Variant(name, stored, real.name, n_digits)
     return cupy.RawKernel(variant.source, name, variant.options)
 
 
@@ -119,29 +119,18 @@ def centre(
     gain: Array = NULL,
     roots: Array = NULL,
     panel: Array = NULL,
-    summed: bool = False,
+    n_sums: int = 0,
 ) -> Array:
-    """Write the centred rows to `panel`. If `summed`, return slabs that add up to their sums and their squares."""
+    """Write the centred rows to `panel`. Return slabs that add up to the `n_sums` rows that centre.cu lists."""
     values, stored = _stored(values)
     column_major = is_column_major(values)
     grid, block_columns = _column_grid(card, values.shape, 4 if column_major else 128)
-    slabs = cupy.empty((grid[1], 2, values.shape[1]), FLOAT64) if summed else NULL
+    slabs = cupy.empty((grid[1], n_sums, values.shape[1]), FLOAT64) if n_sums else NULL
     real = FLOAT64 if panel is NULL else panel.dtype
     panel_steps = [0, 0] if panel is NULL else steps(panel)
     layout = (*values.shape, *steps(values), block_columns, np.int32(column_major))
-    arguments = (values, *layout, origin, offset, gain, roots, panel, *panel_steps, slabs)
+    arguments = (values, *layout, origin, offset, gain, roots, panel, *panel_steps, np.int32(n_sums), slabs)
     _kernel("centre", stored, real)(grid, (THREADS,), arguments)
-    return slabs
-
-
-def observed_sums(card: Card, values: Array, shift: Array, weights: Array = NULL) -> Array:
-    """Slabs that add up to the four rows of `Backend.observed_sums`."""
-    values, stored = _stored(values)
-    column_major = is_column_major(values)
-    grid, block_columns = _column_grid(card, values.shape, 4 if column_major else 128)
-    slabs = cupy.empty((grid[1], 4, values.shape[1]), FLOAT64)
-    layout = (*values.shape, *steps(values), block_columns, np.int32(column_major))
-    _kernel("observed_sums", stored)(grid, (THREADS,), (values, *layout, shift, weights, slabs))
     return slabs
 
 

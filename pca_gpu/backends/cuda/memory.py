@@ -18,7 +18,7 @@ OTHER_LIBRARIES = ("torch", "jax", "tensorflow", "rmm")  # which cannot use the 
 # Of the card's memory. Allocating afresh takes milliseconds, so some stays in the pool for the next call.
 KEPT_ALONE = 1 / 16
 KEPT_IN_COMPANY = 1 / 256
-HEADROOM = 1 / 64  # for cuBLAS, cuSOLVER and loaded kernels, which allocate outside any pool
+HEADROOM = 256 << 20  # bytes for cuBLAS, cuSOLVER and loaded kernels, which allocate outside any pool
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def reclaim() -> None:
 def available_bytes() -> int:
     """What could be allocated now, counting what lies idle in caches and pools."""
     free, total = runtime.memGetInfo()
-    if free < HEADROOM * total:
+    if free < min(HEADROOM, total / 64):
         reclaim()
         free, _ = runtime.memGetInfo()
     pool = _current_pool()

@@ -99,17 +99,11 @@ def normal_product(card: Card, rows: SparseRows, roots: Array, centring: Centrin
         scores *= roots[:, None] ** 2
     scores = scores.astype(vectors.dtype, copy=False)
     product = launches.sparse_product(rows.transposed, scores, row_shifts=shift)
-    product -= mean[:, None] * _totals(card, scores)
+    # CuPy's `sum` would leave a matrix of so few columns to a single multiprocessor.
+    sums = cupy.zeros((2, scores.shape[1]))  # and the squares
+    launches.add_slabs(launches.centre(card, scores, origin=cupy.zeros(scores.shape[1]), n_sums=2), sums)
+    product -= mean[:, None] * sums[0]
     return product
-
-
-def _totals(card: Card, scores: Array) -> Array:
-    """The column sums, in float64. CuPy's `sum` would leave a matrix of so few columns to a single multiprocessor."""
-    sums_and_squares = cupy.zeros((2, scores.shape[1]))
-    zeros = sums_and_squares[0]  # until the sums are added to it
-    partial_sums = launches.centre(card, scores, origin=zeros, summed=True)
-    launches.add_slabs(partial_sums, sums_and_squares)
-    return sums_and_squares[0]
 
 
 def project(rows: SparseRows, affine: Affine) -> Array:

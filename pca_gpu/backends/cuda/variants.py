@@ -6,7 +6,6 @@ from importlib.resources import files
 import numpy as np
 from numpy.typing import DTypeLike
 
-REALS = ("float32", "float64")
 EXACT_IN_FLOAT32 = ("uint8", "int8", "uint16", "int16", "bfloat16", "float16", "float32")
 STORED = (*EXACT_IN_FLOAT32, "uint32", "int32", "uint64", "int64", "float64")
 
@@ -30,24 +29,6 @@ class Variant:
     @property
     def options(self) -> tuple[str, ...]:
         return ("--std=c++17", f"-DStored={self.stored}", f"-DReal={self.real}", f"-DDIGITS={self.digits}")
-
-
-READINGS = (*((stored, "float32") for stored in EXACT_IN_FLOAT32), *((stored, "float64") for stored in STORED))
-NARROWEST = tuple((stored, "float32" if stored in EXACT_IN_FLOAT32 else "float64") for stored in STORED)
-VARIANTS = (
-    *(Variant(name, *types) for name in ("narrow_gram", "narrow_project", "centre", "distances") for types in READINGS),
-    *(Variant("choose_shift", *types) for types in READINGS),
-    *(Variant("preprocess", *types) for types in READINGS if types[1] == "float64" or "float" in types[0]),
-    *(Variant("round_digits", *types, 1) for types in NARROWEST[:2]),
-    *(Variant("round_digits", *types, digits) for types in NARROWEST[2:] for digits in (2, 3, 4)),
-    *(Variant("sparse_product", *types) for types in READINGS if types[0] != "bfloat16"),
-    *(Variant("densify", f"uint{bits}") for bits in (8, 16, 32, 64)),
-    *(Variant("add_bias", stored, real) for stored in REALS for real in REALS),
-    *(Variant("add_slabs", real=real) for real in REALS),
-    *(Variant("observed_sums", stored) for stored in ("bfloat16", "float16", *REALS)),
-    Variant("add_digits"),
-    Variant("mirror"),
-)
 
 
 def device_dtype(dtype: np.dtype) -> np.dtype:

@@ -10,6 +10,7 @@ import numpy as np
 from tests.cuda.stand_in.arrays import ndarray, unwrap
 from tests.cuda.stand_in.compiler import build
 from tests.cuda.stand_in.machine import get_current_stream, machine
+from tests.cuda.variants import VARIANTS
 
 LIBRARY_FLAGS = ("-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-U_FORTIFY_SOURCE")
 MOST_BLOCKS = (2**31 - 1, 65535)
@@ -39,6 +40,8 @@ class RawKernel:
     def __init__(self, code, name, options=()):
         self.code, self.name = code, name
         self.macros = tuple(option for option in options if option.startswith("-D"))
+        if self.macros and not any((name, options) == (known.name, known.options) for known in VARIANTS):
+            raise TypeError(f"{name} with {options} is not among the variants that NVRTC is tried on")
         self._library, self.parameters = _load(code, name, self.macros)
         declared = re.search(rf"\b{name}\((.*?)\)\s*{{", code[code.index("__global__") :], re.DOTALL)[1]
         self._names = [parameter.split()[-1] for parameter in declared.split(",")]
