@@ -150,12 +150,13 @@ class Variation:
     def rearranged(self, places: NDArray[np.intp]) -> "Variation":
         """The same for a model of the components at these places."""
         places = places[places < self.means.shape[1] - 1]  # the others are null
-        ends = np.maximum.accumulate(np.append(0, places + 1))
-        steps = np.cumsum(np.diff(self.means, prepend=self.means[:, :1])[:, np.append(0, places + 1)], axis=1)
-        means = self.means[:, ends]
+        counts = np.append(0, places + 1)
+        ends = np.maximum.accumulate(counts)  # the fewest leading components that include the chosen ones
+        t2, change_in_spe = np.cumsum(np.diff(self.means, prepend=self.means[:, :1])[:, counts], axis=1)
+        tail = self.means[SPE, ends]
+        skipped = np.maximum(self.means[SPE, 0] + change_in_spe - tail, 0) * (ends > np.arange(len(ends)))
+        means = np.stack([t2, tail + skipped])
         # What a skipped component holds joins the residual, which then varies more like the whole row.
-        skipped = np.where(ends > np.arange(len(ends)), self.means[SPE, 0] + steps[SPE] - means[SPE], 0)
-        means = np.stack([steps[T2], means[SPE] + skipped])
         share = np.stack([0 * skipped, skipped / np.maximum(means[SPE], TINY)])
         excess, errors = ((1 - share) * array[:, ends] + share * array[:, :1] for array in (self.excess, self.errors))
         return replace(self, means=means, excess=excess, errors=errors)

@@ -198,6 +198,12 @@ def test_more_rows_end_a_calibration():
         assert rates(model.partial_fit(FITTED[3000:]), NEW).sum() > 0.005
 
 
+def test_a_slice_of_all_the_components_has_finite_limits():
+    for seed in range(20):
+        rows = np.random.default_rng(seed).lognormal(0, 4, (30, 2))
+        assert np.isfinite(reopened(PCA(standardize=True).fit(rows)).select(slice(1, 2)).control_limits().spe)
+
+
 def test_a_refused_calibration_changes_nothing():
     pca = PCA(5).fit(FITTED)
     limits = pca.control_limits()
