@@ -23,8 +23,8 @@ from pca_gpu.estimator.scikit import PCA
 from pca_gpu.fitting import driver
 from pca_gpu.fitting.state import Fit
 from pca_gpu.passes.apply import Application
-from pca_gpu.passes.measure_rows import all_sizes
 from pca_gpu.passes.row_maps import Scores
+from pca_gpu.passes.row_sizes import all_sizes
 from pca_gpu.passes.rows import Rows
 from pca_gpu.planning.devices import DeviceChoice
 from pca_gpu.sources import as_source

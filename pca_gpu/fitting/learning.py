@@ -12,7 +12,7 @@ from pca_gpu.core.moments import Moments
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.fitting.run import Run
 from pca_gpu.passes import accumulate
-from pca_gpu.passes.measure_rows import median_total
+from pca_gpu.passes.row_sizes import median_total
 
 
 def learn_preprocessing(run: Run) -> None:

@@ -19,8 +19,8 @@ from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Observed
 from pca_gpu.passes.accumulate import complete_rows
-from pca_gpu.passes.measure_rows import steps_with_sizes
 from pca_gpu.passes.missing import measured_with_gaps
+from pca_gpu.passes.row_sizes import steps_with_sizes
 from pca_gpu.passes.rows import Rows, only_kept
 from pca_gpu.passes.steps import through
 

@@ -14,9 +14,9 @@ from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.arrays import Array, Floats, Matrix, beside, float_dtype, is_sparse, namespace, on_device, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.preprocessing import Preprocessing
-from pca_gpu.passes.cells import StoredCells, cells_of, densified, with_columns_stored
 from pca_gpu.passes.missing import zeroed
 from pca_gpu.passes.steps import Step
+from pca_gpu.passes.stored_cells import StoredCells, densified, stored_cells, with_columns_stored
 from pca_gpu.sources.base import INDEX_BYTES, Source
 from pca_gpu.sources.wrappers import first_row
 
@@ -63,7 +63,7 @@ class Preprocess(Step):
         rows = self._with_room(block)
         matrix = self._in_one_kernel(rows, block, source) if on_device(rows) else None
         if matrix is None:
-            matrix = self._step_by_step(cells_of(rows), block, source)
+            matrix = self._step_by_step(stored_cells(rows), block, source)
         if block.empty is not None and asked.n_learning_passes:  # those are the steps that can move a zero
             matrix = zeroed(matrix, block.empty)
         return replace(block, values=matrix)

@@ -11,10 +11,10 @@ from pca_gpu.core.arrays import Array, Floats, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.passes import executors
-from pca_gpu.passes.cells import cells_of
 from pca_gpu.passes.preprocess import FLOAT64, Preprocess, row_sizes
 from pca_gpu.passes.rows import Rows
 from pca_gpu.passes.steps import Step
+from pca_gpu.passes.stored_cells import stored_cells
 
 Tally = tuple[Array, Array]  # distinct values, rising, and the weight of each. Whole counts have few distinct totals.
 
@@ -53,7 +53,7 @@ def steps_with_sizes(rows: Rows) -> list[Step]:
 def _measured(asked: Preprocessing, rows: Rows) -> Iterator[tuple[Block, Floats]]:
     step = Preprocess(asked, may_round=False)
     for block in rows.blocks(rows.block_rows(small=True)):
-        cells = cells_of(step.placed(block, rows.backend).values)
+        cells = stored_cells(step.placed(block, rows.backend).values)
         yield block, to_host(row_sizes(cells, FLOAT64, block, rows.source, asked)[0])
 
 

@@ -31,7 +31,7 @@ class StoredCells(ABC):
         """The block, with these in its cells."""
 
 
-def cells_of(matrix: Matrix) -> StoredCells:
+def stored_cells(matrix: Matrix) -> StoredCells:
     if not is_sparse(matrix):
         return _Dense(unpacked(matrix))
     return _HostSparse(matrix) if issparse(matrix) else _DeviceSparse(matrix.trimmed())
