@@ -103,8 +103,9 @@ class CudaBackend(Backend):
         if not on_device(values):
             return super().copy_of_rows(values, numbers)
         if is_sparse(values):  # a few runs, which come to the host
-            starts = np.arange(0, len(values), len(values) * SAMPLED_RUN_ROWS // len(numbers))
-            runs = [np.arange(start, min(start + min(SAMPLED_RUN_ROWS, len(numbers)), len(values))) for start in starts]
+            length = min(SAMPLED_RUN_ROWS, len(numbers))
+            starts = range(0, len(values), len(values) * length // len(numbers))
+            runs = [np.arange(start, min(start + length, len(values))) for start in starts]
             return vstack([values[run[0] : run[-1] + 1].unpacked() for run in runs], "csr"), np.concatenate(runs)
         step = ceil_div(len(values), len(numbers)) | 1  # an even one could keep step with a batch of sequences
         return every_nth_row(values, step), np.arange(0, len(values), step)
