@@ -16,7 +16,7 @@ from pca_gpu.fitting.learning import learn_preprocessing
 from pca_gpu.fitting.run import Run, started
 from pca_gpu.fitting.solvers import SOLVERS, Attempt, Covariance, Solver
 from pca_gpu.fitting.state import Fit, model_of
-from pca_gpu.passes import wild
+from pca_gpu.passes import sentinels
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Scores
 from pca_gpu.passes.rows import KeptRows
@@ -146,8 +146,8 @@ def _may_hide_components(run: Run, spectrum: Spectrum) -> bool:
     has_thin_tail = len(spectrum.values) < problem.most_rank and spectrum.tail <= THIN_TAIL * problem.total
     if not (has_nulls or has_thin_tail):
         return False
-    spread = wild.ordinary_spread(run.rows.sample(wild.SAMPLE_ROWS))
-    run.has_wild_values = wild.is_wild(np.sqrt(problem.moments.variance()), INFLATED * spread)
+    spread = sentinels.ordinary_spread(run.rows.sample(sentinels.SAMPLE_ROWS))
+    run.has_wild_values = sentinels.is_wild(np.sqrt(problem.moments.variance()), INFLATED * spread)
     return run.has_wild_values
 
 

@@ -22,7 +22,7 @@ from pca_gpu.core.options import Options
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
-from pca_gpu.passes.wild import SAMPLE_ROWS, is_wild
+from pca_gpu.passes.sentinels import SAMPLE_ROWS, is_wild
 from pca_gpu.solvers import covariance
 from pca_gpu.solvers.problem import Problem
 from pca_gpu.solvers.spectrum import Spectrum

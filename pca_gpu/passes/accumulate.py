@@ -22,8 +22,8 @@ from pca_gpu.core.variation import NO_SAMPLE
 from pca_gpu.passes import executors
 from pca_gpu.passes.missing import observed, only_rows
 from pca_gpu.passes.rows import Rows, only_kept
+from pca_gpu.passes.sentinels import WildScreen
 from pca_gpu.passes.steps import DropGaps
-from pca_gpu.passes.wild import WildScreen
 
 Measure = Callable[[Backend, Iterator[Block]], Totals]
 BLOCKS_PER_CALL = 256  # a back end keeps a few vectors for each block until its call returns
