@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from pca_gpu.anndata.places import Keys, Place, cells_at, input_place, is_reference, output_keys, place_of
 from pca_gpu.anndata.projection import fit_some_genes, for_all_genes, project
 from pca_gpu.core.arrays import Floats, to_host
+from pca_gpu.estimator.fitted import view_of
 from pca_gpu.estimator.scikit import PCA
 from pca_gpu.sources import as_source
 from pca_gpu.sources.cells import GeneMatrix
@@ -228,6 +229,6 @@ def _variances(model: PCA, scores: Any) -> tuple[Floats, Floats]:
         return model.explained_variance_.copy(), model.explained_variance_ratio_
     # For a truncated SVD scanpy gives the variance of the scores about their own mean, with divisor n.
     variance = np.asarray(to_host(scores.var(axis=0, dtype=np.float64)))
-    gene_variances = model.var_ * model._model.centring.gain**2
+    gene_variances = model.var_ * view_of(model).model.centring.gain ** 2
     total = gene_variances.sum() * (1 - 1 / model.n_samples_)
     return variance, variance / total

@@ -1,7 +1,6 @@
 """All of `PCA` but what scikit-learn adds. The command line uses this, and saves a second of imports."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any, Self
@@ -24,7 +23,6 @@ from pca_gpu.estimator.storage.model_file import ModelPlace, read_model, write_m
 from pca_gpu.estimator.storage.old_pickles import upgraded
 from pca_gpu.fitting import driver
 from pca_gpu.fitting.held import with_rows
-from pca_gpu.fitting.state import Fit
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Reconstruction, Scores
 from pca_gpu.passes.steps import checked_weights
@@ -203,18 +201,15 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
         >>> from pca_gpu import PCA
         >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).save("model.npz")
         """
-        with self._lock:
-            fit = self._state
-            # With too few rows so far there are only moments, which more may be added to.
-            model = self._model if hasattr(self, "_model") else None
-        options = self._fit_options(self._schema)  # a parameter that is not valid would make a file that does not load
-        options = fit.options if model else replace(options, preprocessing=fit.options.preprocessing)
-        parameters = self._parameters() | entries.fitted_parameters(options, entries.SOLVED_WITH)
+        pca = copy(self)  # which no other thread adds rows to
         if not moments:
-            fit = Fit(None, fit.options, fit.accuracy, fit.plan, fit.n_features)
-        kept = entries.fit_to_store(fit, rows)
-        model = model if kept.can_go_on else self._model
-        write_model(entries.to_entries(kept, model, self._schema, parameters), path, storage_options)
+            pca.drop_moments()
+        fit = pca._state
+        options = pca._fit_options(pca._schema)  # a parameter that is not valid would make a file that does not load
+        is_solved = hasattr(pca, "_model")  # with too few rows so far there are only moments, which may yet grow
+        options = fit.options if is_solved else replace(options, preprocessing=fit.options.preprocessing)
+        parameters = pca._parameters() | entries.fitted_parameters(options, entries.SOLVED_WITH)
+        write_model(entries.to_entries(fit, pca._schema, parameters, rows), path, storage_options)
 
     @classmethod
     def _load(cls, place: ModelPlace, storage_options: StorageOptions = None) -> Self:
@@ -229,11 +224,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
             return state
         fit = pca._state
         parameters = entries.fitted_parameters(fit.options) | {"random_state": fit.options.seed}
-        kept = entries.fit_to_store(fit)
-        with suppress(ValueError):  # only a solved fit can measure its rows for the control limits
-            _ = fit.model
-        model = fit.model if fit.is_solved or not kept.can_go_on else None
-        stored = entries.to_entries(kept, model, pca._schema, parameters)
+        stored = entries.to_entries(fit, pca._schema, parameters)
         arrays = {name: np.asarray(value) for name, value in stored.items() if name not in entries.ENTRIES}
         return state | {"_entries": stored | arrays}  # rows that were on disk are among those
 

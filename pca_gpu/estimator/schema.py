@@ -101,6 +101,8 @@ class Schema:
 
     def split_weights(self, data: Any, sample_weight: Any) -> tuple[Any, Any]:
         """A later batch and its weights, which by default come from the fit's weight column if the batch has it."""
+        if self.weight_column is None and not isinstance(sample_weight, str):
+            return data, sample_weight
         data = self.opened(data)
         if sample_weight is None and self.weight_column and has_column(data, self.weight_column):
             sample_weight = self.weight_column

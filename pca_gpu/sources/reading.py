@@ -34,8 +34,9 @@ from pca_gpu.sources.part import Part
 from pca_gpu.sources.read_options import InapplicableError, ReadOptions, as_words, listing, option
 from pca_gpu.sources.recognise import is_engine_table, is_from, is_table, named_paths, with_storage_options
 
-SELECTING = {"columns", "exclude"}
 SKIPPING = {"skip_rows", "skip_footer"}
+# Which of a fit's options to do without, in turn, for a later file.
+LEFT_OUT = [names | skips for skips in (set(), SKIPPING) for names in (set(), {"exclude"}, {"exclude", "columns"})]
 ADDING_UP = ("exclude", "na_values")  # stating these anew adds to those of the fit
 EDGE_ROWS = 2**14  # that are read at a time, on the way to a table's last row
 
@@ -143,9 +144,7 @@ def read_as_fitted(given: Any, fitted: ReadOptions, features: Features, **stated
     usual = {name: value for name, value in fitted.stated.items() if name in ADDING_UP or name not in stated}
     layout = frozenset(usual) - {"dataset", "na_values"}
     attempts: list[tuple[float, Source | ValueError]] = []
-    for left_out in dict.fromkeys(
-        layout & names for names in (set(), SELECTING, SKIPPING, SELECTING | SKIPPING, layout)
-    ):
+    for left_out in dict.fromkeys(layout & names for names in (*LEFT_OUT, layout)):
         try:
             source = _read_with_defaults(given, {name: usual[name] for name in usual.keys() - left_out}, stated)
             attempts.append((_likeness(source, features), source))

@@ -109,6 +109,13 @@ def test_a_later_file_may_lack_an_excluded_column():
     assert_allclose(pca.transform(written("later.csv", "title\n" + TABLE)), SCORES)
 
 
+def test_a_headerless_file_keeps_its_order_of_columns_when_it_lacks_an_excluded_one():
+    rows = X[:, [1, 2, 0]]
+    written("x.csv", lines(np.column_stack([rows, WEIGHTS])))
+    pca = PCA(2).fit(read("x.csv", exclude="column_4", **FILES["headerless_order"][2]))
+    assert_allclose(pca.transform(written("later.csv", lines(rows))), SCORES)
+
+
 @pytest.mark.parametrize("has_header", [True, False])
 def test_the_weight_column_is_used_wherever_a_batch_has_it(has_header):
     table = pl.from_numpy(X, list("abc")).with_columns(w=WEIGHTS)

@@ -95,7 +95,7 @@ def rows_shown(arrays, rows):
 def test_no_row_is_stored(name):
     rows, fitted = MODELS[name]
     pca = fitted()
-    made = [pca, deepcopy(pca), pca.select(2), pca.varimax()]
+    made = [pca, deepcopy(pca), pca.select(2), pca.varimax(), pca.to_sklearn()]
     if name not in ("em", "clipped"):
         made.append(deepcopy(pca).merge(pca))
     if rows.shape[1] < 100 and name != "em":

@@ -98,6 +98,18 @@ def test_a_released_pickle_gives_the_answers_that_it_gave(release, name, then):
             np.testing.assert_allclose(answer, expected[question], rtol=1e-7, atol=1e-9, err_msg=question)
 
 
+def test_each_kind_of_model_pickles_whole_and_names_only_our_class(tmp_path):
+    pytest.importorskip("xarray")
+    for name, (pca, kind, rows) in (written.first_models() | written.later_models(tmp_path)[0]).items():
+        pickled = pickle.dumps(pca)
+        assert names_in(pickled) == {"pca_gpu.PCA"}, name
+        found, expected = (written.answers(each, kind, rows) for each in (pickle.loads(pickled), pca))
+        for question, answer in expected.items():
+            assert (answer is None) == (found[question] is None), (name, question)
+            if answer is not None:
+                np.testing.assert_allclose(found[question], answer, rtol=1e-7, atol=1e-9, err_msg=f"{name} {question}")
+
+
 @pytest.mark.parametrize("release", FIXTURES)
 def test_released_values_and_pipelines_open(release):
     values = {name: pickle.loads(pickled) for name, pickled in FIXTURES[release]["values"].items()}

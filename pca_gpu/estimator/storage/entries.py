@@ -132,8 +132,16 @@ SOLVED_WITH = ("n_components", "min_eigenvalue", "standardize", "scale_ddof", "f
 RUN_WITH = ("missing", "svd_solver", "matmul_precision", "device", "memory_limit", "progress", "tol")
 
 
-def to_entries(fit: Fit, model: Model | None, schema: Schema, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries for the rows that `fit` has counted, and for their solution if there is one."""
+def to_entries(given: Fit, schema: Schema, parameters: Mapping[str, Any], rows: bool = False) -> dict[str, Any]:
+    """The entries of a fit, with its solution if it has one. Without `rows`, they tell no more than moments do."""
+    fit = given if rows and isinstance(given, HeldFit) and not given.earlier else given.without_rows()
+    if given.can_go_on and not fit.can_go_on:
+        warnings.warn(
+            "partial_fit cannot go on from this file or pickle, since within memory_limit only the rows themselves "
+            "would allow that. Use save with rows=True to store them, or drop_moments() if it only has to score.",
+            stacklevel=3,
+        )
+    model = given.model if given.is_solved or not fit.can_go_on else None
     held = {}
     if isinstance(fit, HeldFit):
         held = _held_entries(fit)
@@ -160,18 +168,6 @@ def to_entries(fit: Fit, model: Model | None, schema: Schema, parameters: Mappin
     return {name: value for name, value in entries.items() if value is not None}
 
 
-def fit_to_store(fit: Fit, rows: bool = False) -> Fit:
-    """What is stored for later rows to be added to. Unless `rows` are asked for, it tells no more than moments do."""
-    kept = fit if rows and isinstance(fit, HeldFit) and not fit.earlier else fit.without_rows()
-    if fit.can_go_on and not kept.can_go_on:
-        warnings.warn(
-            "partial_fit cannot go on from this file or pickle, since within memory_limit only the rows themselves "
-            "would allow that. Use save with rows=True to store them, or drop_moments() if it only has to score.",
-            stacklevel=3,
-        )
-    return kept
-
-
 def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Schema, dict[str, Any]]:
     """The fit, its features, and the parameters that it was made with, of which `defaults` gives any not stored."""
     schema = _stored_schema(entries)
@@ -192,9 +188,8 @@ def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Sc
     lasting = () if "skipped_variance" in entries else variations
     for_more_rows = RowSample(measured=tuple(replace(variation, is_calibrated=False) for variation in lasting))
     totals = _stored_totals(entries, counts | {"sample": for_more_rows})
-    fit = Fit(
-        totals if totals.joint or totals.pairs or not is_solved else None, options, accuracy, plan, schema.n_features
-    )
+    has_totals = totals.joint or totals.pairs or not is_solved
+    fit = Fit(totals if has_totals else None, options, accuracy, plan, schema.n_features)
     if "held_weights" in entries:
         has_earlier = totals.n_rows or (totals.n_dropped and not is_solved)
         fit = _stored_rows(entries, options, replace(fit, plan=UNSOLVED) if has_earlier else None)
