@@ -39,7 +39,7 @@ def on_cluster(source: Any, address: Any) -> Iterator[Source]:
     if not address:  # Dask would start a cluster of its own
         raise ValueError("The scheduler's address is empty. Pass one such as 'tcp://10.0.0.1:8786'.")
     distributed = require("distributed", "dask")
-    from pca_gpu.sources.engines.dask_tasks import ClusterFiles
+    from pca_gpu.sources.engines.dask import ClusterFiles
 
     try:
         client = distributed.Client(address, set_as_default=False)

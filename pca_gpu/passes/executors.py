@@ -20,7 +20,7 @@ from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.passes.rows import COPIED_BLOCK_BYTES, Rows
 from pca_gpu.passes.steps import Step
-from pca_gpu.sources.base import Partitioned, Source, StreamsResults
+from pca_gpu.sources.base import Partitioned, Source
 from pca_gpu.sources.wrappers import Partition, Resumed
 
 Job = Callable[[Rows], Result]
@@ -57,8 +57,8 @@ def map_rows(rows: Rows, job: Job[Array], n_columns: int, dtype: np.dtype) -> An
 
 
 def map_blocks(rows: Rows, job: Job[Iterator[Block]], n_columns: int) -> Iterator[Block]:
-    """The blocks that `job` gives, in order. From a Dask collection only these come here, and not its rows."""
-    if isinstance(rows.source, StreamsResults):
+    """The blocks that `job` gives, in order. From a cluster only these come here, and not its rows."""
+    if isinstance(rows.source, Partitioned):
         return rows.source.map_blocks(_Task(partial(_listed, job), rows.steps, rows.backend_for), n_columns)
     return job(rows)
 

@@ -262,6 +262,10 @@ class Partitioned(Rereadable):
         """Run `task`, which gives a row for each row, on each partition. The result is of the caller's kind."""
 
     @abstractmethod
+    def map_blocks(self, task: Callable[[Source], Iterable[Block]], n_columns: int) -> Iterator[Block]:
+        """Run `task` on each partition, and bring its blocks of `n_columns` here in order."""
+
+    @abstractmethod
     def counted(self) -> "Partitioned":
         """This input with every partition's first row known, which may take a pass."""
 
@@ -280,11 +284,3 @@ def for_fitting(source: Source) -> Source:
 
 def for_device(source: Source, device: str) -> Source:
     return source.on_gpus() if isinstance(source, Partitioned) and device.startswith("cuda") else source
-
-
-class StreamsResults(Partitioned):
-    """Results can be fetched a few partitions at a time, which moves less data than fetching the rows would."""
-
-    @abstractmethod
-    def map_blocks(self, task: Callable[[Source], Iterable[Block]], n_columns: int) -> Iterator[Block]:
-        """Run `task` on each partition, and bring its blocks of `n_columns` here in order."""

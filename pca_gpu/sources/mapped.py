@@ -21,7 +21,6 @@ from pca_gpu.sources.base import (
     Result,
     Sharded,
     Source,
-    StreamsResults,
     carrying,
     selected,
     shards,
@@ -138,8 +137,6 @@ def _with_first_rows(source: Source) -> tuple[Source, Matrix | None]:
 
 def wrapped(source: Source, function: BlockFunction) -> "Mapped":
     """The kind of `Mapped` that keeps the source's abilities."""
-    if isinstance(source, StreamsResults):
-        return _MappedCollection(source, function)
     if isinstance(source, Partitioned):
         return _MappedPartitions(source, function)
     return _MappedAgain(source, function) if isinstance(source, Rereadable) else Mapped(source, function)
@@ -245,10 +242,6 @@ class _MappedPartitions(_MappedAgain, Partitioned):
 
     def for_fitting(self) -> Source:
         return self.over(self._inner.for_fitting())
-
-
-class _MappedCollection(_MappedPartitions, StreamsResults):
-    _inner: StreamsResults
 
     def map_blocks(self, task: Callable[[Source], Iterable[Block]], n_columns: int) -> Iterator[Block]:
         return self._inner.map_blocks(partial(_on_partition, self._function, task), n_columns)

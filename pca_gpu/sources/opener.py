@@ -73,7 +73,7 @@ INPUTS: tuple[tuple[Callable[[Any], object], Opener], ...] = (
     (recognise.is_list_of_blocks, lambda data: BlockList(data, as_source)),
     (_instance_of(list, tuple), _list_of_rows),
     (recognise.is_engine_table, lambda data: _module("reading").read(data)),
-    (_from("dask"), lambda data: _module("engines.dask_collections").dask_source(data, as_source)),
+    (_from("dask"), lambda data: _module("engines.dask").dask_source(data, as_source)),
     (
         _from("pyarrow.ParquetFile", "pyarrow.ParquetDataset"),
         lambda data: _refuse(data, "its path, or a pyarrow.dataset.Dataset"),

@@ -33,7 +33,7 @@ def cluster():
 
 @pytest.fixture
 def client(cluster, monkeypatch):
-    monkeypatch.setattr("pca_gpu.sources.engines.dask_collections.JOINED_BYTES", 0)  # so that each chunk is a task
+    monkeypatch.setattr("pca_gpu.sources.engines.dask.JOINED_BYTES", 0)  # so that each chunk is a task
     with distributed.Client(cluster) as client:
         yield client
 

@@ -15,7 +15,7 @@ from tests.reference import assert_exact, assert_same_model, planted
 
 dask = pytest.importorskip("dask")
 da, dd, pd = (pytest.importorskip(name) for name in ("dask.array", "dask.dataframe", "pandas"))
-dask_collections = pytest.importorskip("pca_gpu.sources.engines.dask_collections")
+dask_sources = pytest.importorskip("pca_gpu.sources.engines.dask")
 
 X = planted(500, 12, offset=1e4)
 UNEVEN = (0, 1, 170, 0, 29, 300, 0)
@@ -23,7 +23,7 @@ UNEVEN = (0, 1, 170, 0, 29, 300, 0)
 
 @pytest.fixture(autouse=True)
 def one_task_for_each_chunk(monkeypatch):
-    monkeypatch.setattr(dask_collections, "JOINED_BYTES", 0)
+    monkeypatch.setattr(dask_sources, "JOINED_BYTES", 0)
 
 
 def uneven(values):
@@ -123,7 +123,7 @@ def test_short_chunks_are_joined_for_a_fit_but_scores_keep_them(monkeypatch):
         heights.extend(map(len, blocks))
         return real(self, blocks, *settings)
 
-    monkeypatch.setattr(dask_collections, "JOINED_BYTES", X[:200].nbytes)
+    monkeypatch.setattr(dask_sources, "JOINED_BYTES", X[:200].nbytes)
     monkeypatch.setattr(CpuBackend, "moments", moments)
     heights, data, weights = [], da.from_array(X, chunks=(7, -1)), np.arange(500) % 3 + 1
     pca = PCA(4).fit(data, sample_weight=weights)
@@ -148,7 +148,7 @@ def test_partial_fit_and_lists_of_collections():
 
 @pytest.mark.parametrize(("gathered", "solver"), [(2**30, "gram"), (0, "krylov")])
 def test_wide_data(monkeypatch, gathered, solver):
-    monkeypatch.setattr(dask_collections, "GATHERED_BYTES", gathered)
+    monkeypatch.setattr(dask_sources, "GATHERED_BYTES", gathered)
     values = planted(40, 30_000, decay=0.7)
     data, pca = da.from_array(values, chunks=(15, 7000)), PCA(3, memory_limit="1GB")
     assert isinstance(pca.fit_transform(data), da.Array)
@@ -180,7 +180,7 @@ def test_diagnostics_are_worked_out_where_the_rows_are(monkeypatch, tmp_path, ki
     pl = pytest.importorskip("polars")
     data = kind(X)
     pca, local = PCA(4).fit(data), PCA(4).fit(X)
-    monkeypatch.setattr(dask_collections.DaskSource, "blocks", lambda *_: pytest.fail("The client read the rows"))
+    monkeypatch.setattr(dask_sources.DaskCollection, "blocks", lambda *_: pytest.fail("The client read the rows"))
     written = pl.read_parquet(pca.transform_to(data, tmp_path / "scores.parquet", diagnostics=True)[0])
     assert_allclose(written[:, :4], local.transform(X), atol=1e-8)
     assert_allclose(written["spe"], local.diagnose(X)["spe"], rtol=1e-6)

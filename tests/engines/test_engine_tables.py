@@ -1,6 +1,5 @@
 """What Spark and Ray share, on an engine that runs in this process, so that many cases are quick to try."""
 
-import pickle
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +13,7 @@ from pca_gpu import PCA, read
 from pca_gpu.sources.engines.tables import EngineTable, WorkerRows, pickled
 from pca_gpu.sources.read_options import ReadOptions
 
+cloudpickle = pytest.importorskip("cloudpickle")
 rng = np.random.default_rng(0)
 COUNTS = rng.poisson(rng.gamma(1, 5, (90, 6))).astype(float)
 WEIGHTS = rng.integers(0, 4, len(COUNTS))
@@ -27,11 +27,11 @@ class InProcess(EngineTable):
     def head(self, n_rows):
         return pa.concat_tables(self.frame)[:n_rows]
 
-    def results(self, work, names):
-        work = pickle.loads(pickle.dumps(work))
+    def results(self, work, names, merge=None):
+        work = cloudpickle.loads(cloudpickle.dumps(work))
         return (pickled(work, WorkerRows(table.select(names), "a part", self.gpu)) for table in self.frame)
 
-    def derived(self, work, schema):
+    def derived(self, work, added):
         return pa.concat_tables(work(WorkerRows(table, "a part", self.gpu)) for table in self.frame)
 
 

@@ -1,4 +1,4 @@
-"""Ray datasets. Each block is one task."""
+"""Ray datasets. Each block is one task, and the driver merges their results as they arrive."""
 
 import copy
 import math
@@ -8,6 +8,7 @@ from typing import Any, Self
 import pyarrow as pa
 from ray.data import Dataset
 
+from pca_gpu.sources.engines import Merge
 from pca_gpu.sources.engines.tables import EngineTable, Work, WorkerRows, pickled
 from pca_gpu.sources.runs import LARGEST_BLOCK_BYTES
 
@@ -27,14 +28,14 @@ class RayTable(EngineTable):
             raise ValueError("The Ray dataset has no rows.")
         return tables[0]
 
-    def results(self, work: Work, names: Sequence[str]) -> Iterator[bytes]:
+    def results(self, work: Work, names: Sequence[str], merge: Merge | None = None) -> Iterator[bytes]:
         def outcome(rows: WorkerRows) -> pa.Table:
             return pa.table({"outcome": pa.array([pickled(work, rows)], pa.large_binary())})
 
         outcomes = self._mapped(_in_order(self.frame).select_columns(list(names)), outcome)
         return (row["outcome"] for row in outcomes.iter_rows())
 
-    def derived(self, work: Work, schema: pa.Schema) -> Any:
+    def derived(self, work: Work, added: pa.Schema) -> Any:
         return self._mapped(self.frame, work)
 
     def _mapped(self, dataset: Dataset, work: Work) -> Dataset:

@@ -1,19 +1,20 @@
 """Spark frames. Only the DataFrame API is used, so that Spark Connect serves too."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import groupby, starmap
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
 from pyspark.sql.functions import col, floor
-from pyspark.sql.pandas.types import from_arrow_type
-from pyspark.sql.types import StructField, StructType, UserDefinedType
+from pyspark.sql.pandas.types import from_arrow_schema
+from pyspark.sql.types import StructType, UserDefinedType
 from pyspark.taskcontext import TaskContext
 
 from pca_gpu.sources.engines import Merge
-from pca_gpu.sources.engines.tables import EngineTable, Work, WorkerRows, merge_pickled, pickled
+from pca_gpu.sources.engines.tables import EngineTable, Work, WorkerRows, pickled, unpickled
 
 JOINED_BYTES = 64 << 20  # of a partition's batches that are worked on together
 OUTCOMES = "partition long, outcome binary"
@@ -27,62 +28,57 @@ class SparkTable(EngineTable):
     def head(self, n_rows: int) -> pa.Table:
         return self.frame.limit(n_rows).toArrow()
 
-    def results(self, work: Work, names: Sequence[str]) -> Iterator[bytes]:
-        outcomes = self._only(names).mapInArrow(partial(_each_outcome, work, names), OUTCOMES)
-        return (row.outcome for row in outcomes.toLocalIterator(prefetchPartitions=True))
+    def results(self, work: Work, names: Sequence[str], merge: Merge | None = None) -> Iterator[bytes]:
+        def outcomes_of(runs: Iterable[WorkerRows]) -> Iterator[pa.RecordBatch]:
+            outcomes = ((_partition(), pickled(work, rows)) for rows in runs)
+            return _merged_groups(merge, 1, outcomes) if merge else starmap(_as_row, outcomes)
 
-    def merged(self, work: Work, names: Sequence[str], merge: Merge[Any]) -> bytes | None:
-        """The executors merge in the order of the partitions, and the driver merges the few results that are left."""
-        outcomes = self._only(names).mapInArrow(partial(_one_outcome, work, names, merge), OUTCOMES)
+        frame = self._mapped(names, outcomes_of, OUTCOMES)
+        if merge is None:
+            return (row.outcome for row in frame.toLocalIterator(prefetchPartitions=True))
         for size in NARROW_ROUNDS if self.n_features <= MOST_NARROW_FEATURES else WIDE_ROUNDS:
-            grouped = outcomes.repartition(floor(col("partition") / size)).sortWithinPartitions("partition")
-            outcomes = grouped.mapInArrow(partial(_merged_groups, merge, size), OUTCOMES)
-        return merge_pickled(merge, (row.outcome for row in sorted(outcomes.collect())))
+            grouped = frame.repartition(floor(col("partition") / size)).sortWithinPartitions("partition")
+            frame = grouped.mapInArrow(partial(_merged_batches, merge, size), OUTCOMES)
+        return (row.outcome for row in sorted(frame.collect()))
 
-    def derived(self, work: Work, schema: pa.Schema) -> Any:
-        given = {field.name: field for field in self.frame.schema}
-        carried = [given[name] for name in self.columns.unused]
-        added = [StructField(field.name, from_arrow_type(field.type)) for field in list(schema)[len(carried) :]]
-        frame = self._only(list(given)).mapInArrow(partial(_each_batch, work, list(given)), StructType(carried + added))
+    def derived(self, work: Work, added: pa.Schema) -> Any:
+        def batches_of(runs: Iterable[WorkerRows]) -> Iterator[pa.RecordBatch]:
+            return (batch for rows in runs for batch in work(rows).to_batches())
+
+        given = self.frame.schema
+        schema = StructType([*(given[name] for name in self.columns.unused), *from_arrow_schema(added)])
+        frame = self._mapped(given.names, batches_of, schema)
         vector = self.columns.vector
-        if not (vector and vector in schema.names and isinstance(given[vector].dataType, UserDefinedType)):
+        if not (vector and vector in added.names and isinstance(given[vector].dataType, UserDefinedType)):
             return frame
         from pyspark.ml.functions import array_to_vector
 
         quoted = "`" + vector.replace("`", "``") + "`"
         return frame.withColumn(vector, array_to_vector(col(quoted)))  # as Spark ML's next stage expects
 
-    def _only(self, names: Sequence[str]) -> Any:
-        """These columns under plain names, since Spark would take a dot in a name for a field of a struct."""
+    def _mapped(self, names: Sequence[str], function: Callable[[Iterator[WorkerRows]], Any], schema: Any) -> Any:
+        """The batches that a function gives for these columns of each partition."""
+        # Spark would take a dot in a name for a field of a struct.
         plain = {name: f"_{place}" for place, name in enumerate(self.frame.columns)}
-        return self.frame.toDF(*plain.values()).select([plain[name] for name in names])
+        columns = self.frame.toDF(*plain.values()).select([plain[name] for name in names])
+        return columns.mapInArrow(lambda batches: function(_joined(batches, names)), schema)
 
 
 open_table = SparkTable
 
 
-def _each_outcome(work: Work, names: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    return (_as_row(_partition(), pickled(work, rows)) for rows in _joined(batches, names))
-
-
-def _one_outcome(
-    work: Work, names: Sequence[str], merge: Merge[Any], batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    if outcome := merge_pickled(merge, (pickled(work, rows) for rows in _joined(batches, names))):
-        yield _as_row(_partition(), outcome)
-
-
-def _merged_groups(merge: Merge[Any], size: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _merged_batches(merge: Merge, size: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     rows = (row for batch in batches for row in batch.to_pylist())
-    for number, group in groupby(rows, lambda row: row["partition"] // size):
-        yield _as_row(number, merge_pickled(merge, (row["outcome"] for row in group)))
+    return _merged_groups(merge, size, map(itemgetter("partition", "outcome"), rows))
 
 
-def _each_batch(work: Work, names: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    return (batch for rows in _joined(batches, names) for batch in work(rows).to_batches())
+def _merged_groups(merge: Merge, size: int, outcomes: Iterable[tuple[int, bytes]]) -> Iterator[pa.RecordBatch]:
+    """One outcome for each `size` partitions: their results merged in order, or their first error."""
+    for number, group in groupby(outcomes, lambda numbered: numbered[0] // size):
+        yield _as_row(number, pickled(reduce, merge, (unpickled(outcome) for _, outcome in group)))
 
 
-def _as_row(partition: int, outcome: bytes | None) -> pa.RecordBatch:
+def _as_row(partition: int, outcome: bytes) -> pa.RecordBatch:
     return pa.record_batch({"partition": [partition], "outcome": [outcome]})
 
 

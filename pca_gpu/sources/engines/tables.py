@@ -14,17 +14,8 @@ import pyarrow as pa
 
 from pca_gpu.core.arrays import Array, Floats, to_host
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.base import (
-    LAZY,
-    Carrier,
-    Reopenable,
-    Rereadable,
-    Result,
-    Selectable,
-    Source,
-    carrying,
-)
-from pca_gpu.sources.engines import LazyCollection, Merge, UnnamedColumns
+from pca_gpu.sources.base import LAZY, Carrier, Reopenable, Rereadable, Selectable, Source, carrying
+from pca_gpu.sources.engines import EngineSource, Merge, UnnamedColumns
 from pca_gpu.sources.read_options import ReadOptions, listing
 from pca_gpu.sources.runs import in_one_run
 from pca_gpu.sources.tables.table import HEAD_ROWS
@@ -43,17 +34,17 @@ class WorkerRows:
 Work = Callable[[WorkerRows], Any]
 
 
-class EngineTable(Wrapper, LazyCollection, Selectable, Carrier, Reopenable):
+class EngineTable(Wrapper, EngineSource, Selectable, Carrier, Reopenable):
     """A table in an engine. Its first rows are fetched once, and show which columns are the features."""
 
     sample_seconds = 0.2  # for the engine to run a short job
+    _weights_of: Callable[[pa.Table], Floats] | None = None
 
     def __init__(self, frame: Any, options: ReadOptions, read: Callable[..., Source]) -> None:
         options.allow(["columns", "exclude", "na_values"], "a Spark frame or Ray dataset")
         self.frame = frame
         self._head = self.head(HEAD_ROWS)
         self._read = partial(read, na_values=options.na_values)
-        self._weights: _WeightColumn | None = None
         self._choose(options.columns or None, options.exclude)
 
     @abstractmethod
@@ -61,16 +52,12 @@ class EngineTable(Wrapper, LazyCollection, Selectable, Carrier, Reopenable):
         """The first rows, on this machine."""
 
     @abstractmethod
-    def results(self, work: Work, names: Sequence[str]) -> Iterator[bytes]:
-        """The `pickled` results of `work` on these columns, in the order of the rows."""
+    def results(self, work: Work, names: Sequence[str], merge: Merge | None = None) -> Iterator[bytes]:
+        """The `pickled` results of `work` on these columns, in the order of the rows. Neighbours may be merged."""
 
     @abstractmethod
-    def derived(self, work: Work, schema: pa.Schema) -> Any:
-        """A lazy frame of the engine's own kind, made of the tables that `work` gives for all the columns."""
-
-    def merged(self, work: Work, names: Sequence[str], merge: Merge[Any]) -> bytes | None:
-        """The `results` as one, or None if there are no rows. By default they are merged here, as they arrive."""
-        return merge_pickled(merge, self.results(work, names))
+    def derived(self, work: Work, added: pa.Schema) -> Any:
+        """A lazy frame of the engine's own kind, of the unused and the `added` columns that `work` gives."""
 
     def _choose(self, columns: Sequence[str] | None, exclude: Sequence[str] = ()) -> None:
         super().__init__(self._read(self._head, columns=columns, exclude=exclude))
@@ -97,7 +84,9 @@ class EngineTable(Wrapper, LazyCollection, Selectable, Carrier, Reopenable):
     def weighted_by(self, name: str, values_of: Callable[[Source], Floats]) -> Self:
         """This table with a column's values as the weights of its blocks, so that no weight leaves its worker."""
         table = copy.copy(self)
-        table._weights = _WeightColumn(name, values_of)
+        read = partial(self._read, columns=name)
+        table._weights_of = lambda rows: values_of(read(rows))
+        table.columns = replace(self.columns, weights=name)
         table.has_weights = True
         reopen: Any = self.reopen
         if reopen:
@@ -122,68 +111,53 @@ class EngineTable(Wrapper, LazyCollection, Selectable, Carrier, Reopenable):
         return self.map_blocks(lambda partition: list(partition.blocks(max_rows)), self.n_features)
 
     def map_blocks(self, task: Callable[[Source], Iterable[Block]], n_columns: int) -> Iterator[Block]:
-        work = self._work(task)
-        return in_one_run(chain.from_iterable(map(unpickled, self.results(work, work.names))))
+        names = self._features if self.carried_columns is None else self.columns.names
+        return in_one_run(chain.from_iterable(map(unpickled, self.results(self._work(task), names))))
 
-    def run_and_merge(self, task: Callable[[Source], Result], merge: Merge[Result]) -> Result:
-        work = self._work(task)
-        if (merged := self.merged(work, work.names, merge)) is None:
+    def run_and_merge(self, task: Callable[[Source], Any], merge: Merge) -> Any:
+        names = [*self._features, str(self.columns.weights)] if self.has_weights else self._features
+        results = map(unpickled, self.results(self._work(task, self._weights_of), names, merge))
+        if (first := next(results, None)) is None:
             raise ValueError("The data frame has no rows.")
-        return unpickled(merged)
+        return reduce(merge, results, first)
 
     def map_rows(self, task: Callable[[Source], Array], n_columns: int, dtype: np.dtype) -> UnnamedColumns:
-        return UnnamedColumns(partial(self._with_results, replace(self._work(task), weights=None), dtype))
+        return UnnamedColumns(partial(self._with_results, self._work(task), dtype))
 
     def _with_results(self, work: Work, dtype: np.dtype, names: Sequence[str], may_be_vector: bool) -> Any:
         """The columns that are not features, and then the results: a vector if the features were one."""
-        carried = [self._head.schema.field(name) for name in self.columns.unused]
+        carried = self.columns.unused
         number = pa.from_numpy_dtype(dtype)
         vector = self.columns.vector if may_be_vector else None
-        added = [pa.field(vector, pa.list_(number))] if vector else [pa.field(name, number) for name in names]
-        if taken := [field.name for field in added if field.name in self.columns.unused]:
+        added = pa.schema({vector: pa.list_(number)} if vector else dict.fromkeys(names, number))
+        if taken := [name for name in added.names if name in carried]:
             raise ValueError(f"The input has a column {listing(taken)}, as the results do. Rename or drop it.")
-        beside = partial(_beside_carried, work, self.columns.unused, pa.schema(added))
-        return self.derived(beside, pa.schema(carried + added))
 
-    def _work(self, task: Callable[[Source], Any]) -> "_TaskOnRows":
-        carried = () if self.carried_columns is None else self.columns.unused
-        return _TaskOnRows(task, self._read, self._features, self.n_features, carried, self._weights)
+        def beside_carried(rows: WorkerRows) -> pa.Table:
+            values = to_host(work(rows))
+            starts = np.arange(len(values) + 1) * values.shape[1]
+            columns = [pa.ListArray.from_arrays(starts, values.ravel())] if vector else values.T
+            return pa.table([*rows.table.select(carried).columns, *columns], [*carried, *added.names])
 
+        return self.derived(beside_carried, added)
 
-@dataclass(frozen=True)
-class _WeightColumn:
-    name: str
-    values_of: Callable[[Source], Floats]  # which checks them
+    def _work(self, task: Callable[[Source], Any], weights_of: Callable[[pa.Table], Floats] | None = None) -> Work:
+        """A task as a worker runs it. It must not refer to this object, whose frame cannot be sent."""
+        read = partial(self._read, columns=self._features)
+        n_features = self.n_features
+        carries = self.carried_columns is not None
 
+        def work(rows: WorkerRows) -> Any:
+            try:
+                source = read(rows.table)
+                if source.n_features != n_features:
+                    raise ValueError(f"The vectors have {source.n_features} numbers, and the first rows {n_features}.")
+                weights = weights_of(rows.table) if weights_of else None
+                return task(_WorkerSource(carrying(source) if carries else source, weights, rows.gpu))
+            except ValueError as error:
+                raise ValueError(f"In {rows.place}: {error}") from None
 
-@dataclass(frozen=True)
-class _TaskOnRows:
-    """A task, with what a worker needs in order to open its rows for it."""
-
-    task: Callable[[Source], Any]
-    read: Callable[..., Source]
-    features: tuple[str, ...]
-    n_features: int
-    carried: tuple[str, ...]
-    weights: _WeightColumn | None
-
-    @property
-    def names(self) -> list[str]:
-        """The columns that the engine must hand over."""
-        return list(dict.fromkeys([*self.features, *self.carried, *([self.weights.name] if self.weights else [])]))
-
-    def __call__(self, rows: WorkerRows) -> Any:
-        try:
-            return self.task(self._opened(rows))
-        except ValueError as error:
-            raise ValueError(f"In {rows.place}: {error}") from None
-
-    def _opened(self, rows: WorkerRows) -> Source:
-        source = self.read(rows.table, columns=self.features)
-        if source.n_features != self.n_features:
-            raise ValueError(f"The vectors have {source.n_features} numbers, and the first rows {self.n_features}.")
-        weights = self.weights.values_of(self.read(rows.table, columns=self.weights.name)) if self.weights else None
-        return _WorkerSource(carrying(source) if self.carried else source, weights, rows.gpu)
+        return work
 
 
 class _WorkerSource(Wrapper, Rereadable):
@@ -204,16 +178,6 @@ class _WorkerSource(Wrapper, Rereadable):
         return Source.locate(self, row, column)
 
 
-def _beside_carried(work: Work, carried: Sequence[str], added: pa.Schema, rows: WorkerRows) -> pa.Table:
-    values = to_host(work(rows))
-    if pa.types.is_list(added.types[0]):
-        starts = np.arange(len(values) + 1) * values.shape[1]
-        columns = [pa.ListArray.from_arrays(starts, values.ravel())]
-    else:
-        columns = list(values.T)
-    return pa.table([*rows.table.select(carried).columns, *columns], [*carried, *added.names])
-
-
 def pickled(compute: Callable[..., Any], *arguments: Any) -> bytes:
     """A result, or an error that a second try would only repeat. The engine retries a task after any other."""
     try:
@@ -228,9 +192,3 @@ def unpickled(outcome: bytes) -> Any:
     if isinstance(result, Exception):
         raise result
     return result
-
-
-def merge_pickled(merge: Merge[Any], outcomes: Iterator[bytes]) -> bytes | None:
-    """The outcomes merged in order, one at a time, or the first error among them. None if there are none."""
-    first = next(outcomes, None)
-    return first and pickled(reduce, merge, map(unpickled, chain([first], outcomes)))

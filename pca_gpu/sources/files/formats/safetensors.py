@@ -26,7 +26,7 @@ def open_file(path: Path, options: ReadOptions) -> "SafetensorsFile":
         raise ValueError(f"{path} has no 2-D array of numbers. Its arrays: {listing(shapes) or 'none'}.")
     if options.dataset is None and len(matrices) > 1:
         raise ValueError(f"{path} has several matrices: {listing(matrices)}. Choose one with {option('dataset')}.")
-    return SafetensorsFile(_Tensor(path, options.dataset or matrices[0]))
+    return SafetensorsFile(path, options.dataset or matrices[0])
 
 
 @contextmanager
@@ -37,34 +37,29 @@ def _opened(path: Path) -> Iterator[Any]:
         yield file
 
 
-class _Tensor:
-    """A tensor that can be sliced as an array can. The file is mapped only while a slice is copied out of it."""
+class SafetensorsFile(StoredArray):
+    """One tensor of a file, which is mapped only while a slice is copied out of it."""
+
+    bytes_per_second = 3e9
 
     def __init__(self, path: Path, name: str) -> None:
-        self.path = path
-        self.name = name
+        self._file_path = path
+        self._name = name
         with _opened(path) as file:
             self.shape = tuple(file.get_slice(name).get_shape())
             kind = file.get_slice(name).get_dtype()
         if kind.startswith(("F4", "F6_", "F8_")):
             raise ValueError(f"{path} holds {kind} numbers, which need their scales. Save them as bfloat16 or wider.")
         self.dtype = self[(slice(0),) * len(self.shape)].dtype
+        super().__init__(path, notes=(f"dataset {name!r}",))
+
+    def opened(self) -> AbstractContextManager[Any]:
+        return nullcontext(self)
 
     def __getitem__(self, index: slice | tuple[slice, ...]) -> Array:
         parts = index if isinstance(index, tuple) else (index,)
         # The library refuses a slice that reaches past the end.
         box = tuple(slice(*part.indices(length)) for part, length in zip(parts, self.shape, strict=False))
-        with _opened(self.path) as file:
-            values = file.get_slice(self.name)[box] if all(self.shape) else file.get_tensor(self.name)[box]
+        with _opened(self._file_path) as file:
+            values = file.get_slice(self._name)[box] if all(self.shape) else file.get_tensor(self._name)[box]
         return values.astype(np.float32) if values.dtype.name == "bfloat16" else values
-
-
-class SafetensorsFile(StoredArray):
-    bytes_per_second = 3e9
-
-    def __init__(self, tensor: _Tensor) -> None:
-        self.tensor = tensor
-        super().__init__(tensor.path, notes=(f"dataset {tensor.name!r}",))
-
-    def opened(self) -> AbstractContextManager[Any]:
-        return nullcontext(self.tensor)
