@@ -67,7 +67,7 @@ def _show(table: "pl.DataFrame") -> None:
 
 
 def _write(table: "pl.DataFrame", output: str, model: str) -> None:
-    """As scores are written, with the features' names in the place of ids."""
+    """Write the table as scores are written, with the features' names in the place of ids."""
     from pca_gpu.core.blocks import Block
     from pca_gpu.sinks.layout import Layout
     from pca_gpu.sinks.writing import Output

@@ -115,7 +115,7 @@ class Timeline:
             raise ValueError("The input has no complete rows to show.")
 
     def describe(self, place: float) -> str:
-        """As in "row 1,200" or "2025-03-01 14:30"."""
+        """A place in words, as in "row 1,200" or "2025-03-01 14:30"."""
         if not self.time:
             return f"row {place:,.0f}"
         if not self.zone:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pca_gpu._util.atomic import replacing
 from pca_gpu._util.paths import StorageOptions, StrPath, located
+from pca_gpu.analysis.episodes import is_excess
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.fitted import view_of
 from pca_gpu.plots.colours import colouring_for
@@ -14,7 +15,7 @@ from pca_gpu.plots.survey import Survey
 from pca_gpu.plots.timeline import Timeline
 from pca_gpu.report import sections
 from pca_gpu.report.alarms import alarms, control_chart
-from pca_gpu.report.page import document
+from pca_gpu.report.page import Html, document
 from pca_gpu.sinks.targets import check_overwrite
 from pca_gpu.sources import named_paths, with_storage_options
 from pca_gpu.sources.base import Source
@@ -88,30 +89,39 @@ def write_report(
             timeline=timeline,
             images=ScoreImages(pca, pixels) if pixels and pca.n_components_ else None,
         )
-        are_in_order = pixels is None or time is not None
-        is_watching = (are_in_order and timeline.time is not None) or not _are_fitted_rows(survey)
-        parts = [
-            sections.headline(pca),
-            alarms(survey, timeline, are_in_order) if is_watching else None,
-            sections.score_images(survey),
-            sections.suitability(survey),
-            sections.variance(survey),
-            *sections.rows_and_features(survey),
-            sections.outliers(survey),
-            control_chart(survey, timeline) if are_in_order and not is_watching else None,
-            sections.what_was_read(survey, source),
-            sections.footer(survey),
-        ]
+        parts = _parts(survey, timeline, are_in_order=pixels is None or time is not None)
         page = document(title or "Principal component analysis", filter(None, parts))
         temporary.write_text(page, "utf-8", "xmlcharrefreplace")
 
 
+def _parts(survey: Survey, timeline: Timeline, are_in_order: bool) -> list[Html | None]:
+    """The page's sections. Alarms are news only in new rows, or in rows that have times."""
+    leads_with_alarms = (are_in_order and timeline.time is not None) or not _are_fitted_rows(survey)
+    return [
+        sections.headline(survey.pca),
+        alarms(survey, timeline, are_in_order) if leads_with_alarms else None,
+        sections.score_images(survey),
+        sections.suitability(survey),
+        sections.variance(survey),
+        *sections.rows_and_features(survey),
+        sections.outliers(survey),
+        control_chart(survey, timeline) if are_in_order and not leads_with_alarms else None,
+        sections.what_was_read(survey),
+        sections.footer(survey),
+    ]
+
+
 def _are_fitted_rows(survey: Survey) -> bool:
-    """Whether the rows are as many as the model's, and vary as much. Gaps or weights leave only the count to go by."""
+    """Whether the rows are as many as the model's, and vary as much.
+
+    Cells that the fit filled blur that comparison, so it allows for them unless the rows raise many alarms.
+    """
     model = survey.view.model
-    is_inexact = model.count != model.n_rows or survey.view.fit_options.gaps.allows_gaps
-    varies_alike = isclose(survey.variation, model.total_variance * (model.count - 1), rel_tol=SAME_VARIATION)
-    return survey.n_complete == model.n_rows and (is_inexact or varies_alike)
+    tolerance = SAME_VARIATION
+    if not is_excess(max(survey.n_t2_alarms, survey.n_spe_alarms), survey.n_complete, survey.monitor.alpha):
+        tolerance += 2 * model.n_filled / (model.n_rows * len(model.mean))
+    fitted_variation = model.total_variance * (model.count - 1)
+    return survey.n_complete == model.n_rows and isclose(survey.variation, fitted_variation, rel_tol=tolerance)
 
 
 def _id_columns(source: Source, color: Any) -> list[str]:

@@ -64,7 +64,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """With one decimal, or as many as tell it from nothing and from all."""
+    """A share with one decimal, or as many as tell it from nothing and from all."""
     margin = min(share, 1 - share)
     decimals = max(1, -floor(log10(100 * margin))) if margin > LEAST_SHARE else 1
     return f"{share:.{decimals}%}"

@@ -16,7 +16,6 @@ from pca_gpu.plots.rows import draw_biplot, draw_outliers, draw_scores
 from pca_gpu.plots.survey import Outlier, Survey
 from pca_gpu.report.alarms import causes
 from pca_gpu.report.page import Html, counted, figure, listing, pair, percent, section, table, tag
-from pca_gpu.sources.base import Source
 
 MOST_TABLE_ROWS = 15
 LOG_SCALE_FROM = 100  # the ratio of the first eigenvalue to the last kept, past which small bars would not show
@@ -29,7 +28,8 @@ def headline(pca: Core) -> Html:
     return tag("p", f"{kept} {percent(share)} of the variance of {counted(pca.n_features_in_, 'feature')}.")
 
 
-def what_was_read(survey: Survey, source: Source) -> Html:
+def what_was_read(survey: Survey) -> Html:
+    source = survey.source
     pca = survey.pca
     plan = pca.plan_
     steps = steps_in_words(survey.view.model, survey.view.fit_options)

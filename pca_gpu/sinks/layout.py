@@ -91,7 +91,7 @@ def _unrounded(results: Any, given: Any) -> Any:
 
 
 def _column_major(values: np.ndarray) -> np.ndarray:
-    """As `np.asfortranarray`, but several times faster for copying a few rows at a time."""
+    """A column-major copy. Copying a few rows at a time is several times as fast as `np.asfortranarray`."""
     result = np.empty(values.shape, values.dtype, order="F")
     step = max(LEAST_TILE_ROWS, TILE_CELLS // values.shape[1])
     for start in range(0, len(values), step):

@@ -210,12 +210,12 @@ def test_gpu_chunks_stay_on_the_gpu():
     with installed() as machine, dask.config.set(scheduler="synchronous"):
         import cupy
 
-        values = X.repeat(4, axis=0)
+        values = X.repeat(40, axis=0)  # many more than the sample for the control limits, which does come down
         chunks = [dask.delayed(cupy.asarray)(half) for half in np.split(values, 2)]
-        data = da.concatenate([da.from_delayed(chunk, (1000, 12), meta=X[:0]) for chunk in chunks])
+        data = da.concatenate([da.from_delayed(chunk, (10_000, 12), meta=X[:0]) for chunk in chunks])
         pca = PCA(4).fit(data)
         scores = pca.transform(data).to_delayed()[0, 0].compute()
-        assert isinstance(scores, cupy.ndarray) and machine.counts["bytes down"] < X.nbytes / 2
+        assert isinstance(scores, cupy.ndarray) and machine.counts["bytes down"] < values.nbytes / 8
     assert_exact(pca, values)
 
 

@@ -161,15 +161,22 @@ def test_separate_faults_get_their_own_causes(tmp_path):
     assert "|row 300|row 399|100|100.0%|x1 (" in text and "|row 1,500|row 1,519|20|100.0%|x6 (" in text
 
 
-def test_the_fitted_rows_lead_with_alarms_only_if_they_have_times(tmp_path):
+@pytest.mark.parametrize("missing", ["raise", "drop", "mean", "em"])
+def test_the_fitted_rows_lead_with_alarms_only_if_they_have_times(missing, tmp_path):
     def first_picture(rows, **options):
         write_report(pca, rows, tmp_path / "report.html", **options)
         return next(iter(Page((tmp_path / "report.html").read_text("utf-8")).pictures))
 
-    pca = PCA(2).fit(process(500, 1))
-    assert first_picture(process(500, 1)) == "Scree plot"
-    assert first_picture(process(500, 1), time=np.arange(500)) == "Control chart"
-    assert first_picture(process(500, 2)) == "Control chart"
+    rows = process(500, 1)
+    rows[::20, 3] = 0 if missing == "raise" else np.nan
+    pca = PCA(2, missing=missing).fit(rows)
+    assert first_picture(rows) == "Scree plot"
+    if missing == "drop":
+        assert first_picture(rows, time=np.arange(500)) == "Control chart"
+        assert first_picture(process(475, 2)) == "Control chart"
+    if missing == "em":
+        rows[450:, 5] += 0.6  # a fault that hardly changes the variance
+        assert first_picture(rows) == "Control chart"
 
 
 def test_a_cube_gets_score_images_and_no_control_chart(tmp_path):
