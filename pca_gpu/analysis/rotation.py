@@ -18,10 +18,8 @@ def varimax(loadings: Floats, kaiser: bool) -> Floats:
     Features with no loading, such as constant ones, are left out, so that they change nothing.
     """
     lengths = np.linalg.norm(loadings, axis=1, keepdims=True)
-    rows = (loadings / np.where(kaiser & (lengths > 0), lengths, lengths.max()))[
-        lengths[:, 0] > NO_LOADING * lengths.max()
-    ]
-    rotation = _best_rotation(rows)
+    has_loading = lengths[:, 0] > NO_LOADING * lengths.max()
+    rotation = _best_rotation(loadings[has_loading] / (lengths[has_loading] if kaiser else lengths.max()))
     rotated = loadings @ rotation
     rotation *= _signs(rotated)
     return rotation[:, np.argsort(-(rotated**2).sum(axis=0), kind="stable")]

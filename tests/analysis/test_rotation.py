@@ -14,6 +14,14 @@ def matrix(rotated):
     return rotated.loadings[:, 1:].to_numpy()
 
 
+def polished(loadings):
+    """statsmodels' line search stalls about 1e-6 short, where rounding hides any gain. R's iteration has no search."""
+    for _ in range(1000):
+        left, _, right = np.linalg.svd(loadings.T @ (loadings**3 - loadings * (loadings**2).mean(axis=0)))
+        loadings = loadings @ left @ right
+    return loadings
+
+
 @pytest.mark.parametrize("kaiser", [True, False])
 @pytest.mark.parametrize("data, k", [(WINE, 2), (WINE, 4), (load_breast_cancer().data, 6)], ids=["2", "4", "6"])
 def test_varimax_agrees_with_statsmodels(data, k, kaiser):
@@ -21,7 +29,10 @@ def test_varimax_agrees_with_statsmodels(data, k, kaiser):
     pca = PCA(k, standardize=True).fit(data)
     loadings = pca.components_.T * np.sqrt(pca.explained_variance_)
     lengths = np.linalg.norm(loadings, axis=1, keepdims=True) if kaiser else 1
-    wanted = rotation.rotate_factors(loadings / lengths, "varimax", tol=2e-8, max_tries=400)[0] * lengths
+    theirs = rotation.rotate_factors(loadings / lengths, "varimax", tol=2e-8, max_tries=400)[0]
+    wanted = polished(theirs)
+    assert_allclose(wanted, theirs, atol=1e-5)
+    wanted *= lengths
     wanted = (wanted * np.sign(wanted.sum(axis=0)))[:, np.argsort(-(wanted**2).sum(axis=0))]
     rotated = pca.varimax(kaiser)
     assert_allclose(matrix(rotated), wanted, atol=1e-6)
