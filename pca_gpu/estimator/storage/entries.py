@@ -7,6 +7,7 @@ with `get` in `from_entries`, since earlier models lack it.
 
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -141,6 +142,8 @@ def to_entries(given: Fit, schema: Schema, parameters: Mapping[str, Any], rows: 
             "would allow that. Use save with rows=True to store them, or drop_moments() if it only has to score.",
             stacklevel=3,
         )
+    with suppress(ValueError):  # the sampled rows are not stored, and only a model can measure them for the limits
+        _ = given.model
     model = given.model if given.is_solved or not fit.can_go_on else None
     held = {}
     if isinstance(fit, HeldFit):
