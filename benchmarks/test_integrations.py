@@ -1,6 +1,9 @@
-"""Dask, AnnData and PyTorch input, against the PCA that each of those communities uses."""
+"""Ray, Dask, AnnData and PyTorch input, against the PCA that each of those communities uses."""
 
+import json
 import pickle
+import subprocess
+import sys
 from time import perf_counter
 
 import numpy as np
@@ -10,6 +13,35 @@ from sklearn import decomposition
 from benchmarks import data
 from pca_gpu import PCA
 from pca_gpu.anndata import pca
+from tests.engines.local import local_ray
+
+
+def test_ray(race, tmp_path):
+    pl, X = pytest.importorskip("polars"), data.dense(300_000, 384)
+    for number, rows in enumerate(np.split(X, 8)):
+        vectors = pl.Series("embedding", rows).arr.to_list()
+        vectors.to_frame().write_parquet(tmp_path / f"{number}.parquet", compression="uncompressed")
+    exact = data.eigenvalues(X, 32)
+    del X, rows
+    with local_ray(store_bytes=900 << 20) as ray:
+        dataset = ray.data.read_parquet(str(tmp_path)).materialize()
+
+        def batches():
+            for table in dataset.iter_batches(batch_size=20_000, batch_format="pyarrow"):
+                yield table["embedding"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+
+        def incrementally():
+            model = decomposition.IncrementalPCA(32)
+            for batch in batches():
+                model.partial_fit(batch)
+            return model
+
+        peers = {
+            "its batches into IncrementalPCA": incrementally,
+            "all its rows on the driver + scikit-learn": lambda: decomposition.PCA(32).fit(np.vstack(list(batches()))),
+        }
+        job = "Ray on 2 cores: fit 300,000 x 384, k=32"
+        race(job, lambda: PCA(32).fit(dataset), peers, data.eigenvalue_error(exact), 1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +136,37 @@ def test_single_cell(race, tmp_path, counted_cells, backed):
         lambda found: np.abs(found / exact - 1).max(),
         1e-5,
     )
+
+
+SCANPY_SCRIPT = """
+import json, sys, time
+import scanpy as sc
+
+adata = sc.read_h5ad(sys.argv[1])
+sc.pp.normalize_total(adata)
+sc.pp.log1p(adata)
+sc.pp.highly_variable_genes(adata, n_top_genes=2000, subset=True)
+sc.pp.scale(adata, max_value=10)
+started = time.perf_counter()
+sc.pp.pca(adata, 50)
+print(json.dumps([time.perf_counter() - started, adata.uns["pca"]["variance"].tolist()]))
+"""
+
+
+def test_a_scanpy_script_under_the_patch(report, tmp_path):
+    """Each run is a new process, as a user's is."""
+    pytest.importorskip("scanpy")
+    pytest.importorskip("anndata").AnnData(data.counts(30_000, 8_000, 0.08)).write_h5ad(tmp_path / "cells.h5ad")
+    (tmp_path / "script.py").write_text(SCANPY_SCRIPT)
+    variances = []
+    for python in (["-m", "pca_gpu.accel"], []):
+        started = perf_counter()
+        printed = subprocess.check_output([sys.executable, *python, tmp_path / "script.py", tmp_path / "cells.h5ad"])
+        seconds, found = json.loads(printed)
+        variances.append(found)
+        command = " ".join(["python", *python])
+        report(f"scanpy, 30,000 cells, {command}: {perf_counter() - started:.1f} s, of which PCA {seconds:.2f} s")
+    np.testing.assert_allclose(*variances, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

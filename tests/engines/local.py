@@ -22,7 +22,7 @@ def guide_section(heading):
 
 @contextmanager
 def kept_local():
-    """The environment in which to start either engine."""
+    """The environment in which to start either engine. Its workers inherit any other settings of this process."""
     # Ray's sockets go in here, and their paths must be short.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, pytest.MonkeyPatch.context() as patch:
         # Without this file Ray asks the metadata services of three clouds where it runs, even with reporting off.
@@ -36,7 +36,6 @@ def kept_local():
             "SPARK_LOCAL_HOSTNAME": "localhost",
             "PYSPARK_PYTHON": sys.executable,
             "PYTHONPATH": str(ROOT),
-            "PCA_GPU_WARM": "0",
         }
         for name, value in settings.items():
             patch.setenv(name, value)
@@ -70,7 +69,7 @@ def local_spark(master="local[2]", memory="600m", java_options=""):
 
 
 @contextmanager
-def local_ray(n_gpus=0):
+def local_ray(n_gpus=0, store_bytes=200 << 20):
     with kept_local():
         ray = pytest.importorskip("ray")  # only now, since it reads its settings when it is imported
         assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
@@ -80,7 +79,7 @@ def local_ray(n_gpus=0):
             num_gpus=n_gpus,
             resources={"TPU": 0},  # about which it would ask a metadata service
             include_dashboard=False,
-            object_store_memory=200 << 20,
+            object_store_memory=store_bytes,
         )
         try:
             yield ray

@@ -54,8 +54,15 @@ class Ray:
         return pl.DataFrame(dataset.take_batch(10_000, batch_format="pyarrow")).sort("id")
 
 
+@pytest.fixture(scope="module")
+def workers_start_no_kernels():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PCA_GPU_WARM", "0")
+        yield
+
+
 @pytest.fixture(scope="module", params=["spark", "ray"])
-def engine(request):
+def engine(request, workers_start_no_kernels):
     if request.param == "spark":
         with local_spark("local[2,2]", java_options="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC") as session:  # 2 tries
             yield Spark(session)
