@@ -20,6 +20,7 @@ from sklearn.decomposition import PCA as SklearnPCA
 from pca_gpu.estimator.core import Core
 
 USAGE = "usage: python -m pca_gpu.accel (SCRIPT | -m MODULE) [ARGUMENT ...]"
+SHARE_ROUNDINGS = 8  # by how many two fits' shares of the variance may differ
 Method = Callable[..., Any]
 
 _originals: dict[str, Method] = {}  # by name, while the patch is on
@@ -95,6 +96,10 @@ def _can_match(pca: SklearnPCA, X: Any, n_components: Any) -> bool:
 
 def _decomposed(pca: SklearnPCA, X: Any, n_components: Any) -> tuple[Any, Any, Any] | None:
     """Set the fitted attributes, and give U, S and Vt. U is None unless scores are wanted."""
+    if isinstance(n_components, float | np.floating) and 0 < n_components < 1:
+        # The components must exceed this share by more than rounding, as it may be a sum from an earlier fit.
+        margin = SHARE_ROUNDINGS * float(np.finfo(X.dtype).eps)
+        n_components = min(float(n_components) + margin, np.nextafter(1, 0))
     engine = Core(n_components)
     try:
         scores = engine.fit_transform(X) if _wants_scores.get() else None

@@ -21,8 +21,8 @@ FILES = {"Selectable", "Carrier", "Sharded", "Reopenable"}
 EXPECTED = {
     "array": {"Rereadable", "ColumnReadable", "InMemory"},
     "sparse": {"Rereadable", "ColumnReadable"},
-    "list": {"Rereadable"},
-    "iterator": set(),
+    "list": {"Rereadable", "Selectable", "Alignable"},
+    "iterator": {"Selectable", "Alignable"},
     "npy": {"Rereadable", "ColumnReadable", "Reopenable"},
     "parquet": {"Rereadable", *FILES},
     "reader": FILES,

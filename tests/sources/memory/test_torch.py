@@ -170,7 +170,8 @@ def pretence(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_gpu_data_and_scores_stay_on_their_gpu(pretence, short_slices, dtype):
-    tensor = torch.from_numpy(X).to(dtype)
+    rows = planted(6000, 12, dtype="f4", offset=3)  # many, beside the sample for the control limits
+    tensor = torch.from_numpy(rows).to(dtype)
     pca = PCA(4)
     scores = pca.fit_transform(tensor.as_subclass(OnStandIn)).exported
     assert pca.plan_.device == "cuda:1" and scores.device.id == 1

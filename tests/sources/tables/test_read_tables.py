@@ -243,7 +243,7 @@ def test_a_pandas_index_is_carried(tmp_path, index):
         frame.to_feather(tmp_path / "table.feather")
     for each in [frame, *tmp_path.iterdir()]:
         assert read(each).feature_names == ("a", "b")
-        assert carried(read(given)).to_series().to_list() == index.tolist()
+        assert carried(read(each)).to_series().to_list() == index.tolist()
 
 
 def test_a_pandas_column_of_numbers_and_words():
