@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pca_gpu.anndata.places import Keys, Place, cells_at, input_place, is_reference, output_keys, place_of
 from pca_gpu.anndata.projection import fit_some_genes, for_all_genes, project
+from pca_gpu.anndata.references import Keys, Place, cells_at, input_place, is_reference, output_keys, place_of
 from pca_gpu.core.arrays import Floats, to_host
 from pca_gpu.estimator.fitted import view_of
 from pca_gpu.estimator.scikit import PCA
-from pca_gpu.sources import as_source
-from pca_gpu.sources.cells import GeneMatrix
 from pca_gpu.sources.read_options import ReadOptions
 
 __all__ = ["PcaResult", "pca", "project"]
@@ -124,10 +122,10 @@ def pca(
     solver = "auto" if svd_solver in SCANPY_SHORTCUTS else str(svd_solver)
     steps: dict[str, Any] = {"normalize": normalize, "log1p": log1p, "standardize": standardize, "clip": clip}
     model = PCA(n_comps, center=zero_center, svd_solver=solver, **steps, **params)
-    if of_genes:
-        scores = _fit(model, cells, genes)
+    if normalize is None or len(genes) == n_columns:
+        scores = model.set_output(transform="default").fit_transform(cells.source(genes))
     else:
-        scores = model.set_output(transform="default").fit_transform(as_source(cells.matrix))
+        scores = fit_some_genes(model, cells, genes)
     if place.attribute == "layers":
         model._schema = replace(model._schema, read_options=ReadOptions(dataset=f"layers/{place.key}"))
 
@@ -188,17 +186,8 @@ def _chosen_genes(adata: Any, mask: str | np.ndarray | None) -> NDArray[np.intp]
     return np.flatnonzero(chosen)
 
 
-def _fit(model: PCA, cells: GeneMatrix, genes: NDArray[np.intp]) -> Any:
-    """Fit these columns, and return the scores."""
-    chosen = cells.source(genes, as_source)
-    all_genes = np.arange(cells.matrix.shape[1])
-    if model.normalize is None or len(genes) == len(all_genes):
-        return model.set_output(transform="default").fit_transform(chosen)
-    return fit_some_genes(model, chosen, genes, cells.source(all_genes, as_source))
-
-
 def _write_scaling(adata: Any, keys: Keys, model: PCA, genes: NDArray[np.intp]) -> None:
-    """These go in `var`, so that they stay with their genes, as the loadings do, when genes are chosen or sorted."""
+    """Put the means and divisors in `var`, where they stay with their genes when those are chosen or sorted."""
     mean_column = f"{keys.summary}_mean"
     scale_column = f"{keys.summary}_scale"
     if model.scale_ is not None:

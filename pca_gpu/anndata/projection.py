@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse import csr_array
 
-from pca_gpu.anndata.places import cells_at, input_place
+from pca_gpu.anndata.references import cells_at, input_place
 from pca_gpu.core.arrays import Floats, Mask
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.features import ABSENT, Absence, Places, places_of
@@ -27,9 +27,8 @@ from pca_gpu.passes.row_maps import Scores
 from pca_gpu.passes.row_sizes import all_sizes
 from pca_gpu.passes.rows import Rows
 from pca_gpu.planning.devices import DeviceChoice
-from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Partitioned, Rereadable, Source
-from pca_gpu.sources.cells import GeneMatrix, cells_of
+from pca_gpu.sources.gene_matrix import GeneMatrix, cells_of
 from pca_gpu.sources.mapped import with_na_as_nan
 from pca_gpu.sources.wrappers import Selected
 
@@ -94,8 +93,7 @@ def project(
     if model._schema.feature_names and cells.names:
         scores = _matched_scores(model, cells)
     else:  # the columns are taken in order, and their number must agree
-        source = cells._replace(names=None).source(np.arange(cells.matrix.shape[1]), as_source)
-        scores = _scores(model, model._rows(source))
+        scores = _scores(model, model._rows(cells._replace(names=None).source()))
     query.obsm[key_added] = scores.astype(dtype, copy=False)
     return query.obsm[key_added]
 
@@ -121,7 +119,7 @@ def _matched_scores(pca: PCA, cells: GeneMatrix) -> Any:
         warnings.warn(message, stacklevel=3)
 
     genes = np.flatnonzero(is_used & is_shared)
-    chosen = cells.source(columns[genes], as_source)
+    chosen = cells.source(columns[genes])
     pca._check_not_logged(chosen)
     chosen = with_na_as_nan(chosen, pca._schema.na_values)
     if len(genes) == len(known):
@@ -136,19 +134,21 @@ def _matched_scores(pca: PCA, cells: GeneMatrix) -> Any:
 
 def _streamed(cells: GeneMatrix, columns: Places) -> Source:
     """These columns, with no copy of them all."""
-    source = cells.source(np.arange(cells.matrix.shape[1]), as_source)
+    source = cells.source()
     if len(columns) == source.n_features:
         return source
     if isinstance(source, Rereadable) and not isinstance(source, Partitioned) and source.device == "cpu":
         return Selected(source, columns)
-    return cells.source(columns, as_source)
+    return cells.source(columns)
 
 
-def fit_some_genes(pca: PCA, chosen: Source, genes: Places, whole: Source) -> Any:
-    """Fit the `chosen` columns of the `whole`, and return the scores.
+def fit_some_genes(pca: PCA, cells: GeneMatrix, genes: Places) -> Any:
+    """Fit these genes, and return the scores.
 
     New cells need their totals too, so `pca` becomes a model of all genes, in which the others have no weight.
     """
+    chosen = cells.source(genes)
+    whole = cells.source()
     options = pca._options_for(chosen)
     assert options.preprocessing is not None
     options = replace(options, preprocessing=_sized(options.preprocessing, whole, options))

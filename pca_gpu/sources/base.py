@@ -125,10 +125,6 @@ class Source(ABC):
         return f"row {row}, column {name}"
 
     @property
-    def features(self) -> Features:
-        return Features(self.n_features, self.feature_names, self.grid)
-
-    @property
     def expected_rows(self) -> int | None:
         """The number of rows, or a guess that is good enough to plan by."""
         return self.n_rows
@@ -140,11 +136,12 @@ class Source(ABC):
         return self.n_features * self.density * (self.dtype.itemsize + INDEX_BYTES)
 
 
-Opener = Callable[[Any], Source]  # `as_source`, which is passed to the sources that hold other inputs
+def features_of(source: Source) -> Features:
+    return Features(source.n_features, source.feature_names, source.grid)
 
 
 class Rereadable(Source):
-    """It gives the same rows each time that it is read, and so it can be sampled too."""
+    """A source that gives the same rows each time that it is read, and so can be sampled too."""
 
     sample_seconds: float = 0.0  # what a sample costs, however small it is
 
@@ -156,7 +153,7 @@ class Rereadable(Source):
 
 
 class ColumnReadable(Rereadable):
-    """It can be read a few columns at a time, as the solver for wide data needs."""
+    """A source that can be read a few columns at a time, as the solver for wide data needs."""
 
     n_rows: int
     prefers_columns = False  # whether that is much quicker than reading rows
@@ -167,7 +164,7 @@ class ColumnReadable(Rereadable):
 
 
 class InMemory(ColumnReadable):
-    """All of it is one array, in host or GPU memory."""
+    """A source that is one array, in host or GPU memory."""
 
     matrix: Matrix
 
@@ -177,7 +174,7 @@ class InMemory(ColumnReadable):
 
 
 class Selectable(Source):
-    """Its columns may be matched to a model's by name."""
+    """A source whose columns may be matched to a model's by name."""
 
     @abstractmethod
     def select(self, names: Sequence[str]) -> Source | None:
@@ -191,7 +188,7 @@ def selected(source: Source, names: Sequence[str]) -> Source:
 
 
 class Alignable(Selectable):
-    """Its features lie along axes, which may be matched to a model's by their names and coordinates."""
+    """A source whose features lie along axes, which may be matched to a model's by name and coordinates."""
 
     @abstractmethod
     def aligned(self, features: Grid, owner: str) -> Source:
@@ -202,12 +199,12 @@ def matched(source: Source, features: Features, owner: str) -> Source:
     """The source with the features of `owner` in their order, as far as its labels and its abilities allow."""
     if features.grid and source.grid and isinstance(source, Alignable):
         return source.aligned(features.grid, owner)
-    names = features.names_beside(source.features)
+    names = features.names_beside(features_of(source))
     return selected(source, names) if names else source
 
 
 class Carrier(Source):
-    """It may have columns that are not features, and can carry them to an output."""
+    """A source that may have columns that are not features, and can carry them to an output."""
 
     carried_columns: Any = None  # a polars frame with those columns and no rows, while they are being carried
 
@@ -216,7 +213,7 @@ class Carrier(Source):
         """This input with its other columns in each block's `carried`."""
 
     def carrying_only(self, names: Sequence[str]) -> Source:
-        """The same, but it need not read the columns that are not named."""
+        """As `carrying`, but it need not read the columns that are not named."""
         return self.carrying()
 
 
@@ -225,7 +222,7 @@ def carrying(source: Source) -> Source:
 
 
 class Sharded(Source):
-    """It is made of files that can be read one by one."""
+    """A source that is made of files that can be read one by one."""
 
     @abstractmethod
     def shards(self) -> list[Source]:
@@ -237,7 +234,7 @@ def shards(source: Source) -> list[Source]:
 
 
 class Reopenable(Source):
-    """`read` made it, and can make it again with other arguments."""
+    """A source that `read` has made, and can make again with other arguments."""
 
     reopen: Callable[..., Source] | None = None  # None once it has been narrowed to some columns or one file
 
@@ -251,7 +248,7 @@ def with_na_values(source: Source, na_values: Sequence[str]) -> Source:
 
 
 class Partitioned(Rereadable):
-    """Its rows live on other machines or threads, so work is sent to them. Tasks and their results must pickle."""
+    """A source whose rows live on other machines or threads. The tasks sent there, and their results, must pickle."""
 
     @abstractmethod
     def reduce(self, task: Callable[[Source], Result], merge: Callable[[Result, Result], Result]) -> Result:
@@ -274,7 +271,7 @@ class Partitioned(Rereadable):
         return self
 
     def for_fitting(self) -> Source:
-        """Itself or, if a fit is better done on this machine, a source that brings the rows here."""
+        """This input or, if a fit is better done on this machine, a source that brings the rows here."""
         return self
 
 

@@ -1,67 +1,10 @@
-"""An AnnData object: cells by genes, with the genes' names as the feature names."""
+"""The former name of `gene_matrix`, until its importer has moved."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from pca_gpu.core.features import ABSENT, Places, places_of
-from pca_gpu.sources.base import Opener, Source
-from pca_gpu.sources.files.open_arrays import BackedRows, OpenArray
-from pca_gpu.sources.wrappers import Selected
+from pca_gpu.sources.base import Source
+from pca_gpu.sources.gene_matrix import anndata_source
 
 
-class GeneMatrix(NamedTuple):
-    """One of an AnnData's matrices of cells by genes."""
-
-    matrix: Any
-    names: tuple[str, ...] | None  # of its genes
-    is_logged: bool = False  # as in `Origin`
-
-    def source(self, genes: Places, as_source: Opener) -> Source:
-        """These columns: copied out once from a matrix in memory, and block by block from one in a file."""
-        matrix = self.matrix
-        source = as_source(matrix)
-        has_all = np.array_equal(genes, np.arange(source.n_features))
-        if not has_all and isinstance(source, OpenArray | BackedRows):
-            source = Selected(source, genes)
-        elif not has_all:
-            source = as_source(matrix.take(genes, axis=1) if type(matrix) is np.ndarray else matrix[:, genes])
-        source.origin = replace(source.origin, is_logged=self.is_logged)
-        source.feature_names = self.names and tuple(self.names[gene] for gene in genes)
-        return source
-
-
-def cells_of(adata: Any, dataset: str | None) -> GeneMatrix:
-    """The matrix that an .h5ad file has under this name or, if there is none, ``adata.X``."""
-    group, _, key = (dataset or "").strip("/").partition("/")
-    if group == "layers" and key in adata.layers:
-        return GeneMatrix(adata.layers[key], gene_names(adata))
-    if group == "raw" and adata.raw is not None:
-        return GeneMatrix(adata.raw.X, gene_names(adata.raw))
-    if adata.X is None:
-        raise ValueError("This AnnData's X is empty. Pass one of its layers, as in adata.layers['counts'].")
-    return GeneMatrix(adata.X, gene_names(adata), is_logged=group != "X" and "log1p" in adata.uns)
-
-
-def cells_source(
-    adata: Any, as_source: Opener, wanted: Sequence[str] | None = None, dataset: str | None = None
-) -> Source:
-    """The matrix of `cells_of`. If it has all the `wanted` genes, then only those, in that order."""
-    cells = cells_of(adata, dataset)
-    genes = np.arange(cells.matrix.shape[1])
-    if wanted and cells.names and ABSENT not in (found := places_of(wanted, cells.names, "genes")):
-        genes = found
-    source = cells.source(genes, as_source)
-    source.origin = replace(source.origin, index=adata.obs_names)
-    return source
-
-
-def gene_names(adata: Any) -> tuple[str, ...] | None:
-    """The genes' names, made unique as for an .h5ad file. None if AnnData only numbered them, for want of names."""
-    from anndata.utils import make_index_unique
-
-    if all(name == str(number) for number, name in enumerate(adata.var_names)):
-        return None
-    return tuple(make_index_unique(adata.var_names.astype(str)))
+def cells_source(adata: Any, as_source: Any, wanted: Any = None, dataset: str | None = None) -> Source:
+    return anndata_source(adata, wanted, dataset)

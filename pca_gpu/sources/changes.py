@@ -32,7 +32,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: Any) -> "Stamp":
-        """An object is described as its store first saw it."""
+        """The stamp of a path now or, for an object, as its store first saw it."""
         if isinstance(path, RemotePath):
             version = path.store.version(path.key)
             return cls(cast(Path, path), path.stat().st_size, zlib.crc32(version.encode()), 0, "")
@@ -57,7 +57,7 @@ class Stamp(NamedTuple):
 
 
 class Stamps(dict[Path, Stamp]):
-    """Files as they were when they were opened. That of a Zarr store may cover only the array that is read."""
+    """Files as they were when they were opened. A Zarr store's stamp may cover only the array that is read."""
 
     @classmethod
     def of(cls, paths: Iterable[Path]) -> "Stamps":
@@ -122,7 +122,7 @@ def _checked_bytes(stamp: Stamp) -> bytes:
 
 
 class SameEachPass:
-    """For a query, whose files are unknown: every pass must give the rows that the first gave, in any order."""
+    """The check on a query, whose files are unknown: every pass must give the rows of the first, in any order."""
 
     def __init__(self) -> None:
         self._first: tuple[int, np.ndarray | float] | None = None

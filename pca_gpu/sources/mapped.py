@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from pca_gpu.sources.files.concatenated import Concatenated
 from pca_gpu.sources.na_values import na_as_nan
 from pca_gpu.sources.read_options import ReadOptions
 from pca_gpu.sources.runs import BLOCK_BYTES
+from pca_gpu.sources.wide_integers import is_wide, unrounded, wide_columns
 from pca_gpu.sources.wrappers import Partition, Resumed, Wrapper, first_row
 
 TRIED_ROWS = 64  # which show what a function returns
@@ -37,35 +38,30 @@ ROW_TOLERANCE = 0.02  # a network in bfloat16 gives a row slightly different res
 BYTES_PER_SECOND = 1e9  # a guess at the speed of a function
 
 
-class BlockFunction(Protocol):
+@dataclass
+class BlockFunction:
     """What `Mapped` puts each block through, and the facts of its results."""
 
-    is_users: bool  # if so, a model cannot repeat it, and asks for it on later input
+    function: Callable[[Any], Any]
     n_features: int
-    feature_names: tuple[str, ...] | None
     dtype: np.dtype
     density: float | None
     device: str
+    feature_names: tuple[str, ...] | None = None  # None if they stay as they are
+    integer_columns: Sequence[int] = ()  # those of 64-bit integers, which it may round
 
-    @property
-    def function(self) -> Callable[[Any], Any]: ...
+    def __call__(self, values: Matrix) -> Source:
+        with values.device if on_device(values) else nullcontext():
+            return as_source(self.function(unpacked(values)))
 
-    def __call__(self, values: Matrix) -> Source: ...
 
-
-class Function:
-    """A user's function, and what it was seen to make of the first rows of an input."""
-
-    is_users = True
+class UsersFunction(BlockFunction):
+    """A user's function, whose results are checked. A model cannot repeat it, and so asks for it on later input."""
 
     def __init__(self, function: Callable[[Any], Any], first_rows: Matrix) -> None:
         self.function = function
         result = self._result(first_rows)
-        self.n_features = result.n_features
-        self.feature_names = result.feature_names
-        self.dtype = result.dtype
-        self.density = result.density
-        self.device = result.device
+        super().__init__(function, result.n_features, result.dtype, result.density, result.device, result.feature_names)
         self._check_rows_alone(first_rows, result)
 
     def __call__(self, values: Matrix) -> Source:
@@ -92,7 +88,7 @@ class Function:
         return as_source(returned)
 
     def _check_rows_alone(self, first_rows: Matrix, result: Source) -> None:
-        """Blocks are cut wherever memory suggests, so a function that uses a block's statistics is always a mistake."""
+        """Refuse a function that uses a block's statistics, since blocks are cut wherever memory suggests."""
         n_rows = min(RETRIED_ROWS, first_rows.shape[0])
         among_others = _head(result, n_rows)
         with np.errstate(all="ignore"):
@@ -119,7 +115,7 @@ def mapped(source: Source, function: Callable[[Any], Any]) -> "Mapped":
         source, first_rows = _with_first_rows(source)
         if first_rows is None or not first_rows.shape[0]:
             raise ValueError("`map` needs some rows to show what its function returns, but the input has none.")
-        return wrapped(source, Function(function, first_rows))
+        return wrapped(source, UsersFunction(function, first_rows))
 
 
 def _with_first_rows(source: Source) -> tuple[Source, Matrix | None]:
@@ -143,6 +139,8 @@ def wrapped(source: Source, function: BlockFunction) -> "Mapped":
 
 
 class Mapped(Wrapper, Carrier, Sharded, Reopenable):
+    """A source whose blocks go through a function."""
+
     def __init__(self, inner: Source, function: BlockFunction) -> None:
         super().__init__(inner)
         self._function = function
@@ -158,13 +156,16 @@ class Mapped(Wrapper, Carrier, Sharded, Reopenable):
             self.grid = None
         if self.device != inner.device:
             self.owner = Owner(active=inner.owner.active)
-        if function.is_users and inner.origin.mapped_from is None:
+        if isinstance(function, UsersFunction) and inner.origin.mapped_from is None:
             self.origin = replace(inner.origin, mapped_from=inner.feature_names or ())
         self.carried_columns = inner.carried_columns if isinstance(inner, Carrier) else None
         if isinstance(inner, Reopenable) and inner.reopen:
             self.reopen = partial(_reopened, inner.reopen, function.function)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
+        return unrounded(self._results(max_rows), self, self._function.integer_columns)
+
+    def _results(self, max_rows: int) -> Iterator[Block]:
         # Neither what the function is given nor what it returns may outgrow the room for a block.
         room = min(max_rows * self.row_bytes, BLOCK_BYTES)
         n_rows = max(1, min(max_rows, int(room / max(1, self.row_bytes, self._inner.row_bytes))))
@@ -177,11 +178,7 @@ class Mapped(Wrapper, Carrier, Sharded, Reopenable):
 
     def locate(self, row: int, column: int) -> str:
         place = self._inner.locate(row, column) if self._has_same_columns else Source.locate(self, row, column)
-        return f"{place} (after `map`)" if self._function.is_users else place
-
-    @property
-    def inner(self) -> Source:
-        return self._inner
+        return f"{place} (after `map`)" if isinstance(self._function, UsersFunction) else place
 
     def over(self, inner: Source) -> "Mapped":
         """The same function of another input that has the same columns."""
@@ -224,7 +221,7 @@ class _MappedAgain(Mapped, Rereadable):
 
 
 class _MappedPartitions(_MappedAgain, Partitioned):
-    """The function is sent to the workers with each task."""
+    """A source on a cluster, whose function is sent to the workers with each task."""
 
     _inner: Partitioned
 
@@ -259,40 +256,22 @@ def with_na_as_nan(source: Source, na_values: Sequence[str]) -> Source:
     if not marks:
         return source
     if isinstance(source, Mapped):  # the marks are in what the function is given
-        return source.over(with_na_as_nan(source.inner, new))
+        return source.over(with_na_as_nan(source._inner, new))
     if source.density is not None and 0 in marks:
         raise ValueError(
             "`na_values` has 0, which would make a gap of every cell that this sparse matrix leaves out. "
             "Pass it as a dense array, or fit without that mark."
         )
-    result = wrapped(source, _NaToNan(source, marks))
+    dtype = source.dtype if source.dtype.kind == "f" else float_dtype(source.dtype)
+    function = BlockFunction(partial(_with_nan, marks, dtype), source.n_features, dtype, source.density, source.device)
+    if source.density is None and source.device == "cpu":
+        function.integer_columns = wide_columns(source)
+    result = wrapped(source, function)
     result.origin = replace(result.origin, na_values=(*source.origin.na_values, *new))
     return result
 
 
-class _NaToNan:
-    """The `BlockFunction` that puts NaN in place of the marks."""
-
-    is_users = False
-    feature_names: tuple[str, ...] | None = None  # so they stay as they are
-
-    def __init__(self, source: Source, marks: Sequence[float]) -> None:
-        self._marks = marks
-        self.n_features = source.n_features
-        self.dtype = source.dtype if source.dtype.kind == "f" else float_dtype(source.dtype)
-        self.density = source.density
-        self.device = source.device
-
-    def function(self, values: Matrix) -> Matrix:
-        values = unpacked(values)
-        if self.density is None:
-            return self._with_nan(values)
-        return type(values)((self._with_nan(values.data), values.indices, values.indptr), shape=values.shape)
-
-    def __call__(self, values: Matrix) -> Source:
-        with values.device if on_device(values) else nullcontext():
-            return as_source(self.function(values))
-
-    def _with_nan(self, values: Matrix) -> Matrix:
-        dtype = np.result_type(self.dtype, values.dtype)  # a stream's later blocks may be wider
-        return na_as_nan(values, self._marks).astype(dtype, copy=False)
+def _with_nan(marks: Sequence[float], dtype: np.dtype, values: Matrix) -> Matrix:
+    """Values in `dtype` or a wider one, with NaN for the marks. Wide integers that have no mark keep their digits."""
+    values = na_as_nan(values, marks)
+    return values if is_wide(values.dtype) else values.astype(np.result_type(dtype, values.dtype), copy=False)

@@ -1,11 +1,12 @@
 """Numbers that mark a missing value, such as -999."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 import numpy as np
+from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import Array, namespace, to_host
+from pca_gpu.core.arrays import Matrix, namespace, to_host
 
 # Numbers this large are the ends of a type's range, or netCDF's 9.96921e36, which every program prints rounded.
 ROUNDED_FROM = 1e36
@@ -24,8 +25,12 @@ def is_na_value(values: np.ndarray, marks: Iterable[float]) -> np.ndarray:
     return found
 
 
-def na_as_nan(values: Array, marks: Iterable[float]) -> Array:
-    """On whichever device holds the values. They are copied only if they have a mark."""
+def na_as_nan(values: Matrix, marks: Sequence[float]) -> Matrix:
+    """The values with NaN for the marks, on whichever device holds them. They are copied only if they have one."""
+    if not marks:
+        return values
+    if issparse(values):
+        return type(values)((na_as_nan(values.data, marks), values.indices, values.indptr), shape=values.shape)
     missing = is_na_value(to_host(values), marks)
     xp = namespace(values)
     return xp.where(xp.asarray(missing), np.nan, values) if missing.any() else values

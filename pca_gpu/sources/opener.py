@@ -12,15 +12,17 @@ from scipy.sparse import issparse
 
 from pca_gpu.core.arrays import on_device
 from pca_gpu.sources import recognise
-from pca_gpu.sources.base import Opener, Source
+from pca_gpu.sources.base import Source
 from pca_gpu.sources.memory.array import ArraySource, SparseSource, masked_source, numpy_source
 from pca_gpu.sources.memory.foreign import CudfFrame, CupySparse, foreign_source
-from pca_gpu.sources.stream import BlockList, Stream
+from pca_gpu.sources.stream import BlockList, Opener, Stream
 
 
 def as_source(data: Any) -> Source:
     if isinstance(data, Source):
         return data
+    if type(data) is np.ndarray and data.dtype.kind in "biuf":  # the commonest input
+        return numpy_source(data)
     for matches, open_input in INPUTS:
         if matches(data):
             return open_input(data)
@@ -65,15 +67,12 @@ INPUTS: tuple[tuple[Callable[[Any], object], Opener], ...] = (
     (issparse, SparseSource),
     (_instance_of(IOBase), lambda data: _refuse(data, "the file's path or URL")),
     (_instance_of(deque), lambda data: as_source(list(data))),
-    (recognise.named_paths, lambda data: _module("reading").read(data)),
-    (recognise.is_labelled_cube, lambda data: _module("reading").read(data)),
+    (recognise.needs_read, lambda data: _module("reading").read(data)),
     (recognise.is_labelled_matrix, lambda data: _module("cubes.opening").rows_of_matrix(data)),
-    (recognise.is_list_of_images, lambda data: _module("reading").read(data)),
     (_from("PIL.Image"), lambda data: as_source(_module("files.formats.image").as_array(data))),
     (recognise.is_list_of_blocks, lambda data: BlockList(data, as_source)),
     (_instance_of(list, tuple), _list_of_rows),
-    (recognise.is_engine_table, lambda data: _module("reading").read(data)),
-    (_from("dask"), lambda data: _module("engines.dask").dask_source(data, as_source)),
+    (_from("dask"), lambda data: _module("engines.dask").dask_source(data)),
     (
         _from("pyarrow.ParquetFile", "pyarrow.ParquetDataset"),
         lambda data: _refuse(data, "its path, or a pyarrow.dataset.Dataset"),
@@ -81,7 +80,7 @@ INPUTS: tuple[tuple[Callable[[Any], object], Opener], ...] = (
     (recognise.is_arrow_batches, lambda data: _module("tables.frames").all_columns(data)),
     (recognise.is_frame, lambda data: _module("memory.frames").frame_source(data)),
     (recognise.is_indexed_dataset, _indexed_dataset),
-    (recognise.is_anndata, lambda data: _module("cells").cells_source(data, as_source)),
+    (recognise.is_anndata, lambda data: _module("gene_matrix").anndata_source(data)),
     (recognise.is_backed_sparse, lambda data: _module("files.open_arrays").backed_sparse(data)),
     (_from("cupyx"), CupySparse),
     (_from("sparse.SparseArray"), lambda data: SparseSource(data.asformat("coo").to_scipy_sparse())),

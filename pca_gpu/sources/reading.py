@@ -164,8 +164,9 @@ def _read_with_defaults(given: Any, defaults: dict[str, Any], stated: dict[str, 
     """`read`, without those of the defaults that mean nothing for this input."""
     while True:
         both = {name: [*stated[name], *defaults[name]] for name in ADDING_UP if name in stated and name in defaults}
+        arguments: dict[str, Any] = defaults | stated | both
         try:
-            return read(given, **defaults | stated | both)
+            return read(given, **arguments)
         except InapplicableError as error:
             if error.name not in defaults:
                 raise
@@ -206,8 +207,9 @@ def _check_skips_no_rows(source: Any, name: str) -> None:
 
 def _open(given: Any, options: ReadOptions) -> Any:
     if is_engine_table(given):
-        engine = import_module(f"pca_gpu.sources.engines.{'spark' if is_from(given, 'pyspark') else 'ray'}")
-        return engine.open_table(given, options, read)
+        if is_from(given, "pyspark"):
+            return import_module("pca_gpu.sources.engines.spark").SparkTable(given, options)
+        return import_module("pca_gpu.sources.engines.ray").RayTable(given, options)
     if cubes.are_arrays(given, options):
         return cubes.open_arrays(given, options)
     if is_table(given):

@@ -56,20 +56,19 @@ def is_list_of_blocks(data: Any) -> bool:
     return isinstance(data, list | tuple) and len(data) > 0 and len(getattr(data[0], "shape", ())) >= 2
 
 
-def is_list_of_images(data: Any) -> bool:
-    return isinstance(data, list | tuple) and len(data) > 0 and is_from(data[0], "PIL.Image")
-
-
 def is_cube(data: Any) -> bool:
     """Whether it is an xarray Dataset, or an array of more than two dimensions."""
     return is_from(data, "xarray.Dataset") or len(getattr(data, "shape", ())) > 2
 
 
-def is_labelled_cube(data: Any) -> bool:
-    """Whether xarray says what its axes are, or those of its first item, so that it needs no `read`."""
-    first = data[0] if isinstance(data, list | tuple) and data else data
-    are_time_steps = first is not data and is_labelled_matrix(first) and scalar_time(first) is not None
-    return are_time_steps or (is_from(first, "xarray") and is_cube(first))
+def needs_read(data: Any) -> bool:
+    """Whether only `read` opens it: paths, a list of images, N-D xarray objects, a Spark frame or a Ray dataset."""
+    is_list = isinstance(data, list | tuple) and len(data) > 0
+    first = data[0] if is_list else data
+    if is_from(first, "xarray"):
+        are_time_steps = is_list and is_labelled_matrix(first) and scalar_time(first) is not None
+        return are_time_steps or is_cube(first)
+    return bool(named_paths(data)) or (is_list and is_from(first, "PIL.Image")) or is_engine_table(data)
 
 
 def scalar_time(array: Any) -> Any:

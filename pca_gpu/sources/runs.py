@@ -59,17 +59,24 @@ def stacked(parts: list[Array]) -> Array:
     return np.concatenate(parts, out=spaced[:n_rows])
 
 
-def grouped(items: Iterable[Item], size: Callable[[Item], float], most: float) -> list[list[Item]]:
+def in_groups(items: Iterable[Item], size: Callable[[Item], float], most: float) -> Iterator[list[Item]]:
     """The items in runs whose sizes add up to no more than `most`. A larger item is alone in its run."""
-    runs: list[list[Item]] = []
-    total = math.inf
+    run: list[Item] = []
+    total = 0.0
     for item in items:
+        if run and total + size(item) > most:
+            yield run
+            run = []
+            total = 0
+        run.append(item)
         total += size(item)
-        if total > most:
-            runs.append([])
-            total = size(item)
-        runs[-1].append(item)
-    return runs
+    if run:
+        yield run
+
+
+def grouped(items: Iterable[Item], size: Callable[[Item], float], most: float) -> list[list[Item]]:
+    """The former form of `in_groups`, until its callers have moved."""
+    return list(in_groups(items, size, most))
 
 
 def total_rows(counts: Sequence[int | None]) -> int | None:

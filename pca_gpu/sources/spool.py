@@ -1,8 +1,8 @@
 """Copies of a stream, for solvers that need its columns or a second look."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import nullcontext
 from itertools import chain
 
 import numpy as np
@@ -11,42 +11,44 @@ from scipy.sparse import csr_array, vstack
 from pca_gpu.core.arrays import to_dense, to_host, unpacked
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import ColumnReadable, Rereadable, Source
-from pca_gpu.sources.memory.array import ArraySource, MemmapSource, SparseSource
+from pca_gpu.sources.memory.array import SparseSource, numpy_source
 from pca_gpu.sources.wrappers import Resumed
 
 
-@contextmanager
-def spooled(source: Source, max_rows: int) -> Iterator[ColumnReadable]:
-    """Dense rows go to a temporary file that has no name and vanishes with the process; sparse ones stay in memory."""
-    with ExitStack() as files:
-        copy: ColumnReadable
-        if source.density is not None:
-            blocks = [csr_array(to_host(block.values), copy=True) for block in source.blocks(max_rows)]
-            copy = SparseSource(vstack(blocks or [csr_array((0, source.n_features))], format="csr"))
-        else:
-            copy = _written((to_dense(to_host(block.values)) for block in source.blocks(max_rows)), source, files)
-        copy.locate = source.locate  # type: ignore[method-assign]
-        yield copy
+def spool(source: Source, max_rows: int) -> ColumnReadable:
+    """A copy of the source. Dense rows go to disk, and sparse ones stay in memory."""
+    blocks = (to_host(block.values) for block in source.blocks(max_rows))
+    copy: ColumnReadable
+    if source.density is None:
+        copy = numpy_source(on_disk(map(to_dense, blocks), source.n_features))
+    else:
+        parts = [csr_array(values, copy=True) for values in blocks]
+        copy = SparseSource(vstack(parts or [csr_array((0, source.n_features))], format="csr"))
+    copy.locate = source.locate  # type: ignore[method-assign]
+    return copy
 
 
-def _written(arrays: Iterable[np.ndarray], source: Source, files: ExitStack) -> ColumnReadable:
-    """The arrays in one file, each in its own dtype. If they turn out to differ, a second file has them in one."""
-    file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    written = []
-    n_rows = 0
-    for array in arrays:
-        written.append((array.dtype, file.tell(), array.shape))
-        file.write(np.ascontiguousarray(array).data)
-        n_rows += len(array)
-    file.flush()
-    if not n_rows:
-        return ArraySource(np.empty((0, source.n_features)))
-    dtypes = {dtype for dtype, _, _ in written}
-    if len(dtypes) == 1:
-        return MemmapSource(np.memmap(file, dtypes.pop(), "r", shape=(n_rows, source.n_features)))
-    common = np.result_type(*dtypes)
-    widened = (np.memmap(file, dtype, "r", offset, shape).astype(common) for dtype, offset, shape in written)
-    return _written(widened, source, files)
+def spooled(source: Source, max_rows: int) -> "nullcontext[ColumnReadable]":
+    """The former form of `spool`, until its caller has moved."""
+    return nullcontext(spool(source, max_rows))
+
+
+def on_disk(arrays: Iterable[np.ndarray], n_columns: int) -> np.ndarray:
+    """The rows of all the arrays, mapped from a temporary file that has no name and lasts as long as the map."""
+    with tempfile.TemporaryFile() as file:
+        written = []
+        for array in arrays:
+            written.append((array.dtype, file.tell(), array.shape))
+            file.write(np.ascontiguousarray(array).data)
+        file.flush()
+        if not file.tell():
+            return np.empty((0, n_columns))
+        dtypes = {dtype for dtype, _, _ in written}
+        if len(dtypes) == 1:
+            return np.memmap(file, dtypes.pop(), "r").reshape(-1, n_columns)
+        # The dtypes have turned out to differ, so a second file has them in one.
+        parts = (np.memmap(file, dtype, "r", offset, shape) for dtype, offset, shape in written)
+        return on_disk((part.astype(np.result_type(*dtypes)) for part in parts), n_columns)
 
 
 def looked_ahead(stream: Source, max_rows: int) -> Source:
@@ -57,10 +59,10 @@ def looked_ahead(stream: Source, max_rows: int) -> Source:
         head.append(Block(unpacked(block.values).copy(), block.start))
         if block.rows.stop >= stream.n_features:
             return Resumed(stream, chain(head, blocks))
-    held = _Held(stream, head)
-    held.n_rows = sum(map(len, head))
-    return held
+    whole = _WholeStream(stream, head)
+    whole.n_rows = sum(map(len, head))
+    return whole
 
 
-class _Held(Resumed, Rereadable):
+class _WholeStream(Resumed, Rereadable):
     """A stream all of whose blocks are held."""

@@ -1,7 +1,7 @@
 """Inputs that arrive as blocks: lists, iterators and generators of anything that `as_source` takes."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import chain
 from typing import Any
@@ -12,11 +12,12 @@ from scipy.sparse import issparse
 from pca_gpu.core.arrays import on_device
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.grid import Grid
-from pca_gpu.sources.base import Alignable, Opener, Origin, Rereadable, Source, matched
+from pca_gpu.sources.base import Alignable, Origin, Rereadable, Source, features_of, matched
 from pca_gpu.sources.changes import changed
 from pca_gpu.sources.runs import in_one_run, total_rows
 
 JOINED_BYTES = 16 << 20  # of short blocks that are copied into one
+Opener = Callable[[Any], Source]  # `as_source`, which opens each block
 
 
 class _Batches(Alignable):
@@ -51,14 +52,16 @@ class _Batches(Alignable):
         yield from in_one_run(_joined(blocks, joined_rows))
 
     def _checked(self, source: Source) -> Source:
+        own = features_of(self)
         if self.grid or source.feature_names != self.feature_names:
-            source = matched(source, self.features, self._owner_name)
+            source = matched(source, own, self._owner_name)
+        given = features_of(source)
         if source.n_features != self.n_features:
             raise ValueError(f"A block has {source.n_features} columns, but the first had {self.n_features}.")
-        if source.features.names_beside(self.features) != self.features.names_beside(source.features):
+        if given.names_beside(own) != own.names_beside(given):
             raise ValueError("A block's column names differ from the first's. Select the same columns, in one order.")
         if self.grid and source.grid and not isinstance(source, Alignable):
-            self.features.check_same(source.features)
+            own.check_same(given)
         elif source.grid and (self.grid or source.grid.is_matrix):
             self.grid = source.grid  # which has any labels that the earlier blocks lacked
         self.dtype = np.result_type(self.dtype, source.dtype)  # the widest so far sets the accuracy to aim at
@@ -66,7 +69,7 @@ class _Batches(Alignable):
 
 
 class Stream(_Batches):
-    """It is read once, since it may give other rows the next time, as a shuffling or augmenting data loader does."""
+    """An iterable of blocks. It is read once, since it may give other rows next time, as a shuffling loader does."""
 
     def __init__(self, items: Iterable[object], as_source: Opener) -> None:
         sources = (as_source(_checked_block(item)) for item in items)
@@ -86,6 +89,8 @@ class Stream(_Batches):
 
 
 class BlockList(_Batches, Rereadable):
+    """A list or tuple of blocks."""
+
     def __init__(self, items: Sequence[object], as_source: Opener) -> None:
         sources = [as_source(_checked_block(item)) for item in items]
         super().__init__(sources[0])

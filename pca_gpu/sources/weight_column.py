@@ -1,6 +1,5 @@
 """Sample weights that are a column of the table itself."""
 
-import tempfile
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pca_gpu.core.arrays import Floats
+from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Reopenable, Rereadable, Source
 from pca_gpu.sources.opener import as_source
 from pca_gpu.sources.read_options import listing
@@ -21,6 +21,7 @@ from pca_gpu.sources.recognise import (
     only_columns,
     without_columns,
 )
+from pca_gpu.sources.spool import on_disk
 
 BLOCK_ROWS = 2**18
 
@@ -41,7 +42,7 @@ def split_weights(data: Any, sample_weight: Any) -> tuple[Any, Any]:
         _check_present(name, column_names(data))
         features = as_source(without_columns(data, (name,)))
         features.columns = replace(features.columns, unused=(name,), weights=name)
-        return features, _values(as_source(only_columns(data, [name])))
+        return features, weights_in(as_source(only_columns(data, [name])))
     if not (isinstance(data, Rereadable) and isinstance(data, Reopenable) and data.reopen and data.columns.names):
         raise ValueError(
             f"The weights can come from column {name!r} only if the input is a data frame, or a table in files that "
@@ -52,8 +53,8 @@ def split_weights(data: Any, sample_weight: Any) -> tuple[Any, Any]:
     _check_present(name, data.columns.names)
     features = _excluding(data, name)
     if hasattr(features, "weighted_by"):  # a Spark frame or a Ray dataset, whose workers read their own weights
-        return features.weighted_by(name, _values), None
-    return features, _values(data.reopen(columns=[name], exclude=None))
+        return features.weighted_by(name), None
+    return features, weights_in(data.reopen(columns=[name], exclude=None))
 
 
 def has_column(data: Any, name: str) -> bool:
@@ -75,19 +76,19 @@ def _excluding(table: Reopenable, name: str) -> Source:
     return features
 
 
-def _values(column: Source) -> Floats:
-    """They are kept in a temporary file that has no name, so that memory does not grow with the rows."""
+def weights_in(column: Source) -> Floats:
+    """The checked values of a column. They are kept on disk, so that memory does not grow with the rows."""
     if column.n_features != 1:
         raise ValueError("The weight column holds vectors, but needs one number in each row.")
-    with tempfile.TemporaryFile() as file:
-        for block in column.blocks(BLOCK_ROWS):
-            weights = np.ascontiguousarray(block.values[:, 0], np.float64)
-            if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-                found = "missing" if np.isnan(weights[bad[0]]) else weights[bad[0]]
-                raise ValueError(
-                    f"The weight at {column.locate(block.start + int(bad[0]), 0)} is {found}. "
-                    "Give each row a weight from 0 up: 0 leaves the row out."
-                )
-            file.write(weights.data)
-        file.flush()
-        return np.memmap(file, np.float64, "r") if file.tell() else np.empty(0)
+
+    def checked(block: Block) -> Floats:
+        weights = block.values.astype(np.float64)
+        if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+            found = "missing" if np.isnan(weights[bad[0], 0]) else weights[bad[0], 0]
+            raise ValueError(
+                f"The weight at {column.locate(block.start + int(bad[0]), 0)} is {found}. "
+                "Give each row a weight from 0 up: 0 leaves the row out."
+            )
+        return weights
+
+    return on_disk(map(checked, column.blocks(BLOCK_ROWS)), n_columns=1)[:, 0]

@@ -51,7 +51,7 @@ class _HugeColumns:
         self._n_rows = 0
         self._n_complete = 0  # the rows that have all of these columns
         self._extremes = np.full((2, len(columns)), np.nan)
-        self._triangle = np.empty((0, 1 + len(columns)))  # the QR factor of those rows, after a column of ones
+        self._triangle: Array = np.empty((0, 1 + len(columns)))  # those rows' QR factor, after a column of ones
 
     def add(self, values: Array) -> None:
         # A column with one modest value is either exact or spread far enough.

@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 
+from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Rereadable, Source
 from pca_gpu.sources.memory.array import ArraySource, canonical
 
 
 class Wrapper(Source):
-    """It starts with the facts of `inner` and with none of its abilities, so nothing can read around `blocks`.
+    """A source with the facts of `inner` and with none of its abilities, so that nothing can read around `blocks`.
 
     A subclass corrects the facts that it changes, and inherits and implements the abilities that it keeps.
     """
@@ -41,6 +42,23 @@ class Wrapper(Source):
 
     def locate(self, row: int, column: int) -> str:
         return self._inner.locate(row, column)
+
+
+class SameRows(Wrapper, Rereadable):
+    """The blocks and samples of `inner`, without its other abilities."""
+
+    _inner: Rereadable
+
+    def __init__(self, inner: Source) -> None:
+        assert isinstance(inner, Rereadable)
+        super().__init__(inner)
+        self.sample_seconds = inner.sample_seconds
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return self._inner.blocks(max_rows)
+
+    def sample(self, n_rows: int) -> Array:
+        return self._inner.sample(n_rows)
 
 
 class Resumed(Wrapper):
@@ -74,7 +92,7 @@ class Selected(Wrapper, Rereadable):
         return Source.locate(self, row, column)
 
 
-class Partition(Wrapper, Rereadable):
+class Partition(SameRows):
     """Consecutive rows of a larger input. Its blocks count rows from 0, and `locate` counts them in the whole."""
 
     def __init__(self, inner: Source, first_row: int, locate: Callable[[int, int], str]) -> None:
@@ -87,9 +105,6 @@ class Partition(Wrapper, Rereadable):
         partition = cls(ArraySource(block.values), first_row(whole) + block.start, whole.locate)
         partition.density = whole.density
         return partition
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        return self._inner.blocks(max_rows)
 
     def locate(self, row: int, column: int) -> str:
         return self._locate(row, column)

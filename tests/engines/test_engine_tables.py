@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from pca_gpu import PCA, read
+from pca_gpu import PCA
 from pca_gpu.sources.engines.tables import EngineTable, WorkerRows, pickled
 from pca_gpu.sources.read_options import ReadOptions
 
@@ -38,7 +38,7 @@ class InProcess(EngineTable):
 def opened(rows, cuts=(40,), **others):
     table = pa.table({"v": list(rows), **others})
     parts = [table[start:stop] for start, stop in pairwise([0, *sorted(cuts), len(rows)])]
-    source = InProcess(parts, ReadOptions(), read)
+    source = InProcess(parts, ReadOptions())
     source.reopen = lambda **options: pytest.fail("Nothing here needs it opened again.")
     return source
 

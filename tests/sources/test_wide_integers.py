@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from pca_gpu import PCA
+from pca_gpu import PCA, read
 
 EPOCH = 17 * 10**17  # a date, in nanoseconds
 random = np.random.default_rng(0)
@@ -57,3 +57,25 @@ def test_equal_columns_lose_nothing():
 def test_the_remedy_works():
     pca = PCA(2).fit(table(epoch=0, start=START // 10**4, end=START // 10**4 + JITTER))
     np.testing.assert_allclose(pca.explained_variance_[1], JITTER.var(ddof=1) / 2, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [
+        lambda stamps: read(stamps, na_values=-1),
+        lambda stamps: read(stamps[:, None], na_values=-1),
+        lambda stamps: read(np.ma.masked_equal(stamps, -1)[:, None]),
+    ],
+    ids=["matrix", "cube", "masked cube"],
+)
+def test_a_gap_in_an_array_does_not_round_them_unnoticed(opened):
+    stamps = EPOCH + JITTER.reshape(-1, 2)
+    stamps[5, 0] = -1
+    with pytest.raises(ValueError, match="differ by too little"):
+        PCA(1, missing="drop").fit(opened(stamps))
+
+
+def test_marks_that_do_not_occur_cost_no_digits():
+    offsets = 1000 * JITTER.reshape(-1, 2)
+    pca = PCA().fit(read(EPOCH + offsets, na_values=-1))
+    np.testing.assert_allclose(pca.explained_variance_, PCA().fit(offsets).explained_variance_)

@@ -26,8 +26,10 @@ from pca_gpu.sources.files.hierarchy import choose_dataset
 from pca_gpu.sources.files.open_arrays import OpenFile
 from pca_gpu.sources.memory.array import MappedFile, memmap_behind
 from pca_gpu.sources.memory.foreign import foreign_owner, shared
+from pca_gpu.sources.na_values import na_as_nan
 from pca_gpu.sources.read_options import listing, option
 from pca_gpu.sources.recognise import is_frame, is_from, is_sliceable, shares_its_memory
+from pca_gpu.sources.wide_integers import is_wide
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,8 @@ class Cube:
     stamps: Stamps = field(default_factory=Stamps)
     sample_axes: tuple[int, ...] = (0,)
     feature_axes: tuple[int, ...] = ()
+    keeps_axes: bool = False  # whether the user has said which axes the samples lie along
+    na_numbers: Sequence[float] = ()
     order: Places | None = None  # which of the stored columns to give, if not all in their order
 
     @cached_property
@@ -69,7 +73,14 @@ class Cube:
         others = tuple(axis for axis in range(len(self.grid.dims)) if axis not in axes)
         if len(set(axes)) < len(axes) or not others:
             raise ValueError(f"{option('sample_dims')} must give each axis once, and leave one for the features.")
-        return replace(self, sample_axes=axes, feature_axes=others)
+        return replace(self, sample_axes=axes, feature_axes=others, keeps_axes=bool(sample_dims))
+
+    def with_na(self, marks: Sequence[float]) -> "Cube":
+        """This cube with NaN in place of these numbers."""
+        if not marks or self.dtype.kind not in "biu":
+            return replace(self, na_numbers=marks)
+        may_round = is_wide(self.dtype) and self.device == "cpu"
+        return replace(self, na_numbers=marks, dtype=np.dtype(np.float64), may_round=may_round)
 
     def aligned(self, features: Grid, keeps_axes: bool) -> "Cube":
         """This cube with its features as in that grid. Unless it `keeps_axes`, unnamed axes are split as those were.
@@ -131,11 +142,11 @@ class Cube:
         return matrix
 
     def _box(self, array: Any, box: Box) -> Array:
-        """The box and the result have the axes of the samples, and then those of the features."""
+        """The values in a box. Both have the axes of the samples, and then those of the features."""
         axes = self.sample_axes + self.feature_axes
         index = tuple(box[axes.index(axis)] for axis in range(len(axes)))
         values = self.convert(array[index[1:]])[None] if self.has_scalar_time else self.convert(array[index])
-        return values.transpose(*axes)
+        return na_as_nan(values, self.na_numbers).transpose(*axes)
 
     def _axis(self, dim: str) -> int:
         """The axis that has this name or number."""
@@ -163,17 +174,17 @@ def cube_of(data: Any, dataset: str | None = None) -> Cube:
         from pca_gpu.sources.memory.tensors import tensor_slices
 
         slices, dtype, owner = tensor_slices(data)
-        return _held(slices.array, dtype, convert=slices.convert, device=slices.device, owner=owner, is_in_memory=True)
+        return _plain(slices.array, dtype, convert=slices.convert, device=slices.device, owner=owner, is_in_memory=True)
     if is_from(data, "PIL"):
         from pca_gpu.sources.files.formats.image import as_array
 
         return _numpy(as_array(data))
     if is_from(data, "dask"):
-        return _held(data, data.dtype, convert=_computed, chunks=data.chunksize, origin=LAZY)
+        return _plain(data, data.dtype, convert=_computed, chunks=data.chunksize, origin=LAZY)
     if isinstance(data, np.ndarray):
         return _numpy(data)
     if on_device(data):
-        return _held(data, data.dtype, convert=shared, device=device_of(data), is_in_memory=True)
+        return _plain(data, data.dtype, convert=shared, device=device_of(data), is_in_memory=True)
     if shares_its_memory(data):
         return replace(cube_of(shared(data)), owner=foreign_owner(data))
     if is_sliceable(data):
@@ -181,13 +192,13 @@ def cube_of(data: Any, dataset: str | None = None) -> Cube:
         values = decoded(data)
         chunks = getattr(values, "chunks", None)
         may_round = isinstance(values, Decoded) and values.decoder.may_round
-        cube = _held(values, values.dtype, chunks=chunks, may_round=may_round, origin=file.origin, stamps=file.stamps)
+        cube = _plain(values, values.dtype, chunks=chunks, may_round=may_round, origin=file.origin, stamps=file.stamps)
         return replace(cube, grid=stored_grid(data))
     return _numpy(np.asarray(data))
 
 
 def stack_of(images: list[Any] | tuple[Any, ...], dataset: str | None) -> list[Cube]:
-    """Each image is one sample. xarray objects have axes of their own for the samples, and are not stacked."""
+    """A cube of one sample for each image. xarray objects keep their own axes for the samples."""
     if is_from(images[0], "xarray"):
         return [cube_of(image, dataset) for image in images]
     are_frames = any(image.tell() for image in images if is_from(image, "PIL"))  # which the user has sought out
@@ -206,16 +217,16 @@ def _image_cube(image: Any, all_frames: bool) -> Cube:
     return replace(_numpy(frames), grid=grid)
 
 
-def _held(array: Any, dtype: np.dtype, **facts: Any) -> Cube:
+def _plain(array: Any, dtype: np.dtype, **facts: Any) -> Cube:
     if any(np.isnan(size) for size in array.shape):
         raise ValueError("This Dask array's shape is unknown. Pass X.compute_chunk_sizes().")
     return Cube(partial(nullcontext, array), Grid.of_shape(array.shape), np.dtype(dtype), **facts)
 
 
 def _numpy(array: np.ndarray) -> Cube:
-    cube = _held(array, array.dtype, is_in_memory=True)
+    cube = _plain(array, array.dtype, is_in_memory=True)
     if np.ma.is_masked(array):
-        cube = replace(cube, dtype=float_dtype(array.dtype), convert=_with_nan)
+        cube = replace(cube, dtype=float_dtype(array.dtype), convert=_with_nan, may_round=is_wide(array.dtype))
     if memmap_behind(array) is None:
         return cube
     file = MappedFile(array)
@@ -238,7 +249,7 @@ def _labelled(array: Any) -> Cube:
     if is_in_file:
         stored = array.encoding.get("preferred_chunks")
         chunks = tuple(stored.get(dim, 1) for dim in array.dims) if stored else None
-        cube = _held(in_stored_order(array.variable), array.dtype, chunks=chunks, origin=LAZY)
+        cube = _plain(in_stored_order(array.variable), array.dtype, chunks=chunks, origin=LAZY)
     else:
         cube = cube_of(array.data)
     grid = grid_of(array)

@@ -1,6 +1,5 @@
 """What `read` does with N-D input: arrays and lists of them, and the arrays of files."""
 
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from pca_gpu.sources.base import Source, carrying, matched, selected
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.cube import Cube, cube_of, stack_of
 from pca_gpu.sources.cubes.labels import stored_grid
-from pca_gpu.sources.cubes.source import CubeColumns, CubeSource, Reading, cube_source, named_features
+from pca_gpu.sources.cubes.source import CubeColumns, CubeSource, cube_source, named_features
 from pca_gpu.sources.files.concatenated import Concatenated
 from pca_gpu.sources.files.open_arrays import OpenArray
 from pca_gpu.sources.files.stored import StoredArray
@@ -27,6 +26,7 @@ from pca_gpu.sources.part import Part, naming
 from pca_gpu.sources.read_options import ReadOptions, listing, option
 from pca_gpu.sources.recognise import is_cube, is_frame, is_from, is_list_of_blocks, named_paths
 from pca_gpu.sources.runs import BLOCK_BYTES
+from pca_gpu.sources.spool import on_disk
 
 
 def are_cubes(parts: Sequence[Part], options: ReadOptions) -> bool:
@@ -37,7 +37,7 @@ def are_cubes(parts: Sequence[Part], options: ReadOptions) -> bool:
 
 
 def rows_of_matrix(array: Any) -> Source:
-    """A bare matrix has a sample in each row, as in scikit-learn. Its columns keep any coordinates."""
+    """A bare matrix, with a sample in each row as in scikit-learn. Its columns keep any coordinates."""
     if not (is_from(array, "xarray.DataArray") or stored_grid(array).is_matrix):
         return OpenArray(array)
     cube = cube_of(array)
@@ -51,7 +51,7 @@ def rows_of_matrix(array: Any) -> Source:
             stacklevel=5,
         )
     grid = replace(cube.grid, is_matrix=True)
-    return cube_source([replace(cube, grid=grid).split([rows])], Reading(keeps_axes=True))
+    return cube_source([replace(cube, grid=grid).split([rows])])
 
 
 def are_arrays(given: Any, options: ReadOptions) -> bool:
@@ -81,7 +81,7 @@ def open_parts(parts: Sequence[Part], options: ReadOptions, stamps: Stamps) -> C
 
 
 def open_transposed(given: Any, options: ReadOptions, open_input: Callable[[Any, ReadOptions], Source]) -> Source:
-    """A matrix is read in place, with its samples along its second axis."""
+    """Input that has one feature a row. A matrix is read in place, with its samples along its second axis."""
     if options.sample_dims:
         raise ValueError(f"Give either {option('transpose')} or {option('sample_dims')}, not both.")
     if issparse(given):
@@ -105,29 +105,29 @@ def _transposed_table(table: Source, options: ReadOptions) -> Source:
     A sample needs a cell of every row, so the table is read now, into a file that has no name.
     """
     table = _with_all_samples(table, options)
+    unused = table.columns.unused
     names: list[str] = []
-    n_rows = 0
-    with tempfile.TemporaryFile() as file:
+
+    def rows_noting_names() -> Iterator[np.ndarray]:
         for block in carrying(table).blocks(max(1, int(BLOCK_BYTES // table.row_bytes))):
-            file.write(np.ascontiguousarray(to_dense(block.values), table.dtype).data)
-            n_rows += len(block)
-            if table.columns.unused:
-                names += map(str, block.carried[table.columns.unused[0]].to_list())
-        if not n_rows:
-            raise ValueError(f"The table has no rows, so with {option('transpose')} it has no features.")
-        file.flush()
-        matrix = np.memmap(file, table.dtype, "r", shape=(n_rows, table.n_features))
+            if unused:
+                names.extend(map(str, block.carried[unused[0]].to_list()))
+            yield to_dense(block.values).astype(table.dtype, copy=False)
+
+    matrix = on_disk(rows_noting_names(), table.n_features)
+    if not len(matrix):
+        raise ValueError(f"The table has no rows, so with {option('transpose')} it has no features.")
     sample_names = table.feature_names or table.columns.numbered
     coords = {"sample": Coordinate(("sample",), np.array(sample_names))} if sample_names else {}
     grid = Grid(("feature", "sample"), matrix.shape, coords)
     origin = replace(table.origin, index=None)  # a frame's index labels the features here
-    if unused := table.columns.unused:
+    if unused:
         origin = replace(origin, notes=(*origin.notes, f"not samples: {listing(unused)}"))
     cube = replace(cube_of(matrix), grid=grid, origin=origin).split(["sample"])
-    source = CubeColumns([cube], Reading(keeps_axes=True), named_features(names) if names else cube.features)
+    source = CubeColumns([cube], named_features(names) if names else cube.features)
     source.origin = replace(origin, notes=(*origin.notes, "one feature a row, one sample a column"))
     if not names:  # they are then called as the columns of a table without a header are
-        source.columns = replace(source.columns, numbered=tuple(f"column_{row + 1}" for row in range(n_rows)))
+        source.columns = replace(source.columns, numbered=tuple(f"column_{row + 1}" for row in range(len(matrix))))
     return source
 
 
@@ -160,13 +160,12 @@ def read_on_grid(data: Any, features: Grid, owner: str) -> Source:
 
 
 def _source(cubes: Sequence[Cube], options: ReadOptions) -> CubeSource:
-    reading = Reading(bool(options.sample_dims), options.na_numbers)
     cubes = [_as_time_step(cube, options.sample_dims, len(cubes)) if cube.has_scalar_time else cube for cube in cubes]
-    return cube_source([cube.split(options.sample_dims) for cube in cubes], reading)
+    return cube_source([cube.split(options.sample_dims).with_na(options.na_numbers) for cube in cubes])
 
 
 def _as_time_step(cube: Cube, sample_dims: Sequence[str], n_cubes: int) -> Cube:
-    """A lone cube of more than two axes, such as an ensemble at one time, holds samples of its own instead."""
+    """A cube at one time as one sample, unless it is alone and has more than two axes, as an ensemble does."""
     time, *dims = cube.grid.dims
     is_time_step = time in sample_dims if sample_dims else n_cubes > 1 or len(dims) == 2
     if is_time_step:

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Generator, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate, compress
 from typing import Any
 
@@ -16,11 +16,20 @@ from pca_gpu.core.arrays import Array, namespace, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.features import ABSENT, Features, check_same_quantity, places_of
 from pca_gpu.core.grid import Coordinate, Grid, joined
-from pca_gpu.sources.base import Alignable, Carrier, ColumnReadable, Origin, Reopenable, Rereadable, Sharded, Source
+from pca_gpu.sources.base import (
+    Alignable,
+    Carrier,
+    ColumnReadable,
+    Origin,
+    Reopenable,
+    Rereadable,
+    Sharded,
+    Source,
+    features_of,
+)
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.cube import Cube
 from pca_gpu.sources.memory.array import check_matrix
-from pca_gpu.sources.na_values import na_as_nan
 from pca_gpu.sources.read_options import listing, option
 from pca_gpu.sources.runs import (
     BLOCK_BYTES,
@@ -39,15 +48,7 @@ BYTES_PER_SECOND = {"memory": 1e10, "file": 3e9, "chunks": 3e8}
 NAMED_FEATURES = "feature name"  # the axis of features that have names in place of a grid, as a table's columns do
 
 
-@dataclass(frozen=True)
-class Reading:
-    """What `read` knows of some cubes, besides what is in them."""
-
-    keeps_axes: bool = False  # whether the user said which axes the samples lie along
-    na_numbers: Sequence[float] = ()
-
-
-def cube_source(cubes: Sequence[Cube], reading: Reading) -> "CubeSource":
+def cube_source(cubes: Sequence[Cube]) -> "CubeSource":
     """The cubes on the grid of the first, or of the first that says more about itself than those before it."""
     lead = max(cubes, key=lambda cube: _n_labels(cube.features))
     check_matrix((lead.samples.size, lead.features.size), lead.dtype)
@@ -55,21 +56,21 @@ def cube_source(cubes: Sequence[Cube], reading: Reading) -> "CubeSource":
     for cube in cubes:
         check_same_quantity(cube.grid, cube.label, lead.grid, owner)
     aligned = [cube if cube is lead else _aligned(cube, lead.features, keeps_axes=True, owner=owner) for cube in cubes]
-    return _source(aligned, reading, lead.features)
+    return _source(aligned, lead.features)
 
 
 def _n_labels(grid: Grid) -> int:
     return grid.is_labelled + sum(dim in grid.coords for dim in grid.dims) + ("units" in grid.attrs)
 
 
-def _source(cubes: Sequence[Cube], reading: Reading, features: Grid) -> "CubeSource":
+def _source(cubes: Sequence[Cube], features: Grid) -> "CubeSource":
     n_rows = sum(cube.samples.size for cube in cubes)
     # A chunk that holds a whole sample would be unpacked again for each block of columns.
     chunk_bytes = max(cube.chunk_length(cube.feature_axes) * n_rows * cube.dtype.itemsize for cube in cubes)
     are_few = len(cubes) <= MOST_FILES_BY_COLUMNS or cubes[0].is_in_memory
     need_whole_rows = any(cube.order is not None or cube.may_round for cube in cubes)  # to be ordered, or checked
     has_columns = are_few and chunk_bytes <= BLOCK_BYTES and not need_whole_rows
-    return (CubeColumns if has_columns else CubeSource)(cubes, reading, features)
+    return (CubeColumns if has_columns else CubeSource)(cubes, features)
 
 
 def named_features(names: Sequence[str]) -> Grid:
@@ -92,18 +93,15 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
 
     n_rows: int
 
-    def __init__(self, cubes: Sequence[Cube], reading: Reading, features: Grid) -> None:
+    def __init__(self, cubes: Sequence[Cube], features: Grid) -> None:
         first = cubes[0]
         self._cubes = cubes
-        self._reading = reading
         self._features = features
         self._stamps = Stamps({path: stamp for cube in cubes for path, stamp in cube.stamps.items()})
         self._starts = [0, *accumulate(cube.samples.size for cube in cubes)]
         self.n_rows = self._starts[-1]
         self.n_features = features.size
         self.dtype = np.result_type(*{cube.dtype for cube in cubes})
-        if reading.na_numbers and self.dtype.kind != "f":
-            self.dtype = np.dtype(np.float64)
         is_plain_matrix = len(first.grid.dims) == 2 and not (features.is_labelled or first.grid.is_labelled)
         self.grid = None if is_plain_matrix and not first.grid.is_matrix else features
         self.sample_grid = None if first.grid.is_matrix else joined([cube.samples for cube in cubes])
@@ -128,17 +126,18 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
             own = replace(own, name=None)
         is_array = not self.origin.paths  # which may be derived, as an anomaly is, and named for that
         check_same_quantity(own, self._cubes[0].label, features, owner, may_be_renamed=is_array)
-        first = _aligned(self._cubes[0], features, self._reading.keeps_axes, owner)
+        keeps_axes = self._cubes[0].keeps_axes
+        first = _aligned(self._cubes[0], features, keeps_axes, owner)
         features = features.completed_by(first.features)
         # Where the grid has no labels, the other cubes follow the first.
         shared = features if features.is_labelled or not first.grid.is_labelled else first.features
-        cubes = [first, *(_aligned(cube, shared, self._reading.keeps_axes, owner) for cube in self._cubes[1:])]
-        source = _source(cubes, self._reading, features)
+        cubes = [first, *(_aligned(cube, shared, keeps_axes, owner) for cube in self._cubes[1:])]
+        source = _source(cubes, features)
         source.origin = replace(source.origin, given=self.origin.given, na_values=self.origin.na_values)
         return source
 
     def select(self, names: Sequence[str]) -> Source | None:
-        own = self.features.names_beside(Features(len(names), tuple(names)))
+        own = features_of(self).names_beside(Features(len(names), tuple(names)))
         if own is None or own == tuple(names):
             return None
         kind = "row" if self.feature_names else "coordinate"
@@ -147,7 +146,7 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
             raise ValueError(
                 f"The data has no {kind} for {len(lacking):,} of the model's features: {listing(lacking)}."
             )
-        source = _source([cube.taking(places) for cube in self._cubes], self._reading, named_features(names))
+        source = _source([cube.taking(places) for cube in self._cubes], named_features(names))
         source.origin = self.origin
         return source
 
@@ -177,10 +176,10 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
     def shards(self) -> list[Source]:
         if len(self._cubes) == 1:
             return [self]
-        return [type(self)([cube], self._reading, self._features) for cube in self._cubes]
+        return [type(self)([cube], self._features) for cube in self._cubes]
 
     def carrying(self) -> Source:
-        """The samples' coordinates go with their results."""
+        """This source with the samples' coordinates as its carried columns."""
         if not self.columns.unused:
             return self
         source = copy(self)
@@ -225,10 +224,7 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
         numbers = [number for number in touched if self._cubes[number].samples.size]
         each = map if self._cubes[0].is_in_memory else workers.each
         parts = list(each(read_part, numbers))
-        xp = namespace(parts[0])
-        values = parts[0] if len(parts) == 1 else xp.concatenate(parts)
-        if marks := self._reading.na_numbers:
-            values = na_as_nan(values, marks)
+        values = parts[0] if len(parts) == 1 else namespace(parts[0]).concatenate(parts)
         return values.astype(self.dtype, copy=False)
 
 

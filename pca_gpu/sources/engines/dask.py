@@ -18,23 +18,13 @@ from dask.task_spec import Task, TaskRef
 
 from pca_gpu.core.arrays import Array, namespace
 from pca_gpu.core.blocks import Block
-from pca_gpu.sources.base import (
-    LAZY,
-    Carrier,
-    Opener,
-    Reopenable,
-    Rereadable,
-    Selectable,
-    Source,
-    carrying,
-    selected,
-    shards,
-)
+from pca_gpu.sources import as_source
+from pca_gpu.sources.base import LAZY, Carrier, Reopenable, Selectable, Source, carrying, selected, shards
 from pca_gpu.sources.engines import EngineSource, Merge
 from pca_gpu.sources.memory.array import check_matrix
 from pca_gpu.sources.read_options import listing
 from pca_gpu.sources.runs import in_one_run, prefetched, total_rows
-from pca_gpu.sources.wrappers import Partition, Wrapper
+from pca_gpu.sources.wrappers import Partition, SameRows
 
 FAN_IN = 4  # results merged by one task: fewer make more tasks, and more hold more d x d matrices at once
 COUNTED_ROWS = 2**20  # at a time
@@ -45,9 +35,9 @@ FETCHED_BYTES = 128 << 20  # of partitions that are brought here at once
 ROUND_TRIP_SECONDS = 0.05  # to the scheduler and back
 
 
-def dask_source(collection: Any, as_source: Opener) -> Source:
+def dask_source(collection: Any) -> Source:
     if isinstance(collection, da.Array):
-        return DaskArray(_in_whole_rows(collection), as_source)
+        return DaskArray(_in_whole_rows(collection))
     if not hasattr(type(collection), "select_dtypes"):
         raise TypeError(f"Cannot read rows from a Dask {type(collection).__name__}. Pass a 2-D Dask array or a frame.")
     from pandas.api.types import is_numeric_dtype
@@ -57,7 +47,7 @@ def dask_source(collection: Any, as_source: Opener) -> Source:
             f"Column {listing(others)} is not numeric. Pass only the features, as in frame.select_dtypes('number')."
         )
     parts = collection.to_delayed()
-    return DaskCollection(collection._meta, parts, [None] * len(parts), as_source)
+    return DaskCollection(collection._meta, parts, [None] * len(parts))
 
 
 def _in_whole_rows(array: da.Array) -> da.Array:
@@ -82,7 +72,7 @@ class DaskSource(EngineSource):
     scheduler: Any = None  # by default Dask's current one
 
     def run_and_merge(self, task: Callable[[Source], Any], merge: Merge) -> Any:
-        """The tree depends only on the number of partitions, so the bits do not depend on which finishes first."""
+        """Merge in a tree that depends only on the number of partitions, so that timing cannot change the bits."""
         results = self._map(task)
         while len(results) > 1:
             keys = [TaskRef(result.key) for result in results]
@@ -135,14 +125,14 @@ class DaskCollection(DaskSource):
     origin = LAZY
     _chunk: Any = None  # an empty array of the kind that the chunks are, unless they are frames
 
-    def __init__(self, header: Any, parts: list[Any], lengths: list[int | None], as_source: Opener) -> None:
+    def __init__(self, header: Any, parts: list[Any], lengths: list[int | None]) -> None:
         declared = as_source(header)
         self.n_features = declared.n_features
         self.dtype = declared.dtype
         self.feature_names = declared.feature_names
         self.parts = parts
         self.lengths = lengths
-        self.open_part = partial(_open_chunk, as_source, (self.n_features, self.feature_names))
+        self.open_part = partial(_open_chunk, (self.n_features, self.feature_names))
         self.n_rows = total_rows(lengths)
         longest_bytes = self._longest * self.n_features * self.dtype.itemsize
         self.sample_seconds = ROUND_TRIP_SECONDS + longest_bytes / self.bytes_per_second
@@ -177,49 +167,31 @@ class DaskCollection(DaskSource):
 class DaskArray(DaskCollection):
     """An array with one column of chunks."""
 
-    def __init__(self, array: da.Array, as_source: Opener) -> None:
+    def __init__(self, array: da.Array) -> None:
         lengths = [None if math.isnan(length) else int(length) for length in array.chunks[0]]
         header = np.empty((0, array.shape[1]), array.dtype)
-        super().__init__(header, list(array.to_delayed()[:, 0]), lengths, as_source)
+        super().__init__(header, list(array.to_delayed()[:, 0]), lengths)
         self._array = array
         self._chunk = da.utils.meta_from_array(array)
-        self._as_source = as_source
 
     def for_fitting(self) -> Source:
         """A few wide rows are less to send than their d x d moments, and the solver for wide data needs them all."""
         is_wide = self._array.shape[0] < self.n_features
-        return _ReadHere(self) if is_wide and self._array.nbytes <= GATHERED_BYTES else self
+        return SameRows(self) if is_wide and self._array.nbytes <= GATHERED_BYTES else self
 
     def run_and_merge(self, task: Callable[[Source], Any], merge: Merge) -> Any:
         """Short chunks are joined first: each task has a fixed cost, and sends d x d moments."""
         height = JOINED_BYTES // (self.n_features * self.dtype.itemsize)
         if self.n_rows and type(self._chunk) is np.ndarray and self._longest < min(height // 4, self.n_rows):
-            joined = DaskArray(self._array.rechunk({0: height}, method="tasks"), self._as_source)
+            joined = DaskArray(self._array.rechunk({0: height}, method="tasks"))
             return joined.run_and_merge(task, merge)
         return super().run_and_merge(task, merge)
 
 
-class _ReadHere(Wrapper, Rereadable):
-    """An input whose blocks and samples are read on this machine."""
-
-    _inner: Rereadable
-
-    def __init__(self, inner: Rereadable) -> None:
-        super().__init__(inner)
-        self.sample_seconds = inner.sample_seconds
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        return self._inner.blocks(max_rows)
-
-    def sample(self, n_rows: int) -> Array:
-        return self._inner.sample(n_rows)
-
-
-class ClusterFiles(_ReadHere, DaskSource, Selectable, Carrier, Reopenable):
+class ClusterFiles(SameRows, DaskSource, Selectable, Carrier, Reopenable):
     """Files whose passes run on the workers, one task for each file."""
 
     def __init__(self, files: Source, scheduler: Any) -> None:
-        assert isinstance(files, Rereadable)  # as files are
         super().__init__(files)
         each_file = shards(files)
         self.parts = [_constant(file) for file in each_file]
@@ -240,7 +212,7 @@ class ClusterFiles(_ReadHere, DaskSource, Selectable, Carrier, Reopenable):
         return np.concatenate(self._compute(self._map(task)))
 
 
-def _open_chunk(as_source: Opener, declared: tuple[Any, ...], chunk: Any, number: int, first_row: int | None) -> Source:
+def _open_chunk(declared: tuple[Any, ...], chunk: Any, number: int, first_row: int | None) -> Source:
     """Open a chunk on the machine that holds it, and check its columns against those that Dask declares."""
     source = as_source(chunk)
     if (source.n_features, source.feature_names) != declared:

@@ -46,9 +46,6 @@ class RayTable(EngineTable):
         return dataset.map_batches(pca_gpu_task, batch_format="pyarrow", **self._resources)
 
 
-open_table = RayTable
-
-
 def _in_order(dataset: Dataset) -> Dataset:
     """A copy whose blocks arrive in order, however long each takes. The user's dataset keeps its own settings."""
     ordered = Dataset.copy(dataset, _deep_copy=True)

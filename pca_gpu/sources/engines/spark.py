@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import groupby, starmap
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from pyspark.taskcontext import TaskContext
 
 from pca_gpu.sources.engines import Merge
 from pca_gpu.sources.engines.tables import EngineTable, Work, WorkerRows, pickled, unpickled
+from pca_gpu.sources.runs import in_groups
 
 JOINED_BYTES = 64 << 20  # of a partition's batches that are worked on together
 OUTCOMES = "partition long, outcome binary"
@@ -37,8 +38,8 @@ class SparkTable(EngineTable):
         if merge is None:
             return (row.outcome for row in frame.toLocalIterator(prefetchPartitions=True))
         for size in NARROW_ROUNDS if self.n_features <= MOST_NARROW_FEATURES else WIDE_ROUNDS:
-            grouped = frame.repartition(floor(col("partition") / size)).sortWithinPartitions("partition")
-            frame = grouped.mapInArrow(partial(_merged_batches, merge, size), OUTCOMES)
+            gathered = frame.repartition(floor(col("partition") / size)).sortWithinPartitions("partition")
+            frame = gathered.mapInArrow(partial(_merged_batches, merge, size), OUTCOMES)
         return (row.outcome for row in sorted(frame.collect()))
 
     def derived(self, work: Work, added: pa.Schema) -> Any:
@@ -64,9 +65,6 @@ class SparkTable(EngineTable):
         return columns.mapInArrow(lambda batches: function(_joined(batches, names)), schema)
 
 
-open_table = SparkTable
-
-
 def _merged_batches(merge: Merge, size: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     rows = (row for batch in batches for row in batch.to_pylist())
     return _merged_groups(merge, size, map(itemgetter("partition", "outcome"), rows))
@@ -84,14 +82,8 @@ def _as_row(partition: int, outcome: bytes) -> pa.RecordBatch:
 
 def _joined(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> Iterator[WorkerRows]:
     """A partition's rows in runs that are long enough to repay a task, and short enough to hold."""
-    batches = filter(len, batches)
     start = 0
-    for first in batches:
-        run = [first]
-        n_bytes = first.nbytes
-        while n_bytes < JOINED_BYTES and (batch := next(batches, None)) is not None:
-            run.append(batch)
-            n_bytes += batch.nbytes
+    for run in in_groups(filter(len, batches), attrgetter("nbytes"), JOINED_BYTES):
         table = pa.Table.from_batches(run).rename_columns(list(names))
         place = f"partition {_partition()}" + (f", counting from its row {start}" if start else "")
         yield WorkerRows(table, place, _given_gpu())

@@ -17,8 +17,10 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import LAZY, Carrier, Reopenable, Rereadable, Selectable, Source, carrying
 from pca_gpu.sources.engines import EngineSource, Merge, UnnamedColumns
 from pca_gpu.sources.read_options import ReadOptions, listing
+from pca_gpu.sources.reading import read
 from pca_gpu.sources.runs import in_one_run
 from pca_gpu.sources.tables.table import HEAD_ROWS
+from pca_gpu.sources.weight_column import weights_in
 from pca_gpu.sources.wrappers import Wrapper
 
 
@@ -40,7 +42,7 @@ class EngineTable(Wrapper, EngineSource, Selectable, Carrier, Reopenable):
     sample_seconds = 0.2  # for the engine to run a short job
     _weights_of: Callable[[pa.Table], Floats] | None = None
 
-    def __init__(self, frame: Any, options: ReadOptions, read: Callable[..., Source]) -> None:
+    def __init__(self, frame: Any, options: ReadOptions) -> None:
         options.allow(["columns", "exclude", "na_values"], "a Spark frame or Ray dataset")
         self.frame = frame
         self._head = self.head(HEAD_ROWS)
@@ -81,16 +83,16 @@ class EngineTable(Wrapper, EngineSource, Selectable, Carrier, Reopenable):
         table.carried_columns = carrying(self._inner).carried_columns  # type: ignore[attr-defined]
         return table
 
-    def weighted_by(self, name: str, values_of: Callable[[Source], Floats]) -> Self:
+    def weighted_by(self, name: str) -> Self:
         """This table with a column's values as the weights of its blocks, so that no weight leaves its worker."""
         table = copy.copy(self)
-        read = partial(self._read, columns=name)
-        table._weights_of = lambda rows: values_of(read(rows))
+        read_weights = partial(self._read, columns=name)
+        table._weights_of = lambda rows: weights_in(read_weights(rows))
         table.columns = replace(self.columns, weights=name)
         table.has_weights = True
         reopen: Any = self.reopen
         if reopen:
-            table.reopen = lambda **options: reopen(**options).weighted_by(name, values_of)
+            table.reopen = lambda **options: reopen(**options).weighted_by(name)
         return table
 
     def counted(self) -> NoReturn:
@@ -143,13 +145,13 @@ class EngineTable(Wrapper, EngineSource, Selectable, Carrier, Reopenable):
 
     def _work(self, task: Callable[[Source], Any], weights_of: Callable[[pa.Table], Floats] | None = None) -> Work:
         """A task as a worker runs it. It must not refer to this object, whose frame cannot be sent."""
-        read = partial(self._read, columns=self._features)
+        read_features = partial(self._read, columns=self._features)
         n_features = self.n_features
         carries = self.carried_columns is not None
 
         def work(rows: WorkerRows) -> Any:
             try:
-                source = read(rows.table)
+                source = read_features(rows.table)
                 if source.n_features != n_features:
                     raise ValueError(f"The vectors have {source.n_features} numbers, and the first rows {n_features}.")
                 weights = weights_of(rows.table) if weights_of else None

@@ -114,15 +114,9 @@ class MemmapSource(ArraySource):
     """A view of a mapped file."""
 
     def __init__(self, view: np.ndarray) -> None:
-        super().__init__(np.asarray(view))
-        self._file = MappedFile(view)
-        self.origin = self._file.origin
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        return self._file.one_at_a_time(super().blocks(max_rows))
-
-    def column_blocks(self, max_columns: int) -> Iterator[Block]:
-        return self._file.one_at_a_time(super().column_blocks(max_columns))
+        file = MappedFile(view)
+        super().__init__(np.asarray(view), Owner(lend=file.one_at_a_time))
+        self.origin = file.origin
 
     def sample(self, n_rows: int) -> Array:
         # Touching one row maps many pages around it, so read a few runs and let each go.
@@ -144,7 +138,7 @@ def density_of(n_stored: int, shape: tuple[int, int]) -> float:
 
 
 class SparseSource(ColumnReadable):
-    """Any format other than canonical CSR is converted once, when first read."""
+    """A SciPy sparse matrix. Any format other than canonical CSR is converted once, when first read."""
 
     def __init__(self, matrix: Any, owner: Owner = Source.owner) -> None:
         check_matrix(matrix.shape, matrix.dtype)
@@ -178,6 +172,8 @@ def masked_source(masked: np.ma.MaskedArray) -> Source:
 
 
 class MaskedSource(Rereadable):
+    """A masked array, with NaN in its masked cells."""
+
     def __init__(self, masked: np.ma.MaskedArray, unmasked: Source) -> None:
         self._masked = masked
         self.integer_columns = wide_columns(unmasked)

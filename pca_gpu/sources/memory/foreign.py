@@ -39,7 +39,7 @@ def foreign_source(array: Any) -> Source:
 
 
 def _bfloat16_source(array: Any, owner: Owner) -> Source:
-    """Only the GPU's kernels read bfloat16 as it is. Elsewhere it is converted a block at a time."""
+    """An array of bfloat16. The GPU's kernels read it as it is, and elsewhere it is converted a block at a time."""
     if on_device(array):
         return ArraySource(cuda_interop().view_bfloat16(array.view(np.uint16)), owner)
 
@@ -51,7 +51,7 @@ def _bfloat16_source(array: Any, owner: Owner) -> Source:
 
 
 class CupySparse(SlicedSource):
-    """Its rows stay sparse on its GPU. Only its columns and samples are made dense."""
+    """A CuPy sparse matrix, whose rows stay sparse on its GPU. Only its columns and samples are made dense."""
 
     bytes_per_second = float("inf")
 

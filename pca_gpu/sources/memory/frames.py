@@ -32,7 +32,7 @@ def frame_source(frame: Any) -> Source:
 
 
 def _pandas_array(frame: Any) -> Source | None:
-    """None unless all columns hold NumPy's numbers, and one dtype holds them all without rounding."""
+    """The frame as a matrix, or None unless its columns hold NumPy's numbers that fit one dtype unrounded."""
     is_cheap = frame.size <= BLOCK_CELLS or _is_one_array(frame)
     matrix = (frame if is_cheap else frame.iloc[:1]).to_numpy()
     if matrix.dtype.kind not in "biuf":
@@ -52,7 +52,7 @@ def _is_one_array(frame: Any) -> bool:
 
 
 def _polars_array(frame: Any) -> Source | None:
-    """None unless it is a small polars frame of floats."""
+    """The frame as a matrix, or None unless it is a small polars frame of floats."""
     if not is_from(frame, "polars.DataFrame") or frame.height * frame.width > BLOCK_CELLS:
         return None
     import polars as pl

@@ -38,7 +38,7 @@ def _owner_via_host(device: torch.device) -> Owner:
 
 
 class HostTensor(ArraySource):
-    """Read in place, or widened as one block. That waits until it is read, since a list of batches is opened whole."""
+    """A tensor that is read in place or widened whole. That waits until it is read, as a list is opened all at once."""
 
     owner = HOST_OWNER
 
@@ -73,7 +73,7 @@ def _cuda_owner(gpu: torch.device) -> Owner:
 
 
 def _cuda_source(tensor: torch.Tensor) -> Source:
-    """Read in place, on the stream that is PyTorch's current one."""
+    """A tensor on a GPU, read in place on the stream that is PyTorch's current one."""
     owner = _cuda_owner(tensor.device)
     with owner.active():
         if _is_plain(tensor.dtype):
@@ -89,7 +89,7 @@ def _to_cupy(tensor: torch.Tensor) -> Array:
 
 
 def _is_plain(dtype: torch.dtype) -> bool:
-    """False for the floats that NumPy lacks: bfloat16 and the 8-bit ones."""
+    """Whether NumPy has this dtype. It lacks bfloat16 and the 8-bit floats."""
     return not dtype.is_floating_point or dtype in (torch.float16, torch.float32, torch.float64)
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from pca_gpu.sources.base import LAZY, Rereadable
 from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.runs import in_groups
 from pca_gpu.sources.tables.table import HEAD_ROWS
 from pca_gpu.sources.tables.typed_table import TypedTable
 
@@ -17,7 +18,7 @@ DATASET_BATCH_ROWS = 2**17  # Arrow's own default
 
 
 class ArrowBatches(TypedTable):
-    """It is read from the start, in the batches that it comes in."""
+    """A table that is read from the start, in the batches that it comes in."""
 
     damage = (*TypedTable.damage, pa.ArrowException)
 
@@ -30,19 +31,10 @@ class ArrowBatches(TypedTable):
         """These columns, in batches of any length. `step` is the length that would suit."""
 
     def frames(self, names: Sequence[str], step: int) -> Iterator[pl.DataFrame]:
-        waiting: list[Any] = []
-        n_rows = 0
-        for batch in self.batches(list(names), step):
-            for start in range(0, len(batch), step):
-                rows = batch.slice(start, step)
-                if n_rows + len(rows) > step:
-                    yield _to_polars(waiting, rows.schema)
-                    waiting = []
-                    n_rows = 0
-                waiting.append(rows)
-                n_rows += len(rows)
-        if waiting:
-            yield _to_polars(waiting, waiting[0].schema)
+        batches = self.batches(list(names), step)
+        pieces = (batch.slice(start, step) for batch in batches for start in range(0, len(batch), step))
+        for run in in_groups(pieces, len, step):
+            yield _to_polars(run, run[0].schema)
 
 
 class ArrowDataset(ArrowBatches, Rereadable):

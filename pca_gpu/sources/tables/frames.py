@@ -8,8 +8,6 @@ import narwhals as nw
 import numpy as np
 import polars as pl
 
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import LAZY, Origin, Rereadable, Selectable, Source, TableColumns
 from pca_gpu.sources.files.concatenated import Concatenated, Opening, concatenated
 from pca_gpu.sources.memory.array import check_matrix
@@ -18,7 +16,7 @@ from pca_gpu.sources.recognise import is_arrow_batches, is_from
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind
 from pca_gpu.sources.tables.typed_table import OPTIONS, TypedTable
 from pca_gpu.sources.tables.vectors import element_type, is_number
-from pca_gpu.sources.wrappers import Wrapper
+from pca_gpu.sources.wrappers import SameRows
 
 # For Python objects that start as numbers: the type that holds all of them, by what pandas infers of the whole column.
 LATER_TYPES = {"mixed-integer-float": pl.Float64(), "mixed-integer": pl.String(), "mixed": pl.String()}
@@ -30,7 +28,8 @@ def open_frame(given: Any, options: ReadOptions) -> TypedTable:
     elif is_from(given, "pandas.DataFrame"):
         table = PandasTable(given, options)
     elif is_from(given, "pyarrow.Table", "pyarrow.RecordBatch"):
-        table = ArrowTable(given, options)
+        table = FrameTable(nw.from_native(nw.dependencies.get_pyarrow().table(given)), options)
+        table.note_arrow_schema(given.schema)
     elif is_arrow_batches(given):
         from pca_gpu.sources.tables.arrow_batches import open_batches
 
@@ -63,7 +62,7 @@ def all_columns(given: Any) -> Concatenated:
     return concatenated([table.using(features)], Opening())
 
 
-class BareFrame(Wrapper, Rereadable, Selectable):
+class BareFrame(SameRows, Selectable):
     """A frame under scikit-learn's rules: it carries no other column, and its columns are never put in order."""
 
     _inner: Any
@@ -71,12 +70,6 @@ class BareFrame(Wrapper, Rereadable, Selectable):
     def __init__(self, frame: Any) -> None:
         super().__init__(all_columns(frame))
         self.columns = TableColumns()
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        return self._inner.blocks(max_rows)
-
-    def sample(self, n_rows: int) -> Array:
-        return self._inner.sample(n_rows)
 
     def locate(self, row: int, column: int) -> str:
         return Source.locate(self, row, column)
@@ -96,6 +89,8 @@ def index_table(frame: Any) -> pl.DataFrame | None:
 
 
 class QueryTable(TypedTable, Rereadable):
+    """A polars lazy frame, which is run again for each pass."""
+
     label = "The data frame"
     origin = LAZY
 
@@ -113,6 +108,8 @@ class QueryTable(TypedTable, Rereadable):
 
 
 class FrameTable(TypedTable, Rereadable):
+    """A frame in memory, of any library that narwhals knows."""
+
     label = "The data frame"
     n_rows: int
 
@@ -131,20 +128,8 @@ class FrameTable(TypedTable, Rereadable):
         return (self.rows(names, slice(start, start + step)) for start in range(0, self.n_rows, step))
 
 
-class ArrowTable(FrameTable):
-    def __init__(self, table: Any, options: ReadOptions) -> None:
-        super().__init__(table, options)
-        self.note_arrow_schema(table.schema)
-
-    def whole_schema(self) -> pl.Schema:
-        return pl.DataFrame(self.frame.slice(0, 0)).schema
-
-    def rows(self, names: Sequence[str], rows: slice) -> pl.DataFrame:
-        return pl.DataFrame(self.frame.select(list(names))[rows])
-
-
 class PandasTable(FrameTable):
-    """Converted here, as polars converts no column of mixed words and numbers."""
+    """A pandas frame. It is converted here, as polars converts no column of mixed words and numbers."""
 
     def __init__(self, frame: Any, options: ReadOptions) -> None:
         self._series = {str(name): column for name, column in frame.items()}

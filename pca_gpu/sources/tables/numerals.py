@@ -1,4 +1,4 @@
-"""TextCells of text as numbers, and telling a column of numbers from one of words."""
+"""Cells of text as numbers, and telling a column of numbers from one of words."""
 
 import re
 from collections import Counter

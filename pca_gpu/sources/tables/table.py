@@ -38,17 +38,16 @@ def increasing(values: Array) -> Array:
 
 
 class Table(Part):
-    """As opened, it has no features: `using` gives it some."""
+    """A part with named columns. As opened, it has no features: `using` gives it some."""
 
     is_table = True
     runs_polars = True  # whether reading it needs polars' threads
     label: str  # what messages call it
     has_names: bool = True  # False where `names` were made up, and so match nothing in a model
     index_names: tuple[str, ...] = ()  # the columns that the file marks as its index
-    features: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()  # the columns that hold them
     vector_column: str | None = None  # the list column that holds the features, if one does
     unused_columns: tuple[str, ...] = ()
-    carried: tuple[str, ...] = ()
     passed_over: tuple[str, ...] = ()  # left out on the evidence of the first rows, not by request or by name
 
     def __new__(cls, *_: Any, **__: Any) -> Self:

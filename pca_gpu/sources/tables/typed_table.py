@@ -4,8 +4,9 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from itertools import accumulate, compress, pairwise
-from typing import Any, NamedTuple
+from functools import cache
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -22,7 +23,6 @@ from pca_gpu.sources.tables.vectors import element_type, is_number
 
 OPTIONS = ("columns", "exclude", "na_values")
 VECTORS_MEASURED = 16  # rows whose commonest length is taken to be that of all
-MOST_RUNS_IN_BLOCK = 8  # vectors that were decoded in shorter runs are copied together
 LEAST_ROOM_BYTES = 2**20  # below this, shorter runs of rows would save nothing that matters
 NOT_IN_NUMPY = {pl.Int128, pl.UInt128}
 WIDE_INTEGERS = {pl.Int64, pl.UInt64, *NOT_IN_NUMPY}
@@ -36,7 +36,8 @@ def _kind(dtype: pl.DataType) -> Kind:
     return Kind.OTHER if element_type(dtype) is None else Kind.VECTOR
 
 
-def _float_dtype(dtypes: set[pl.DataType]) -> np.dtype:
+@cache
+def _float_dtype(dtypes: frozenset[pl.DataType]) -> np.dtype:
     """The narrowest floats that hold all of these."""
     if dtypes & NOT_IN_NUMPY or not all(map(is_number, dtypes)):
         return np.dtype(np.float64)
@@ -44,16 +45,9 @@ def _float_dtype(dtypes: set[pl.DataType]) -> np.dtype:
     return common if common.kind == "f" else np.dtype(np.float64)
 
 
-class _Measures(NamedTuple):
-    """What some features are like."""
-
-    types: set[pl.DataType]  # of their numbers
-    dtype: np.dtype
-    integer_columns: Sequence[int]
-    vector_length: int | None
-
-
 class TypedTable(Table):
+    """A table whose columns have types, and which is read as polars frames."""
+
     bytes_per_second = 1e9
     damage: tuple[type[Exception], ...] = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
 
@@ -64,7 +58,7 @@ class TypedTable(Table):
         self.labels: set[str] = set()  # the columns whose numbers stand for categories
         # Files with the same columns are copies of one table, and so share what it has found out.
         self._settled: dict[str, Kind] = {}  # the kinds that no other file's rows could change
-        self._measures: dict[tuple[str, ...], _Measures] = {}  # by the features
+        self._vector_lengths: dict[str, int] = {}  # by the column
 
     def note_metadata(self, metadata: Mapping[bytes, bytes] | None) -> None:
         """Take note of the columns that the writer has marked as an index or as labels."""
@@ -84,7 +78,7 @@ class TypedTable(Table):
             self.labels.update(name for name, kind in kinds.items() if kind == "nominal")
 
     def note_arrow_schema(self, schema: Any) -> None:
-        """The same from an Arrow schema, in which a category has a type of its own."""
+        """Take note of an Arrow schema, in which a category has a type of its own."""
         from pyarrow.types import is_dictionary
 
         self.note_metadata(schema.metadata)
@@ -143,30 +137,27 @@ class TypedTable(Table):
         return bool(column.is_number.any() and column.numeric.item() and (has_fractions or has_status))
 
     def measure(self) -> None:
-        measures = self._measures.get(self.features) or self._measured()
-        if measures.vector_length != 0:  # a file with no rows cannot tell
-            self._measures[self.features] = measures
-        self.feature_types, self.dtype, self.integer_columns, length = measures
-        if length is not None:
-            self.vector_column = self.features[0]
-            self.n_features = length
-
-    def _measured(self) -> _Measures:
-        types = {self.schema[name] for name in self.features}
+        types = frozenset(self.schema[name] for name in self.features)
         if len(self.features) == 1 and (element := element_type(*types)) is not None:
-            length = self._vector_length()
-            return _Measures({element}, _float_dtype({element}), range(length * (element in WIDE_INTEGERS)), length)
-        for dtype in types:
-            if not (is_number(dtype) or dtype in (pl.String, pl.Null)):
-                name = next(name for name in self.features if self.schema[name] == dtype)
-                raise ValueError(
-                    f"{self.label}, column {name!r} holds {dtype}. "
-                    f"The features ({option('columns')}) must be columns of numbers, or one column of vectors."
-                )
-        wide = [at for at, name in enumerate(self.features) if self.schema[name] in WIDE_INTEGERS]
-        return _Measures(types, _float_dtype(types), wide, None)
+            self.vector_column = name = self.features[0]
+            self.n_features = self._vector_lengths[name] = self._vector_lengths.get(name) or self._vector_length()
+            types = frozenset([element])
+            self.integer_columns = range(self.n_features if element in WIDE_INTEGERS else 0)
+        elif types & WIDE_INTEGERS:
+            self.integer_columns = [at for at, name in enumerate(self.features) if self.schema[name] in WIDE_INTEGERS]
+        else:
+            self.integer_columns = ()
+        if others := [dtype for dtype in types if not (is_number(dtype) or dtype in (pl.String, pl.Null))]:
+            name = next(name for name in self.features if self.schema[name] in others)
+            raise ValueError(
+                f"{self.label}, column {name!r} holds {self.schema[name]}. "
+                f"The features ({option('columns')}) must be columns of numbers, or one column of vectors."
+            )
+        self.feature_types = types
+        self.dtype = _float_dtype(types)
 
     def _vector_length(self) -> int:
+        """The commonest length among the first vectors, or 0 if there are no rows."""
         if (length := vectors.fixed_length(self.schema[self.features[0]])) is not None:
             return length
         lengths = vectors.lengths(self.head(self.features, VECTORS_MEASURED).to_series()).fill_null(0).to_list()
@@ -189,17 +180,9 @@ class TypedTable(Table):
                 frame = next(frames, None)
             if frame is None:
                 return
-            for rows in self._runs(frame):
-                carried = rows[list(self.carried)] if self.carried else None
-                yield from Block(self.values(rows, start), start, carried=carried).pieces(max_rows)
-                start += len(rows)
-
-    def _runs(self, frame: pl.DataFrame) -> list[pl.DataFrame]:
-        """Vectors that were decoded in long runs are used where they lie, and not copied together."""
-        lengths = frame[self.vector_column].chunk_lengths() if self.vector_column else [len(frame)]
-        if len(frame) * self.row_bytes < len(lengths) * BLOCK_BYTES / MOST_RUNS_IN_BLOCK or len(lengths) == 1:
-            return [frame]
-        return [frame[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+            carried = frame[list(self.carried)] if self.carried else None
+            yield from Block(self.values(frame, start), start, carried=carried).pieces(max_rows)
+            start += len(frame)
 
     def sample(self, n_rows: int) -> Array:
         return self.values(self.head(self.features, n_rows), 0)

@@ -1,10 +1,9 @@
 """The places in an AnnData that scanpy's arguments name: what to read, and where the results go."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pca_gpu.sources.cells import GeneMatrix, gene_names
+from pca_gpu.sources.gene_matrix import GeneMatrix, gene_names
 
 
 class Place(NamedTuple):
@@ -14,8 +13,7 @@ class Place(NamedTuple):
     key: str = ""
 
 
-@dataclass(frozen=True)
-class Keys:
+class Keys(NamedTuple):
     """The keys of the results in `obsm`, `varm` and `uns`."""
 
     scores: str = "X_pca"
@@ -90,4 +88,4 @@ def output_keys(out: Any, key_added: str | None) -> Keys:
         raise TypeError(f"A mapping for `out` takes 'embedding' and, if wanted, 'loadings', but got {list(out)}.")
     scores = place_of(out["embedding"], "out['embedding']", ("obsm",)).key
     loadings = place_of(out["loadings"], "out['loadings']", ("varm",)).key if "loadings" in out else None
-    return Keys(scores, loadings, Keys.summary if scores == Keys.scores else scores)
+    return Keys(scores, loadings, Keys().summary if scores == Keys().scores else scores)
