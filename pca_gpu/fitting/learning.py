@@ -59,7 +59,7 @@ def _column_moments(run: Run) -> Moments:
     observed = accumulate.observed_columns(run.rows) if rule.counts_incomplete_rows else None
     if observed is not None:
         run.leave_out(observed.empty, observed.mean)
-    totals = accumulate.totals_of(run.rows, accumulate.diagonal)
+    totals = accumulate.totals_of(run.rows, accumulate.diagonal, samples=False)
     if rule.drops_rows:
         run.leave_out(totals.empty)
     moments = totals.moments

@@ -357,7 +357,7 @@ class Em(Solver):
     def run(self, run: Run, plan: Plan) -> Attempt | None:
         rows = run.rows
         run.leave_out(None)  # an empty column is all gaps, and needs no copy
-        observed = accumulate.observed_columns(rows)
+        observed = accumulate.observed_columns(rows, samples=True)
         if not observed.n_filled or not np.any(observed.squares):  # there is nothing to estimate
             run.leave_out(observed.empty)
             run.change(missing="mean")

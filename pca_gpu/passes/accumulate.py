@@ -33,18 +33,23 @@ FACTOR_ROWS_PER_FEATURE = 8
 MARKED_ROWS_PER_FEATURE = 4
 
 
-def totals_of(rows: Rows, measure: Measure, state_bytes: int = 0, pairwise: bool = False) -> Totals:
-    """One pass. On a single machine, the totals' matrix stays on its back end's device."""
+def totals_of(
+    rows: Rows, measure: Measure, state_bytes: int = 0, pairwise: bool = False, samples: bool = True
+) -> Totals:
+    """One pass. On a single machine, the totals' matrix stays on its back end's device.
+
+    If it `samples`, some of the rows are kept for the control limits.
+    """
     rule = PAIRWISE if pairwise else MEAN
     if any(isinstance(step, DropGaps) for step in rows.steps):
         rule = DROP
-    job = partial(_totals, measure, rule, rows.n_rows_before + (rows.source.expected_rows or 0))
+    job = partial(_totals, measure, rule, rows.n_expected if samples else None)
     return executors.reduce(rows, job, Totals.merge, state_bytes)
 
 
-def observed_columns(rows: Rows) -> Observed:
+def observed_columns(rows: Rows, samples: bool = False) -> Observed:
     """One pass, for each column's mean and squares over the cells that are not missing."""
-    return executors.reduce(rows, partial(_observed_columns, rows.source.expected_rows or 0), Observed.merge)
+    return executors.reduce(rows, partial(_observed_columns, rows.n_expected if samples else None), Observed.merge)
 
 
 def complete_rows(rows: Rows) -> tuple[Mask, int]:
@@ -87,7 +92,7 @@ def factor(backend: Backend, blocks: Iterator[Block]) -> Totals:
         piece = replace(piece, values=backend.put(piece.values))
         columns = backend.column_moments(piece)
         centring = Centring(columns.origin, columns.offset, backend.xp.ones(len(columns.origin)))
-        triangle = backend.triangular_factor(backend.panel(piece, centring, np.dtype(np.float64)))
+        triangle = backend.xp.linalg.qr(backend.panel(piece, centring, np.dtype(np.float64)), mode="r")
         return replace(columns, spread=triangle, noise=FLOAT64_NOISE * columns.noise, form="factor")
 
     def piece_rows(n_features: int) -> int:
@@ -146,7 +151,7 @@ def _merged(
 # The jobs that an executor runs
 
 
-def _totals(measure: Measure, rule: GapRule, n_expected: int, rows: Rows) -> Totals:
+def _totals(measure: Measure, rule: GapRule, n_expected: int | None, rows: Rows) -> Totals:
     """The totals of the rows. Each run of blocks that have the same empty columns is measured at once."""
     totals = Totals()
     for _, blocks in groupby(rows.blocks(), _empty_columns_of):
@@ -158,7 +163,9 @@ def _empty_columns_of(block: Block) -> bytes:
     return b"" if block.empty is None else block.empty.tobytes()
 
 
-def _totals_of_run(measure: Measure, rule: GapRule, n_expected: int, rows: Rows, blocks: Iterator[Block]) -> Totals:
+def _totals_of_run(
+    measure: Measure, rule: GapRule, n_expected: int | None, rows: Rows, blocks: Iterator[Block]
+) -> Totals:
     """Complete rows go straight to `measure`. Those with gaps are measured apart, in pairs or with markers."""
     backend = rows.backend
     incomplete = Totals()
@@ -227,7 +234,7 @@ def _stand_in(piece: Block, backend: Backend) -> Array:
     return observed(piece, backend).mean
 
 
-def _observed_columns(n_expected: int, rows: Rows) -> Observed:
+def _observed_columns(n_expected: int | None, rows: Rows) -> Observed:
     backend = rows.backend
     total = Observed(np.zeros(rows.source.n_features), np.zeros(rows.source.n_features))
     for block in rows.kept_blocks():

@@ -51,6 +51,16 @@ class Rows:
         return self.worker_device or self.backend.name
 
     @property
+    def n_expected(self) -> int:
+        """About how many rows the model will have had after these."""
+        return self.n_rows_before + (self.source.expected_rows or 0)
+
+    @property
+    def row_bytes(self) -> float:
+        """The size of a row where it is largest, before or after any step."""
+        return max(8, self.source.row_bytes, *(step.row_bytes(self.source) for step in self.steps))
+
+    @property
     def are_copied(self) -> bool:
         return any(step.copies for step in self.steps)
 
@@ -68,8 +78,7 @@ class Rows:
         if not small:
             return max(1, int(backend.block_bytes // max(8, source.row_bytes)))
         most_bytes = COPIED_BLOCK_BYTES if backend.name == "cpu" else backend.panel_bytes
-        row_bytes = max(8, source.row_bytes, *(step.row_bytes(source) for step in self.steps))
-        return max(1, int(min(backend.block_bytes, most_bytes) // row_bytes))
+        return max(1, int(min(backend.block_bytes, most_bytes) // self.row_bytes))
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -132,10 +141,11 @@ class Rows:
         steps = [adapted for step in self.steps if (adapted := step.for_samples())]
         return through(steps, Block(self.source.sample(n_rows)), self.source).values
 
-    def sample_of(self, stepped: Block, kept: Block, n_expected: int) -> RowSample:
-        """A copy of a block's share of the `RowSample` of an input that is thought to have `n_expected` rows."""
-        row_bytes = max(8, self.source.row_bytes, *(step.row_bytes(self.source) for step in self.steps))
-        size = int(min(SAMPLE_ROWS, min(SAMPLE_BYTES, self.backend.memory / 16) // row_bytes))
+    def sample_of(self, stepped: Block, kept: Block, n_expected: int | None) -> RowSample:
+        """A copy of a block's share of the `RowSample` of about `n_expected` rows. None asks for no sample."""
+        if n_expected is None:
+            return NO_SAMPLE
+        size = int(min(SAMPLE_ROWS, min(SAMPLE_BYTES, self.backend.memory / 16) // self.row_bytes))
         count = min(len(kept), ceil(size * len(stepped) / max(n_expected, stepped.rows.stop)))
         if not count:
             return NO_SAMPLE

@@ -212,7 +212,7 @@ def test_float32_rounding_does_not_drown_a_small_spread(device):
 
 @pytest.mark.parametrize("recipe", [SCANPY, {"normalize": "pearson"}], ids=str)
 def test_counts_go_to_the_gpu_once_as_they_are_stored(recipe):
-    X = sparse.random_array((2000, 100), density=0.2, format="csr", dtype="f4", rng=0)
+    X = sparse.random_array((5000, 100), density=0.2, format="csr", dtype="f4", rng=0)  # five times the sample
     stored_bytes = X.data.nbytes + X.indices.nbytes
     with installed() as machine:
         PCA(2, device="cuda", matmul_precision="float32", **recipe).fit(X)
