@@ -29,6 +29,7 @@ constexpr bool IS_UNSIGNED_BYTE<uint8> = true;
 constexpr bool IS_SINGLE = sizeof(Real) == sizeof(float);
 constexpr int FEW_STEPS = 32;  // values that span only so few have errors that resemble them, and so each other's
 constexpr double LEAST_STEP = IS_SINGLE ? 0x1p-120 : 0x1p-1000;  // under this its reciprocal would overflow
+constexpr double LEAST_PEAK = IS_SINGLE ? 0x1p-40 : 0;  // beside the shift, whose count of steps must not overflow
 constexpr int MIDDLE = IS_UNSIGNED_BYTE<Stored> ? 128 : 0;
 // Adding 128 in each lower place, and flipping that bit of each byte afterwards, gives digits from -128 to 127.
 constexpr uint32 BIAS = DIGITS == 1 ? MIDDLE : 0x808080 >> 8 * (4 - DIGITS);
@@ -69,19 +70,17 @@ __device__ inline uint32 nearest(float scaled, float& rounded) {
   }
 }
 
-// What `minus` lost to rounding, by Knuth's two-sum. Its first half is exact where the shift has no finer bits than the
-// value, as is usual. The rest is far under the step of two digits.
-template <class Number>
-__device__ float lost(Number value, float shift, float difference) {
+// What `minus` lost to rounding, by Knuth's two-sum.
+__device__ inline float lost(float value, float shift, float difference) {
   const float added = subtract(0, shift);  // a plain minus sign would flush a subnormal shift to zero
   const float from_value = subtract(difference, added);
-  const float of_value = subtract(float(value), from_value);
-  return DIGITS == 2 ? of_value : subtract(of_value, subtract(subtract(difference, from_value), added));
+  return subtract(subtract(value, from_value), subtract(subtract(difference, from_value), added));
 }
 
 // Rounds the values of one thread, and adds up what they lose.
 struct Rounder {
   Real shift, scale;
+  float shift_steps = multiply(shift, scale), whole_steps = rintf(shift_steps);
   Real peak = 0, squares = 0, error_sum = 0, cross = 0, error_squares = 0;
   int n_coarse = 0;
 
@@ -92,10 +91,11 @@ struct Rounder {
     Real rounded;
     uint32 bytes = nearest(scaled, rounded);
     Real error = scaled - rounded;  // NaN if the value is not finite, which the sums then show
-    if constexpr (IS_SINGLE) error += multiply(lost(value, float(shift), float(shifted)), float(scale));
-    if (IS_SINGLE && DIGITS == 4 && fabs(error) < 256) {  // the last digit has room for what the subtraction lost
-      bytes += __float2int_rn(error);
-      error -= rintf(error);
+    if constexpr (IS_SINGLE && DIGITS < 4) {  // afresh, since `minus` rounds and a float holds these whole steps
+      error = (multiply(float(value), float(scale)) - (rounded + whole_steps)) - (shift_steps - whole_steps);
+    } else if constexpr (IS_SINGLE) {
+      error += multiply(lost(float(value), shift, shifted), float(scale));
+      if (fabs(error) < 256) bytes += __float2int_rn(error), error -= rintf(error);  // the last digit has room for it
     }
     peak = fmax(peak, fabs(shifted));
     squares += rounded * rounded;
@@ -136,7 +136,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const int64 place = int64(slab) * n_columns + column;
 
   bool working = column < n_columns;
-  double step = working && guesses ? step_for(guesses[column] * headroom) : 1;
+  const double shift = working ? shifts[column] : 0;
+  double step = working && guesses ? step_for(fmax(guesses[column] * headroom, fabs(shift) * LEAST_PEAK)) : 1;
   if (mode == CORRECT) {
     const double needed = working ? step_for(__longlong_as_double(peaks[place])) : 0;
     working = needed > step;
@@ -148,7 +149,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (!any_work) return;
   }
 
-  Rounder round{working ? to_real(shifts[column]) : 0, to_real(reciprocal_of_step(step))};
+  Rounder round{to_real(shift), to_real(reciprocal_of_step(step))};
   int digit_sums[DIGITS] = {}, digit_squares = 0, n_read = 0;  // the squares only if there is one digit
   if (working) {
     // Rows are counted within the slab. Those from `filled` to `end` are padding.

@@ -159,6 +159,15 @@ def test_whole_numbers_lose_nothing_in_any_layout(gpu, precision, dtype, layout)
     assert_allclose(to_host(moments.covariance()), np.cov(layout(small).T), rtol=0, atol=1e-8)
 
 
+@pytest.mark.parametrize("precision", ROUNDED)
+@pytest.mark.parametrize("unit", [1e-30, 1, 1e30])
+def test_the_mean_is_exact_where_the_shift_has_finer_bits_than_the_values(gpu, precision, unit):
+    """A column that is constant in the sample gets that value as its shift."""
+    X = np.tile([[0.1234567, 1e6 + 0.3, 7.3], [1.7654321, 1e6 + 9.7, 7.3], [-3.3333333, 1e6, 7.3]], (100, 1))
+    X = (X * unit).astype("f4")
+    assert_allclose(gpu.moments([Block(X)], precision).mean, X.mean(axis=0, dtype="f8"), rtol=2e-10)
+
+
 @pytest.mark.parametrize("scale", [1e-41, 1e-25, 1e25, 1e37])
 def test_extreme_magnitudes(device, scale):
     X = (planted(3_000, 136, 0.97) * scale).astype("f4")

@@ -76,7 +76,7 @@ def test_narrow_data_on_the_device_is_read_in_place():
         machine.counts.clear()
         machine.usage["peak"] = before = machine.usage["now"]
         gpu.moments([Block(X)], Precision.FLOAT32)
-        assert machine.counts["launches"] == 5
+        assert machine.counts["launches"] == 6  # the shift, the read, two sums, the mirror, and the centring
         assert machine.counts["bytes up"] + machine.counts["bytes down"] < 100 * X.shape[1]  # a few vectors
         assert machine.usage["peak"] - before < X.nbytes / 20
 
