@@ -1,15 +1,16 @@
 """Adding batches to a fit. Short ones are gathered first, because each update touches all d x d cells of the state."""
 
+from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from pca_gpu.backends import open_backend
-from pca_gpu.backends.base import RowBuffer
+from pca_gpu.backends.base import LARGEST_GATHERED, RowBuffer
 from pca_gpu.backends.cpu.plain import SMALL_CELLS
 from pca_gpu.core.accuracy import accuracy_for
-from pca_gpu.core.arrays import Floats, Matrix, device_of, on_device
+from pca_gpu.core.arrays import Floats, Matrix, device_of, on_device, rows_at, to_host, unpacked
 from pca_gpu.core.options import Options
 from pca_gpu.fitting.held import with_rows
 from pca_gpu.fitting.state import Fit
@@ -44,24 +45,34 @@ class BatchedFit:
         except ValueError:
             if buffer.is_checked:
                 raise
-            self._add_good_batches(buffer)
+            self._add_good_rows(buffer)
         return self._parts.counted
 
-    def _add_good_batches(self, buffer: RowBuffer) -> None:
-        """Add the waiting batches one by one, and then report those that were refused."""
+    def _add_good_rows(self, buffer: RowBuffer) -> None:
+        """Add the waiting batches one by one, less the rows that are refused, and then report those.
+
+        The caller may no longer have these batches, so refusing a whole one would lose its good rows too.
+        """
         counted, _, n_waiting = self._parts
         batches = [buffer.rows[start:end] for start, end in pairwise(buffer.ends) if end <= n_waiting]
         refusals = []
+        n_left_out = 0
         for number, rows in enumerate(batches):
             try:
                 counted = _with_array(counted, rows)
             except ValueError as error:
                 refusals.append(f"In the batch given {len(batches) - number} before this call: {error}")
+                n_left_out += len(rows)
+                good = _good_rows(rows, counted.options)
+                with suppress(ValueError):  # no row is left, or something else is wrong with them
+                    counted = _with_array(counted, good)
+                    n_left_out -= len(good)
         self._parts = _Parts(counted)
         if refusals:
             raise ValueError(
-                f"{len(refusals)} of the last {len(batches)} batches were left out, and the others count. Batches on "
-                f"a GPU are checked together, so this call was not at fault: repeat it. {refusals[0]}"
+                f"{n_left_out:,} row(s), in {len(refusals)} of the last {len(batches)} batches, had a bad value and "
+                "were left out. All the other rows count, so do not give those batches again. Batches on a GPU are "
+                f"checked late, to spare a wait. This call was not at fault and did nothing: repeat it. {refusals[0]}"
             ) from None
 
     def with_batch(self, source: Source, options: Options, weights: Floats | None) -> "BatchedFit":
@@ -104,6 +115,14 @@ class BatchedFit:
 
 def _with_array(fit: Fit, rows: Matrix) -> Fit:
     return with_rows(fit, ArraySource(rows), fit.options, None)
+
+
+def _good_rows(rows: Matrix, options: Options) -> Matrix:
+    """A copy of the rows on a GPU that have no infinite or huge value, nor a gap unless gaps are allowed."""
+    with rows.device:
+        sizes = abs(unpacked(rows).astype(np.float64))
+        is_bad = sizes >= LARGEST_GATHERED if options.gaps.allows_gaps else ~(sizes < LARGEST_GATHERED)
+        return rows_at(rows, np.flatnonzero(~to_host(is_bad.any(axis=1))))
 
 
 def rows_for_a_gpu(batch_rows: int, row_bytes: int, most_bytes: int) -> int:

@@ -47,16 +47,28 @@ def test_any_split_gives_one_model(device, sizes):
     assert_exact(pca, X)
 
 
+@pytest.mark.parametrize("kind", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (np.inf, "infinity")])
-def test_a_bad_batch_is_reported_once_and_only_it_is_left_out(device, value, word):
-    pca, bad = PCA(5), X[:500].copy()
-    bad[77, 3] = value
-    first, *others, last = np.split(X, 12)
-    for rows in (first, *others, bad, last):
-        pca.partial_fit(on_gpu(rows))
-    with pytest.raises(ValueError, match=f"1 of the last 12 .* given 2 before this call: .*{word}.* row 77, column 3"):
+def test_bad_rows_are_reported_once_and_only_they_are_left_out(device, value, word, kind):
+    pca, spoiled, bad = PCA(5), X.copy(), [5_077, 5_400, 5_999]
+    spoiled[bad, 3] = value
+    for rows in np.split(spoiled, 12):
+        pca.partial_fit(on_gpu(rows, kind))
+    what = r"3 row\(s\), in 2 of the last 11 batches, .* other rows count, so do not give .* repeat it"
+    with pytest.raises(ValueError, match=f"{what}.* given 2 before this call: .*{word}.* row 77, column 3"):
         pca.transform(X)
-    assert_exact(pca, X)
+    assert_exact(pca, np.delete(X, bad, axis=0))
+
+
+def test_a_row_with_a_gap_still_counts_beside_one_with_infinity(device):
+    pca, spoiled = PCA(5, missing="mean"), X.copy()
+    spoiled[[5_077, 5_078], 3] = np.inf, np.nan
+    for rows in np.split(spoiled, 12):
+        pca.partial_fit(on_gpu(rows))
+    with pytest.raises(ValueError, match=r"^1 row\(s\).*infinity"):
+        pca.transform(X)
+    assert pca.n_samples_ == len(X) - 1
+    assert_allclose(pca.mean_, np.nanmean(np.delete(spoiled, 5_077, axis=0), axis=0, dtype="f8"), rtol=1e-7)
 
 
 def test_the_batch_that_finds_a_bad_one_before_it_can_be_given_again(device):
@@ -65,7 +77,7 @@ def test_the_batch_that_finds_a_bad_one_before_it_can_be_given_again(device):
     for rows in (*batches[:-1], np.full_like(batches[0], np.nan)):
         pca.partial_fit(on_gpu(rows))
     last = on_gpu(batches[-1], "float32")  # of another kind, so that those before it are added
-    with pytest.raises(ValueError, match="repeat it"):
+    with pytest.raises(ValueError, match=r"^500 row.*repeat it"):
         pca.partial_fit(last)
     pca.partial_fit(last)
     assert_exact(pca, X)
