@@ -1,5 +1,7 @@
 """The transpose of some scores times shifted rows, in one read. The scores may be worked out from those rows."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from .deviations import Cells, store_deviations
@@ -39,34 +41,34 @@ def add_cross(values: np.ndarray, shift: np.ndarray, scores: np.ndarray, total: 
     )
 
 
-class Normal:
-    """`add_cross` for the scores ``((values - shift) @ vectors + bias) * weights[:, None]``.
+def normal_adder(shift: np.ndarray, vectors: np.ndarray, bias: np.ndarray) -> Callable[..., None]:
+    """A function that does `add_cross` for the scores ``((values - shift) @ vectors + bias) * weights[:, None]``.
 
     That is the product with the matrix of the normal equations, which a Krylov step needs.
     """
+    dtype = vectors.dtype
+    width = lanes(dtype)
+    n_features, n_scores = vectors.shape
+    columns = np.zeros((round_up(n_features, width), round_up(n_scores, TILE_ROWS)), dtype)
+    columns[:n_features, :n_scores] = vectors
+    strips = aligned_empty((len(columns) // width, columns.shape[1], width), dtype)
+    strips[...] = columns.reshape(len(strips), width, -1).swapaxes(1, 2)
+    shift = padded(shift)
+    bias = padded(bias)
 
-    def __init__(self, shift: np.ndarray, vectors: np.ndarray, bias: np.ndarray) -> None:
-        width = lanes(vectors.dtype)
-        n_features, n_scores = vectors.shape
-        columns = np.zeros((round_up(n_features, width), round_up(n_scores, TILE_ROWS)), vectors.dtype)
-        columns[:n_features, :n_scores] = vectors
-        self.strips = aligned_empty((len(columns) // width, columns.shape[1], width), vectors.dtype)
-        self.strips[...] = columns.reshape(len(self.strips), width, -1).swapaxes(1, 2)
-        self.shift = padded(shift)
-        self.bias = padded(bias)
-
-    def add(self, values: np.ndarray, weights: np.ndarray | None, total: np.ndarray) -> None:
-        dtype = self.strips.dtype
+    def add(values: np.ndarray, weights: np.ndarray | None, total: np.ndarray) -> None:
         _add_cross(
             values,
-            shift=self.shift,
-            vectors=self.strips,
-            bias=self.bias,
+            shift=shift,
+            vectors=strips,
+            bias=bias,
             weights=np.array([] if weights is None else weights),
             scores=np.empty((len(values) + DOT_ROWS, len(total)), dtype),  # the last tile runs over
-            panel=_new_panel(NORMAL_PANEL_ROWS, values.shape[1], dtype),
+            panel=_new_panel(NORMAL_PANEL_ROWS, n_features, dtype),
             total=total,
         )
+
+    return add
 
 
 def _new_panel(most_rows: int, n_features: int, dtype: np.dtype) -> np.ndarray:

@@ -3,8 +3,7 @@
 Large rows are shifted a panel at a time, so that BLAS finds the copy in the cache and no piece is copied whole.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from math import isfinite
 from typing import Literal
 
@@ -218,6 +217,7 @@ class PlainTally:
 
 
 def run_rows(n_features: int) -> int:
+    """How many rows BLAS sums the products of at a time."""
     rows = RUN_ROWS_PER_FEATURE * n_features // LEAST_RUN_ROWS * LEAST_RUN_ROWS
     return min(max(rows, LEAST_RUN_ROWS), MOST_RUN_ROWS)
 
@@ -263,6 +263,7 @@ def _panels(values: Array) -> Iterator[Block]:
 
 @np.errstate(all="ignore")
 def column_sums(piece: Block) -> ShiftedSums:
+    """The weighted sums of the piece's columns and of their squares, about a shift near the mean."""
     shift = choose_shift(piece)
     if issparse(piece.values):
         sums, squares = _sparse_sums(shifted(piece.values, shift), piece.weights)
@@ -277,6 +278,7 @@ def column_sums(piece: Block) -> ShiftedSums:
 
 
 def project(values: Array, affine: Affine, out: Array) -> bool:
+    """`Backend.project` for one thread's dense rows."""
     are_finite = [project_panel(part.values, affine, out[part.rows]) for part in _panels(values)]
     return all(are_finite)
 
@@ -298,21 +300,17 @@ def _add_cross(panel: Array, scores: Array, total: Floats) -> None:
     total[:, -1] += scores.sum(axis=0, dtype=np.float64)
 
 
-@dataclass(frozen=True)
-class Normal:
-    """`add_cross` for the scores ``((values - shift) @ vectors + bias) * weights[:, None]``."""
-
-    shift: Floats
-    vectors: Array
-    bias: Floats
+def normal_adder(shift: Floats, vectors: Array, bias: Floats) -> Callable[..., None]:
+    """A function that does `add_cross` for the scores ``((values - shift) @ vectors + bias) * weights[:, None]``."""
 
     @np.errstate(all="ignore")
-    def add(self, values: Array, weights: Floats | None, total: Floats) -> None:
-        shift = self.shift.astype(self.vectors.dtype)
+    def add(values: Array, weights: Floats | None, total: Floats) -> None:
         for part in _panels(values):
-            panel = deviations(part.values, shift)
-            scores = panel @ self.vectors
-            scores += self.bias
+            panel = deviations(part.values, shift.astype(vectors.dtype))
+            scores = panel @ vectors
+            scores += bias
             if weights is not None:
                 scores *= weights[part.rows, None]
             _add_cross(panel, scores, total)
+
+    return add

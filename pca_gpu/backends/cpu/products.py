@@ -17,7 +17,7 @@ MOSTLY_FILLED = 0.9  # of a column's cells; with fewer stored, its mean is withi
 
 
 def _dense_products(compiled: bool) -> Any:
-    """A module with `new_total`, `add_cross` and `Normal`."""
+    """A module with `new_total`, `add_cross` and `normal_adder`."""
     if not compiled:
         return plain
     from pca_gpu.kernels import cross
@@ -65,9 +65,9 @@ class NormalProduct:
         self.matrix = vectors * centring.gain[:, None]
 
     @cached_property
-    def _dense(self) -> Any:
+    def _add_dense(self) -> Any:
         matrix = self.matrix.astype(self.dtype, copy=False)
-        return _dense_products(self.compiled).Normal(self.shift, matrix, -self.rest @ self.matrix)
+        return _dense_products(self.compiled).normal_adder(self.shift, matrix, -self.rest @ self.matrix)
 
     def start(self) -> Floats:
         return _dense_products(self.compiled).new_total(self.n_vectors, self.n_features)
@@ -77,7 +77,7 @@ class NormalProduct:
             product = _sparse_normal_product(piece, self.centring, self.matrix, self.compiled)
             total[: self.n_vectors, : self.n_features] += product.T
         else:
-            self._dense.add(piece.values, piece.weights, total)
+            self._add_dense(piece.values, piece.weights, total)
         return total
 
     def finished(self, total: Floats) -> Floats:

@@ -1,12 +1,14 @@
 """The compiled kernels against NumPy, at sizes that leave every kind of partial tile."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from pca_gpu.backends.cpu import plain
+from pca_gpu.kernels import cross
 from pca_gpu.kernels.columnwise import centre, column_sums
-from pca_gpu.kernels.cross import Normal, add_cross, new_total
 from pca_gpu.kernels.gram import add_gram, new_gram
 from pca_gpu.kernels.project import project, strips_of
 
@@ -44,16 +46,17 @@ def test_gram_of_bytes_at_the_ends_of_their_range(values, dtype):
     assert_allclose(np.tril(gram[:d, :d]), np.tril((values - shift).T @ (values - shift)), rtol=0)
 
 
+@pytest.mark.parametrize("code", [cross, plain], ids=["compiled", "NumPy"])
 @settings(max_examples=100)
 @given(matrices(), st.integers(1, 18), st.booleans())
-def test_cross_and_normal(values, k, weighted):
+def test_cross_and_normal(code, values, k, weighted):
     n, d = values.shape
     vectors = np.random.default_rng(k).integers(-1, 2, (d, k)).astype(values.dtype)
     shift, bias, weights = np.arange(d) % 4.0, np.arange(k), np.arange(n) % 3.0 if weighted else None
     scores = ((values - shift) @ vectors + bias) * (weights[:, None] if weighted else 1)
-    given_scores, own_scores = new_total(k, d), new_total(k, d)
-    add_cross(values, shift, scores.astype(values.dtype), given_scores)
-    Normal(shift, vectors, bias).add(values, weights, own_scores)
+    given_scores, own_scores = code.new_total(k, d), code.new_total(k, d)
+    code.add_cross(values, shift, scores.astype(values.dtype), given_scores)
+    code.normal_adder(shift, vectors, bias)(values, weights, own_scores)
     for total in given_scores, own_scores:
         assert_allclose(total[:k, :d], scores.T @ (values - shift), rtol=0)
         assert_allclose(total[:k, -1], scores.sum(axis=0), rtol=0)
