@@ -9,7 +9,7 @@ from time import process_time
 import numpy as np
 
 from pca_gpu import PCA
-from pca_gpu.backends.cuda.variants import Variant
+from pca_gpu.backends.cuda.variants import KernelVariant
 from tests.cuda.stand_in import installed
 from tests.cuda.test_cuda_counts import PIECES, fill
 from tests.cuda.tools import compiled, instructions_per_cell
@@ -51,7 +51,7 @@ def first_call():
     for name, *macros in machine.counts.kernels:
         if name.endswith(".cu"):
             stored, real, digits = (macro.partition("=")[2] for macro in macros)
-            variant = Variant(name.removesuffix(".cu"), stored, real, int(digits))
+            variant = KernelVariant(name.removesuffix(".cu"), stored, real, int(digits))
             seconds[variant] = compiling_seconds(variant.source, variant.options)
             print(f"  {name}: {seconds[variant]:.2f} s")
     n_others, each = len(machine.counts.kernels) - len(seconds), elementwise_seconds()
@@ -64,7 +64,7 @@ if __name__ == "__main__":
     first_call()
     print("Instructions for each cell in rounding, in the two layouts, on an H100")
     for stored, n_digits in [("uint8", 1), ("float32", 2), ("float32", 3), ("float32", 4)]:
-        counts = instructions_per_cell(Variant("round_digits", stored, "float32", n_digits))
+        counts = instructions_per_cell(KernelVariant("round_digits", stored, "float32", n_digits))
         print(f"  {stored} to {n_digits} digits:", *(f"{count:.1f}" for count in counts))
     print("Multiprocessors of an H100 that the products fill, with 2, 3 and 4 digits")
     for kind, shape in PIECES.items():

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pca_gpu.backends import systems
+from pca_gpu.core.accuracy import STEEP
 from pca_gpu.core.arrays import Array, Floats, Matrix, rows_at
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.deflation import Deflation
@@ -27,6 +28,12 @@ LEAST_PIECE_ROWS = 32  # with fewer, adding a piece's product to the total costs
 
 class NoGpuError(RuntimeError):
     """No GPU can be used. The message says what is missing and how to get it."""
+
+
+def count_of_vectors(values: Floats, n_wanted: Callable[[Floats], int] | None) -> int:
+    """How many eigenvectors `leading_eigh` gives: those wanted, or all if the last of those is lost in rounding."""
+    count = min(max(1, n_wanted(values)), len(values)) if n_wanted else len(values)
+    return len(values) if values[count - 1] <= STEEP * values[0] else count
 
 
 class RowBuffer:
@@ -79,10 +86,6 @@ class Backend(ABC):
     def memory_remedy(self) -> str:
         """The start of a sentence that says how to get more than `memory`."""
         return "Raise memory_limit"
-
-    def uses_kernels(self, values: Matrix) -> bool:
-        """Whether to give these values to a Numba kernel. Otherwise NumPy or CuPy must do the work."""
-        return False
 
     def active(self) -> AbstractContextManager[object]:
         """The context in which to use this back end and its arrays. It may be entered again while it is open."""
@@ -153,17 +156,12 @@ class Backend(ABC):
         `centring` is on this device already. Safe to call from a `fold` step.
         """
 
+    @abstractmethod
     def observed_sums(self, piece: Block, shift: Array) -> Array:
         """Four rows: the number of gaps, and the other cells' weight, sum of ``values - shift`` and sum of its squares.
 
         Called like `panel`.
         """
-        xp = self.xp
-        rows = self.panel(Block(piece.values), Centring(shift, 0 * shift, xp.ones(len(shift))), np.dtype(np.float64))
-        gaps = xp.isnan(rows)
-        rows = xp.where(gaps, 0.0, rows)
-        weights = xp.ones(len(piece)) if piece.weights is None else self.put(piece.weights)
-        return xp.stack([gaps.sum(axis=0), weights @ ~gaps, weights @ rows, weights @ (rows * rows)])
 
     def filled(self, panel: Array, fill: Array) -> Array:
         """The panel, which may be overwritten, with each NaN replaced by its column's `fill`."""
@@ -177,14 +175,13 @@ class Backend(ABC):
         """``left @ right`` on this device, at the full precision of their one dtype."""
         return left @ right
 
+    @abstractmethod
     def add_row_gram(self, total: Array, panel: Array, precision: Precision) -> Precision:
         """Add ``panel @ panel.T`` to `total`, or at least to its lower triangle. Return the precision that ran."""
-        total += panel @ panel.T
-        return precision
 
+    @abstractmethod
     def symmetric(self, total: Array) -> Array:
         """The whole of a sum from `add_row_gram`."""
-        return total
 
     def normal_product(self, blocks: Iterable[Block], centring: Centring, vectors: Array) -> Array:
         """``Z.T @ (Z @ vectors)`` on this device, for the panel ``Z`` of all rows, in the precision of `vectors`."""

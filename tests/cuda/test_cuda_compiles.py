@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import pytest
 
-from pca_gpu.backends.cuda.variants import Variant
+from pca_gpu.backends.cuda.variants import KernelVariant
 from tests.cuda.stand_in.compiler import cached_file
 from tests.cuda.tools import compiled, instructions_per_cell, unavailable
 from tests.cuda.variants import VARIANTS
@@ -49,7 +49,7 @@ def test_compiles_with_no_spills_and_no_warnings(nvrtc, variant):
 
 
 def test_a_spill_is_seen(nvrtc):
-    variant = Variant("narrow_gram", "float32", "float32")
+    variant = KernelVariant("narrow_gram", "float32", "float32")
     starved = variant.source.replace("__launch_bounds__(THREADS, 2)", "__launch_bounds__(THREADS, 5)")
     assert re.search(r"[1-9]\d* bytes spill stores", compile_kernel(nvrtc, starved, (*variant.options, "-arch=sm_90")))
 
@@ -61,7 +61,7 @@ def test_every_kernel_has_variants():
 
 @pytest.mark.parametrize("name", ["narrow_gram", "centre"])
 def test_subnormal_values_reach_the_float64_sums(nvrtc, name):
-    variant = Variant(name, "float32", "float32")
+    variant = KernelVariant(name, "float32", "float32")
     ptx = compile_kernel(nvrtc, variant.source, (*variant.options, "-arch=sm_90"))
     assert "sub.rn.f32" in ptx
     assert not re.search(r"sub[.a-z]*\.ftz|cvt\.ftz\.f64", ptx)
@@ -69,7 +69,7 @@ def test_subnormal_values_reach_the_float64_sums(nvrtc, name):
 
 @pytest.mark.parametrize("stored", ["float32", "bfloat16"])
 def test_the_rounding_error_of_a_subnormal_shift_is_exact(nvrtc, stored):
-    variant = Variant("round_digits", stored, "float32", 4)
+    variant = KernelVariant("round_digits", stored, "float32", 4)
     ptx = compile_kernel(nvrtc, variant.source, (*variant.options, "-arch=sm_90"))
     assert "mul.rn.f32" in ptx
     assert not re.search(r"neg\.ftz|cvt\.ftz\.f64|cvt\.rn\.ftz\.f32\.f64", ptx)
@@ -78,7 +78,7 @@ def test_the_rounding_error_of_a_subnormal_shift_is_exact(nvrtc, stored):
 def test_float32_kernels_load_widely_and_multiply_in_float32(nvrtc):
     gram, project = (
         compile_kernel(nvrtc, variant.source, (*variant.options, "-arch=sm_90"))
-        for variant in (Variant(name, "float32", "float32") for name in ("narrow_gram", "narrow_project"))
+        for variant in (KernelVariant(name, "float32", "float32") for name in ("narrow_gram", "narrow_project"))
     )
     assert re.search(r"ld\.global\.nc\.v4\.[bf]32", gram)
     assert re.search(r"ld\.shared\.v4\.[bf]32", gram)
@@ -88,6 +88,6 @@ def test_float32_kernels_load_widely_and_multiply_in_float32(nvrtc):
 
 @pytest.mark.parametrize(("stored", "n_digits", "most"), [("float32", 2, 25), ("uint8", 1, 8), ("int8", 1, 8)])
 def test_rounding_takes_few_instructions_in_either_layout(nvrtc, stored, n_digits, most):
-    counts = instructions_per_cell(Variant("round_digits", stored, "float32", n_digits))
+    counts = instructions_per_cell(KernelVariant("round_digits", stored, "float32", n_digits))
     assert len(counts) == 2
     assert max(counts) <= most

@@ -73,12 +73,57 @@ def test_the_cache_of_torch_is_left_alone_where_there_is_room(machine, monkeypat
     assert "idle" in held
 
 
+def in_batches(rows):
+    pca = PCA(5, device="cuda")
+    for start in range(0, len(rows), 1_000):
+        pca.partial_fit(rows[start : start + 1_000])
+    return pca, pca.components_
+
+
+def on_gpu():
+    return import_module("cupy").asarray(X)
+
+
+# Each returns what a caller would keep.
+JOBS = {
+    "fit": fit,
+    "transform": lambda: (pca := fit(), pca.transform(X)),
+    "fit_transform": lambda: (pca := PCA(5, device="cuda"), pca.fit_transform(X)),
+    "on the GPU": lambda: (rows := on_gpu(), pca := PCA(5), pca.fit_transform(rows)),
+    "Krylov": lambda: PCA(5, device="cuda", svd_solver="arpack").fit(X),
+    "wide": lambda: PCA(5, device="cuda").fit(X.T),
+    "batches": lambda: (rows := on_gpu(), in_batches(rows)),
+}
+
+
 def test_torch_can_have_the_working_memory_afterwards(machine, monkeypatch):
     play_torch(monkeypatch, 0, 0)
     pca = fit()
     pca.transform(X)
     assert machine.usage["peak"] > CARD // 16
     assert machine.usage["taken"] - machine.usage["now"] <= CARD // 256
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_no_result_keeps_working_memory_from_going_back(machine, monkeypatch, job):
+    play_torch(monkeypatch, 0, 0)
+    _kept = JOBS[job]()
+    assert machine.usage["peak"] > CARD // 16
+    assert machine.usage["taken"] <= machine.usage["now"] * 17 // 16 + CARD // 256  # sizes are rounded up
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_replaced_allocator_gets_everything_back(machine, job):
+    import_module("cupy").cuda.set_allocator(None)
+    JOBS[job]()
+    assert machine.usage["taken"] == 0
+
+
+@pytest.mark.parametrize("params", [{}, {"svd_solver": "arpack"}, {"clip": 3}], ids=str)
+def test_idle_blocks_count_towards_memory_limit(machine, params):
+    limit = 2**24
+    PCA(5, device="cuda", memory_limit=limit, **params).fit_transform(np.tile(X, (4, 1)))
+    assert machine.usage["peak taken"] <= limit
 
 
 @pytest.mark.parametrize("replaces_allocator", [True, False])
@@ -88,7 +133,7 @@ def test_a_fit_draws_on_an_rmm_pool_that_holds_the_card(machine, monkeypatch, re
         import_module("cupy").cuda.set_allocator(rmm.allocate)
     pca = fit()
     assert_exact(pca, X)
-    assert 0 < rmm.used == machine.usage["now"]
+    assert 0 < machine.usage["now"] <= rmm.used < 1.07 * machine.usage["now"]  # sizes are rounded up
     del pca
     assert rmm.used == 0
 

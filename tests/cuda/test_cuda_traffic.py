@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from pca_gpu import PCA, plan
+from pca_gpu.backends import open_backend
 from tests.cuda.stand_in import installed
 from tests.reference import assert_exact, planted
 
@@ -96,3 +97,28 @@ def test_pinned_input_is_not_copied_again_and_may_be_refilled():
         pca = PCA(3, device="cuda", memory_limit=2**18).fit(refill())
         assert machine.counts["pinned allocations"] == 1
         assert_exact(pca, X)
+
+
+@pytest.mark.parametrize("params", [{"svd_solver": "full"}, {"normalize": "l2"}, {"missing": "drop"}], ids=str)
+def test_small_pinned_batches_may_be_refilled_on_any_route(params):
+    X = planted(4_000, 16, dtype="f4")
+    with installed():
+        buffer = import_module("cupyx").empty_pinned((1_000, 16), "f4")
+
+        def refill():
+            for rows in np.split(X, 4):
+                buffer[:] = rows
+                yield buffer
+
+        found, expected = PCA(3, device="cuda", **params).fit(refill()), PCA(3, device="cpu", **params).fit(X)
+        assert_allclose(found.explained_variance_, expected.explained_variance_, rtol=1e-5)
+
+
+def test_pinned_memory_may_be_refilled_once_it_has_been_put():
+    with installed():
+        gpu, buffer = open_backend("cuda"), import_module("cupyx").empty_pinned(4)
+        with gpu.active():
+            buffer[:] = 1
+            copy = gpu.put(buffer)
+            buffer[:] = 2
+        assert (copy.get() == 1).all()

@@ -55,6 +55,6 @@ def _use_integer_kernels(gpu, rng):
 if __name__ == "__main__":
     backend = open_backend("cuda")
     backend.xp.cuda.set_allocator(None)  # within a pool's large blocks, an overrun would go unseen
-    with patch("pca_gpu.backends.cuda.memory.pooled", nullcontext):
+    with patch("pca_gpu.backends.cuda.memory.pooled", lambda *_: nullcontext()):
         use_every_kernel(backend)
     print(f"Ran every kernel on {backend.description}")

@@ -74,6 +74,7 @@ class CpuBackend(Backend):
         self._team = Team()
 
     def uses_kernels(self, values: Matrix) -> bool:
+        """Whether to give these values to a Numba kernel. Otherwise NumPy does the work."""
         return self.compiled and not plain.is_small(values)
 
     def active(self) -> AbstractContextManager[object]:
@@ -215,7 +216,8 @@ class CpuBackend(Backend):
 
     def add_row_gram(self, total: Array, panel: Array, precision: Precision) -> Precision:
         if precision != Precision.INT16:
-            return super().add_row_gram(total, panel, precision)
+            total += panel @ panel.T
+            return precision
         from pca_gpu.kernels.rounded_gram import add_rounded_gram
 
         seed = crc32(panel[0].tobytes())  # which differs from panel to panel, but not from run to run
@@ -286,8 +288,7 @@ class CpuBackend(Backend):
 
         width = n_results if issparse(values) else values.shape[1]  # of the widest dense array in the work
         piece_rows = max(LEAST_PIECE_ROWS, APPLIED_PIECE_CELLS // width)
-        state_bytes = 0
-        return all(self.fold([Block(values)], lambda: True, step, piece_rows, state_bytes, cell_operations))
+        return all(self.fold([Block(values)], lambda: True, step, piece_rows, cell_operations=cell_operations))
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Floats]:
         size = len(matrix)

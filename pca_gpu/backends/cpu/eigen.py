@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy.linalg import blas, eigh_tridiagonal, eigvalsh_tridiagonal, lapack
 
+from pca_gpu.backends.base import count_of_vectors
 from pca_gpu.core.accuracy import EIGH_ERROR, STEEP
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.errors import NotConvergedError
@@ -26,9 +27,7 @@ def few_eigenvectors(matrix: Floats, n_wanted: Callable[[Floats], int]) -> tuple
     size = len(matrix)
     reflectors, diagonal, beside, scales, _ = lapack.dsytrd(matrix.T, lower=1, lwork=PANEL_COLUMNS * size)
     values = eigvalsh_tridiagonal(diagonal, beside, check_finite=False, lapack_driver="sterf")[::-1]
-    count = min(max(1, n_wanted(values)), size)
-    if values[count - 1] <= STEEP * values[0]:
-        count = size
+    count = count_of_vectors(values, n_wanted)
     if count <= FEW_SHARE * size:
         vectors = _by_inverse_iteration(diagonal, beside, values[:count])
     else:

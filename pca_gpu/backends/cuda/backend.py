@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse, vstack
 
 from pca_gpu._util.threads import serial_blas
-from pca_gpu.backends.base import Backend, RowBuffer, State
+from pca_gpu.backends.base import Backend, RowBuffer, State, count_of_vectors
 from pca_gpu.backends.cuda import blas, chebyshev, eigen, launches, memory, projection, sparse, transfers
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, sparse_parts
-from pca_gpu.backends.cuda.gram import Gram
+from pca_gpu.backends.cuda.gram import GramSum
 from pca_gpu.backends.cuda.interop import DeviceRowBuffer, every_nth_row
 from pca_gpu.backends.cuda.sizes import SHARE_OF_FREE_MEMORY, Budgets, ceil_div
 from pca_gpu.backends.cuda.sparse import SparseRows
@@ -40,6 +40,8 @@ _resident: WeakKeyDictionary[Affine | Subspace, dict[tuple[str, np.dtype], Any]]
 
 
 class CudaBackend(Backend):
+    """One GPU, for the length of one call: it measures the free memory only once."""
+
     xp = cupy
 
     def __init__(self, card: Card, memory_limit: int | None) -> None:
@@ -51,7 +53,8 @@ class CudaBackend(Backend):
     # Asking how much memory is free starts a CUDA context, which a plan that chooses the CPU should not pay for.
     @cached_property
     def memory(self) -> int:  # type: ignore[override]
-        return self._allowed(self.card.free_bytes())
+        share = int(SHARE_OF_FREE_MEMORY * self.card.free_bytes())
+        return min(share, self._memory_limit or share)
 
     @cached_property
     def budgets(self) -> Budgets:
@@ -77,7 +80,7 @@ class CudaBackend(Backend):
         """Make this GPU current. Leaving the outermost context waits for it, so any stream may read the results."""
         with cupy.cuda.Device(self.card.index):
             try:
-                with memory.pooled(self.card.total_bytes), transfers.borrowed(self.card.index):
+                with memory.pooled(self.card.total_bytes, self._memory_limit), transfers.borrowed(self.card.index):
                     yield
             except cublas.CUBLASError as error:
                 if not blas.is_shortage(error):
@@ -88,8 +91,8 @@ class CudaBackend(Backend):
         if issparse(values) or on_device(values):
             return values
         with self.active():
-            if values.nbytes <= SMALL_BYTES:
-                return cupy.asarray(values.astype(device_dtype(values.dtype), copy=False))
+            if values.nbytes <= SMALL_BYTES:  # copied, since CuPy reads pinned memory late, when it may be refilled
+                return cupy.asarray(values.astype(device_dtype(values.dtype)))
             rows = values[:, None] if values.ndim == 1 else values
             return self._joined([Block(rows)], len(rows), values.dtype).reshape(values.shape)
 
@@ -139,7 +142,7 @@ class CudaBackend(Backend):
             tables = []  # for each block: its shift, then its sums
             for block in blocks:
                 n_columns = block.values.shape[1]
-                gram = gram or Gram(self._feeder(), cupy.zeros((n_columns, n_columns)), read_once)
+                gram = gram or GramSum(self._feeder(), cupy.zeros((n_columns, n_columns)), read_once)
                 chosen = gram.precision_for(block, precision)
                 shift = self._shift_for_products(block, chosen)
                 tables += [shift.reshape(1, -1), gram.add(block, shift, chosen)]
@@ -160,7 +163,7 @@ class CudaBackend(Backend):
 
     def add_row_gram(self, total: Array, panel: Array, precision: Precision) -> Precision:
         with self.active():
-            gram = Gram(self._feeder(), total)
+            gram = GramSum(self._feeder(), total)
             columns = Block(panel.T)
             no_shift = cupy.zeros(len(panel))  # the panel is centred already
             gram.add(columns, no_shift, gram.precision_for(columns, precision))
@@ -185,12 +188,12 @@ class CudaBackend(Backend):
             weight = len(piece.values) if block.weights is None else block.weights[piece.rows].sum()
             parts.append(sparse.column_sums(piece.values, piece.roots, float(weight)).moments())
 
-        self._feeder().feed_sparse(block, add, scratch_per_row=8)  # a row's weight
+        self._feeder().feed(block, add, scratch_per_row=8, stays_sparse=True)  # a row's weight
         return reduce(Moments.merge, parts)
 
     def panel(self, piece: Block, centring: Centring, real: np.dtype) -> Array:
         with self.active():
-            panel = cupy.empty(piece.values.shape, real_for(piece.values.dtype, real), _order_of(piece.values))
+            panel = cupy.empty(piece.values.shape, real_for(piece.values.dtype, real), launches.order_of(piece.values))
             centring = centring.moved(lambda vector: cupy.ascontiguousarray(vector, np.float64))
 
             def fill(part: Piece) -> None:
@@ -204,7 +207,7 @@ class CudaBackend(Backend):
                     panel=panel[part.rows],
                 )
 
-            self._feeder().feed(piece, fill, scratch_per_row=0)
+            self._feeder().feed(piece, fill)
             return panel.astype(real, copy=False)
 
     def observed_sums(self, piece: Block, shift: Array) -> Array:
@@ -218,7 +221,7 @@ class CudaBackend(Backend):
         def add(piece: Piece) -> None:
             launches.add_slabs(launches.centre(self.card, piece.values, shift, roots=piece.roots, n_sums=n_sums), sums)
 
-        self._feeder().feed(block, add, scratch_per_row=0)
+        self._feeder().feed(block, add)
         return sums
 
     def multiply(self, left: Array, right: Array) -> Array:
@@ -242,7 +245,7 @@ class CudaBackend(Backend):
                     if scaled is None or scaled.dtype != real:
                         scaled = cupy.ascontiguousarray(vectors * centring.gain[:, None], real)
                     score_bytes = 8 + 4  # in float64, and rounded to float32
-                    self._feeder().feed_sparse(block, add, scratch_per_row=score_bytes * vectors.shape[1])
+                    self._feeder().feed(block, add, score_bytes * vectors.shape[1], stays_sparse=True)
                 else:
                     total += super().normal_product([block], centring, vectors)
             return total
@@ -270,7 +273,8 @@ class CudaBackend(Backend):
 
     def leading_eigh(self, matrix: Array, n_wanted: Callable[[Floats], int] | None) -> tuple[Floats, Array]:
         with self.active():
-            return eigen.leading_eigh(matrix, n_wanted, self.memory, self.put)
+            values, vectors = eigen.eigenpairs(matrix, self)
+        return values, vectors[: count_of_vectors(values, n_wanted)]
 
     def _stays_sparse(self, values: Matrix, n_vectors: int, real: np.dtype) -> bool:
         if not is_sparse(values):
@@ -296,7 +300,9 @@ class CudaBackend(Backend):
         whole = None
         for block in blocks:
             if whole is None:
-                whole = cupy.empty((n_rows, block.values.shape[1]), device_dtype(dtype), _order_of(block.values))
+                whole = cupy.empty(
+                    (n_rows, block.values.shape[1]), device_dtype(dtype), launches.order_of(block.values)
+                )
             self._feeder().copy(block, whole[block.rows])
         return whole
 
@@ -319,10 +325,6 @@ class CudaBackend(Backend):
     def _feeder(self) -> Feeder:
         return Feeder(self.card, transfers.current(self.card.index), self.budgets, self.budgets.panel)
 
-    def _allowed(self, available: int) -> int:
-        share = int(SHARE_OF_FREE_MEMORY * available)
-        return share if self._memory_limit is None else min(share, self._memory_limit)
-
 
 def _downloaded_together(tables: list[Array]) -> Floats:
     """The rows of all the tables. `cupy.concatenate` would compile a kernel, and plain copies do not."""
@@ -330,8 +332,3 @@ def _downloaded_together(tables: list[Array]) -> Floats:
     for table, end in zip(tables, accumulate(map(len, tables)), strict=True):
         joined[end - len(table) : end] = table
     return joined.get()
-
-
-def _order_of(values: Matrix) -> str:
-    """The layout for a dense copy."""
-    return "F" if not is_sparse(values) and launches.is_column_major(values) else "C"

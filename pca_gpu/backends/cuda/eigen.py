@@ -1,39 +1,27 @@
 """The symmetric eigenproblem: on cuSOLVER where that is quicker, and checked."""
 
 import warnings
-from collections.abc import Callable
 
 import cupy
 import cupyx
 import numpy as np
 from cupy_backends.cuda.libs import cusolver
 
+from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cuda.blas import multiply, product
-from pca_gpu.backends.cuda.sizes import GPU_EIGH_SIZES
 from pca_gpu.core import linalg
-from pca_gpu.core.accuracy import STEEP
 from pca_gpu.core.arrays import Array, Floats, to_host
 
+GPU_EIGH_SIZES = range(129, 25_000)  # below, LAPACK is done sooner than cuSOLVER's launches; above, cuSOLVER has failed
 WORKSPACE_MATRICES = 6  # the scaled matrix, the vectors, and cuSOLVER's workspace
 TOLERANCE = 1e-10  # far above float64's rounding, and far below what a failed solve leaves
 
 
-def leading_eigh(
-    matrix: Array, n_wanted: Callable[[Floats], int] | None, memory: int, put: Callable[[Array], Array]
-) -> tuple[Floats, Array]:
-    """As `Backend.leading_eigh`."""
-    values, vectors = _eigh(matrix, memory, put)
-    count = min(max(1, n_wanted(values)), len(values)) if n_wanted else len(values)
-    if values[count - 1] <= STEEP * values[0]:
-        count = len(values)
-    return values, vectors[:count]
-
-
-def _eigh(matrix: Array, memory: int, put: Callable[[Array], Array]) -> tuple[Floats, Array]:
+def eigenpairs(matrix: Array, gpu: Backend) -> tuple[Floats, Array]:
     """The eigenvalues, descending, and their vectors in rows."""
-    if len(matrix) in GPU_EIGH_SIZES and WORKSPACE_MATRICES * 8 * matrix.size <= memory:
+    if len(matrix) in GPU_EIGH_SIZES and WORKSPACE_MATRICES * 8 * matrix.size <= gpu.memory:
         try:
-            return _checked_eigh(put(matrix).astype(np.float64, copy=False))
+            return _checked_eigh(gpu.put(matrix).astype(np.float64, copy=False))
         except MemoryError:
             pass
         except (np.linalg.LinAlgError, cusolver.CUSOLVERError) as error:

@@ -10,7 +10,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.backends.cuda import launches
 from pca_gpu.backends.cuda.card import Card
-from pca_gpu.backends.cuda.sizes import SORT_BYTES, Budgets, ceil_div
+from pca_gpu.backends.cuda.sizes import SORT_BYTES, Budgets, ceil_div, round_up
 from pca_gpu.backends.cuda.sparse import SparseRows
 from pca_gpu.backends.cuda.transfers import Transfers
 from pca_gpu.core.arrays import Array, Matrix, is_sparse, on_device, row_range, unpacked
@@ -29,6 +29,8 @@ class Piece:
 
 @dataclass
 class Feeder:
+    """Brings the rows of blocks to the GPU, in pieces that keep within the budgets."""
+
     card: Card
     transfers: Transfers
     budgets: Budgets
@@ -36,48 +38,42 @@ class Feeder:
     _most_rows: int = 2**62  # lowered when memory runs out
 
     def feed(
-        self, block: Block, work: Callable[[Piece], None], scratch_per_row: int, download_per_row: int = 0
+        self,
+        block: Block,
+        work: Callable[[Piece], None],
+        scratch_per_row: int = 0,
+        download_per_row: int = 0,
+        stays_sparse: bool = False,
     ) -> None:
-        """Call `work` on each piece of `block`, in order, as dense rows.
+        """Call `work` on each piece of `block`, in order. Sparse rows are made dense, unless `stays_sparse`.
 
         If memory runs out the pieces shrink and the call is repeated, so `work` must allocate before it accumulates.
         """
-        if not is_sparse(block.values):
-            self._feed(block, work, scratch_per_row, download_per_row)
-            return
-        scratch_per_row += block.values.shape[1] * block.values.dtype.itemsize
-
-        def densified(piece: Piece) -> None:
-            work(replace(piece, values=piece.values.dense(), was_sparse=True))
-
-        self._feed(block, densified, scratch_per_row, download_per_row)
-
-    def feed_sparse(
-        self, block: Block, work: Callable[[Piece], None], scratch_per_row: int, download_per_row: int = 0
-    ) -> None:
-        """The same for sparse rows that stay sparse. A piece leaves room to be transposed."""
-        scratch_per_row += SORT_BYTES * block.values.nnz // len(block)
-        replace(self, scratch_bytes=self.budgets.long_piece)._feed(block, work, scratch_per_row, download_per_row)
-
-    def copy(self, block: Block, target: Array) -> None:
-        def write(piece: Piece) -> None:
-            target[piece.rows] = unpacked(piece.values)
-
-        self.feed(block, write, scratch_per_row=0)
-
-    def _feed(self, block: Block, work: Callable[[Piece], None], scratch_per_row: int, download_per_row: int) -> None:
-        if on_device(block.values) and block.values.device.id != self.card.index:
+        values = block.values
+        if on_device(values) and values.device.id != self.card.index:
             raise ValueError(
-                f"The data is on cuda:{block.values.device.id}, but the work is on cuda:{self.card.index}. "
-                f"Pass device='cuda:{block.values.device.id}'."
+                f"The data is on cuda:{values.device.id}, but the work is on cuda:{self.card.index}. "
+                f"Pass device='cuda:{values.device.id}'."
             )
-        transfer_per_row = max(_upload_per_row(block), download_per_row)
+        densifies = is_sparse(values) and not stays_sparse
+        if densifies:
+            scratch_per_row += values.shape[1] * values.dtype.itemsize
+        if stays_sparse:  # with room to be transposed
+            scratch_per_row += SORT_BYTES * values.nnz // len(block)
+        most_rows = len(block)
+        if scratch_per_row:
+            most_rows = (self.budgets.long_piece if stays_sparse else self.scratch_bytes) // scratch_per_row
+        if transfer_per_row := max(_upload_per_row(block), download_per_row):
+            most_rows = min(most_rows, self.budgets.transfer // transfer_per_row)
+
         first = 0
         while first < len(block):
-            n_rows = self._next_length(len(block) - first, scratch_per_row, transfer_per_row)
+            n_left = len(block) - first
+            n_pieces = ceil_div(n_left, max(1, min(most_rows, self._most_rows)))
+            n_rows = ceil_div(n_left, n_pieces)  # so that the last is as long as the others
             try:
                 with self._piece(block, slice(first, first + n_rows)) as piece:
-                    work(piece)
+                    work(replace(piece, values=piece.values.dense(), was_sparse=True) if densifies else piece)
                 first += n_rows
             except MemoryError:
                 if n_rows == 1:
@@ -87,15 +83,11 @@ class Feeder:
                 self._most_rows = n_rows // 2
         self.transfers.release_originals()
 
-    def _next_length(self, n_left: int, scratch_per_row: int, transfer_per_row: int) -> int:
-        """The rows of one piece, if those that are left are cut into as few equal pieces as the budgets allow."""
-        most = self._most_rows
-        if scratch_per_row:
-            most = min(most, self.scratch_bytes // scratch_per_row)
-        if transfer_per_row:
-            most = min(most, self.budgets.transfer // transfer_per_row)
-        n_pieces = ceil_div(n_left, max(most, 1))
-        return ceil_div(n_left, n_pieces)
+    def copy(self, block: Block, target: Array) -> None:
+        def write(piece: Piece) -> None:
+            target[piece.rows] = unpacked(piece.values)
+
+        self.feed(block, write)
 
     @contextmanager
     def _piece(self, block: Block, rows: slice) -> Iterator[Piece]:
@@ -139,5 +131,5 @@ def empty_panel(like: Array, n_rows: int, real: np.dtype) -> Array:
     """Room for `n_rows` rows, laid out as `like` is and with every row or column aligned as cuBLAS likes it."""
     n_columns = like.shape[1]
     if launches.is_column_major(like):
-        return cupy.empty((n_columns, ceil_div(n_rows, 4) * 4), real).T[:n_rows]
-    return cupy.empty((n_rows, ceil_div(n_columns, 4) * 4), real)[:, :n_columns]
+        return cupy.empty((n_columns, round_up(n_rows, 4)), real).T[:n_rows]
+    return cupy.empty((n_rows, round_up(n_columns, 4)), real)[:, :n_columns]

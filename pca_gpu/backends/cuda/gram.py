@@ -29,47 +29,17 @@ READ_ONCE_PRECISIONS = (Precision.INT8X3, Precision.INT8X4)  # two digits are to
 _verdicts: dict[int, bool] = {}  # by card: whether integer products work
 
 
-class ReadOnceCheck:
-    """Whether rows that cannot be read again are rounded finely enough, taken together with those before them."""
-
-    def __init__(self) -> None:
-        self._n_rows = 0
-        # Each has five rows: the centred squares, then the four sums of errors.
-        self._totals: Array = 0  # of the pieces that were added
-        self._piece: Array = 0  # of the piece that was last checked
-
-    def passes(self, piece_sums: Array, n_rows: int) -> bool:
-        """This waits for the GPU."""
-        sums, squares, error_sum, cross, error_squares, coarse_squares = to_host(piece_sums)
-        with np.errstate(all="ignore"):
-            mean = sums / n_rows
-            centred = np.maximum(squares - mean * sums, 0)
-            self._piece = np.stack([centred, error_sum, cross - mean * error_sum, error_squares, coarse_squares])
-            return _is_fine_enough(self._totals + self._piece, self._n_rows + n_rows)
-
-    def count(self, n_rows: int, is_rounded: bool) -> None:
-        """Add the piece that was last checked. If it went in unrounded, it brings no error."""
-        if not is_rounded:
-            self._piece[1:] = 0
-        self._n_rows += n_rows
-        self._totals = self._totals + self._piece
-
-
-def _is_fine_enough(totals: Array, n_rows: int) -> bool:
-    squares, error_sum, cross, error_squares, coarse_squares = totals
-    correlated = correlated_squares(np.stack([error_sum, cross, error_squares]), squares, n_rows)
-    return suits_any_spectrum(correlated, error_noise(error_squares, coarse_squares), squares)
-
-
 @dataclass
-class Gram:
-    """Only the lower triangle of `matrix` is sure to be filled."""
+class GramSum:
+    """A Gram matrix that blocks are added to. Only its lower triangle is sure to be filled."""
 
     feeder: Feeder
     matrix: Array
     read_once: bool = False
     used: set[Precision] = field(default_factory=set)  # by the pieces so far
-    _check: ReadOnceCheck = field(default_factory=ReadOnceCheck)
+    # Of the rows so far, if they are read once: how many, and the rows that `_centred` gives.
+    _n_rows: int = 0
+    _totals: Array = 0
 
     def precision_for(self, block: Block, wanted: Precision) -> Precision:
         """`wanted`, or the nearest that this block and this card allow."""
@@ -98,33 +68,60 @@ class Gram:
         return sums
 
     def _add_digits(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> None:
-        """Rows that cannot be read again get more digits, and at last float64, until their rounding is fine enough."""
-        is_checked = self.read_once and precision != Precision.INT8
-        candidates = [precision]
-        if is_checked:
-            candidates = [finer for finer in READ_ONCE_PRECISIONS if finer >= precision]
-        is_rounded = any(self._try_digits(piece, shift, each, sums) for each in candidates)  # stops at the first
-        if not is_rounded:
+        if self.read_once and precision != Precision.INT8:
+            self._add_checked(piece, shift, precision, sums)
+            return
+        # A sample would miss the peaks of mostly empty columns.
+        rounded = self._rounded(piece, shift, precision, may_sample=not piece.was_sparse)
+        if not self._add_products(rounded, precision, sums):
             self._add_floats(piece, shift, Precision.FLOAT64, sums)
-        if is_checked:
-            self._check.count(len(piece.values), is_rounded)
 
-    def _try_digits(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> bool:
-        """Add the piece and return True, or else change nothing."""
-        # A sample would miss the peaks of mostly empty columns, and rows that are read once need the finest steps.
-        may_sample = not (piece.was_sparse or self.read_once)
-        card = self.feeder.card
-        n_rows, n_columns = piece.values.shape
-        slabs = Slabs.of_digits(n_rows, n_columns, precision.digits, card.n_processors, self.feeder.budgets.panel)
-        rounded = _rounded(piece.values, shift, slabs, precision.digits, may_sample)
-        piece_sums = rounded.sums()
-        if self.read_once and precision != Precision.INT8 and not self._check.passes(piece_sums, n_rows):
-            return False
-        products = _products(card, rounded.digits, slabs)
+    def _add_checked(self, piece: Piece, shift: Array, precision: Precision, sums: Array) -> None:
+        """Add rows that cannot be read again. This waits for the GPU.
+
+        They get more digits, and at last float64, until their rounding and that of the rows before suit any spectrum.
+        """
+        n_rows = len(piece.values)
+        for finer in (each for each in READ_ONCE_PRECISIONS if each >= precision):
+            rounded = self._rounded(piece, shift, finer, may_sample=False)
+            measured = _centred(to_host(rounded.sums), n_rows)
+            is_fine_enough = _is_fine_enough(self._totals + measured, self._n_rows + n_rows)
+            if is_fine_enough and self._add_products(rounded, finer, sums):
+                break
+            del rounded  # so that its memory can serve the next
+        else:
+            self._add_floats(piece, shift, Precision.FLOAT64, sums)
+            measured[1:] = 0  # which leaves no rounding error
+        self._n_rows += n_rows
+        self._totals = self._totals + measured
+
+    def _rounded(self, piece: Piece, shift: Array, precision: Precision, may_sample: bool) -> Digits:
+        """The digits of the piece's shifted values.
+
+        A column's step must suit its peak. Guessing the peaks from a sample saves a read, but gives coarser steps.
+        """
+        values = piece.values
+        slabs = Slabs.of_digits(
+            *values.shape, precision.digits, self.feeder.card.n_processors, self.feeder.budgets.panel
+        )
+        rounded = Digits(values, shift, precision.digits, slabs)
+        if precision == Precision.INT8:
+            rounded.round("guess")
+        elif not may_sample or len(values) < 2 * SAMPLE_ROWS:
+            rounded.round("guess", rounded.peaks_of(values))
+        else:
+            guesses = rounded.peaks_of(values[:: len(values) // SAMPLE_ROWS])
+            rounded.round("guess", guesses, HEADROOM)
+            rounded.round("correct", guesses, HEADROOM)
+        return rounded
+
+    def _add_products(self, rounded: Digits, precision: Precision, sums: Array) -> bool:
+        """Add the piece and return True; or if cuBLAS refuses, change nothing."""
+        products = _products(self.feeder.card, rounded.digits, rounded.slabs)
         if products is None:
             return False
-        rounded.add_products(products, piece_sums, self.matrix)
-        launches.add_slabs(piece_sums[None], sums)
+        rounded.add_products(products, self.matrix)
+        launches.add_slabs(rounded.sums[None], sums)
         self.used.add(precision)
         return True
 
@@ -155,21 +152,20 @@ class Gram:
             launches.add_slabs(products, self.matrix[top:bottom, :bottom])
 
 
-def _rounded(values: Array, shift: Array, slabs: Slabs, n_digits: int, may_sample: bool) -> Digits:
-    """The digits of ``values - shift``.
+@np.errstate(all="ignore")
+def _centred(piece_sums: Array, n_rows: int) -> Array:
+    """Five rows, which add up over pieces: the centred squares, then the four sums of errors."""
+    sums, squares, error_sum, cross, error_squares, coarse_squares = piece_sums
+    mean = sums / n_rows
+    centred = np.maximum(squares - mean * sums, 0)
+    return np.stack([centred, error_sum, cross - mean * error_sum, error_squares, coarse_squares])
 
-    A column's step must suit its peak. Guessing the peaks from a sample saves a read, at the price of coarser steps.
-    """
-    piece = Digits(values, shift, n_digits, slabs)
-    if n_digits == 1:
-        piece.round("guess")
-    elif not may_sample or len(values) < 2 * SAMPLE_ROWS:
-        piece.round("guess", piece.peaks_of(values))
-    else:
-        guesses = piece.peaks_of(values[:: len(values) // SAMPLE_ROWS])
-        piece.round("guess", guesses, HEADROOM)
-        piece.round("correct", guesses, HEADROOM)
-    return piece
+
+@np.errstate(all="ignore")
+def _is_fine_enough(totals: Array, n_rows: int) -> bool:
+    squares, _, _, error_squares, coarse_squares = totals
+    correlated = correlated_squares(totals[1:4], squares, n_rows)
+    return suits_any_spectrum(correlated, error_noise(error_squares, coarse_squares), squares)
 
 
 def _products(card: Card, digits: Array, slabs: Slabs) -> Array | None:

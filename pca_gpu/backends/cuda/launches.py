@@ -3,8 +3,8 @@
 CuPy passes a Python int as 64 bits and does not look at the kernel's signature, so every `int` is an `np.int32` here.
 """
 
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, Literal
 
 import cupy
 import numpy as np
@@ -18,7 +18,7 @@ from pca_gpu.backends.cuda.sizes import (
     narrow_gram_blocks,
     project_side,
 )
-from pca_gpu.backends.cuda.variants import STORED, Variant, real_for, type_name
+from pca_gpu.backends.cuda.variants import STORED, KernelVariant, real_for, type_name
 from pca_gpu.core.accuracy import FLOAT32_LIMIT
 from pca_gpu.core.arrays import Array, Matrix, Packed, is_sparse
 from pca_gpu.core.preprocessing import Preprocessing
@@ -34,6 +34,7 @@ PROJECT_THREADS = 128
 DISTANCE_THREADS = 128
 SPARSE_RUN = 8
 ROUNDING_MODES = ("measure", "guess", "correct")
+AS_THEY_ARE, BY_LENGTH, BY_TOTAL = range(3)  # how rows are normalised
 N_SUMS = 6  # for each column: of the rounded values, of their squares, and four that measure the rounding errors
 
 
@@ -41,7 +42,7 @@ N_SUMS = 6  # for each column: of the rounded values, of their squares, and four
 def _kernel(name: str, stored: str = "float64", real: np.dtype = FLOAT64, n_digits: int = 0) -> cupy.RawKernel:
     if stored not in STORED:
         raise TypeError(f"The GPU cannot read values of dtype {stored}. Convert them to float32 or float64.")
-    variant = Variant(name, stored, real.name, n_digits)
+    variant = KernelVariant(name, stored, real.name, n_digits)
     return cupy.RawKernel(variant.source, name, variant.options)
 
 
@@ -56,7 +57,12 @@ def steps(array: Array) -> list[int]:
 
 
 def is_column_major(matrix: Array) -> bool:
-    return min(matrix.shape) > 1 and 0 < abs(matrix.strides[0]) < abs(matrix.strides[1])
+    return len(matrix.shape) == 2 and min(matrix.shape) > 1 and 0 < abs(matrix.strides[0]) < abs(matrix.strides[1])
+
+
+def order_of(values: Matrix) -> Literal["C", "F"]:
+    """The layout for a dense copy of a matrix or a vector."""
+    return "F" if not is_sparse(values) and is_column_major(values) else "C"
 
 
 def choose_shift(sample: Array, real: np.dtype, whole: bool) -> Array:
@@ -169,17 +175,17 @@ def preprocessed(rows: Matrix, asked: Preprocessing, real: np.dtype, theta: floa
     The statistics that `asked` has learned are those of these rows and columns.
     """
     learned = asked.learned
-    normalize = asked.normalize
     if is_sparse(rows):
         rows = rows.trimmed()
         values, stored = _stored(rows.entries)
-        column_major, length = False, rows.nnz // len(rows)
-        layout = (0, 1, rows.columns, rows.row_starts)
+        length = rows.nnz // len(rows)
+        layout = [0, 1, rows.columns, rows.row_starts]
     else:
         values, stored = _stored(rows)
-        column_major, length = is_column_major(values), rows.shape[1]
-        layout = (*steps(values), NULL, NULL)
-    out = cupy.empty(values.shape, real, "F" if column_major else "C")
+        length = rows.shape[1]
+        layout = [*steps(values), NULL, NULL]
+    column_major = is_column_major(values)
+    out = cupy.empty(values.shape, real, order_of(values))
     is_unusual = cupy.zeros(1, np.int32)
     # Neighbouring threads read neighbouring memory, and a block's rows stay in the cache for their second read.
     block_rows = 32 if column_major else THREADS // min(THREADS, 1 << max(2, (length // 16).bit_length()))
@@ -187,9 +193,10 @@ def preprocessed(rows: Matrix, asked: Preprocessing, real: np.dtype, theta: floa
     def vector(host: Array, dtype: np.dtype = real) -> Array:
         return NULL if host is None else cupy.asarray(host.astype(dtype))
 
-    kind = np.int32({None: 0, "l2": 1}.get(normalize, 2))
-    target = {None: 1, "l2": 1, "pearson": 1, "total": learned.total}.get(normalize, normalize)
-    sizes = (kind, vector(learned.row_sizes, FLOAT64), FLOAT32_LIMIT, float(target))
+    kind = AS_THEY_ARE if asked.normalize is None else BY_LENGTH if asked.normalize == "l2" else BY_TOTAL
+    total = learned.total if asked.normalize == "total" else asked.normalize
+    target = 1.0 if total is None or isinstance(total, str) else float(total)
+    sizes = (np.int32(kind), vector(learned.row_sizes, FLOAT64), FLOAT32_LIMIT, target)
     pearson = (vector(learned.shares), float(theta), float(learned.limit or 0))
     last = (np.int32(asked.log1p), np.int32(asked.takes_counts), vector(learned.low), vector(learned.high))
     arguments = (values, *rows.shape, *layout, np.int32(block_rows), np.int32(column_major), *sizes, *pearson, *last)
@@ -249,18 +256,19 @@ class Digits:
         outputs = (self._peaks, self.digits, self._steps, self._chunk_sums)
         self._launch(self.values, self.slabs, mode, (guesses, headroom, *outputs))
 
+    @cached_property
     def sums(self) -> Array:
         """The rows that the kernel lists, once the piece has been rounded."""
         sums = cupy.zeros(self._chunk_sums.shape[1:])
         add_slabs(self._chunk_sums, sums)
         return sums
 
-    def add_products(self, products: Array, sums: Array, gram: Array) -> None:
+    def add_products(self, products: Array, gram: Array) -> None:
         """Add the digits' `products` to the lower triangle of `gram`."""
         n_rows, n_columns = self.values.shape
         layout = (np.int32(self.slabs.count), self.slabs.width, np.int32(self.n_digits), np.int32(n_columns))
         middle = 0.0 if self.values.dtype == np.int8 else 128.0
-        arguments = (products, *layout, self._steps, middle, self.shift, sums, float(n_rows), gram)
+        arguments = (products, *layout, self._steps, middle, self.shift, self.sums, float(n_rows), gram)
         _kernel("add_digits")((n_columns, ceil_div(n_columns, THREADS)), (THREADS,), arguments)
 
     def _launch(self, values: Array, slabs: Slabs, mode: str, last_arguments: tuple[Any, ...]) -> None:

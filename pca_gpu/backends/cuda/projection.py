@@ -5,7 +5,6 @@ Distances take the scores first, and then one more read for the residuals.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import cupy
 import numpy as np
@@ -18,6 +17,10 @@ from pca_gpu.core.arrays import Array, Matrix, on_device
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Affine, Subspace
 
+PieceWriter = Callable[
+    [Matrix, Array, Array], None
+]  # takes rows, room for their results, and a flag for one not finite
+
 
 def upload(backend: Backend, affine: Affine, real: np.dtype) -> Affine:
     parts = (affine.shift, np.float64), (affine.matrix, real), (affine.bias, real)
@@ -27,36 +30,38 @@ def upload(backend: Backend, affine: Affine, real: np.dtype) -> Affine:
 def project(feeder: Feeder, values: Matrix, affine: Affine, out: Array) -> bool:
     """As `Backend.project`, with `affine` from `upload`."""
 
-    def write(piece: Piece, result: Array, not_finite: Array) -> None:
-        project_piece(feeder.card, piece.values, affine, result, not_finite)
+    def write(rows: Array, result: Array, not_finite: Array) -> None:
+        _project_piece(feeder.card, rows, affine, result, not_finite)
 
     scratch_per_row = 0 if is_narrow(affine.matrix) else sum(affine.matrix.shape) * affine.matrix.itemsize
-    return _map_pieces(feeder, partial(feeder.feed, Block(values)), write, scratch_per_row, out)
+    return _map_pieces(feeder, values, write, scratch_per_row, out)
 
 
 def project_sparse(feeder: Feeder, values: Matrix, affine: Affine, out: Array) -> bool:
     """The same for sparse rows that stay sparse, with `affine` in float64."""
     zeros = cupy.zeros(out.shape[1])
 
-    def write(piece: Piece, result: Array, not_finite: Array) -> None:
-        launches.add_bias(feeder.card, sparse.project(piece.values, affine), zeros, result, not_finite)
+    def write(rows: Matrix, result: Array, not_finite: Array) -> None:
+        launches.add_bias(feeder.card, sparse.project(rows, affine), zeros, result, not_finite)
 
-    return _map_pieces(feeder, partial(feeder.feed_sparse, Block(values)), write, 8 * out.shape[1], out)
+    return _map_pieces(feeder, values, write, 8 * out.shape[1], out, stays_sparse=True)
 
 
 def _map_pieces(
-    feeder: Feeder, feed: Callable[..., None], write: Callable[[Piece, Array, Array], None], scratch: int, out: Array
+    feeder: Feeder, values: Matrix, write: PieceWriter, scratch_per_row: int, out: Array, stays_sparse: bool = False
 ) -> bool:
+    """Have `write` fill each piece's rows of `out`, and say whether every result is finite."""
     not_finite = cupy.zeros(1, np.int32)
     download_per_row = 0 if on_device(out) else out.shape[1] * out.itemsize
 
     def map_rows(piece: Piece) -> None:
-        result = out[piece.rows] if on_device(out) else cupy.empty((len(piece.values), out.shape[1]), out.dtype)
-        write(piece, result, not_finite)
+        target = out[piece.rows]
+        result = target if on_device(out) else cupy.empty(target.shape, out.dtype, launches.order_of(out))
+        write(piece.values, result, not_finite)
         if not on_device(out):
-            feeder.transfers.download(result, out[piece.rows])
+            feeder.transfers.download(result, target)
 
-    feed(map_rows, scratch + download_per_row, download_per_row)
+    feeder.feed(Block(values), map_rows, scratch_per_row + download_per_row, download_per_row, stays_sparse)
     feeder.transfers.finish_downloads()
     return not not_finite.get()[0]
 
@@ -65,7 +70,7 @@ def is_narrow(matrix: Array) -> bool:
     return sizes.is_narrow_projection(matrix.shape[0], matrix.shape[1], matrix.dtype)
 
 
-def project_piece(card: Card, values: Array, affine: Affine, result: Array, not_finite: Array) -> None:
+def _project_piece(card: Card, values: Array, affine: Affine, result: Array, not_finite: Array) -> None:
     if is_narrow(affine.matrix):
         launches.narrow_project(values, affine.shift, affine.matrix, affine.bias, result, not_finite)
         return
@@ -113,25 +118,14 @@ def upload_subspace(backend: Backend, subspace: Subspace, real: np.dtype) -> Dev
 
 def measure(feeder: Feeder, values: Matrix, subspace: DeviceSubspace, out: Array) -> bool:
     """As `Backend.distances`."""
-    not_finite = cupy.zeros(1, np.int32)
     matrix = subspace.scoring.matrix
     n_columns, n_scores = matrix.shape
-    download_per_row = 0 if on_device(out) else len(out) * out.itemsize
-    scratch_per_row = download_per_row + (n_scores + (0 if is_narrow(matrix) else n_columns)) * matrix.itemsize
 
-    def measure_rows(piece: Piece) -> None:
-        n_rows = len(piece.values)
-        result = out[:, piece.rows] if on_device(out) else cupy.empty((len(out), n_rows), out.dtype)
-        scores = cupy.empty((n_rows, n_scores), matrix.dtype)
-        project_piece(feeder.card, piece.values, subspace.scoring, scores, not_finite)
-        fitted = launches.NULL
-        if subspace.axes is not None:
-            fitted = cupy.empty((n_rows, n_columns), matrix.dtype)
-            blas.multiply(scores, subspace.axes, fitted)
-        launches.distances(piece.values, subspace.table, scores, subspace.packed_axes, fitted, result, not_finite)
-        if not on_device(out):
-            feeder.transfers.download(result, out[:, piece.rows])
+    def write(rows: Array, result: Array, not_finite: Array) -> None:
+        scores = cupy.empty((len(rows), n_scores), matrix.dtype)
+        _project_piece(feeder.card, rows, subspace.scoring, scores, not_finite)
+        fitted = launches.NULL if subspace.axes is None else blas.product(scores, subspace.axes)
+        launches.distances(rows, subspace.table, scores, subspace.packed_axes, fitted, result.T, not_finite)
 
-    feeder.feed(Block(values), measure_rows, scratch_per_row, download_per_row)
-    feeder.transfers.finish_downloads()
-    return not not_finite.get()[0]
+    scratch_per_row = (n_scores + (0 if is_narrow(matrix) else n_columns)) * matrix.itemsize
+    return _map_pieces(feeder, values, write, scratch_per_row, out.T)

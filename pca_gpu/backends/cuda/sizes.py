@@ -15,10 +15,8 @@ TRANSFER_BYTES = 32 << 20
 BLOCK_BYTES = 128 << 20
 PANEL_BYTES = 512 << 20
 LONG_PIECE_BYTES = 4 << 30
-COPY_THREADS = 8  # into pinned memory: one thread copies at a fraction of the link's rate
 SORT_BYTES = 32  # of scratch memory for each sparse entry that is transposed
 
-GPU_EIGH_SIZES = range(129, 25_000)  # below, LAPACK is done sooner than cuSOLVER's launches; above, cuSOLVER has failed
 FLOAT32_TERMS = 2048  # the most products to add up in float32 before going on in float64
 NARROW_THREADS = 192  # as in narrow_gram.cu
 NARROW_DEPTH = 6  # the same

@@ -18,13 +18,14 @@ import numpy as np
 from cupy.cuda import runtime
 
 from pca_gpu.backends.cuda.interop import using
-from pca_gpu.backends.cuda.launches import is_column_major
-from pca_gpu.backends.cuda.sizes import COPY_THREADS, ceil_div
+from pca_gpu.backends.cuda.launches import order_of
+from pca_gpu.backends.cuda.sizes import round_up
 from pca_gpu.backends.cuda.variants import device_dtype
 from pca_gpu.core.arrays import Array
 
 N_SLOTS = 3  # one being filled, one in flight, one being computed on
 ALIGNMENT = 256
+COPY_THREADS = 8  # into pinned memory: one thread copies at a fraction of the link's rate
 BYTES_PER_THREAD = 1 << 20
 
 
@@ -64,10 +65,9 @@ class Transfers:
         """
         # The arrays lie one after the other in a single buffer, so that one copy takes them all.
         dtypes = [device_dtype(array.dtype) for array in arrays]
-        orders = ["F" if array.ndim == 2 and is_column_major(array) else "C" for array in arrays]
-        sizes = (ceil_div(a.size * t.itemsize, ALIGNMENT) * ALIGNMENT for a, t in zip(arrays, dtypes, strict=True))
+        sizes = [round_up(array.size * dtype.itemsize, ALIGNMENT) for array, dtype in zip(arrays, dtypes, strict=True)]
         *starts, n_bytes = accumulate(sizes, initial=0)
-        places = list(zip(arrays, dtypes, starts, orders, strict=True))
+        places = list(zip(arrays, dtypes, starts, map(order_of, arrays), strict=True))
 
         slot = self._next(self._uploads)
         slot.copied.synchronize()
@@ -77,7 +77,7 @@ class Transfers:
         else:
             slot.reserve(n_bytes)
             for array, dtype, start, order in places:
-                self._copy(np.ndarray(array.shape, dtype, slot.pinned, start, order=order), array)  # type: ignore[arg-type]
+                self._copy(np.ndarray(array.shape, dtype, slot.pinned, start, order=order), array)
             source = slot.pinned[:n_bytes]
 
         self._up.wait_event(slot.computed)
@@ -103,7 +103,7 @@ class Transfers:
             self._reads_originals = False
 
     def download(self, result: Array, destination: Array) -> None:
-        """Start copying a C-contiguous device array to the host. It has arrived after `finish_downloads`."""
+        """Start copying a contiguous device array to the host. It has arrived after `finish_downloads`."""
         slot = self._next(self._downloads)
         self._deliver(slot)
         slot.reserve(result.nbytes)
@@ -143,7 +143,8 @@ class Transfers:
     def _deliver(self, slot: Slot) -> None:
         if slot.destination is not None:
             slot.copied.synchronize()
-            self._copy(slot.destination, np.ndarray(slot.destination.shape, slot.destination.dtype, slot.pinned))
+            result = slot.on_device
+            self._copy(slot.destination, np.ndarray(result.shape, result.dtype, slot.pinned, order=order_of(result)))
             slot.on_device = slot.destination = None
 
     def _copy(self, target: Array, source: Array) -> None:

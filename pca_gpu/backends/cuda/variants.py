@@ -11,7 +11,7 @@ STORED = (*EXACT_IN_FLOAT32, "uint32", "int32", "uint64", "int64", "float64")
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelVariant:
     """One kernel, for one type of stored values, one type to compute in and, if it rounds, one number of digits."""
 
     name: str

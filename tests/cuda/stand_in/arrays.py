@@ -11,7 +11,16 @@ import numpy as np
 
 from tests.cuda.stand_in.compiler import running_product
 from tests.cuda.stand_in.ledger import REDUCTIONS
-from tests.cuda.stand_in.machine import POISON, Allocation, Device, addressed, get_current_stream, lock, machine
+from tests.cuda.stand_in.machine import (
+    POISON,
+    Allocation,
+    Device,
+    addressed,
+    get_current_stream,
+    is_pinned,
+    lock,
+    machine,
+)
 
 
 class MemoryPointer:
@@ -269,7 +278,9 @@ def fill_diagonal(a, val):
 def asarray(a, dtype=None, order=None):
     if isinstance(a, ndarray):
         return a.astype(a.dtype if dtype is None else dtype, order or "K", copy=False)
-    host = np.array(a, dtype, order=order or "K")
+    host = np.asarray(a, dtype, order)
+    if not ((host.flags.c_contiguous or host.flags.f_contiguous) and is_pinned(host.ctypes.data)):
+        host = host.copy("K")  # only pinned memory is read in place, and in the stream's own time
     array = empty(host.shape, host.dtype.newbyteorder("="), "C" if host.flags.c_contiguous else "F")
     machine.counts.copied("bytes up", host.nbytes)
     get_current_stream().queue.append(lambda target=array._host: np.copyto(target, host))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.cuda.stand_in.compiler import running_product
-from tests.cuda.stand_in.machine import device_bytes, get_current_stream, machine, pinned_bytes, streams
+from tests.cuda.stand_in.machine import device_bytes, get_current_stream, is_pinned, machine, pinned_bytes, streams
 
 RUNTIME_CONSTANTS = {
     "memcpyHostToDevice": 1,
@@ -54,11 +54,7 @@ def driverGetVersion():
 
 
 def pointerGetAttributes(ptr):
-    try:
-        pinned_bytes(ptr, 1)
-    except RuntimeError:
-        return SimpleNamespace(type=0)
-    return SimpleNamespace(type=RUNTIME_CONSTANTS["memoryTypeHost"])
+    return SimpleNamespace(type=RUNTIME_CONSTANTS["memoryTypeHost"] if is_pinned(ptr) else 0)
 
 
 def getDeviceCount():

@@ -2,9 +2,10 @@
 
 import threading
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from contextlib import contextmanager
 from time import perf_counter
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -30,6 +31,7 @@ class Machine(threading.local):
         cls.memory, cls.n_gpus, cls.float64_slowdown = memory, n_gpus, float64_slowdown
         cls.counts = Ledger()
         cls.usage = Counter()  # bytes: in arrays "now" and at their "peak"; and "taken" from the card by anybody
+        cls.lost = []  # blocks that no pool will ever free
         cls.pool = MemoryPool()
         cls.allocator = cls.pool.malloc
         cls.default_streams, cls.current_streams = [], {}  # by device; by thread and device
@@ -55,6 +57,7 @@ class Taken:
         if self._usage["taken"] + size > machine.memory:
             raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
         self._usage["taken"] += size
+        self._usage["peak taken"] = max(self._usage["peak taken"], self._usage["taken"])
         self.size = size
 
     def __del__(self):
@@ -62,54 +65,57 @@ class Taken:
 
 
 class MemoryPool:
-    """It keeps freed blocks for later requests of the same size. As CuPy's, it gives them up when the card is full,
-    but not when another allocator raises its own error.
+    """As CuPy's, it cuts a request out of the idle block that fits best, and can give up only blocks that are wholly
+    idle. It does so when the card is full, but not when another allocator raises its own error. When the pool itself
+    goes, a block that is idle or cut is lost for good.
     """
 
     def __init__(self, allocator=None):
-        self._allocator, self._idle, self._bytes = allocator or Taken, defaultdict(list), Counter()
+        self._allocator, self._blocks, self._lost = allocator or Taken, [], machine.lost
 
     def malloc(self, size):
         with lock:
-            if self._idle[size]:
-                block = self._idle[size].pop()
-                self._bytes["idle"] -= size
-            else:
+            block = min((each for each in self._blocks if each.idle >= size), key=lambda each: each.idle, default=None)
+            if block is None:
                 try:
-                    block = self._allocator(size)
+                    memory = self._allocator(size)
                 except OutOfMemoryError:
                     self.free_all_blocks()
-                    block = self._allocator(size)
-            self._bytes["used"] += size
-            return _Lent(self, block, size)
+                    memory = self._allocator(size)
+                block = SimpleNamespace(memory=memory, size=size, idle=size, n_cuts=0)
+                self._blocks.append(block)
+            return _Lent(block, size)
 
     def free_all_blocks(self):
         with lock:
-            self._idle = defaultdict(list)
-            self._bytes["idle"] = 0
+            self._blocks = [block for block in self._blocks if block.n_cuts]
 
     def free_bytes(self):
-        return self._bytes["idle"]
+        return sum(block.idle for block in self._blocks)
 
     def used_bytes(self):
-        return self._bytes["used"]
+        return self.total_bytes() - self.free_bytes()
 
     def total_bytes(self):
-        return self._bytes.total()
+        return sum(block.size for block in self._blocks)
 
     def get_limit(self):
         return 0
 
+    def __del__(self):
+        self._lost += [block for block in self._blocks if block.idle or block.n_cuts > 1]
+
 
 class _Lent:
-    def __init__(self, pool, block, size):
-        self._pool, self._block, self._size = weakref.ref(pool), block, size
+    def __init__(self, block, size):
+        self._block, self._size = block, size
+        block.idle -= size
+        block.n_cuts += 1
 
     def __del__(self):
         with lock:
-            if pool := self._pool():
-                pool._idle[self._size].append(self._block)
-                pool._bytes.update(idle=self._size, used=-self._size)
+            self._block.idle += self._size
+            self._block.n_cuts -= 1
 
 
 def get_default_memory_pool():
@@ -172,6 +178,11 @@ def device_bytes(address, n_bytes):
 def pinned_bytes(address, n_bytes):
     with lock:
         return _within(list(pinned.values()), address, n_bytes, "pinned")
+
+
+def is_pinned(address):
+    with lock:
+        return any(0 <= address - buffer.ctypes.data < buffer.nbytes for buffer in list(pinned.values()))
 
 
 def empty_pinned(shape, dtype=float):
