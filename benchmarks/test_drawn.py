@@ -1,5 +1,6 @@
 """Cases that are drawn afresh for each run, so that nothing can be tuned to them, through each interface."""
 
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ import pca_gpu
 from benchmarks import data
 from benchmarks.test_sweep import name_of, race_fit
 from pca_gpu import PCA
+from tests.engines.local import local_ray, local_spark
 
 DTYPES = ["float32", "float32", "float32", "float64", "float64", "float16", "uint8"]
 N_ARRAYS = 20
@@ -129,3 +131,34 @@ def test_interface(race, rng, tmp_path, interface):
     error = data.eigenvalue_error(data.eigenvalues(X, ours().n_components_))
     job = f"drawn: {interface.__name__.replace('_', ' ')}, {name_of(n, d, k, dtype, 'C')}"
     race(job, ours, {"scikit-learn": peer}, error, 1e-8 if dtype == "float64" else 1e-5, 1)
+
+
+# Each engine gives a cached table of the shards, and a function that brings its rows to the driver.
+
+
+@contextmanager
+def spark_frame(folder):
+    with local_spark(memory="2200m") as spark:
+        frame = spark.read.parquet(str(folder)).cache()
+        frame.count()
+        yield frame, frame.toPandas
+
+
+@contextmanager
+def ray_dataset(folder):
+    with local_ray() as ray:
+        dataset = ray.data.read_parquet(str(folder)).materialize()
+        yield dataset, dataset.to_pandas
+
+
+@pytest.mark.parametrize("engine", [spark_frame, ray_dataset])
+def test_engine(race, rng, tmp_path, engine):
+    n, d, k = drawn_shape(rng, most_features=300, most_cells=2e7)
+    X = data.dense(n, d)
+    for number, shard in enumerate(np.array_split(X, 4)):
+        named(shard).to_parquet(tmp_path / f"{number}.parquet")
+    job = f"drawn: {engine.__name__.replace('_', ' ')}, {name_of(n, d, k, 'float32', 'C')}"
+    with engine(tmp_path) as (table, collect):
+        error = data.eigenvalue_error(data.eigenvalues(X, PCA(k).fit(table).n_components_))
+        peers = {"scikit-learn on the driver": lambda: theirs(k, collect())}
+        race(job, lambda: PCA(k).fit(table), peers, error, 1e-5, 1)
