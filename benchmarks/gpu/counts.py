@@ -1,4 +1,4 @@
-"""What can be counted with no GPU: a first call's kernels and their compiling, instructions, and tiles.
+"""What can be counted with no GPU: a first call's kernels and their compiling, instructions, tiles, and waits.
 
 python -m benchmarks.gpu.counts
 """
@@ -12,6 +12,7 @@ from pca_gpu import PCA
 from pca_gpu.backends.cuda.variants import KernelVariant
 from tests.cuda.stand_in import installed
 from tests.cuda.test_cuda_counts import PIECES, fill
+from tests.cuda.test_cuda_eigenpairs import SOLVES, solve_counts
 from tests.cuda.tools import compiled, instructions_per_cell
 from tests.reference import planted
 
@@ -59,6 +60,12 @@ def first_call():
     print(f"  {len(machine.counts.kernels)} kernels: {sum(seconds.values()) + n_others * each:.2f} s")
 
 
+def solves():
+    for size, power in SOLVES:
+        counts = solve_counts(size, power)
+        print(f"  {size:,} columns, falling as rank ** -{power}: {counts.calls} calls, {counts.waits} waits")
+
+
 if __name__ == "__main__":
     print("NVRTC's time for a first fit and transform, d=768, k=50")
     first_call()
@@ -69,3 +76,5 @@ if __name__ == "__main__":
     print("Multiprocessors of an H100 that the products fill, with 2, 3 and 4 digits")
     for kind, shape in PIECES.items():
         print(f"  {kind}, {shape[0]:,} x {shape[1]:,}:", *(f"{fill(*shape, n_digits):.0%}" for n_digits in (2, 3, 4)))
+    print("The solve for 50 components")
+    solves()

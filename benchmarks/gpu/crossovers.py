@@ -1,6 +1,6 @@
 """Both sides of each choice that the plan and the back end make. The first entrant is what they choose today."""
 
-from functools import partial
+from functools import cache, partial
 from unittest.mock import patch
 
 import numpy as np
@@ -19,10 +19,15 @@ def with_settings(call, module, name, choices):
     """`call` as it is, and with `module.name` set to each of `choices`."""
 
     def changed(value):
-        with patch.object(module, name, value):
-            return call()
+        cuts = cache(sizes.Slabs.of_digits.__wrapped__)  # of its own, or it would get those of the usual settings
 
-    return {TODAY: call} | {label: partial(changed, value) for label, value in choices.items()}
+        def changed_call():
+            with patch.object(module, name, value), patch.object(sizes.Slabs, "of_digits", cuts):
+                return call()
+
+        return changed_call
+
+    return {TODAY: call} | {label: changed(value) for label, value in choices.items()}
 
 
 def _options(bench, data, place, name, choices, n_components=None):

@@ -86,7 +86,10 @@ def test_float32_kernels_load_widely_and_multiply_in_float32(nvrtc):
     assert not re.search(r"(add|sub|mul|fma)[.a-z]*\.f64", project)
 
 
-@pytest.mark.parametrize(("stored", "n_digits", "most"), [("float32", 2, 25), ("uint8", 1, 8), ("int8", 1, 8)])
+@pytest.mark.parametrize(
+    ("stored", "n_digits", "most"),
+    [("float32", 2, 25), ("float32", 3, 28), ("float32", 4, 38), ("uint8", 1, 8), ("int8", 1, 8)],
+)
 def test_rounding_takes_few_instructions_in_either_layout(nvrtc, stored, n_digits, most):
     counts = instructions_per_cell(KernelVariant("round_digits", stored, "float32", n_digits))
     assert len(counts) == 2

@@ -84,17 +84,25 @@ def test_results_repeat(gpu):
     assert_array_equal(solved(gpu, 1 / RANKS, 10).vectors, solved(gpu, 1 / RANKS, 10).vectors)
 
 
-@pytest.mark.parametrize(("size", "power"), [(512, 0.5), (512, 2), (1_024, 1), (4_096, 1)])
-def test_a_solve_takes_few_calls_and_waits(size, power):
+SOLVES = [(512, 0.5), (512, 2), (768, 1), (1_024, 1), (4_096, 1)]
+
+
+def solve_counts(size, power):
+    """The ledger of a solve for 50 eigenpairs, once its answer has been checked."""
     values = np.arange(1.0, size + 1) ** -power
     with installed() as machine:
         gpu = open_backend("cuda")
         matrix = gpu.put(np.diag(values))  # the start is random, so the axes do not matter
         machine.counts.clear()
         pairs = gpu.few_eigenpairs(matrix, 50, 3e-6, np.random.default_rng(0))
-        counts = machine.counts
-        assert counts.calls <= 120
-        assert counts.waits <= 10
-        assert len(counts.kernels) <= 1
-        assert not counts.reductions
     assert_allclose(pairs.values, values[:50], rtol=1e-9)
+    return machine.counts
+
+
+@pytest.mark.parametrize(("size", "power"), SOLVES)
+def test_a_solve_takes_few_calls_and_waits(size, power):
+    counts = solve_counts(size, power)
+    assert counts.calls <= 120
+    assert counts.waits <= 10
+    assert len(counts.kernels) <= 1
+    assert not counts.reductions
