@@ -1,5 +1,7 @@
 """Each row's squared distances within and outside a subspace, in one read."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,54 +16,46 @@ from .tiles import store_squares
 PANEL_BYTES = 256 << 10  # the rows wait in the second cache between the two products
 
 
-class DenseDistances:
-    """Writes three sums of squares for each row, with ``y = x - shift`` and ``t = y @ forward + bias``.
+def dense_writer(
+    shift: np.ndarray,
+    forward: np.ndarray,
+    bias: np.ndarray,
+    backward: np.ndarray,
+    gain: np.ndarray,
+    offset: np.ndarray,
+    constant: np.ndarray,
+    tolerance: np.ndarray,
+) -> Callable[[np.ndarray, np.ndarray], bool]:
+    """A function that writes three sums of squares for each row, with ``y = x - shift`` and ``t = y @ forward + bias``.
 
     within   of ``t``
     outside  of ``(y + t @ backward) * gain + offset``, formed outright since a difference of two norms would cancel
     drift    of the `constant` columns of ``y`` that exceed `tolerance`
     """
+    dtype = shift.dtype
+    n_tiles = max(1, PANEL_BYTES // (TILE_ROWS * shift.nbytes))
+    panel_rows = min(PANEL_ROWS, n_tiles * TILE_ROWS)
+    kernel = partial(
+        _dense,
+        shift=padded(shift),
+        forward=strips_of(forward.astype(dtype)),
+        backward=strips_of(backward.astype(dtype)),
+        gain=padded(gain, dtype),
+        offset=padded(offset, dtype),
+        ones=padded(np.ones(len(bias)), dtype),
+        zeros=padded(np.zeros(len(bias)), dtype),
+        constant=constant.astype(np.uintp),
+        tolerance=tolerance.astype(np.float64),
+    )
 
-    def __init__(
-        self,
-        shift: np.ndarray,
-        forward: np.ndarray,
-        bias: np.ndarray,
-        backward: np.ndarray,
-        gain: np.ndarray,
-        offset: np.ndarray,
-        constant: np.ndarray,
-        tolerance: np.ndarray,
-    ) -> None:
-        self.dtype = dtype = shift.dtype
-        self.bias = bias
-        self.arguments = {
-            "shift": padded(shift),
-            "forward": strips_of(forward.astype(dtype)),
-            "backward": strips_of(backward.astype(dtype)),
-            "gain": padded(gain, dtype),
-            "offset": padded(offset, dtype),
-            "ones": padded(np.ones(len(bias)), dtype),
-            "zeros": padded(np.zeros(len(bias)), dtype),
-            "constant": constant.astype(np.uintp),
-            "tolerance": tolerance.astype(np.float64),
-        }
-
-    def write(self, values: np.ndarray, out: np.ndarray) -> bool:
+    def write(values: np.ndarray, out: np.ndarray) -> bool:
         """Fill the rows of the float64 `out`, each contiguous, and say whether all is finite."""
-        n_features = values.shape[1]
-        n_tiles = max(1, PANEL_BYTES // (TILE_ROWS * n_features * self.dtype.itemsize))
-        panel_rows = min(PANEL_ROWS, n_tiles * TILE_ROWS)
-        finite = _dense(
-            values,
-            **self.arguments,
-            panel=new_panel(panel_rows, n_features, self.dtype),
-            scores=new_scores(panel_rows, self.bias, self.dtype),
-            within=out[0],
-            outside=out[1],
-            drift=out[-1],  # written only if there are constant columns, and then `out` has a row for it
-        )
-        return bool(finite)
+        panel = new_panel(panel_rows, len(shift), dtype)
+        scores = new_scores(panel_rows, bias, dtype)
+        # The drift is written only if there are constant columns, and then `out` has a row for it.
+        return bool(kernel(values, panel=panel, scores=scores, within=out[0], outside=out[1], drift=out[-1]))
+
+    return write
 
 
 @rows_kernel

@@ -20,6 +20,8 @@ SCORE_TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's report."""
+
     subject: str
     ok: bool
     detail: str

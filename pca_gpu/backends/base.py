@@ -202,10 +202,6 @@ class Backend(ABC):
         """``Z.T @ matrix`` for the piece's panel ``Z``, in the precision of `matrix`. Called like `panel`."""
         return self.multiply(self.panel(piece, centring, matrix.dtype).T, matrix)
 
-    def triangular_factor(self, panel: Array) -> Array:
-        """The ``R`` of a QR decomposition of a float64 panel, which may be overwritten."""
-        return self.xp.linalg.qr(panel, mode="r")
-
     @abstractmethod
     def project(self, values: Matrix, affine: Affine, out: Array) -> bool:
         """Write the mapped rows to `out`, and say whether every result is finite.

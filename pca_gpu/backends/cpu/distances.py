@@ -68,12 +68,12 @@ def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, F
 
 
 def _dense_writer(subspace: Subspace) -> Writer:
-    from pca_gpu.kernels.distances import DenseDistances
+    from pca_gpu.kernels.distances import dense_writer
 
     if subspace not in _packed:
         shift = subspace.mean.astype(subspace.precision)
         forward, bias, gain, offset = _about(subspace, shift)
-        _packed[subspace] = DenseDistances(
+        _packed[subspace] = dense_writer(
             shift=shift,
             forward=forward,
             bias=bias,
@@ -82,7 +82,7 @@ def _dense_writer(subspace: Subspace) -> Writer:
             offset=offset,
             constant=subspace.constant,
             tolerance=subspace.tolerance,
-        ).write
+        )
     return _packed[subspace]
 
 

@@ -84,7 +84,12 @@ class Team:
 
     def start(self, place: int, call: Callable[[], Any], reply: SimpleQueue[Any]) -> None:
         """Have the thread at this place make a call, for which `result_of(reply)` then waits."""
-        self._inbox(place).put((call, reply))
+        if place == len(self._workers):
+            inbox: SimpleQueue[Any] = SimpleQueue()
+            thread = threading.Thread(target=on_one_thread, args=(_serve, inbox), name=f"pca_gpu_{place}", daemon=True)
+            self._workers.append((thread, inbox))  # first, as Ctrl-C often lands in `start`
+            thread.start()
+        self._workers[place][1].put((call, reply))
 
     def reduce(self, merge: Callable[[Result, Result], Result], items: list[Result]) -> Result:
         """Merge neighbours, side by side, until one is left."""
@@ -92,14 +97,6 @@ class Team:
             unpaired = items[-1:] if len(items) % 2 else []
             items = self.map(merge, items[::2], items[1::2]) + unpaired
         return items[0]
-
-    def _inbox(self, place: int) -> SimpleQueue[Any]:
-        if place == len(self._workers):
-            inbox: SimpleQueue[Any] = SimpleQueue()
-            thread = threading.Thread(target=on_one_thread, args=(_serve, inbox), name=f"pca_gpu_{place}", daemon=True)
-            self._workers.append((thread, inbox))  # first, as Ctrl-C often lands in `start`
-            thread.start()
-        return self._workers[place][1]
 
 
 def _serve(inbox: SimpleQueue[Any]) -> None:
@@ -112,6 +109,7 @@ def _serve(inbox: SimpleQueue[Any]) -> None:
 
 
 def result_of(reply: SimpleQueue[Any]) -> Any:
+    """Wait for a call from `Team.start`, and return its result or raise its error."""
     result, error = reply.get()
     if error is not None:
         raise error

@@ -8,21 +8,25 @@ from pca_gpu.backends.base import Backend, NoGpuError
 
 def open_cuda(index: int | None, memory_limit: int | None) -> Backend:
     """The back end for one GPU, by default CuPy's current one."""
-    _require_cupy()
+    count = count_gpus()  # first, because it explains a missing CuPy or cuBLAS, which the imports need
+    if index is not None and not 0 <= index < count:
+        names = ", ".join(f"'cuda:{other}'" for other in range(count))
+        raise NoGpuError(f"There is no GPU 'cuda:{index}'. Choose from {names}, or check CUDA_VISIBLE_DEVICES.")
+    from pca_gpu.backends.cuda.backend import CudaBackend
     from pca_gpu.backends.cuda.card import find_card
 
-    card = find_card(index)  # first, because it explains a missing cuBLAS, which the next import needs
-    from pca_gpu.backends.cuda.backend import CudaBackend
-
-    return CudaBackend(card, memory_limit)
+    return CudaBackend(find_card(index), memory_limit)
 
 
 def count_gpus() -> int:
     """How many GPUs can be used. Raises `NoGpuError` rather than return 0."""
     _require_cupy()
-    from pca_gpu.backends.cuda.card import count_cards
+    from pca_gpu.backends.cuda.card import survey
 
-    return count_cards()
+    count, fault = survey()
+    if fault:
+        raise NoGpuError(fault)
+    return count
 
 
 def _require_cupy() -> None:

@@ -15,6 +15,8 @@ from pca_gpu.backends.cuda import memory
 
 @dataclass(frozen=True)
 class Card:
+    """What the planner and the launches need to know of one GPU."""
+
     index: int
     name: str
     total_bytes: int
@@ -27,18 +29,8 @@ class Card:
             return memory.available_bytes()
 
 
-def count_cards() -> int:
-    count, fault = _survey()
-    if fault:
-        raise NoGpuError(fault)
-    return count
-
-
 def find_card(index: int | None) -> Card:
-    count = count_cards()
-    if index is not None and not 0 <= index < count:
-        names = ", ".join(f"'cuda:{other}'" for other in range(count))
-        raise NoGpuError(f"There is no GPU 'cuda:{index}'. Choose from {names}, or check CUDA_VISIBLE_DEVICES.")
+    """The card with this number, by default CuPy's current one."""
     with _reachable():
         return _describe(runtime.getDevice() if index is None else index)
 
@@ -55,7 +47,7 @@ def _reachable() -> Iterator[None]:
 
 
 @cache
-def _survey() -> tuple[int, str]:
+def survey() -> tuple[int, str]:
     """The number of GPUs, and why none can be used, if so."""
     try:
         count = runtime.getDeviceCount()

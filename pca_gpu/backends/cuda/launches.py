@@ -10,15 +10,8 @@ import cupy
 import numpy as np
 
 from pca_gpu.backends.cuda.card import Card
-from pca_gpu.backends.cuda.sizes import (
-    DIGIT_COLUMNS,
-    NARROW_THREADS,
-    Slabs,
-    ceil_div,
-    narrow_gram_blocks,
-    project_side,
-)
-from pca_gpu.backends.cuda.variants import STORED, KernelVariant, real_for, type_name
+from pca_gpu.backends.cuda.sizes import DIGIT_COLUMNS, NARROW_THREADS, Slabs, ceil_div, narrow_gram_blocks
+from pca_gpu.backends.cuda.variants import KernelVariant, real_for, type_name
 from pca_gpu.core.accuracy import FLOAT32_LIMIT
 from pca_gpu.core.arrays import Array, Matrix, Packed, is_sparse
 from pca_gpu.core.preprocessing import Preprocessing
@@ -31,6 +24,7 @@ BLOCKS_PER_PROCESSOR = 12  # four waves of the three that a multiprocessor holds
 THREADS = 256
 DEPTH = 8
 PROJECT_THREADS = 128
+PROJECT_SIDE_BYTES = 128  # of the results that a block owns in each row
 DISTANCE_THREADS = 128
 SPARSE_RUN = 8
 ROUNDING_MODES = ("measure", "guess", "correct")
@@ -40,8 +34,6 @@ N_SUMS = 6  # for each column: of the rounded values, of their squares, and four
 
 @cache
 def _kernel(name: str, stored: str = "float64", real: np.dtype = FLOAT64, n_digits: int = 0) -> cupy.RawKernel:
-    if stored not in STORED:
-        raise TypeError(f"The GPU cannot read values of dtype {stored}. Convert them to float32 or float64.")
     variant = KernelVariant(name, stored, real.name, n_digits)
     return cupy.RawKernel(variant.source, name, variant.options)
 
@@ -66,6 +58,7 @@ def order_of(values: Matrix) -> Literal["C", "F"]:
 
 
 def choose_shift(sample: Array, real: np.dtype, whole: bool) -> Array:
+    """A shift near each column's mean that `real` holds exactly, and that is a `whole` number if asked."""
     sample, stored = _stored(sample)
     n_rows, n_columns = sample.shape
     shift = cupy.empty(n_columns)
@@ -94,7 +87,7 @@ def narrow_project(values: Array, shift: Array, matrix: Array, bias: Array, out:
     values, stored = _stored(values)
     n_rows, n_columns = values.shape
     n_results = len(bias)
-    grid = (ceil_div(n_rows, 2 * PROJECT_THREADS) * ceil_div(n_results, project_side(matrix.dtype)),)
+    grid = (ceil_div(n_rows, 2 * PROJECT_THREADS) * ceil_div(n_results, PROJECT_SIDE_BYTES // matrix.itemsize),)
     layout = (n_rows, np.int32(n_columns), *steps(values), np.int32(is_column_major(values)))
     outs = (NULL, out) if out.dtype == FLOAT64 else (out, NULL)
     arguments = (values, *layout, shift, matrix, bias, np.int32(n_results), *outs, not_finite)

@@ -10,12 +10,14 @@ import cupy
 import numpy as np
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.backends.cuda import blas, launches, sizes, sparse
+from pca_gpu.backends.cuda import blas, launches, sparse
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
 from pca_gpu.core.arrays import Array, Matrix, on_device
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.maps import Affine, Subspace
+
+NARROW_PROJECT_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
 
 PieceWriter = Callable[
     [Matrix, Array, Array], None
@@ -67,7 +69,10 @@ def _map_pieces(
 
 
 def is_narrow(matrix: Array) -> bool:
-    return sizes.is_narrow_projection(matrix.shape[0], matrix.shape[1], matrix.dtype)
+    """Whether memory, not arithmetic, sets the pace, so that one fused read beats cuBLAS and two more passes."""
+    n_columns, n_results = matrix.shape
+    side = launches.PROJECT_SIDE_BYTES // matrix.itemsize
+    return n_columns <= side or (n_results <= 2 * side and n_columns <= NARROW_PROJECT_COLUMNS)
 
 
 def _project_piece(card: Card, values: Array, affine: Affine, result: Array, not_finite: Array) -> None:

@@ -21,7 +21,6 @@ FLOAT32_TERMS = 2048  # the most products to add up in float32 before going on i
 NARROW_THREADS = 192  # as in narrow_gram.cu
 NARROW_DEPTH = 6  # the same
 NARROW_TILES = 16  # along each side of narrow_gram.cu's matrix, at most: a thread has to own each tile of the triangle
-NARROW_PROJECT_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two
 STRIP_ROWS = 128  # a multiple of cuBLAS's own tiles
 MOST_STRIPS = 8  # more would save a few products, but take more calls and fill the GPU less
 
@@ -84,17 +83,6 @@ def narrow_gram_blocks(n_rows: int, n_columns: int, real: np.dtype, n_processors
 
 def narrow_scratch_per_row(n_columns: int) -> int:
     return ceil_div(8 * (n_columns + 2) * n_columns, FLOAT32_TERMS)
-
-
-def project_side(real: np.dtype) -> int:
-    """How many columns of results one block of narrow_project.cu owns."""
-    return 128 // real.itemsize
-
-
-def is_narrow_projection(n_columns: int, n_results: int, real: np.dtype) -> bool:
-    """Whether memory, not arithmetic, sets the pace, so that one fused read beats cuBLAS and two more passes."""
-    side = project_side(real)
-    return n_columns <= side or (n_results <= 2 * side and n_columns <= NARROW_PROJECT_COLUMNS)
 
 
 @dataclass(frozen=True)
