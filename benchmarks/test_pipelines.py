@@ -33,6 +33,7 @@ def test_spark(race, tmp_path, are_vectors):
         frame.count()
         vectors = frame if are_vectors else frame.select(array_to_vector("v").alias("v"))
         job = f"Spark, local[2]: fit {n:,} x {d}, k={k}, {'ML vectors' if are_vectors else 'float32 arrays'}"
+        SparkPCA(k=k, inputCol="v").fit(vectors.sample(0.05))  # it is timed once, so the JVM compiles it first
         peers = {"Spark ML": lambda: SparkPCA(k=k, inputCol="v").fit(vectors)}
         race(job, lambda: pca_gpu.PCA(k).fit(frame), peers, error, 1e-5, target=5)
 

@@ -178,6 +178,11 @@ def test_spark_ml_vectors_merged_in_several_rounds(engine, monkeypatch):
     scores = pca.transform(frame.coalesce(1))
     assert scores.schema["features"].dataType == VectorUDT()
     assert_allclose([row.features for row in scores.collect()], ReferencePCA(2).fit_transform(rows), atol=1e-10)
+    with pytest.raises(ValueError, match="row 2, column 'features' has no vector"):
+        PCA(2).fit(frame.selectExpr("if(id = 2, null, features) as features"))
+    beside_nulls = frame.selectExpr("if(id = 2, null, features) as other", "features").coalesce(1)
+    scores = PCA(2).fit_transform(read(beside_nulls, columns="features"))
+    assert [row.other for row in scores.collect()] == [*vectors[:2], None, *vectors[3:]]
 
 
 def test_ray_gives_a_task_a_gpu_only_if_asked(engine):

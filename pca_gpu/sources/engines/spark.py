@@ -8,14 +8,16 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql.functions import col, floor
+from pyarrow.compute import make_struct
+from pyspark.sql.functions import col, floor, unwrap_udt
 from pyspark.sql.pandas.types import from_arrow_schema
-from pyspark.sql.types import StructType, UserDefinedType
+from pyspark.sql.types import StructField, StructType
 from pyspark.taskcontext import TaskContext
 
 from pca_gpu.sources.engines import Merge
 from pca_gpu.sources.engines.tables import EngineTable, Work, WorkerRows, pickled, unpickled
 from pca_gpu.sources.runs import in_groups
+from pca_gpu.sources.tables.vectors import SPARK_FIELDS
 
 JOINED_BYTES = 64 << 20  # of a partition's batches that are worked on together
 OUTCOMES = "partition long, outcome binary"
@@ -23,11 +25,13 @@ OUTCOMES = "partition long, outcome binary"
 NARROW_ROUNDS = (256,)
 WIDE_ROUNDS = (64, 2**31)
 MOST_NARROW_FEATURES = 512
+Restore = Callable[[pa.Table], pa.Table]
 
 
 class SparkTable(EngineTable):
     def head(self, n_rows: int) -> pa.Table:
-        return self.frame.limit(n_rows).toArrow()
+        flat, restored = _flattened(self.frame, self.frame.columns, whole=())
+        return restored(flat.limit(n_rows).toArrow())
 
     def results(self, work: Work, names: Sequence[str], merge: Merge | None = None) -> Iterator[bytes]:
         def outcomes_of(runs: Iterable[WorkerRows]) -> Iterator[pa.RecordBatch]:
@@ -50,7 +54,7 @@ class SparkTable(EngineTable):
         schema = StructType([*(given[name] for name in self.columns.unused), *from_arrow_schema(added)])
         frame = self._mapped(given.names, batches_of, schema)
         vector = self.columns.vector
-        if not (vector and vector in added.names and isinstance(given[vector].dataType, UserDefinedType)):
+        if not (vector and vector in added.names and _is_ml_vector(given[vector])):
             return frame
         from pyspark.ml.functions import array_to_vector
 
@@ -59,10 +63,36 @@ class SparkTable(EngineTable):
 
     def _mapped(self, names: Sequence[str], function: Callable[[Iterator[WorkerRows]], Any], schema: Any) -> Any:
         """The batches that a function gives for these columns of each partition."""
-        # Spark would take a dot in a name for a field of a struct.
-        plain = {name: f"_{place}" for place, name in enumerate(self.frame.columns)}
-        columns = self.frame.toDF(*plain.values()).select([plain[name] for name in names])
-        return columns.mapInArrow(lambda batches: function(_joined(batches, names)), schema)
+        flat, restored = _flattened(self.frame, names, whole=self.columns.unused)
+        return flat.mapInArrow(lambda batches: function(_joined(batches, restored)), schema)
+
+
+def _is_ml_vector(field: StructField) -> bool:
+    return field.dataType.simpleString() == "vector"
+
+
+def _flattened(frame: Any, names: Sequence[str], whole: Sequence[str]) -> tuple[Any, Restore]:
+    """These columns as Spark sends them best, and the function that makes its Arrow tables into them again.
+
+    Each field of an ML vector becomes a column, unless it is to stay `whole`. That is twice as quick, and lets a vector
+    be null. The names are made plain, since Spark would take a dot for a field of a struct.
+    """
+    plain = {name: f"_{place}" for place, name in enumerate(frame.columns)}
+    vectors = {field.name for field in frame.schema if _is_ml_vector(field)}.difference(whole)
+    columns = []
+    for name in names:
+        if name in vectors:
+            columns += [unwrap_udt(plain[name])[field].alias(plain[name] + field) for field in SPARK_FIELDS]
+        else:
+            columns.append(col(plain[name]))
+
+    def column_in(table: pa.Table, name: str) -> pa.ChunkedArray:
+        if name in vectors:
+            return make_struct(*(table[plain[name] + field] for field in SPARK_FIELDS), field_names=SPARK_FIELDS)
+        return table[plain[name]]
+
+    flat = frame.toDF(*plain.values()).select(columns)
+    return flat, lambda table: pa.table([column_in(table, name) for name in names], list(names))
 
 
 def _merged_batches(merge: Merge, size: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -80,11 +110,11 @@ def _as_row(partition: int, outcome: bytes) -> pa.RecordBatch:
     return pa.record_batch({"partition": [partition], "outcome": [outcome]})
 
 
-def _joined(batches: Iterable[pa.RecordBatch], names: Sequence[str]) -> Iterator[WorkerRows]:
+def _joined(batches: Iterable[pa.RecordBatch], restored: Restore) -> Iterator[WorkerRows]:
     """A partition's rows in runs that are long enough to repay a task, and short enough to hold."""
     start = 0
     for run in in_groups(filter(len, batches), attrgetter("nbytes"), JOINED_BYTES):
-        table = pa.Table.from_batches(run).rename_columns(list(names))
+        table = restored(pa.Table.from_batches(run))
         place = f"partition {_partition()}" + (f", counting from its row {start}" if start else "")
         yield WorkerRows(table, place, _given_gpu())
         start += len(table)
@@ -95,7 +125,7 @@ def _partition() -> int:
 
 
 def _given_gpu() -> str | None:
-    """Spark gives a GPU's number on the machine, and CUDA counts only the visible ones."""
+    """The task's GPU. Spark gives its number on the machine, and CUDA counts only the visible ones."""
     gpus = TaskContext.get().resources().get("gpu")  # type: ignore[union-attr]
     if gpus is None:
         return None

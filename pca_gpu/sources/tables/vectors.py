@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-SPARK_FIELDS = {"type", "size", "indices", "values"}
+SPARK_FIELDS = ("type", "size", "indices", "values")
 SPARK_SPARSE = 0  # the `type` of a sparse vector, which has a `size` and `indices`; a dense one has only `values`
 
 
@@ -28,7 +28,7 @@ def element_type(dtype: Any) -> pl.DataType | None:
 
 
 def is_spark_vector(dtype: Any) -> bool:
-    return isinstance(dtype, pl.Struct) and {field.name for field in dtype.fields} == SPARK_FIELDS
+    return isinstance(dtype, pl.Struct) and {field.name for field in dtype.fields} == set(SPARK_FIELDS)
 
 
 def fixed_length(dtype: Any) -> int | None:
