@@ -26,7 +26,6 @@ from pca_gpu.passes.steps import through
 
 WIDTH_PER_ROW = 6  # of a panel, so that adding its n x n products to the total is cheap beside forming them
 ALIGNED_COLUMNS = 16  # a panel's width is a multiple of this, which suits vector loads
-MOSTLY_LIVE = 0.95  # of a panel's columns; with fewer, a copy without the others saves more than it costs
 
 
 class Columns:
@@ -79,7 +78,6 @@ class Columns:
 
         def add(total: Array, piece: Block, centring: Centring) -> Array:
             panel = self._panel(piece, centring, precision.real)
-            panel = self._without_empty_columns(panel, piece.columns)
             if len(without):
                 panel -= without.T @ (without @ panel)
             used.add(backend.add_row_gram(total, panel, precision))
@@ -119,11 +117,6 @@ class Columns:
         if piece.weights is not None:
             panel *= backend.put(np.sqrt(piece.weights))[:, None]
         return panel
-
-    def _without_empty_columns(self, panel: Array, columns: slice | None) -> Array:
-        """The panel without its empty columns, which add nothing, and can be a third of a map of the sea."""
-        live = np.flatnonzero(self._observed_weight[columns])
-        return panel[:, live] if 0 < len(live) < MOSTLY_LIVE * panel.shape[1] else panel
 
     def _fold(
         self, start: Callable[[], State], step: Callable[[State, Block, Centring], State], least_width: int = 1

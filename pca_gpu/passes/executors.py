@@ -23,12 +23,14 @@ from pca_gpu.passes.steps import Step
 from pca_gpu.sources.base import Partitioned, Source
 from pca_gpu.sources.wrappers import Partition, Resumed
 
-Job = Callable[[Rows], Result]
+PassJob = Callable[[Rows], Result]
 Merge = Callable[[Result, Result], Result]
 COPIES_PER_THREAD = 4  # of a block, while the steps work on it
 
 
-def reduce(rows: Rows, job: Job[Result], merge: Merge[Result], state_bytes: int = 0, is_serial: bool = False) -> Result:
+def reduce(
+    rows: Rows, job: PassJob[Result], merge: Merge[Result], state_bytes: int = 0, is_serial: bool = False
+) -> Result:
     """One pass, whose results are merged in a fixed order.
 
     `state_bytes` is the memory that one job needs. If the job `is_serial`, or the steps copy, it runs on many threads.
@@ -37,7 +39,7 @@ def reduce(rows: Rows, job: Job[Result], merge: Merge[Result], state_bytes: int 
     if isinstance(rows.source, Partitioned):
         return _on_cluster(rows, job, merge)
     with rows.active(), rows.reading():
-        n_threads = threads_for_steps(rows, state_bytes) if rows.are_copied or is_serial else 1
+        n_threads = _threads_for_steps(rows, state_bytes) if rows.are_copied or is_serial else 1
         if n_threads == 1:
             return job(rows)
         with Team() as team:
@@ -47,7 +49,7 @@ def reduce(rows: Rows, job: Job[Result], merge: Merge[Result], state_bytes: int 
             return _block_by_block(rows, job, merge, n_threads, team)
 
 
-def map_rows(rows: Rows, job: Job[Array], n_columns: int, dtype: np.dtype) -> Any:
+def map_rows(rows: Rows, job: PassJob[Array], n_columns: int, dtype: np.dtype) -> Any:
     """The rows that `job` gives, one for each row, as the kind of array that the input was."""
     source = rows.source
     if isinstance(source, Partitioned):
@@ -56,14 +58,14 @@ def map_rows(rows: Rows, job: Job[Array], n_columns: int, dtype: np.dtype) -> An
         return source.owner.hand_back(job(rows))
 
 
-def map_blocks(rows: Rows, job: Job[Iterator[Block]], n_columns: int) -> Iterator[Block]:
+def map_blocks(rows: Rows, job: PassJob[Iterator[Block]], n_columns: int) -> Iterator[Block]:
     """The blocks that `job` gives, in order. From a cluster only these come here, and not its rows."""
     if isinstance(rows.source, Partitioned):
         return rows.source.map_blocks(_Task(partial(_listed, job), rows.steps, rows.backend_for), n_columns)
     return job(rows)
 
 
-def threads_for_steps(rows: Rows, state_bytes: int = 0) -> int:
+def _threads_for_steps(rows: Rows, state_bytes: int = 0) -> int:
     """How many host threads can each hold copies of their own rows, and some state."""
     if rows.backend.name != "cpu" or rows.source.device != "cpu":
         return 1
@@ -71,18 +73,18 @@ def threads_for_steps(rows: Rows, state_bytes: int = 0) -> int:
     return max(1, min(thread_count(), rows.backend.memory // thread_bytes))
 
 
-def each_part(rows: Rows, block: Block, job: Job[Result], n_threads: int, team: Team) -> list[Result]:
+def _each_part(rows: Rows, block: Block, job: PassJob[Result], n_threads: int, team: Team) -> list[Result]:
     """Split a stored block among threads, so that the steps run in parallel too."""
     task = _task_for_thread(rows, job, n_threads)
     return team.map(task, [Partition.of_block(rows.source, part) for part in split(block, n_threads) or [block]])
 
 
-def in_parts(rows: Rows, block: Block, job: Job[None]) -> None:
+def in_parts(rows: Rows, block: Block, job: PassJob[None]) -> None:
     """Run `job` on the rows of one stored block: on a team of threads where the host does the work."""
-    n_threads = threads_for_steps(rows)
+    n_threads = _threads_for_steps(rows)
     if n_threads > 1:
         with Team() as team:
-            each_part(rows, block, job, n_threads, team)
+            _each_part(rows, block, job, n_threads, team)
     else:
         job(Rows(Partition.of_block(rows.source, block), rows.steps, lambda _: rows.backend, is_whole=False))
 
@@ -91,7 +93,7 @@ def in_parts(rows: Rows, block: Block, job: Job[None]) -> None:
 class _Task:
     """A job as one partition runs it: on one thread, and with no progress bar."""
 
-    job: Job[Any]
+    job: PassJob[Any]
     steps: list[Step]
     backend_for: Callable[[Source], Backend]
 
@@ -103,22 +105,22 @@ class _Task:
             return self.job(rows)
 
 
-def _task_for_thread(rows: Rows, job: Job[Any], n_threads: int) -> _Task:
+def _task_for_thread(rows: Rows, job: PassJob[Any], n_threads: int) -> _Task:
     backend = rows.backend
     return _Task(job, rows.steps, lambda _: open_backend("cpu", backend.memory // n_threads, backend.compiled))
 
 
-def _block_by_block(rows: Rows, job: Job[Result], merge: Merge[Result], n_threads: int, team: Team) -> Result:
+def _block_by_block(rows: Rows, job: PassJob[Result], merge: Merge[Result], n_threads: int, team: Team) -> Result:
     total: list[Result] = []  # empty until there is a result, which is then its one item
     for block in rows.counted_blocks():
-        total = [team.reduce(merge, total + each_part(rows, block, job, n_threads, team))]
+        total = [team.reduce(merge, total + _each_part(rows, block, job, n_threads, team))]
     if total:
         return total[0]
     no_rows = Block(np.empty((0, rows.source.n_features)))
-    return each_part(rows, no_rows, job, 1, team)[0]
+    return _each_part(rows, no_rows, job, 1, team)[0]
 
 
-def _on_cluster(rows: Rows, job: Job[Result], merge: Merge[Result]) -> Result:
+def _on_cluster(rows: Rows, job: PassJob[Result], merge: Merge[Result]) -> Result:
     assert isinstance(rows.source, Partitioned)
     rows.n_passes += 1
     if any(step.counts_rows for step in rows.steps):
@@ -129,22 +131,18 @@ def _on_cluster(rows: Rows, job: Job[Result], merge: Merge[Result]) -> Result:
     return result
 
 
-def _listed(job: Job[Iterator[Block]], rows: Rows) -> list[Block]:
+def _listed(job: PassJob[Iterator[Block]], rows: Rows) -> list[Block]:
     return list(job(rows))
 
 
-def _with_device(job: Job[Result], rows: Rows) -> tuple[Result, str]:
+def _with_device(job: PassJob[Result], rows: Rows) -> tuple[Result, str]:
     return job(rows), rows.device
 
 
-def _merge_with_devices(
-    merge: Merge[Result], first: tuple[Result, str], second: tuple[Result, str]
-) -> tuple[Result, str]:
+def _merge_with_devices(merge: Merge[Any], first: tuple[Any, str], second: tuple[Any, str]) -> tuple[Any, str]:
     """The merged results, and a GPU if either used one."""
-    first_result, first_device = first
-    second_result, second_device = second
-    device = second_device if first_device == "cpu" else first_device
-    return merge(first_result, second_result), device
+    results, devices = zip(first, second, strict=True)
+    return merge(*results), devices[1] if devices[0] == "cpu" else devices[0]
 
 
 def dealt(

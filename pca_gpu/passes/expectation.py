@@ -97,39 +97,25 @@ def _filled_product(centring: Centring, vectors: Floats, rows: Rows) -> Floats:
     return to_host(backend.merged(operator.add, parts)) if parts else np.zeros(vectors.shape)
 
 
-class _Posterior:
-    """The scores of rows, given the cells that they have."""
-
-    def __init__(self, guess: Guess, backend: Backend) -> None:
-        self._backend = backend
-        self._real = guess.real
-        self._centring = guess.centring.moved(backend.put)
-        self._loadings, self._pairs = map(backend.put, guess.factors)
-
-    def of(self, piece: Block) -> tuple[Array, Array, Solved]:
-        """The rows with zeros in their gaps; 1 for each other cell; and the scores' means and covariances."""
-        backend = self._backend
-        cells, is_present = _without_gaps(piece, self._centring, self._real, backend)
-        present = is_present.astype(self._real)
-        precisions = backend.multiply(self._pairs, present.T).astype(np.float64, copy=False)
-        precisions[packing(len(self._loadings)).diagonal] += 1
-        rights = backend.multiply(self._loadings, cells.T).astype(np.float64, copy=False)
-        return cells, present, backend.solved(precisions, rights)
-
-
 def _expected(guess: Guess, rows: Rows) -> Expected:
     backend = rows.backend
     xp = backend.xp
     rank, n_features = guess.loadings.shape
     n_products = n_terms(rank) - (rank + 1)
-    posterior = _Posterior(guess, backend)
+    centring = guess.centring.moved(backend.put)
+    loadings, pairs = map(backend.put, guess.factors)
 
     def start() -> Expected:
         return Expected(xp.zeros((n_products, n_features)), xp.zeros((rank + 1, n_features)), xp.zeros(n_products))
 
     def add(total: Expected, piece: Block) -> Expected:
-        cells, present, solved = posterior.of(piece)
-        products = _expected_products(solved, guess.real, backend)
+        cells, is_present = _without_gaps(piece, centring, guess.real, backend)
+        present = is_present.astype(guess.real)
+        # Each row's scores, given the cells that it has, are normal with this precision matrix.
+        precisions = backend.multiply(pairs, present.T).astype(np.float64, copy=False)
+        precisions[packing(rank).diagonal] += 1
+        rights = backend.multiply(loadings, cells.T).astype(np.float64, copy=False)
+        products = _expected_products(backend.solved(precisions, rights), guess.real, backend)
         if piece.weights is not None:
             products *= xp.asarray(piece.weights, guess.real)
         total.products[...] += backend.multiply(products, present)

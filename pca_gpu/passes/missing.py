@@ -43,7 +43,7 @@ SHIFT_ROWS = 64  # the first rows, whose mean is the first shift
 MOST_CANCELLATION = 16  # the squares about the shift over those about the mean; more would cost a digit
 
 
-def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np.bool_] | None:
+def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> Mask | None:
     """Which rows have a missing cell; None if none has. Infinity, or a NaN that is not allowed, is an error."""
     if block.values.dtype.kind != "f":
         return None
@@ -59,14 +59,18 @@ def incomplete_rows(block: Block, source: Source, allow_nan: bool) -> NDArray[np
         where = source.locate(first_row(source) + block.start + int(numbers[row]), column)
         if np.isnan(float(rows[row, column])):
             raise ValueError(f"Input contains NaN, a missing value, at {where}. {CHOICES} {_advice(block.values)}")
-        raise ValueError(f"Input contains infinity at {where}. Replace it with a number, or with NaN if it is missing.")
+        raise infinity_at(where)
 
     # A sum of finite values can overflow too, so not every suspect has a gap.
     if issparse(rows):
-        suspects[numbers] = _sparse_gap_counts(rows) > 0
+        suspects[numbers] = _gap_counts(rows) > 0
     else:
         suspects[numbers] = to_host(namespace(rows).isnan(rows).any(axis=1))
     return suspects if suspects.any() else None
+
+
+def infinity_at(where: str) -> ValueError:
+    return ValueError(f"Input contains infinity at {where}. Replace it with a number, or with NaN if it is missing.")
 
 
 def _advice(values: Matrix) -> str:
@@ -84,7 +88,7 @@ def _advice(values: Matrix) -> str:
     return f"{incomplete:.0%} of these rows have a gap, so {suited!r} suits."
 
 
-def rows_with_no_finite_sum(values: Matrix) -> NDArray[np.bool_]:
+def rows_with_no_finite_sum(values: Matrix) -> Mask:
     """Which rows may have a cell that is not finite. Their sums are the quickest sign of one."""
     xp = namespace(values)
     suits_blas = xp is np and values.dtype.itemsize >= 4
@@ -106,7 +110,7 @@ def _first_refused_cell(rows: Matrix, allow_nan: bool) -> tuple[int, int] | None
     return divmod(place, rows.shape[1])
 
 
-def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
+def only_rows(block: Block, keep: Mask) -> Block:
     """A copy of the rows to `keep`."""
     values = rows_at(block.values, np.flatnonzero(keep))
     weights = None if block.weights is None else block.weights[keep]
@@ -114,11 +118,10 @@ def only_rows(block: Block, keep: NDArray[np.bool_]) -> Block:
     return Block(values, block.start, weights, gaps=gaps, columns=block.columns, empty=block.empty)
 
 
-def empty_rows(block: Block) -> NDArray[np.bool_] | None:
+def empty_rows(block: Block) -> Mask | None:
     """Which rows have every cell missing; None if none has."""
-    values = unpacked(block.values)
-    counts = _sparse_gap_counts(values) if issparse(values) else to_host(namespace(values).isnan(values).sum(axis=1))
-    empty = counts == values.shape[1] - (0 if block.empty is None else block.empty.sum())
+    n_cells = block.values.shape[1] - (0 if block.empty is None else block.empty.sum())
+    empty = _gap_counts(unpacked(block.values)) == n_cells
     return empty if empty.any() else None
 
 
@@ -132,8 +135,10 @@ def filled(values: Matrix, fill: Floats) -> Matrix:
     return xp.where(xp.isnan(values), xp.asarray(fill), values)
 
 
-def _sparse_gap_counts(rows: Matrix) -> NDArray[np.intp]:
-    return np.bincount(_row_of_entries(rows)[np.isnan(rows.data)], minlength=rows.shape[0])
+def _gap_counts(rows: Matrix) -> NDArray[np.intp]:
+    if issparse(rows):
+        return np.bincount(_row_of_entries(rows)[np.isnan(rows.data)], minlength=rows.shape[0])
+    return to_host(namespace(rows).isnan(rows).sum(axis=1))
 
 
 def _row_of_entries(rows: Matrix) -> NDArray[np.intp]:
@@ -200,12 +205,10 @@ def measured_with_gaps(piece: Block, backend: Backend) -> GappyColumns:
 
 def _about(shift: Array, piece: Block, backend: Backend) -> GappyColumns:
     xp = backend.xp
-    found = (
-        backend.put(_sparse_sums(piece, to_host(shift)))
-        if is_sparse(piece.values)
-        else backend.observed_sums(piece, shift)
-    )
-    n_gaps, weight, sums, squares = found
+    if is_sparse(piece.values):
+        n_gaps, weight, sums, squares = backend.put(_sparse_sums(piece, to_host(shift)))
+    else:
+        n_gaps, weight, sums, squares = backend.observed_sums(piece, shift)
     if not bool(xp.isfinite(sums).all()):
         raise NotFiniteError
     offset = sums / xp.maximum(weight, TINY)

@@ -11,10 +11,9 @@ from pca_gpu.core.arrays import Array, Floats, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.passes import executors
-from pca_gpu.passes.preprocess import FLOAT64, Preprocess, row_sizes
+from pca_gpu.passes.preprocess import FLOAT64, Preprocess, row_sizes, stored_cells
 from pca_gpu.passes.rows import Rows
 from pca_gpu.passes.steps import Step
-from pca_gpu.passes.stored_cells import stored_cells
 
 Tally = tuple[Array, Array]  # distinct values, rising, and the weight of each. Whole counts have few distinct totals.
 

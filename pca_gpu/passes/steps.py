@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import Floats, Mask, to_host
@@ -118,14 +117,14 @@ class LeaveOutEmpty(Step):
     Until those are known, it takes the columns that have no value in each block. See `Totals`.
     """
 
-    empty: NDArray[np.bool_] | None = None
+    empty: Mask | None = None
     copies = True
 
     def __call__(self, block: Block, source: Source) -> Block:
         empty = empty_columns(block) if self.empty is None else self.empty
         return block if empty is None else replace(block, values=zeroed(block.values, empty), empty=empty)
 
-    def for_columns(self, keep: NDArray[np.bool_] | None) -> Step | None:
+    def for_columns(self, keep: Mask | None) -> Step | None:
         """A block of columns shows which are empty. Unless rows are dropped, it is filled where it is measured."""
         return None if keep is None else LeaveOutEmpty()
 
@@ -144,26 +143,23 @@ class FindGaps(Step):
     def __call__(self, block: Block, source: Source) -> Block:
         return replace(block, gaps=incomplete_rows(block, source, self.are_allowed))
 
-    def for_columns(self, keep: NDArray[np.bool_] | None) -> None:
+    def for_columns(self, keep: Mask | None) -> None:
         """A pass over the rows has looked for the gaps, or else they will show in the sums."""
 
 
+@dataclass(frozen=True, eq=False)
 class DropGaps(Step):
-    """Leaves out the rows that `FindGaps` has marked."""
+    """Leaves out the rows that `FindGaps` has marked, or all but the `complete` ones once those are known."""
+
+    complete: Mask | None = None
 
     def __call__(self, block: Block, source: Source) -> Block:
+        if self.complete is not None:
+            return block.keeping(self.complete)
         return block if block.gaps is None else block.keeping(~block.gaps)
 
-    def for_columns(self, keep: NDArray[np.bool_] | None) -> Step | None:
-        return None if keep is None else _KeepRows(keep)
-
-
-@dataclass(frozen=True, eq=False)
-class _KeepRows(Step):
-    keep: NDArray[np.bool_]
-
-    def __call__(self, block: Block, source: Source) -> Block:
-        return block.keeping(self.keep)
+    def for_columns(self, keep: Mask | None) -> Step:
+        return DropGaps(keep)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,11 +171,10 @@ class FillGaps(Step):
     fills_empty_rows: bool = True
 
     def __call__(self, block: Block, source: Source) -> Block:
-        if block.gaps is None and block.columns is None:  # nobody has looked for the gaps of a block of columns
+        if block.gaps is None:
             return block
-        means = self.means if block.columns is None else self.means[block.columns]
         left = None if self.fills_empty_rows else empty_rows(block)
-        return replace(block, values=filled(block.values, means), gaps=left)
+        return replace(block, values=filled(block.values, self.means), gaps=left)
 
 
 def checked_weights(sample_weight: Any, n_rows: int | None) -> Floats | None:

@@ -6,7 +6,6 @@ The long vectors stay on the back end's device. The small matrices of their prod
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -50,15 +49,6 @@ class Goal:
     tolerance: Callable[[Floats], float]  # for the residuals, relative to the values
 
 
-class Progress(NamedTuple):
-    """What a check found. The arrays have an entry for each wanted eigenvalue that has an estimate."""
-
-    values: Floats
-    residuals: Floats
-    allowed: Floats  # the residuals at which to stop
-    n_wanted: int
-
-
 def basis_size(n_wanted: int, block: int = BLOCK) -> int:
     """How many vectors are held before a restart."""
     return 3 * n_wanted + 16 * max(BLOCK, block // 4)
@@ -83,16 +73,21 @@ class Budget:
     def check_is_due(self) -> bool:
         return self.spent >= self._next_check
 
-    def review(self, progress: Progress, block: int) -> None:
-        """Set the next check of an unfinished iteration, or give it up if its end is too far off."""
-        is_resolved = progress.residuals <= np.maximum(RESOLVED * progress.values, progress.allowed)
-        n_resolved = int(np.count_nonzero(is_resolved))
-        steps_left = self._steps_left(n_resolved, progress.n_wanted, block)
+    def review(self, values: Floats, residuals: Floats, allowed: Floats, n_wanted: int, block: int) -> None:
+        """Set the next check of an unfinished iteration, or give it up if its end is too far off.
+
+        The arrays have an entry for each wanted eigenvalue that has an estimate.
+        """
+        n_resolved = int(np.count_nonzero(residuals <= np.maximum(RESOLVED * values, allowed)))
+        steps_left = self._steps_left(n_resolved, n_wanted, block)
         is_too_slow = steps_left > self.steps and self.spent > self.foreseen
         if is_too_slow or self.spent > MOST_OVERRUN * self.steps:
             raise NotConvergedError(f"{self.spent} passes did not separate the components")
         self._resolved_at[self.spent] = n_resolved
-        self._next_check = self.spent + self._steps_to_next_check(progress)
+        # The next check is after one step for each digit that the residuals lack, since a step seldom gains more.
+        digits_left = np.log10((residuals / np.maximum(allowed, TINY)).max(initial=1))
+        longest = PACE_STEPS if self._age < FIRST_FORECAST else self._age
+        self._next_check = self.spent + int(np.clip(digits_left, 1, longest))
 
     @property
     def _age(self) -> int:
@@ -105,12 +100,6 @@ class Budget:
         earlier = max(step for step in self._resolved_at if step <= self.spent - PACE_STEPS)
         pace = (n_resolved - self._resolved_at[earlier]) / (self.spent - earlier)
         return (n_wanted - n_resolved) / max(pace, LEAST_PACE * block) / SPEED_UP
-
-    def _steps_to_next_check(self, progress: Progress) -> int:
-        """One step for each digit that the residuals lack, since a step seldom gains more."""
-        digits_left = np.log10((progress.residuals / np.maximum(progress.allowed, TINY)).max(initial=1))
-        longest = PACE_STEPS if self._age < FIRST_FORECAST else self._age
-        return int(np.clip(digits_left, 1, longest))
 
 
 class _Basis:
@@ -207,7 +196,7 @@ def leading_eigenpairs(
             allowed = np.maximum(goal.tolerance(found * unit) * found, EIGH_ERROR * values[0])
             if not n_left or (n_wanted <= basis.count and (residuals <= allowed).all()):
                 break
-            budget.review(Progress(found, residuals, allowed, n_wanted), block)
+            budget.review(found, residuals, allowed, n_wanted, block)
 
         # A full basis was checked just now. It is restarted, unless one more block completes the space.
         if basis_size(n_wanted, block) <= basis.count < dimension - len(new):
