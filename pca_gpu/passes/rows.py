@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from pca_gpu._util.progress import tracked
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array
+from pca_gpu.core.arrays import Array, to_dense
 from pca_gpu.core.blocks import MOST_CELLS, Block
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.variation import NO_SAMPLE, RowSample
 from pca_gpu.passes.missing import incomplete_rows, only_rows
 from pca_gpu.passes.steps import Step, through
 from pca_gpu.sources.base import ColumnReadable, InMemory, Rereadable, Source
+from pca_gpu.sources.wide_integers import EXACT_UP_TO, is_wide
 from pca_gpu.sources.wrappers import Wrapper
 
 COPIED_BLOCK_BYTES = 16 << 20  # small enough that the allocator recycles the copies that steps make
@@ -39,6 +40,7 @@ class Rows:
     n_rows_before: int = 0  # that the model has had, if these are a batch to add to it
     n_passes: int = field(default=0, init=False)
     worker_device: str | None = field(default=None, init=False)  # a GPU, if any partition used one
+    _kinds: set[str] = field(default_factory=set, init=False)  # of the dtypes of the blocks that were counted
     _readers: list[Any] = field(default_factory=list, init=False)
 
     @cached_property
@@ -49,6 +51,12 @@ class Rows:
     def device(self) -> str:
         """Where the passes ran."""
         return self.worker_device or self.backend.name
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the values read so far. A table of integers calls itself float64, in case it has gaps."""
+        are_integers = bool(self._kinds) and self._kinds <= {"i", "u"}
+        return np.dtype(np.int64) if are_integers and self.source.dtype == np.float64 else self.source.dtype
 
     @property
     def n_expected(self) -> int:
@@ -112,6 +120,7 @@ class Rows:
         n_rows = 0
         for block in self.stored_blocks(max_rows or self.block_rows()):
             n_rows += len(block)
+            self._kinds.add(block.values.dtype.kind)
             yield block
         self.finish(n_rows)
 
@@ -198,8 +207,15 @@ class KeptRows(Wrapper, Rereadable):
             (transposed,) = rows.backend.keep(columns, self.n_features, self.dtype, dense=True)
             self._blocks = [Block(transposed.values.T)]
         else:
-            blocks = rows.stored_blocks(rows.block_rows())
+            blocks = map(self._unrounded, rows.stored_blocks(rows.block_rows()))
             self._blocks = rows.backend.keep(blocks, self.n_rows, self.dtype, dense=self.density is None)
+
+    def _unrounded(self, block: Block) -> Block:
+        """The block, unless the copy would round huge integers. That matters only if they are huge in every row."""
+        is_converted = is_wide(block.values.dtype) and not is_wide(self.dtype)
+        if is_converted and (np.abs(to_dense(block.values[:1]).astype(float)) > EXACT_UP_TO / 2).any():
+            raise OverflowError
+        return block
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         for block in self._blocks:

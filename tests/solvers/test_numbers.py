@@ -1,6 +1,7 @@
 """Inputs that cost other implementations their accuracy."""
 
 import numpy as np
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -245,3 +246,12 @@ def test_wide_blocks_keep_their_digits(first):
     X = np.random.default_rng(0).integers(0, 200, (40, 300)) + (1_700_000_000_000_000_000 if first == "i8" else 2**30)
     X[:20] = X[:20].astype(first)
     assert_exact(PCA(3).fit([X[:20].astype(first), X[20:]]), X)
+
+
+@pytest.mark.parametrize("method", ["fit", "fit_transform", "partial_fit"])
+@pytest.mark.parametrize("shape", [(150, 2), (20, 300)])
+def test_a_table_of_huge_integers_keeps_its_digits(device, method, shape):
+    offsets = np.random.default_rng(0).integers(0, 100, shape)
+    pca = PCA(2, device=device)
+    getattr(pca, method)(pl.DataFrame(17 * 10**17 + offsets))
+    assert_allclose(pca.explained_variance_, PCA(2).fit(offsets).explained_variance_, rtol=1e-8)
