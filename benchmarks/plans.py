@@ -17,9 +17,9 @@ import numpy as np
 from benchmarks import data
 from pca_gpu import PCA, warm_up
 from pca_gpu.fitting import driver
-from pca_gpu.fitting.solvers import MOST_PASSES, SOLVERS, Krylov
 from pca_gpu.planning import planner
 from pca_gpu.planning.outlook import FEWEST_PASSES
+from pca_gpu.solvers.krylov import MOST_PASSES, Krylov
 from pca_gpu.sources import as_source
 
 SPECTRA = ["noise", "few factors", "many factors", "power law", "low floor"]
@@ -119,7 +119,7 @@ def race(case, folder):
 
     sleep(0.2)  # BLAS's threads spin for a while after making the data
     chosen = timed(fit, rounds=3)
-    with driver.started(as_source(opened()), pca._options(), None, SOLVERS) as run:
+    with driver.started(as_source(opened()), pca._options(), None) as run:
         run.learn_length()
         plans = run.planner.plans
     routes = {}

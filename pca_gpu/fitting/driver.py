@@ -12,15 +12,15 @@ from pca_gpu.core.errors import NotConvergedError, check_size, check_width
 from pca_gpu.core.options import Options
 from pca_gpu.core.pairs import UnpairedError
 from pca_gpu.core.plan import Plan
-from pca_gpu.fitting.learning import learn_preprocessing
+from pca_gpu.fitting.preprocessing_statistics import learn_preprocessing
 from pca_gpu.fitting.run import Run, started
-from pca_gpu.fitting.solvers import SOLVERS, Attempt, Covariance, Solver
 from pca_gpu.fitting.state import Fit, model_of
 from pca_gpu.passes import sentinels
 from pca_gpu.passes.apply import Application
 from pca_gpu.passes.row_maps import Scores
 from pca_gpu.passes.rows import KeptRows
-from pca_gpu.solvers.spectrum import Spectrum
+from pca_gpu.solvers.covariance import OnePass
+from pca_gpu.solvers.problem import Attempt, Spectrum
 from pca_gpu.sources.base import Source
 
 THIN_TAIL = 1e-9  # of the total variance: what is left over is then near the rounding of the scatter matrix
@@ -35,7 +35,7 @@ def preview(source: Source, options: Options) -> Plan:
 
 def has_room(source: Source, options: Options, is_batch: bool) -> bool:
     """Whether any plan for these rows fits in memory."""
-    with started(source, options, None, SOLVERS, is_real=False, is_batch=is_batch) as run:
+    with started(source, options, None, is_real=False, is_batch=is_batch) as run:
         return bool(run.planner.plans)
 
 
@@ -55,10 +55,10 @@ def fit_and_score(source: Source, options: Options, weights: Floats | None, whit
 
 def fit_batch(source: Source, options: Options, weights: Floats | None, n_rows_before: int = 0) -> Fit:
     """The totals of rows that `partial_fit` adds. They are solved later, when they cannot be read again."""
-    with started(source, options, weights, SOLVERS, is_batch=True) as run:
+    with started(source, options, weights, is_batch=True) as run:
         run.rows.n_rows_before = n_rows_before
         plan = run.planner.first
-        totals = cast(Covariance, run.planner.method_of(plan)).totals(run, plan)
+        totals = cast(OnePass, run.planner.solver_of(plan)).totals(run, plan)
         plan = _as_it_ran(replace(plan, precision=totals.precision), run)
         added = Fit(totals, options, run.accuracy, plan, source.n_features)
         return added.checked()  # while the GPU that holds the totals is still the current one
@@ -72,16 +72,18 @@ def _started_fit(source: Source, options: Options, weights: Floats | None, **pur
         count = source.n_rows if weights is None else np.inf  # the sum of the weights is checked after the pass
         check_size(source.n_rows, count, source.n_features, options)
     try:
-        with started(source, options, weights, SOLVERS, **purpose) as run:
+        with started(source, options, weights, **purpose) as run:
             yield run
     except UnpairedError as error:
         raise error.named(source.feature_names) from None
 
 
 def _solve(run: Run) -> Fit:
-    learn_preprocessing(run)
+    asked = run.options.preprocessing
+    if asked and asked.n_learning_passes:
+        learn_preprocessing(run, asked)
     fitted = _attempted(run)
-    is_rounded = run.options.preprocessing and run.may_round and run.options.matmul_precision == "auto"
+    is_rounded = asked and run.may_round and run.options.matmul_precision == "auto"
     if is_rounded and not fitted.model.bears_rounding:
         run.preprocess(run.options.preprocessing, may_round=False)
         return _attempted(run)
@@ -94,7 +96,7 @@ def _attempted(run: Run) -> Fit:
     plan = run.ready_for(run.first_plan())
     while True:
         try:
-            attempt = cast(Solver, run.planner.method_of(plan)).run(run, plan)
+            attempt = run.planner.solver_of(plan).run(run, plan)
         except NotConvergedError as error:
             if run.options.gaps.iterates:
                 raise

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from math import isfinite
 
 import numpy as np
@@ -22,14 +23,13 @@ from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
 from pca_gpu.fitting import driver
-from pca_gpu.fitting.run import started
-from pca_gpu.fitting.solvers import ALWAYS_COVARIANCE, SOLVERS
+from pca_gpu.fitting.run import ALWAYS_COVARIANCE, started
 from pca_gpu.fitting.state import Fit, generator_keyed_by, orthonormalised
 from pca_gpu.passes import accumulate
 from pca_gpu.passes.missing import incomplete_rows
 from pca_gpu.passes.rows import only_kept
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.held import HeldRows, HeldSource
+from pca_gpu.sources.row_store import HeldRows, HeldSource
 from pca_gpu.sources.spool import looked_ahead
 
 WIDE_FROM = 4096  # features; with more, solving the moments takes a gigabyte, and longer than a few rows do
@@ -105,7 +105,7 @@ class HeldFit(Fit):
         if self.earlier and not self.rows.n_rows:
             return self.earlier.continued(self.options)
         on_host = replace(self.options, device="cpu")
-        with started(HeldSource(self.rows), on_host, self._uneven_weights, SOLVERS, is_batch=True) as run:
+        with started(HeldSource(self.rows), on_host, self._uneven_weights, is_batch=True) as run:
             totals = accumulate.totals_of(run.rows, accumulate.factor)
         fit = Fit(totals, self.options, self.accuracy, UNSOLVED, self.n_features)
         return self.earlier.merge(fit) if self.earlier else fit
@@ -148,7 +148,7 @@ class HeldFit(Fit):
         self.rows.check_room((source.expected_rows or 0) * source.row_bytes)
         counts: list[float] = []
         on_host = replace(self.options, device="cpu")
-        with started(source, on_host, weights, SOLVERS, is_real=False, is_batch=True) as run, run.rows.reading():
+        with started(source, on_host, weights, is_real=False, is_batch=True) as run, run.rows.reading():
             batch = run.rows
 
             def checked() -> Iterator[Matrix]:
@@ -268,7 +268,8 @@ def _stand_ins(rows: HeldRows, weights: Floats) -> tuple[HeldRows, Floats] | Non
     if not n_mixed:
         return nothing, np.empty(0)
     chunk_rows = max(1, min(CHUNK_BYTES, rows.room // CHUNKS_IN_ROOM) // (8 * rows.n_features))
-    origin = _row(source, int(weights.argmax()))
+    heaviest = next(islice(source.blocks(1), int(weights.argmax()), None))
+    origin = deviations(heaviest.values, np.zeros(rows.n_features))[0]
 
     def shifted() -> Iterator[tuple[slice, Floats]]:
         return ((block.rows, deviations(block.values, origin)) for block in source.blocks(chunk_rows))
@@ -288,11 +289,6 @@ def _stand_ins(rows: HeldRows, weights: Floats) -> tuple[HeldRows, Floats] | Non
         for start in range(0, n_mixed, chunk_rows)
     )
     return nothing.extended(chunks), new_weights
-
-
-def _row(source: HeldSource, number: int) -> Floats:
-    block = next(block for block in source.blocks(1) if block.start == number)
-    return deviations(block.values, np.zeros(source.n_features))[0]
 
 
 def _mixes(weights: Floats, new_weights: Floats, random: np.random.Generator) -> Floats:

@@ -24,8 +24,7 @@ from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals
 from pca_gpu.passes.sentinels import SAMPLE_ROWS, is_wild
 from pca_gpu.solvers import covariance
-from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Spectrum
+from pca_gpu.solvers.problem import Problem, Spectrum
 
 LEAST_PIVOT = 1e-8  # of a column's norm; under it, the column all but depends on those before it
 
@@ -182,7 +181,7 @@ class Fit:
 
     def _open_totals(self) -> Totals:
         """The totals, if more rows can be added to them. Their origin is the mean, where a pass may have used a row."""
-        if self.totals is None and self.plan.solver == "em":
+        if self.totals is None and self.options.gaps.iterates:
             raise ValueError("A model from missing='em' cannot take more rows. Fit all of them at once.")
         if self.totals is None:
             raise ValueError(
@@ -224,7 +223,7 @@ def generator_keyed_by(arrays: Iterable[Array]) -> np.random.Generator:
     """Random numbers that repeat for the same arrays, and that nobody can draw again without having those."""
     digest = blake2b()
     for array in arrays:
-        digest.update(np.ascontiguousarray(array).view(np.uint8))
+        digest.update(np.ascontiguousarray(array).view(np.uint8).data)
     return np.random.default_rng(int.from_bytes(digest.digest()))
 
 

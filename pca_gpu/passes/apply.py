@@ -19,7 +19,7 @@ from pca_gpu.passes.missing import empty_rows, only_rows, rows_with_no_finite_su
 from pca_gpu.passes.row_maps import RowMap
 from pca_gpu.passes.rows import Rows
 from pca_gpu.planning.devices import DeviceChoice
-from pca_gpu.planning.job import workload_of
+from pca_gpu.planning.job import job_for
 from pca_gpu.planning.prices import Prices
 from pca_gpu.sources.base import Source, for_device
 from pca_gpu.sources.wrappers import first_row
@@ -144,7 +144,7 @@ class Application:
     def _seconds(self, source: Source, prices: Prices, memory: int) -> float:
         row_map = self.row_map
         n_results = 2 * len(row_map.model.components) if row_map.measures_distances else row_map.n_columns
-        return prices.project(workload_of(source), n_results)
+        return prices.project(job_for(source, self.options), n_results)
 
 
 def side_by_side(

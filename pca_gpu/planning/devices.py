@@ -6,14 +6,13 @@ the same program gives the same bits on every run.
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cpu import CpuBackend
 from pca_gpu.core.options import Options
-from pca_gpu.planning.job import workload_of
+from pca_gpu.planning.job import job_for
 from pca_gpu.planning.prices import Prices, cpu_prices, gpu_prices, prices_of
 from pca_gpu.sources.base import Partitioned, Source
 
@@ -76,14 +75,10 @@ class DeviceChoice:
             device = "cpu"  # it only merges and solves; each worker chooses its own
         elif source.device != "cpu" and device in ("auto", "cuda"):
             device = source.device
-        elif source.given_gpu and device != "cpu":
-            return self._given_gpu(source)
-        if device.startswith("cuda"):
-            try:
-                return open_backend(device, self.options.memory_limit)
-            except NoGpuError:
-                if not self.may_lack_gpu:
-                    raise
+        elif source.given_gpu and device != "cpu":  # a scheduler's GPU is used whatever the task's size
+            return self._gpu(source.given_gpu, may_lack=device == "auto") or self._cpu(source)
+        if device.startswith("cuda") and (gpu := self._gpu(device, may_lack=False)):
+            return gpu
         if self._is_brief(source):
             return CpuBackend(self.options.memory_limit, self.has_kernels, threads=1)
         cpu = self._cpu(source)
@@ -94,14 +89,14 @@ class DeviceChoice:
         is_tiny = source.n_rows is not None and source.n_rows * source.n_features <= BRIEF_CELLS
         return is_tiny and not self.options.gaps.allows_gaps
 
-    def _given_gpu(self, source: Source) -> Backend:
-        """The GPU that a scheduler has set aside for a task is used whatever the task's size, and no other is."""
+    def _gpu(self, device: str, may_lack: bool) -> Backend | None:
+        """The GPU's back end, or None if it is missing and the CPU may stand in for it."""
         try:
-            return open_backend(str(source.given_gpu), self.options.memory_limit)
+            return open_backend(device, self.options.memory_limit)
         except NoGpuError:
-            if self.options.device != "auto" and not self.may_lack_gpu:
-                raise
-            return self._cpu(source)
+            if may_lack or self.may_lack_gpu:
+                return None
+            raise
 
     def _cpu(self, source: Source) -> Backend:
         cpu = CpuBackend(self.options.memory_limit, compiled=self.has_kernels)
@@ -109,7 +104,7 @@ class DeviceChoice:
             return cpu
         saving = self._seconds_on(cpu, source) - self.seconds(source, cpu_prices(cpu.threads, True), cpu.memory)
         if source.expected_rows is None:
-            cpu.earns_kernels = self._earning(saving / workload_of(source).n_rows, source)
+            cpu.earns_kernels = self._earning(saving / job_for(source, self.options).n_rows, source)
         else:
             cpu.compiled = self._earns(KERNELS, saving, source)
         return cpu
@@ -135,12 +130,10 @@ class DeviceChoice:
             return None
         if not (self.has_gpu or self._earns(GPU, cpu_seconds - self.seconds(source, USUAL_GPU, cpu.memory), source)):
             return None
-        with suppress(NoGpuError):
-            gpu = open_backend("cuda", self.options.memory_limit)
-            has_room = gpu.memory >= min(cpu.memory, LEAST_GPU_BYTES)
-            if has_room and self._seconds_on(gpu, source) < cpu_seconds:
-                return gpu
-        return None
+        gpu = self._gpu("cuda", may_lack=True)
+        if gpu is None or gpu.memory < min(cpu.memory, LEAST_GPU_BYTES):
+            return None
+        return gpu if self._seconds_on(gpu, source) < cpu_seconds else None
 
     def _earns(self, start: Start, saving: float, source: Source) -> bool:
         """Whether this job alone saves more than the start costs. Its saving also counts towards later jobs."""

@@ -1,7 +1,7 @@
 """The facts that a plan depends on: the size and kind of the data, and what its fit asks for."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any
 
 import numpy as np
 
@@ -17,52 +17,6 @@ STREAM_ROWS_PER_FEATURE = 100
 TALL_ROWS_PER_FEATURE = 10
 MANY_FEATURES = 1024
 FEW_SHARE = 0.25  # of the features: so many leading components are seldom too small for the coarse precisions
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The facts that the cost of reading some data depends on."""
-
-    n_rows: int
-    n_features: int
-    dtype: np.dtype
-    cell_bytes: int  # less than the dtype's own for bfloat16
-    density: float | None = None  # the share of cells stored, if sparse
-    is_on_gpu: bool = False
-    bytes_per_second: float = np.inf  # at which the source makes its blocks
-
-    @property
-    def n_cells(self) -> int:
-        return self.n_rows * self.n_features
-
-    @property
-    def n_stored(self) -> float:
-        return self.n_cells * (1 if self.density is None else self.density)
-
-    @property
-    def n_bytes(self) -> float:
-        return self.n_stored * (self.cell_bytes + (0 if self.density is None else INDEX_BYTES))
-
-    def in_place(self) -> Self:
-        """The same data where the arithmetic is done, so that it needs no decoding and no upload."""
-        return replace(self, is_on_gpu=True, bytes_per_second=np.inf)
-
-
-def workload_of(source: Source) -> Workload:
-    n_rows = source.expected_rows
-    if n_rows is None:
-        n_rows = STREAM_ROWS + STREAM_ROWS_PER_FEATURE * source.n_features
-    is_on_gpu = source.device != "cpu"
-    matrix = source.matrix if is_on_gpu and isinstance(source, InMemory) else None
-    return Workload(
-        n_rows=max(1, n_rows),
-        n_features=source.n_features,
-        dtype=source.dtype,
-        cell_bytes=matrix.itemsize if isinstance(matrix, Packed) else source.dtype.itemsize,
-        density=source.density,
-        is_on_gpu=is_on_gpu,
-        bytes_per_second=source.bytes_per_second,
-    )
 
 
 @dataclass(frozen=True)
@@ -83,19 +37,38 @@ class Outlook:
         return min(self.tail, 1) + sum(self.shares[count : self.n_components])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job(Workload):
-    """One fit: its data, its options, and the ways in which its input can be read."""
+@dataclass(frozen=True)
+class Job:
+    """One fit or transform: its options, its data, and the ways in which that can be read."""
 
     options: Options
-    is_weighted: bool = False
-    is_batch: bool = False  # whether `partial_fit` adds these rows
-    wants_scores: bool = False  # whether the same rows are transformed afterwards
+    n_rows: int
+    n_features: int
+    dtype: np.dtype
+    cell_bytes: int  # less than the dtype's own for bfloat16
+    density: float | None = None  # the share of cells stored, if sparse
+    is_on_gpu: bool = False
+    bytes_per_second: float = np.inf  # at which the source makes its blocks
     can_reread: bool = True
     can_slice: bool = True  # whether any rows or columns can be taken from the input at once
     can_read_columns: bool = True  # at once, or after a copy to disk
     knows_rows: bool = True  # whether their number is known, and not just guessed
+    is_weighted: bool = False
+    is_batch: bool = False  # whether `partial_fit` adds these rows
+    wants_scores: bool = False  # whether the same rows are transformed afterwards
     outlook: Outlook | None = None  # once a sample has been seen
+
+    @property
+    def n_cells(self) -> int:
+        return self.n_rows * self.n_features
+
+    @property
+    def n_stored(self) -> float:
+        return self.n_cells * (1 if self.density is None else self.density)
+
+    @property
+    def n_bytes(self) -> float:
+        return self.n_stored * (self.cell_bytes + (0 if self.density is None else INDEX_BYTES))
 
     @property
     def read_once(self) -> bool:
@@ -136,6 +109,10 @@ class Job(Workload):
             self.n_rows < TALL_ROWS_PER_FEATURE * self.n_features or self.n_features > MANY_FEATURES
         )
 
+    def in_place(self) -> "Job":
+        """The job with its data where the arithmetic is done, so that it needs no decoding and no upload."""
+        return replace(self, is_on_gpu=True, bytes_per_second=np.inf)
+
     def preprocessed(self) -> "Job":
         """The job on the rows that preprocessing gives: floats, which are dense if they are Pearson residuals."""
         if self.options.preprocessing is None:
@@ -148,14 +125,25 @@ class Job(Workload):
         )
 
 
-def job_for(source: Source, options: Options, **purpose: bool) -> Job:
-    """The fit of a source. `purpose` may set `is_weighted`, `is_batch` and `wants_scores`."""
+def job_for(source: Source, options: Options, **purpose: Any) -> Job:
+    """The job on a source. `purpose` may set `is_weighted`, `is_batch` and `wants_scores`."""
+    n_rows = source.expected_rows
+    if n_rows is None:
+        n_rows = STREAM_ROWS + STREAM_ROWS_PER_FEATURE * source.n_features
+    is_on_gpu = source.device != "cpu"
+    matrix = source.matrix if is_on_gpu and isinstance(source, InMemory) else None
     return Job(
-        **vars(workload_of(source)),
-        **purpose,
         options=options,
+        n_rows=max(1, n_rows),
+        n_features=source.n_features,
+        dtype=source.dtype,
+        cell_bytes=matrix.itemsize if isinstance(matrix, Packed) else source.dtype.itemsize,
+        density=source.density,
+        is_on_gpu=is_on_gpu,
+        bytes_per_second=source.bytes_per_second,
         can_reread=isinstance(source, Rereadable),
         can_slice=isinstance(source, ColumnReadable),
         can_read_columns=not isinstance(source, Partitioned) and source.expected_rows is not None,
         knows_rows=source.n_rows is not None,
+        **purpose,
     )

@@ -17,11 +17,10 @@ from pca_gpu.core.maps import Centring, centring_for
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
-from pca_gpu.planning.job import Job, Outlook, Workload
+from pca_gpu.planning.job import Job, Outlook
 from pca_gpu.planning.planner import Planner
 from pca_gpu.planning.prices import PASS_SECONDS, Prices, prices_of
 
-LEAST_SECONDS = 0.01  # of a fit; a wrong turn in a shorter one keeps nobody waiting
 FEWEST_PASSES = 6  # of an iteration
 # The share of the fit's time that a sample may take. It is worth more where a wrong guess is likely.
 SHARE_FOR_PRECISION = 0.08
@@ -42,11 +41,8 @@ NOISE_FALL = 0.85  # of the edge, over all the eigenvalues of noise
 
 
 def outlook_for(planner: Planner, sample: Callable[[int], Array], sample_seconds: float) -> Outlook | None:
-    """What a sample shows, where that is cheap beside a wrong turn. Any sample takes at least `sample_seconds`."""
+    """What the largest affordable sample shows. Any sample takes at least `sample_seconds`."""
     job = planner.job
-    is_forced = job.options.matmul_precision != "auto" or job.options.gaps.allows_gaps
-    if job.read_once or planner.first.seconds < LEAST_SECONDS or (len(planner.plans) < 2 and is_forced):
-        return None
     has_choice = _might_iterate(planner)
     cpu = open_backend("cpu", job.options.memory_limit, compiled=False)
 
@@ -75,7 +71,8 @@ def _might_iterate(planner: Planner) -> bool:
     direct = planner.first_direct
     return planner.job.may_hope and any(
         direct is None or plan is planner.first or plan.seconds * FEWEST_PASSES < direct.seconds * plan.passes
-        for plan in planner.iterations
+        for plan in planner.plans
+        if planner.solver_of(plan).iterates
     )
 
 
@@ -91,7 +88,7 @@ def _short_sizes(job: Job, affords: Callable[[int], bool]) -> list[int]:
 
 def _seconds_for(n_rows: int, job: Job, prices: Prices) -> float:
     """The time to take a sample, and to find its eigenvalues."""
-    rows = Workload(n_rows, job.n_features, np.dtype(np.float64), 8, bytes_per_second=job.bytes_per_second)
+    rows = Job(job.options, n_rows, job.n_features, np.dtype(np.float64), 8, bytes_per_second=job.bytes_per_second)
     size = min(n_rows, job.n_features)
     return PASS_SECONDS + 3 * prices.read(rows) + prices.gram(rows.n_cells, size, Precision.FLOAT64) + prices.eigh(size)
 

@@ -14,7 +14,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cpu.plain import SMALL_CELLS
 from pca_gpu.backends.cuda.sizes import is_narrow_gram
 from pca_gpu.core.precision import Precision
-from pca_gpu.planning.job import Workload
+from pca_gpu.planning.job import Job
 
 NUMPY_READS = 4  # of each cell, where a kernel reads it once: shifting it and summing it are passes of their own
 NUMPY_DENSE_SHARE = 0.75  # of the kernels' rate in dense products
@@ -24,6 +24,7 @@ DENSIFYING_BYTES = 24  # moved for each cell of a sparse panel that is made dens
 EIGH_OVERHEAD_ROWS = 700  # a small decomposition is as slow, for each n**2, as one of this many more rows
 ITERATED_OPERATIONS = 30  # for each entry of a matrix and each eigenpair that an iteration finds
 ITERATED_EXTRA_PAIRS = 20  # what an iteration spends before it finds any
+READS_FOR_GAPS = 10  # take as long as finding the gaps of a pass, and copying its rows without them
 PASS_SECONDS = 8e-4  # to start a pass, and merge its threads or wait for its kernels
 
 
@@ -46,17 +47,17 @@ class Prices:
     def is_gpu(self) -> bool:
         return self.device != "cpu"
 
-    def uses_kernels(self, data: Workload) -> bool:
-        return self.compiled and data.n_cells > SMALL_CELLS
+    def uses_kernels(self, job: Job) -> bool:
+        return self.compiled and job.n_cells > SMALL_CELLS
 
-    def read(self, data: Workload) -> float:
+    def read(self, job: Job) -> float:
         """One pass with little arithmetic, such as for column sums."""
-        link_bytes = inf if data.is_on_gpu else self.link_bytes
-        return data.n_bytes / min(self.memory_bytes, data.bytes_per_second, link_bytes)
+        link_bytes = inf if job.is_on_gpu else self.link_bytes
+        return job.n_bytes / min(self.memory_bytes, job.bytes_per_second, link_bytes)
 
-    def read_dense(self, data: Workload) -> float:
+    def read_dense(self, job: Job) -> float:
         """One pass in which sparse rows are made dense."""
-        return self.read(data) + (0 if data.density is None else DENSIFYING_BYTES * data.n_cells / self.memory_bytes)
+        return self.read(job) + (0 if job.density is None else DENSIFYING_BYTES * job.n_cells / self.memory_bytes)
 
     def products(self, n_operations: float, precision: Precision) -> float:
         return n_operations / (self.float32 if precision.real == np.float32 else self.float64)
@@ -71,11 +72,11 @@ class Prices:
         copying = 2 * precision.real.itemsize * n_cells / self.memory_bytes if is_copied else 0
         return copying + self.products(n_cells * size, precision)
 
-    def thin_product(self, data: Workload, n_vectors: int, precision: Precision) -> float:
+    def thin_product(self, job: Job, n_vectors: int, precision: Precision) -> float:
         """The rows times a few vectors, reading aside."""
-        if data.density is None:
-            return self.products(2 * n_vectors * data.n_cells, precision)
-        return n_vectors * data.n_stored / (4 * self.sparse)  # it sums in the cache, where a Gram matrix scatters
+        if job.density is None:
+            return self.products(2 * n_vectors * job.n_cells, precision)
+        return n_vectors * job.n_stored / (4 * self.sparse)  # it sums in the cache, where a Gram matrix scatters
 
     def eigh(self, size: int, count: int | None = None) -> float:
         """All the eigenpairs of a matrix in memory, or the leading `count`."""
@@ -84,11 +85,11 @@ class Prices:
             return direct
         return min(direct, ITERATED_OPERATIONS * (count + ITERATED_EXTRA_PAIRS) * size**2 / self.float64)
 
-    def project(self, data: Workload, n_results: int) -> float:
+    def project(self, job: Job, n_results: int) -> float:
         """One pass that gives so many results for each row."""
-        arithmetic = self.thin_product(data, n_results, Precision.FLOAT32)
-        writing = 4 * data.n_rows * n_results / min(self.memory_bytes, inf if data.is_on_gpu else self.link_bytes)
-        return max(self.read(data), arithmetic) + writing
+        arithmetic = self.thin_product(job, n_results, Precision.FLOAT32)
+        writing = 4 * job.n_rows * n_results / min(self.memory_bytes, inf if job.is_on_gpu else self.link_bytes)
+        return max(self.read(job), arithmetic) + writing
 
 
 def prices_of(backend: Backend) -> Prices:

@@ -3,7 +3,11 @@
 Where its eigenvalues span too many digits, the singular values of a factor of it, which span half as many, are used.
 """
 
+from abc import abstractmethod
 from dataclasses import replace
+from functools import partial
+from math import sqrt
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.linalg import lapack
@@ -11,11 +15,27 @@ from scipy.linalg import lapack
 from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import EIGH_ERROR
 from pca_gpu.core.arrays import Array, Floats, beside, to_host
+from pca_gpu.core.deflation import LEFTOVER_GROWTH, RESIDUAL_NOISE, SAMPLE_ROWS_PER_DIRECTION
 from pca_gpu.core.linalg import Eigenpairs, thin_svd
 from pca_gpu.core.pairs import PairwiseMoments
-from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Spectrum, spectrum_of, tail_shape
+from pca_gpu.core.plan import Plan
+from pca_gpu.core.precision import Precision
+from pca_gpu.core.totals import Totals
+from pca_gpu.passes import accumulate
+from pca_gpu.planning.job import Job
+from pca_gpu.planning.outlook import deflation_of
+from pca_gpu.planning.planner import Solver, coarsest, gram_precisions, resolves
+from pca_gpu.planning.prices import READS_FOR_GAPS, Prices
+from pca_gpu.solvers.problem import TAIL_SLACK, Attempt, Problem, Spectrum, spectrum_of, tail_shape
 from pca_gpu.solvers.symmetric import eigenpairs
+
+if TYPE_CHECKING:
+    from pca_gpu.fitting.run import Run
+
+MOST_NOISE = 0.1  # beside the diagonal; with more, float32 products have overflowed or underflowed
+DEFLATED_COUNTS = (16, 32, 64)  # of directions; each is a whole number of vector registers
+LEAST_DEFLATED_ROWS = 40_000  # over fewer, the rounding of the scores alone would take up most of the tolerance
+MOST_DEFLATED_SHARE = 1 / 8  # of the features
 
 
 def solve(problem: Problem, backend: Backend) -> Spectrum:
@@ -143,3 +163,135 @@ def _excess(values: Floats) -> float:
     """What to take off each of these falling values, so that those left over 0 have the sum of them all."""
     later_sums = np.cumsum(values[::-1])[::-1][1:]
     return float((-later_sums / np.arange(1, len(values))).max(initial=0))
+
+
+class OnePass(Solver):
+    """A solver that takes the totals of the rows in one pass, and then needs only those."""
+
+    def run(self, run: "Run", plan: Plan) -> Attempt:
+        totals = self.totals(run, plan)
+        spectrum = solve(run.problem(totals), run.rows.backend) if _is_in_range(totals) else None
+        return Attempt(spectrum, totals.precision, totals, is_final=bool(totals.pairs))  # pairs have no factor
+
+    def totals(self, run: "Run", plan: Plan) -> Totals:
+        """Its one pass, which is all that `partial_fit` does with a batch."""
+        run.set_steps()  # moments mark their gaps, so that later rows can still move the mean that fills them
+        measure = self._measure(run, plan)
+        if run.job.read_once:
+            measure = partial(accumulate.screened, measure, run.accuracy.wild_from)
+        totals = accumulate.totals_of(run.rows, measure, run.job.moments_bytes, pairwise=run.options.gaps.keeps_pairs)
+        run.has_wild_values |= totals.has_wild_values
+        if run.options.matmul_precision == "float32" and not _is_in_range(totals):
+            raise ValueError(
+                "The values are too large or too small for float32 products. Pass matmul_precision='auto'."
+            )
+        return totals
+
+    @abstractmethod
+    def _measure(self, run: "Run", plan: Plan) -> accumulate.Measure:
+        """What turns the blocks of that pass into totals."""
+
+
+def _is_in_range(totals: Totals) -> bool:
+    """Whether the products neither overflowed nor underflowed."""
+    if totals.joint is None or totals.precision != Precision.FLOAT32:
+        return True
+    return bool(totals.joint.noise.max() <= MOST_NOISE * totals.joint.squares.max() < np.inf)
+
+
+class Qr(OnePass):
+    """One pass to a triangular factor of the scatter matrix, and its SVD. It never squares the data."""
+
+    name = "qr"
+    FACTORING_GRAMS = 10  # float64 Gram matrices take as long as the factor
+    SVD_EIGHS = 4  # eigendecompositions take as long as its SVD
+    MEMORY_MOMENTS = 3  # times the memory of the covariance solver
+
+    def seconds(self, plan: Plan, job: Job, prices: Prices) -> float:
+        factoring = self.FACTORING_GRAMS * prices.gram(job.n_cells, job.n_features, Precision.FLOAT64)
+        return prices.read(job) + factoring + self.SVD_EIGHS * prices.eigh(job.n_features)
+
+    def memory(self, plan: Plan, job: Job) -> int:
+        return self.MEMORY_MOMENTS * job.moments_bytes
+
+    def _measure(self, run: "Run", plan: Plan) -> accumulate.Measure:
+        return accumulate.factor
+
+
+class Covariance(OnePass):
+    """One pass to the d x d scatter matrix, and its eigenvectors."""
+
+    name = "covariance"
+    fallback = Qr()
+    ERROR_MARGIN = 2.5  # its estimate of its error, over the precision's typical one
+    DEFLATING_OPERATIONS = 7  # for each cell and direction: the residuals, the scores, and their products
+
+    def precisions(self, job: Job, prices: Prices) -> list[Precision]:
+        if job.options.gaps.keeps_pairs:
+            return [Precision.FLOAT64]
+        offered = gram_precisions(job, prices)
+        if job.options.gaps.fills_with_means:  # rounding the markers of gaps too is seldom good enough
+            return [precision for precision in offered if precision != Precision.INT16]
+        return offered
+
+    def may_resolve(self, job: Job, precision: Precision) -> bool:
+        is_last = precision == Precision.FLOAT64
+        if is_last and (job.accuracy.is_single or not (job.outlook and job.outlook.is_long)):
+            return True  # its small eigenvalues may be null, or may be those of small columns
+        return resolves(job, precision, *self._errors(job, precision))
+
+    def variants(self, plan: Plan, job: Job, prices: Prices) -> list[Plan]:
+        """Deflated int16 products can stand in for float64 ones. They gain nothing on float32."""
+        if plan.precision != Precision.FLOAT64 or self.may_resolve(job, Precision.FLOAT32):
+            return [plan]
+        count = _deflated_count(job, prices, *self._errors(job, Precision.INT16))
+        return [plan, replace(plan, precision=Precision.INT16, n_deflated=count)] if count else [plan]
+
+    def _errors(self, job: Job, precision: Precision) -> tuple[float, float]:
+        """The errors that it would estimate: relative to the diagonal, and of the tail relative to the trace."""
+        typical = self.ERROR_MARGIN * precision.typical_error
+        tail_error = 0 if precision == Precision.FLOAT64 else typical / TAIL_SLACK
+        if precision != Precision.INT16:
+            return typical, tail_error
+        # A sparse column's few large values make its steps coarse.
+        return max(typical, precision.error_over(job.n_rows)) / sqrt(job.density or 1), tail_error
+
+    def seconds(self, plan: Plan, job: Job, prices: Prices) -> float:
+        seconds = prices.read(job) + prices.eigh(job.n_features, job.options.fixed_count)
+        if job.options.gaps.fills_with_means and job.density is None:  # a marker stands beside each feature
+            job = replace(job, n_features=2 * job.n_features)
+            seconds += READS_FOR_GAPS * prices.read(job.in_place())
+        products = prices.gram(job.n_cells, job.n_features, plan.precision)
+        if job.density is not None and not prices.is_gpu:
+            products = min(products, job.n_stored * job.density * job.n_features / 2 / prices.sparse)
+        deflating = prices.products(self.DEFLATING_OPERATIONS * plan.n_deflated * job.n_cells, Precision.FLOAT32)
+        return seconds + products + deflating
+
+    def memory(self, plan: Plan, job: Job) -> int:
+        return job.moments_bytes + 4 * (plan.precision.digits * job.n_features) ** 2
+
+    def _measure(self, run: "Run", plan: Plan) -> accumulate.Measure:
+        if not plan.n_deflated:
+            return partial(accumulate.scatter, plan.precision, run.job.read_once)
+        with run.rows.backend.light_algebra():
+            sample = run.rows.sample(SAMPLE_ROWS_PER_DIRECTION * plan.n_deflated)
+            deflation = deflation_of(sample, run.options, plan.n_deflated)
+        return partial(accumulate.deflated_scatter, plan.precision, deflation)
+
+
+def _deflated_count(job: Job, prices: Prices, error: float, tail_error: float) -> int:
+    """The fewest directions to take out so that int16, with these errors, resolves the job; 0 if none would do.
+
+    Only a sample can show that. A cluster's workers choose their own back ends, and those may be unable to deflate.
+    """
+    is_plain = job.density is None and not job.options.gaps.allows_gaps and job.can_read_columns
+    is_free = job.options.matmul_precision == "auto" and coarsest(job) <= Precision.INT16
+    is_long = job.n_rows >= LEAST_DEFLATED_ROWS
+    if not (job.outlook and is_plain and is_free and is_long and Precision.INT16 in gram_precisions(job, prices)):
+        return 0
+    for count in DEFLATED_COUNTS:
+        left = LEFTOVER_GROWTH * job.outlook.left_by(count)
+        is_enough = resolves(job, Precision.INT16, left * error + RESIDUAL_NOISE, left * tail_error)
+        if is_enough and count <= MOST_DEFLATED_SHARE * job.n_features:
+            return count
+    return 0

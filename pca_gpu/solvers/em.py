@@ -6,6 +6,7 @@ The scores are then made standard again (Liu, Rubin and Wu, 1998), so that it co
 
 import warnings
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,16 +16,25 @@ from pca_gpu.backends.systems import packing
 from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import TINY, Floats, to_host
 from pca_gpu.core.errors import TooFewRowsError
+from pca_gpu.core.gap_rules import MEAN
 from pca_gpu.core.maps import centring_for, column_divisors
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Options, PerFeature
+from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
-from pca_gpu.core.totals import Observed
+from pca_gpu.core.totals import Observed, Totals
+from pca_gpu.passes import accumulate
 from pca_gpu.passes.expectation import Guess, expected, filled_product, n_terms
 from pca_gpu.passes.rows import Rows
+from pca_gpu.passes.steps import FindGaps
+from pca_gpu.planning.job import Job
+from pca_gpu.planning.planner import Solver
+from pca_gpu.planning.prices import PASS_SECONDS, Prices
 from pca_gpu.solvers.em_estimate import Estimate, is_graded
-from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Spectrum
+from pca_gpu.solvers.problem import Attempt, Problem, Spectrum
+
+if TYPE_CHECKING:
+    from pca_gpu.fitting.run import Run
 
 TOLERANCE = 1e-3  # unless `tol` is given. The gaps themselves seldom leave an eigenvalue this well known.
 MOST_STEPS = 500
@@ -44,25 +54,25 @@ LEAST_NOISE = 1e-12  # of a column's variance
 STATE_COPIES = 3  # of the regressions' sums: the total, a piece's, and the products of the loadings
 
 
-def first_count(options: Options, n_features: int) -> int:
+def _first_count(options: Options, n_features: int) -> int:
     """How many components to find at first."""
     if options.keeps_all:
         return n_features
     return min(n_features, FIRST_COUNT if options.fixed_count is None else max(1, options.fixed_count))
 
 
-def rank_for(count: int, n_rows: int, n_features: int, n_extra: int = EXTRA_COMPONENTS) -> int:
+def _rank_for(count: int, n_rows: int, n_features: int, n_extra: int = EXTRA_COMPONENTS) -> int:
     return min(count + n_extra, max(count, n_rows // ROWS_PER_COMPONENT), n_features - 1)
 
 
-def state_bytes(rank: int, n_features: int) -> int:
+def _state_bytes(rank: int, n_features: int) -> int:
     return 8 * STATE_COPIES * n_terms(rank) * n_features
 
 
 def solve(rows: Rows, observed: Observed, options: Options, accuracy: Accuracy) -> tuple[Spectrum, Precision]:
     """The spectrum, and the precision of the last step. It warns if that has not converged."""
     problem = _observed_problem(observed, options, accuracy)
-    count = first_count(options, problem.n_live)
+    count = _first_count(options, problem.n_live)
     while True:
         estimate, error = _iterated(rows, observed, problem, count)
         spectrum = estimate.without_overfit(observed).spectrum()
@@ -134,13 +144,13 @@ def _first_estimate(rows: Rows, observed: Observed, problem: Problem, count: int
 def _checked_rank(count: int, problem: Problem, backend: Backend) -> int:
     n_rows = problem.moments.n_rows
     n_extra = GRADED_EXTRA_COMPONENTS if is_graded(problem, count) else EXTRA_COMPONENTS
-    rank = rank_for(count, n_rows, problem.n_live, n_extra)
+    rank = _rank_for(count, n_rows, problem.n_live, n_extra)
     if rank >= n_rows - 1:
         raise TooFewRowsError(
             f"{count} components pass through all {n_rows} rows whatever their gaps hold, so missing='em' cannot "
             "estimate those. Ask for fewer components."
         )
-    if (need := state_bytes(rank, len(problem.live))) > backend.memory:
+    if (need := _state_bytes(rank, len(problem.live))) > backend.memory:
         raise MemoryError(
             f"EM for {count} components needs {format_bytes(need)}. {backend.memory_remedy}, or ask for fewer."
         )
@@ -203,3 +213,39 @@ def _step(rows: Rows, observed: Observed, estimate: Estimate) -> Estimate:
 
 def _orthogonal(loadings: Floats) -> Floats:
     return np.linalg.eigh(loadings @ loadings.T)[1].T @ loadings
+
+
+class Em(Solver):
+    """For ``missing="em"``: expectation maximisation, one pass for each step."""
+
+    name = "em"
+    passes = 31
+    iterates = True
+
+    def seconds(self, plan: Plan, job: Job, prices: Prices) -> float:
+        """A step has two products as wide as a column's regression has terms, and a small system for each row."""
+        rank = self._rank(job)
+        dense = replace(job, density=None)
+        systems = replace(dense.in_place(), n_features=n_terms(rank), cell_bytes=8)
+        step = PASS_SECONDS + prices.read(dense) + 2 * prices.thin_product(dense, n_terms(rank), Precision.FLOAT32)
+        step += (1 if prices.compiled else rank) * prices.read(systems)
+        return plan.passes * step
+
+    def memory(self, plan: Plan, job: Job) -> int:
+        return _state_bytes(self._rank(job), job.n_features)
+
+    def run(self, run: "Run", plan: Plan) -> Attempt | None:
+        rows = run.rows
+        run.leave_out(None)  # an empty column is all gaps, and needs no copy
+        observed = accumulate.observed_columns(rows, samples=True)
+        if not observed.n_filled or not np.any(observed.squares):  # there is nothing to estimate
+            run.leave_out(observed.empty)
+            run.change(missing=MEAN.name)
+            return None
+        rows.steps = [step for step in rows.steps if not isinstance(step, FindGaps)]  # it has found no infinity
+        with rows.backend.light_algebra():
+            spectrum, precision = solve(rows, observed, run.options, run.accuracy)
+        return Attempt(spectrum, precision, Totals(n_filled=observed.n_filled), is_final=True)
+
+    def _rank(self, job: Job) -> int:
+        return _rank_for(_first_count(job.options, job.n_features), job.n_rows, job.n_features)

@@ -15,8 +15,7 @@ from pca_gpu.core.arrays import TINY, Floats
 from pca_gpu.core.factors import Factors
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.totals import Observed
-from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
+from pca_gpu.solvers.problem import Problem, Spectrum, spectrum_of
 
 IMMATERIAL = 1e-3  # of the last component's variance: so much more noise in a column cannot move the result
 GRADED_IMMATERIAL = 1e-7  # the same, with enough extra components to serve the small columns too

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,12 +11,19 @@ from pca_gpu.core.accuracy import EIGH_ERROR, Accuracy
 from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.options import Options
+from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
+from pca_gpu.core.totals import Totals
 from pca_gpu.core.variation import RowSample, ScoredRows
 from pca_gpu.passes.columns import Columns
-from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import NULL_MARGIN, TAIL_SLACK, Spectrum, spectrum_of
+from pca_gpu.planning.job import Job
+from pca_gpu.planning.planner import Solver, gram_precisions, resolves
+from pca_gpu.planning.prices import Prices
+from pca_gpu.solvers.problem import NULL_MARGIN, TAIL_SLACK, Attempt, Problem, Spectrum, spectrum_of
 from pca_gpu.solvers.symmetric import eigenpairs
+
+if TYPE_CHECKING:
+    from pca_gpu.fitting.run import Run
 
 COMPONENT_COPIES = 5  # in memory while they are finished
 FLOAT32_ERROR = 1e-7  # of the Gram matrix, relative to its diagonal
@@ -147,3 +155,41 @@ def _orthonormal_in_order(rows: Array) -> tuple[Floats, Array]:
             return norms * lower.diagonal(), beside(rows, inverse / norms) @ rows
     vectors, triangle = namespace(rows).linalg.qr(rows.T)
     return np.abs(to_host(triangle.diagonal())), vectors.T
+
+
+class Gram(Solver):
+    """For wide data: one pass to the n x n Gram matrix, and one to mix the rows into components."""
+
+    name = "gram"
+    passes = 2
+    reads_columns = True
+    ERROR_MARGIN = 5  # its estimate of its error, over the precision's typical one
+    MATRIX_COPIES = 6  # each thread's, their sum, and the eigensolver's workspace
+    COLUMN_VECTORS = 8  # each column's moments, scale and the like
+
+    def precisions(self, job: Job, prices: Prices) -> list[Precision]:
+        # Its products are of the centred, scaled and weighted values, which are not 8-bit.
+        return gram_precisions(replace(job, cell_bytes=4, is_weighted=False), prices)
+
+    def may_resolve(self, job: Job, precision: Precision) -> bool:
+        error = self.ERROR_MARGIN * precision.typical_error
+        return resolves(job, precision, error, error / TAIL_SLACK)
+
+    def seconds(self, plan: Plan, job: Job, prices: Prices) -> float:
+        products = prices.gram(job.n_cells, job.n_rows, plan.precision)
+        mixing = prices.products(2 * job.n_components * job.n_cells, plan.precision)
+        orthogonalising = prices.products(4 * job.n_features * job.n_components**2, Precision.FLOAT64)
+        solving = prices.eigh(job.n_rows, job.options.fixed_count)
+        return 2 * prices.read_dense(job) + products + solving + mixing + orthogonalising
+
+    def memory(self, plan: Plan, job: Job) -> int:
+        vectors = (COMPONENT_COPIES * job.n_components + self.COLUMN_VECTORS) * job.n_features
+        return 8 * (self.MATRIX_COPIES * job.n_rows**2 + vectors) + 4 * (plan.precision.digits * job.n_rows) ** 2
+
+    def run(self, run: "Run", plan: Plan) -> Attempt:
+        columns = run.columns
+        spectrum = solve(columns, run.options, run.solving_accuracy, plan.precision)
+        if spectrum is None and run.options.matmul_precision == "float32":
+            spectrum = solve(columns, run.options, run.solving_accuracy, Precision.FLOAT64)
+        totals = Totals(n_dropped=columns.n_dropped, n_filled=columns.observed.n_filled)
+        return Attempt(spectrum, columns.precision, totals)

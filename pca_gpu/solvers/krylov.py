@@ -1,22 +1,32 @@
 """Many rows and many columns: block Lanczos on the data itself, one pass for each step."""
 
 from dataclasses import replace
+from math import sqrt
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from pca_gpu.core.accuracy import EIGH_ERROR, RESIDUAL_SHARE, in_float32_range
-from pca_gpu.core.arrays import Array, Floats, namespace
+from pca_gpu.core.arrays import TINY, Array, Floats, namespace
 from pca_gpu.core.blocks import Block
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Centring, centring_for
+from pca_gpu.core.options import ITERATIVE
+from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.passes.accumulate import normal_product
 from pca_gpu.passes.rows import Rows
-from pca_gpu.solvers.lanczos import Budget, Goal, Operator, leading_eigenpairs
-from pca_gpu.solvers.problem import Problem
-from pca_gpu.solvers.spectrum import Spectrum, spectrum_of
+from pca_gpu.planning.job import Job, Outlook
+from pca_gpu.planning.planner import Solver, float_precisions
+from pca_gpu.planning.prices import PASS_SECONDS, READS_FOR_GAPS, Prices, prices_of
+from pca_gpu.solvers.lanczos import BLOCK, Budget, Goal, Operator, basis_size, leading_eigenpairs
+from pca_gpu.solvers.problem import Attempt, Problem, Spectrum, spectrum_of
 
+if TYPE_CHECKING:
+    from pca_gpu.fitting.run import Run
+
+MOST_PASSES = 2000  # of an iteration, even where no direct solver can take over
 FLOAT32_ERROR = 3e-7  # of a product, relative to the largest singular value
 FLOAT32_TAIL = 1e-3  # of the total variance: the least that float32 products can measure what is left over to
 SMALL_CELLS = 1 << 23  # up to here, float64 components are converged as far as a direct solver would take them
@@ -26,7 +36,7 @@ TRANSPOSING_BYTES = 36  # for each stored value, while a transposed copy is made
 SHORT_SIDE_RATIO = 1e-5  # of an eigenvalue to the largest, or to the mean's square; smaller ones lose digits there
 
 
-def suits_float32(problem: Problem, rows: Rows) -> bool:
+def _suits_float32(problem: Problem, rows: Rows) -> bool:
     """Whether float32 products would stay in range, and would not lose a sparse column's digits to its mean."""
     moments = problem.moments
     squares = moments.squares[problem.live]
@@ -34,11 +44,6 @@ def suits_float32(problem: Problem, rows: Rows) -> bool:
     if rows.source.density is None or not problem.options.center:
         return in_range
     return bool(in_range and (moments.count * moments.mean[problem.live] ** 2 <= FLOAT32_MEAN**2 * squares).all())
-
-
-def float32_may_resolve(least_ratio: float, tail_share: float, tolerance: float) -> bool:
-    """Whether `_in_float32` would pass a spectrum whose least wanted eigenvalue is `least_ratio` of its largest."""
-    return FLOAT32_ERROR / least_ratio**0.5 <= (1 - RESIDUAL_SHARE) * tolerance and tail_share >= FLOAT32_TAIL
 
 
 def solve(problem: Problem, rows: Rows, precision: Precision, budget: Budget, block: int) -> Spectrum:
@@ -167,3 +172,101 @@ def _transposed(rows: Rows, gain: Floats) -> tuple[csr_array, Floats]:
     columns.data *= roots[columns.indices]
     columns.data *= np.repeat(gain, np.diff(columns.indptr))
     return columns, roots
+
+
+class Krylov(Solver):
+    """For data that is large both ways: block Lanczos on the rows themselves, one pass for each step."""
+
+    name = "krylov"
+    iterates = True
+    STEP_COPIES = 8  # of a block of vectors, during a step
+    STEP_OPERATIONS = 18  # for each entry of the basis and new vector: two or three rounds of two thin products
+
+    def precisions(self, job: Job, prices: Prices) -> list[Precision]:
+        needs_float64 = job.density is not None and not (prices.is_gpu and job.accuracy.is_single)
+        return [Precision.FLOAT64] if needs_float64 else float_precisions(job, prices)
+
+    def may_resolve(self, job: Job, precision: Precision) -> bool:
+        outlook = job.outlook
+        if outlook is None or precision == Precision.FLOAT64:
+            return True
+        rounding = FLOAT32_ERROR * sqrt(outlook.shares[0] / outlook.shares[outlook.n_components - 1])
+        return rounding <= (1 - RESIDUAL_SHARE) * job.accuracy.tolerance and outlook.tail >= FLOAT32_TAIL
+
+    def variants(self, plan: Plan, job: Job, prices: Prices) -> list[Plan]:
+        blocks = [BLOCK] if prices.is_gpu else [BLOCK, BLOCK // 2]  # the smaller takes more steps, but fewer products
+        return [replace(plan, block=block, passes=1 + round(_expected_steps(job, block))) for block in blocks]
+
+    def seconds(self, plan: Plan, job: Job, prices: Prices) -> float:
+        n_steps = plan.passes - 1
+        n_held = min(plan.block * n_steps, basis_size(_expected_count(job))) / 2
+        size = job.n_rows if self._takes_short_side(job, prices) else job.n_features
+        step = PASS_SECONDS + prices.read(job) + 2 * prices.thin_product(job, plan.block, plan.precision)
+        step += self.STEP_OPERATIONS * plan.block * n_held * size / prices.thin + prices.eigh(round(n_held))
+        if job.options.gaps.allows_gaps:
+            step += READS_FOR_GAPS * prices.read(job)
+        return prices.read(job) + n_steps * step
+
+    def memory(self, plan: Plan, job: Job) -> int:
+        n_held = min(job.n_features, basis_size(job.n_components) + plan.block)
+        return 8 * job.n_features * (2 * n_held + self.STEP_COPIES * plan.block)  # the basis is copied at a restart
+
+    def run(self, run: "Run", plan: Plan) -> Attempt:
+        rows = run.rows
+        totals = run.column_totals
+        problem = run.problem(totals)
+        precision = plan.precision if _suits_float32(problem, rows) else Precision.FLOAT64
+        budget = Budget(
+            steps=self._most_steps(run, plan),
+            vectors=rows.backend.memory / max(1, 16 * problem.n_live),  # the basis is copied when it grows or restarts
+            foreseen=plan.passes if run.job.outlook else 0,
+        )
+        spectrum = None
+        if problem.n_live and self._takes_short_side(run.job, prices_of(rows.backend)):
+            spectrum = solve_on_short_side(problem, rows, budget, plan.block)
+        spectrum = spectrum or solve(problem, rows, precision, budget, plan.block)
+        return Attempt(spectrum, precision, replace(totals, joint=None))
+
+    def _most_steps(self, run: "Run", plan: Plan) -> float:
+        """Once an iteration has cost as much as a direct solver would, that one takes over."""
+        direct = run.planner.first_direct
+        if direct is None or run.options.svd_solver in ITERATIVE:
+            return MOST_PASSES
+        return min(direct.seconds / plan.seconds * plan.passes, MOST_PASSES)
+
+    def _takes_short_side(self, job: Job, prices: Prices) -> bool:
+        """Whether the rows are sparse, wide and in memory, and their transposed copy is smaller than long vectors."""
+        if job.density is None or not job.can_slice or prices.is_gpu or 2 * job.n_rows > job.n_features:
+            return False
+        basis_bytes = 8 * (job.n_features - job.n_rows) * basis_size(job.n_components)
+        return TRANSPOSING_BYTES * job.n_stored <= 2 * basis_bytes
+
+
+def _expected_count(job: Job) -> int:
+    """A count that is not known is taken to be large, so that an iteration is not chosen on a false hope."""
+    if job.outlook:
+        return job.outlook.n_components
+    return job.options.fixed_count or min(job.n_rows, job.n_features) // 4
+
+
+def _expected_steps(job: Job, block: int) -> float:
+    """The spectrum sets the number. With no outlook, it is a flat one's, or between that and a falling one's.
+
+    The formulas were fitted to the steps that block Lanczos took on 90 drawn spectra.
+    """
+    count = _expected_count(job)
+    steps = (30 + 0.6 * count) * sqrt(BLOCK / block)
+    # In a sample of sparse rows, their uneven lengths pass for faint signals.
+    if job.outlook and (job.outlook.is_clear or job.density is None):
+        steps = _foreseen_steps(job.outlook, block)
+    elif job.options.fixed_count and job.may_hope:
+        steps = sqrt(steps * (7 + count * (0.07 + 2.3 / block)))
+    return min(steps, job.n_features / block + 1)
+
+
+def _foreseen_steps(outlook: Outlook, block: int) -> float:
+    """Lanczos finds some j eigenvalues, and then converges as fast as the gap to the next allows (Chebyshev)."""
+    values = np.array(outlook.shares)
+    later = np.arange(outlook.n_components, len(values))
+    rates = np.maximum(np.arccosh(2 * values[outlook.n_components - 1] / values[later] - 1), TINY)
+    return float((1.1 * later / block + 20 / rates).min(initial=np.inf))

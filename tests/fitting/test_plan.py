@@ -12,7 +12,7 @@ from scipy import sparse
 from pca_gpu import PCA, plan
 from pca_gpu._util import progress
 from pca_gpu._util.memory import parse_bytes
-from pca_gpu.fitting import solvers
+from pca_gpu.solvers import krylov
 from tests.reference import assert_exact, planted, reference
 
 
@@ -115,7 +115,7 @@ def test_stages_of_an_iteration_stay_orthogonal_beside_a_huge_mean():
 
 
 def test_an_exact_solver_takes_over_from_a_slow_iteration(monkeypatch):
-    monkeypatch.setattr(solvers, "MOST_PASSES", 3)
+    monkeypatch.setattr(krylov, "MOST_PASSES", 3)
     X = np.random.default_rng(0).standard_normal((600, 300))
     pca = PCA(5, svd_solver="randomized", device="cpu").fit(X)
     assert pca.plan_.solver == "covariance"

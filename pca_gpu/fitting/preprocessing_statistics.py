@@ -6,23 +6,21 @@ from math import sqrt
 import numpy as np
 
 from pca_gpu.core.arrays import TINY
-from pca_gpu.core.errors import check_size
 from pca_gpu.core.maps import column_divisors
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.fitting.run import Run
 from pca_gpu.passes import accumulate
 from pca_gpu.passes.row_sizes import median_total
+from pca_gpu.solvers.problem import checked_moments
 
 
-def learn_preprocessing(run: Run) -> None:
+def learn_preprocessing(run: Run, asked: Preprocessing) -> None:
     """Give the run's steps all that they need to know. Each pass sees the rows as the steps before it leave them."""
-    asked = run.options.preprocessing
-    if asked is None or not asked.n_learning_passes:
-        return
     if not run.job.can_reread:
         asked.check_streamable("an iterator can be read only once")
-    run.keep_if_planned()
+    if run.planner.first.keeps_rows:  # now, so that these passes read them there too
+        run.keep_on_device()
     run.preprocess(None)
     if asked.normalize == "total":
         if run.options.gaps.drops_rows:  # only a pass shows which columns are empty, and so which rows count
@@ -62,12 +60,9 @@ def _column_moments(run: Run) -> Moments:
     totals = accumulate.totals_of(run.rows, accumulate.diagonal, samples=False)
     if rule.drops_rows:
         run.leave_out(totals.empty)
-    moments = totals.moments
-    n_rows, count = (moments.n_rows, moments.count) if moments else (0, 0)
-    check_size(n_rows, count, run.rows.source.n_features, run.options, totals.n_dropped)
-    assert moments is not None
+    moments = checked_moments(totals, run.job.n_features, run.options)
     if observed is None or rule.fills_with_means:
         return moments
     # The other kinds take each variance over the cells that are there.
     ddof = run.options.scale_ddof
-    return replace(moments, spread=moments.spread * (count - ddof) / np.maximum(observed.weight - ddof, 1))
+    return replace(moments, spread=moments.spread * (moments.count - ddof) / np.maximum(observed.weight - ddof, 1))
