@@ -67,6 +67,7 @@ class Moments:
     rounding: Floats | None = None
     shared_errors: Floats | None = None
     precision: Precision = Precision.FLOAT64
+    is_pairwise = False  # whether each entry comes from its own rows
 
     @property
     def mean(self) -> Array:
@@ -169,6 +170,8 @@ class Moments:
         >>> first.merge(second).mean
         array([4.5, 6. ])
         """
+        if self.is_pairwise or other.is_pairwise:
+            raise ValueError("Pairwise moments do not hold enough to merge. Merge the models, with PCA.merge.")
         if len(other.origin) != len(self.origin):
             raise ValueError(f"Cannot merge moments of {len(self.origin)} and of {len(other.origin)} columns.")
         if (self.form == "diagonal") != (other.form == "diagonal"):

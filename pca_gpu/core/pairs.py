@@ -36,22 +36,20 @@ class PairwiseMoments(Moments):
     """Moments whose every entry comes from its own rows. Their scatter matrix may have negative eigenvalues."""
 
     pair_correlation: Floats = field(kw_only=True)  # the two deviations are also over the pair's own rows
+    is_pairwise = True
 
     def correlation(self) -> Array:
         return self.pair_correlation.copy()
 
     def correlated(self) -> "PairwiseMoments":
-        """The same, with the scatter matrix that gives these correlations when it is standardised."""
+        """These moments, with the scatter matrix that gives these correlations when it is standardised."""
         norms = np.sqrt(self.squares)
         return replace(self, spread=self.pair_correlation * norms * norms[:, None])
-
-    def merge(self, other: Moments) -> Moments:
-        raise ValueError("Pairwise moments do not hold enough to merge. Merge the models, with PCA.merge.")
 
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """Entry ``[i, j]`` of each matrix is over the rows that have both column i and column j.
+    """The moments of each pair of columns. Entry ``[i, j]`` of a matrix is over the rows that have both i and j.
 
     Attributes
     ----------
@@ -135,7 +133,7 @@ class Pairs:
         )
 
     def with_gaps(self, columns: Mask) -> "Pairs":
-        """The same rows, if the constant zeros in these columns were gaps."""
+        """The moments of the same rows, if the constant zeros in these columns were gaps."""
         paired = ~columns & ~columns[:, None]
         return replace(self, **{name: getattr(self, name) * paired for name in MATRICES})
 
