@@ -6,13 +6,15 @@ Every file that a release wrote must open, so each bound here leaves room for th
 import io
 import json
 import shutil
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
 from typing import IO, Any, TypeAlias
+from zipfile import BadZipFile
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 from numpy.typing import ArrayLike
 
 from pca_gpu._util.atomic import replacing
@@ -50,9 +52,9 @@ def write_model(entries: Entries, place: ModelPlace, storage_options: StorageOpt
 
 
 def read_model(
-    place: ModelPlace, defaults: Mapping[str, Any], storage_options: StorageOptions = None
+    place: ModelPlace, defaults: dict[str, Any], storage_options: StorageOptions = None
 ) -> tuple[Fit, Schema, dict[str, Any]]:
-    """What `from_entries` makes of a file, or a ValueError that says whether it is foreign, newer or damaged."""
+    """A file's fit, features and parameters. A ValueError says whether the file is foreign, newer or damaged."""
     place = _located(place, storage_options)
     path = "<file object>" if _is_open(place) else str(place)  # an open file's own name may hold credentials
     foreign = ValueError(
@@ -63,12 +65,13 @@ def read_model(
         if file.read(2) != b"PK":
             raise foreign
         with _reporting_damage(path):
-            entries = _FileEntries(zipfile.ZipFile(file))
-            version = entries.checked_version()
+            archive = NpzFile(file, allow_pickle=False)
+            version = _checked_version(archive)
         if version < 1:
             raise foreign
         check_version(version, path)
         with _reporting_damage(path):
+            entries = _checked_entries(archive)
             _check_header(entries)
             fit, schema, parameters = from_entries(entries, defaults)
             _check_fit(fit, is_reordered=entries.get("reordered", False))
@@ -101,7 +104,7 @@ def _located(place: Any, storage_options: StorageOptions) -> Any:
 
 @contextmanager
 def _writing(place: Any) -> Iterator[IO[bytes]]:
-    """Nothing reaches the place until the model is whole."""
+    """A file to write the model to. Nothing reaches the place until it is whole."""
     if _is_open(place):
         with TemporaryFile() as whole:
             yield whole
@@ -132,62 +135,42 @@ def _reporting_damage(path: str) -> Iterator[None]:
         raise ValueError(f"The model file {path} is damaged or incomplete ({cause}). Copy or save it again.") from None
 
 
-class _FileEntries(Mapping[str, Any]):
-    """The entries of an open file, each read when it is asked for. The first array with a named size sets that size."""
+def _checked_version(file: NpzFile) -> int:
+    """The format's version, once the checksums hold; or 0 if the file is not ours."""
+    if str(file.get("format")) != FORMAT:
+        return 0
+    if file.zip and (broken := file.zip.testzip()):
+        raise BadZipFile(f"{broken!r} fails its checksum")
+    return int(file["version"])
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
-        self._names = {name.removesuffix(".npy") for name in archive.namelist()}
-        self.sizes: dict[str, int] = {}
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+def _checked_entries(file: NpzFile) -> Entries:
+    """The entries of an open file. The numbered ones, which may not all fit in memory, are read when asked for."""
+    n_features = _checked_entry("n_features", file["n_features"], {})
+    sizes = {"d": n_features, "m": n_features * (2 if "fill" in file else 1)}
+    named = {name: _checked_entry(name, file[name], sizes) for name in ENTRIES if name in file}
+    return ChainMap(named, file)  # type: ignore[arg-type]
 
-    def __len__(self) -> int:
-        return len(self._names)
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __getitem__(self, name: str) -> Any:
-        array = self._array(name)
-        if name not in ENTRIES:
-            return array
-        kind, *shape = ENTRIES[name]
-        self._check(name, array, "U" if kind == "json" else kind, shape)
-        if kind == "json":
-            return json.loads(array.item())
-        if not shape:
-            return array.item()
-        return tuple(array.tolist()) if kind == "U" else np.asarray(array, DTYPES[kind])
-
-    def checked_version(self) -> int:
-        """The format's version, once the checksums hold; or 0 if the file is not ours."""
-        if "format" not in self or str(self._array("format")) != FORMAT:
-            return 0
-        if broken := self._archive.testzip():
-            raise zipfile.BadZipFile(f"{broken!r} fails its checksum")
-        return int(self._array("version"))
-
-    def _array(self, name: str) -> np.ndarray:
-        if name not in self:
-            raise KeyError(name)
-        with self._archive.open(f"{name}.npy") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-
-    def _check(self, name: str, array: np.ndarray, kind: str, shape: list[Any]) -> None:
-        for size, found in zip(shape, array.shape, strict=False):
-            if isinstance(size, str):
-                self.sizes.setdefault(size, found)
-        expected = tuple(self.sizes.get(size, size) for size in shape)
-        if array.dtype.kind != kind or (array.shape != expected and shape != [...]):
-            raise ValueError(f"{name!r} has dtype {array.dtype} and shape {array.shape}")
-        if kind == "f" and np.isnan(array).any():
-            raise ValueError(f"{name!r} holds NaN")
-        if kind == "f" and name not in MAY_OVERFLOW:
-            require(np.isfinite(array), name, "be finite")
-        if kind == "i":
-            require(array >= 0, name, "not be negative")
+def _checked_entry(name: str, array: np.ndarray, sizes: dict[str, int]) -> Any:
+    """The value of an array that has the kind and shape in `ENTRIES`. The first array with a named size sets it."""
+    kind, *shape = ENTRIES[name]
+    for size, found in zip(shape, array.shape, strict=False):
+        if isinstance(size, str):
+            sizes.setdefault(size, found)
+    has_shape = shape == [...] or array.shape == tuple(sizes.get(size, size) for size in shape)
+    if array.dtype.kind != ("U" if kind == "json" else kind) or not has_shape:
+        raise ValueError(f"{name!r} has dtype {array.dtype} and shape {array.shape}")
+    if kind == "f":
+        require(~np.isnan(array), name, "not be NaN")
+        require(name in MAY_OVERFLOW or np.isfinite(array), name, "be finite")
+    if kind == "i":
+        require(array >= 0, name, "not be negative")
+    if kind == "json":
+        return json.loads(array.item())
+    if not shape:
+        return array.item()
+    return tuple(array.tolist()) if kind == "U" else np.asarray(array, DTYPES[kind])
 
 
 def require(holds: ArrayLike, name: str, rule: str) -> None:
@@ -195,10 +178,8 @@ def require(holds: ArrayLike, name: str, rule: str) -> None:
         raise ValueError(f"{name!r} must {rule}")
 
 
-def _check_header(entries: _FileEntries) -> None:
-    n_features = entries["n_features"]
-    entries.sizes |= {"d": n_features, "m": n_features * (2 if "fill" in entries else 1)}
-    require(n_features > 0, "n_features", "be positive")
+def _check_header(entries: Entries) -> None:
+    require(entries["n_features"] > 0, "n_features", "be positive")
     require(0 <= entries.get("resolution", 0) < 1, "resolution", "be between 0 and 1")
     require(0 < entries["tolerance"] < 1, "tolerance", "be between 0 and 1")
     require(0 <= entries["null_ratio"] < 1, "null_ratio", "be between 0 and 1")
@@ -263,7 +244,7 @@ def _check_moments(moments: Moments) -> None:
 
 
 def _check_preprocessing(steps: Preprocessing, standardizes: bool) -> None:
-    """A step without its statistics would be skipped, and the scores be wrong."""
+    """Refuse a step without its statistics, which would be skipped and leave the scores wrong."""
     learned = steps.learned
     is_pearson = steps.normalize == "pearson"
     if steps.normalize == "total":
