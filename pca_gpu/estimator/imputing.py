@@ -29,7 +29,7 @@ from pca_gpu.sources.wide_integers import EXACT_UP_TO, wide_columns
 
 
 class Estimates(RowMap):
-    """In each gap, its mean given the row's other cells. What the other cells of the result hold is not defined."""
+    """The map that gives each gap its mean, given the row's other cells. Those cells of the result are undefined."""
 
     measures_distances = False
     takes_empty_rows = True
@@ -73,6 +73,8 @@ class Imputation(Application):
 
 
 class ImputingMethods(FittedState):
+    """The method of `PCA` that fills gaps."""
+
     def impute(
         self,
         X: Any,
@@ -147,7 +149,7 @@ def _integer_columns(source: Source) -> list[int]:
 
 
 def _with_stored_types(layout: Layout, source: Source) -> Layout:
-    """Each column of a table keeps its type, unless it holds whole numbers and has a gap, which takes a fraction."""
+    """The layout in which a table's columns keep their types, but for whole numbers whose gaps take a fraction."""
     tables: list[Any] = source.parts if isinstance(source, Files) else []
     if not source.columns.names or not tables or any(table.features != layout.names for table in tables):
         return layout
@@ -179,7 +181,8 @@ def _in_frame(frame: Any, rows: Array, source: Source) -> Any:
     names = source.feature_names or [name for name in frame.columns if name not in source.columns.unused]
     changed = {}
     for name, column in zip(names, rows.T, strict=True):
-        given = frame[name].to_numpy(na_value=np.nan) if _is_nullable(frame[name]) else frame[name].to_numpy()
+        has_nulls = is_from(frame, "pandas") and frame[name].hasnans
+        given = frame[name].to_numpy(na_value=np.nan) if has_nulls else frame[name].to_numpy()
         if np.array_equal(given.astype(column.dtype), column, equal_nan=True):
             continue
         if np.nanmax(np.abs(column)) >= EXACT_UP_TO and (integers := _filled_integers(frame[name], column)) is not None:
@@ -204,10 +207,6 @@ def _filled_integers(given: Any, estimates: Array) -> Any:
     filled = given.array.copy()
     filled[gaps] = [round(estimate) for estimate in estimates[gaps].tolist()]
     return filled
-
-
-def _is_nullable(column: Any) -> bool:
-    return is_from(column, "pandas") and bool(column.hasnans)
 
 
 def _with_columns(frame: Any, columns: dict[Any, Array]) -> Any:

@@ -91,8 +91,8 @@ class FileMethods(FittedState):
         if is_frame(X) and not set(self._schema.unused_columns).isdisjoint(column_names(X)):
             source = as_table(view_of(self), X, source)
         source = with_index(X, source)
-        layout = Layout(tuple(component_names(self.n_components_)), _dtype(dtype, source), source.columns.vector)
-        layout = replace(layout, columns=component_grid(self.n_components_))
+        names = tuple(component_names(self.n_components_))
+        layout = Layout(names, _dtype(dtype, source), source.columns.vector, columns=component_grid(len(names)))
         scores = Scores(self._model, self.whiten, unit_length=unit_length, unshrink=unshrink)
         results: Callable[[Source], Iterator[Block]] = Application(scores, without_bar(self._options())).to_blocks
         if diagnostics:
@@ -157,7 +157,7 @@ def _dtype(chosen: Any, source: Source) -> Any:
 def row_layout(schema: Schema, source: Source, dtype: Any) -> Layout:
     """The layout of a file that holds rows of features."""
     vector_column = None if schema.feature_names else schema.vector_column or source.columns.vector
-    return Layout(schema.labels, _dtype(dtype, source), vector_column, columns=schema.grid)
+    return Layout(schema.labels, _dtype(dtype, source), vector_column, columns=schema.axes)
 
 
 def without_bar(options: Options) -> Options:
@@ -177,7 +177,7 @@ def wants_pandas(pca: object) -> bool:
 
 
 def as_output(pca: object, table: "pl.DataFrame") -> Any:
-    """A table whose first column names its rows. In pandas, that is the index."""
+    """The table in the library that `set_output` chose. In pandas, its first column becomes the index."""
     return table.to_pandas().set_index(table.columns[0]) if wants_pandas(pca) else table
 
 
@@ -214,6 +214,8 @@ def with_index(given: Any, source: Source) -> Source:
 
 
 class _Labelled(Wrapper, Carrier):
+    """A source that carries a table of labels, with a line for each of its rows."""
+
     def __init__(self, inner: Source, labels: Any) -> None:
         super().__init__(inner)
         self._labels = labels
@@ -228,7 +230,7 @@ class _Labelled(Wrapper, Carrier):
 
 
 class RowLabels:
-    """What tells the rows of an input apart: a pandas index, or the ids that pass by while `source` is read."""
+    """The labels of an input's rows: a pandas index, or the ids that pass by while `source` is read."""
 
     def __init__(self, given: Any, source: Source) -> None:
         self.source = source
@@ -290,31 +292,35 @@ class _Identified(Wrapper):
 
 
 def as_maps(fitted: FittedView, loadings: Floats, kind: str) -> Any:
-    """A map for each column of loadings."""
-    model = fitted.model
+    """A map for each column of loadings, or a row for each if the features have no axes."""
+    values, grid = _map_cells(fitted, loadings.T, kind)
+    return _in_shape(values, component_grid(len(values)), grid, grid.is_labelled) if grid else values
+
+
+def write_maps(fitted: FittedView, loadings: Floats, out: StrPath, kind: str = "weights") -> list[Path]:
+    """Write a map for each row of loadings, as `as_maps` gives them."""
+    values, grid = _map_cells(fitted, loadings, kind)
+    source = ArraySource(values)
+    source.sample_grid = component_grid(len(values))
+    layout = Layout(fitted.schema.labels, source.dtype, columns=grid)
+    return Output(layout, lambda rows: rows.blocks(len(values))).write(source, out)
+
+
+def _map_cells(fitted: FittedView, loadings: Floats, kind: str) -> tuple[Floats, Grid | None]:
+    """Rows of loadings with NaN where they are not known, and their grid. Only covariances keep the data's units."""
+    model, grid = fitted.model, fitted.schema.grid
     is_known = model.used
     if kind in ("covariances", "correlations") and model.feature_weight is not None:
         is_known = is_known & (model.feature_weight > 0)
-    values = np.where(is_known, loadings.T, np.nan)
-    grid = fitted.schema.grid
-    if grid is None:
-        return values
-    is_in_own_units = kind == "covariances" and "units" in grid.attrs and not model.preprocessing
-    attrs = {"units": grid.attrs["units"]} if is_in_own_units else {}
-    return _in_shape(values, component_grid(len(values)), replace(_of_maps(grid), attrs=attrs), grid.is_labelled)
-
-
-def write_maps(fitted: FittedView, loadings: Floats, out: StrPath) -> list[Path]:
-    """Write a row of loadings for each component, as `maps` has them."""
-    assert fitted.schema.grid is not None
-    source = ArraySource(np.where(fitted.model.used, loadings, np.nan))
-    source.sample_grid = component_grid(len(loadings))
-    layout = Layout(fitted.schema.labels, source.dtype, columns=_of_maps(fitted.schema.grid))
-    return Output(layout, lambda rows: rows.blocks(len(loadings))).write(source, out)
+    if grid:
+        is_in_own_units = kind == "covariances" and "units" in grid.attrs and not model.preprocessing
+        attrs = {"units": grid.attrs["units"]} if is_in_own_units else {}
+        grid = replace(grid, name="maps", attrs=attrs, axes=(), n_whole_axes=0)
+    return np.where(is_known, loadings, np.nan), grid
 
 
 def shaped_scores(scores: Any, source: Source, n_components: int) -> Any:
-    """A series or an image for each component, which is the last axis."""
+    """The scores in the shape of the input's samples, with the components as the last axis."""
     if isinstance(scores, UnnamedColumns):
         return scores.named(component_names(n_components))
     samples = source.sample_grid
@@ -336,11 +342,6 @@ def shaped_rows(rows: Any, source: Source, schema: Schema) -> Any:
     if is_from(shaped, "xarray"):
         return shaped.transpose(*(shaped.dims[axis] for axis in order))
     return shaped.permute(*order) if is_from(shaped, "torch") else shaped.transpose(*order)
-
-
-def _of_maps(grid: Grid) -> Grid:
-    """The grid of maps, which lose the variable's attributes and have the components as their first axis."""
-    return replace(grid, name="maps", attrs={}, axes=(), n_whole_axes=0)
 
 
 def _in_shape(matrix: Any, rows: Grid, columns: Grid, is_labelled: bool) -> Any:
