@@ -47,7 +47,7 @@ def device_of(array: Matrix) -> str:
 
 
 def is_sparse(matrix: Matrix) -> bool:
-    """On the host or on a GPU."""
+    """Whether a matrix is sparse, on the host or on a GPU."""
     return matrix.is_sparse if isinstance(matrix, Packed) else bool(issparse(matrix))
 
 

@@ -17,17 +17,17 @@ class Factors:
     noise: Floats
 
     def times(self, vectors: Floats) -> Floats:
-        """For vectors in rows."""
+        """The product of the matrix with each row of `vectors`."""
         return (vectors @ self.loadings.T) @ self.loadings + vectors * self.noise
 
     def rough_eigenpairs(self, count: int) -> tuple[Floats, Floats]:
-        """Within the span of the loadings and of the `count` noisiest columns."""
+        """The eigenpairs within the span of the loadings and of the `count` noisiest columns."""
         units = np.zeros((count, len(self.noise)))
         units[np.arange(count), np.argpartition(-self.noise, count - 1)[:count]] = 1
         return self._within(np.concatenate([self.loadings, units]))
 
     def eigenpairs(self, count: int) -> tuple[Floats, Floats]:
-        """At least `count` values, falling, and their vectors in rows."""
+        """At least `count` leading eigenvalues, falling, and their eigenvectors in rows."""
         values, vectors = self.rough_eigenpairs(count)
         n_held = max(count, len(self.loadings))
         for _ in range(REFINEMENTS):
@@ -35,7 +35,7 @@ class Factors:
         return values[:n_held], vectors[:n_held]
 
     def _within(self, span: Floats) -> tuple[Floats, Floats]:
-        """The Rayleigh-Ritz pairs."""
+        """The best eigenpairs within the span of these rows (Rayleigh-Ritz)."""
         basis = np.linalg.qr(span.T)[0].T
         values, mixes = np.linalg.eigh(self.times(basis) @ basis.T)
         return values[::-1], mixes.T[::-1] @ basis

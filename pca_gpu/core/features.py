@@ -36,7 +36,7 @@ class Features:
     grid: Grid | None = None
 
     def names_beside(self, other: "Features") -> tuple[str, ...] | None:
-        """Their names or, if only `other` has any, their coordinates as those names would spell them."""
+        """The features' names or, if only `other` has any, their coordinates as those names would spell them."""
         if self.names or not (other.names and self.grid and self.grid.is_labelled):
             return self.names
         if not set(other.names).isdisjoint(self.grid.labels):

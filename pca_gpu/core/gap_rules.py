@@ -41,35 +41,30 @@ class GapRule:
 
     def check_fit(self, n_features: int, center: bool, keeps_all: bool) -> None:
         """Refuse a fit that this rule cannot make."""
-
-    def check_batches(self) -> None:
-        """Refuse `partial_fit` if this rule cannot take rows a batch at a time."""
-
-
-class _EmRule(GapRule):
-    def check_fit(self, n_features: int, center: bool, keeps_all: bool) -> None:
-        if not center:
+        if self.iterates and not center:
             raise ValueError(
                 "missing='em' estimates the means too. Leave out center=False, or pass missing='pairwise'."
             )
-        if keeps_all and n_features > MOST_FEATURES_FOR_ALL:
+        if self.iterates and keeps_all and n_features > MOST_FEATURES_FOR_ALL:
             raise ValueError(
                 f"missing='em' estimates gaps from a few components, and cannot find all {n_features:,}. Pass a count "
                 "or a share as n_components (-k), or pass missing='pairwise'."
             )
 
     def check_batches(self) -> None:
-        raise ValueError(
-            "missing='em' reads all of the rows many times, so it cannot take them a batch at a time. Call fit, which "
-            "takes paths and iterators too, or pass missing='pairwise'."
-        )
+        """Refuse `partial_fit` if this rule cannot take rows a batch at a time."""
+        if self.iterates:
+            raise ValueError(
+                "missing='em' reads all of the rows many times, so it cannot take them a batch at a time. Call fit, "
+                "which takes paths and iterators too, or pass missing='pairwise'."
+            )
 
 
 RAISE = GapRule("raise")
 DROP = GapRule("drop", allows_gaps=True, drops_rows=True)
 MEAN = GapRule("mean", allows_gaps=True, fills_with_means=True, n_matrices=16)
 PAIRWISE = GapRule("pairwise", allows_gaps=True, scores_from_other_cells=True, keeps_pairs=True, n_matrices=24)
-EM = _EmRule("em", allows_gaps=True, scores_from_other_cells=True, iterates=True)
+EM = GapRule("em", allows_gaps=True, scores_from_other_cells=True, iterates=True)
 # A sample filled with means would drift towards the origin, which looks like admixture. This is smartpca's lsqproject.
 MEAN_OF_GENOTYPES = replace(MEAN, scores_from_other_cells=True, by_least_squares=True)
 GAP_RULES = {rule.name: rule for rule in (RAISE, DROP, MEAN, PAIRWISE, EM)}

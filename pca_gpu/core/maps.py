@@ -26,7 +26,7 @@ class Centring:
 
     @property
     def inverse_gain(self) -> Array:
-        """On the host. It is 0 where the gain is, since nothing is left of such a column."""
+        """The reciprocal of a gain on the host, or 0 where the gain is 0, since nothing is left of such a column."""
         return np.divide(1, self.gain, out=np.zeros(len(self.gain)), where=self.gain != 0)
 
     def moved(self, move: Callable[[Array], Array]) -> "Centring":

@@ -1,7 +1,7 @@
 """The result of a fit: host arrays that never change, and the maps that follow from them."""
 
-from dataclasses import dataclass, field, fields
-from functools import cached_property, partial
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -50,7 +50,6 @@ class Model:
     preprocessing: Preprocessing | None = None  # all else here describes the rows as this leaves them
     pairwise_excess: float = 0.0  # what an eigenvalue loses on joining the residual, if some were negative
     sample: RowSample = NO_SAMPLE  # what the control limits come from
-    _affines: dict[tuple[object, ...], Affine] = field(default_factory=dict, init=False, repr=False)
 
     def __new__(cls, *pickled_fields: object, **_: object) -> Any:
         # Only the pickles of earlier releases give fields by position. `old_pickles.py` reads them as they are.
@@ -61,9 +60,15 @@ class Model:
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        names = [item.name for item in fields(self) if item.init and item.name != "sample"]  # which may hold rows
-        return partial(Model, **{name: getattr(self, name) for name in names}), ()
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields that a worker needs to apply the model. The sample is left behind, since it may hold rows."""
+        names = {item.name for item in fields(self)} - {"sample"}
+        return {name: value for name, value in vars(self).items() if name in names}
+
+    @cached_property
+    def _affines(self) -> dict[tuple[object, ...], Affine]:
+        """The maps that `projection` and `reconstruction` have made so far."""
+        return {}
 
     @property
     def is_falling(self) -> bool:
@@ -180,7 +185,7 @@ class Model:
 
     @property
     def _column_variance(self) -> Floats:
-        """What the choice of a precision goes by."""
+        """The variance of each column, as far as the choice of a precision needs it."""
         return self.variance
 
     @cached_property
@@ -191,17 +196,19 @@ class Model:
     @cached_property
     def bears_rounding(self) -> bool:
         """Whether preprocessed values may be rounded to float32, whose errors grow with a column's mean too."""
-        squares = (self.variance + self.mean**2) * self.centring.gain**2
-        typical = np.einsum("ij,ij,j->i", self.components, self.components, squares)
-        return self._in_float32_range and bool((self.explained_variance >= FLOAT32_SHARE * typical).all())
+        return self._in_float32_range and bool(self._are_resolved(self.variance + self.mean**2).all())
 
     @cached_property
     def _float32_suffices(self) -> bool:
+        """Whether scores may be formed in float32, from centred values."""
+        is_null = self.explained_variance == 0
+        return self._in_float32_range and bool((is_null | self._are_resolved(self._column_variance)).all())
+
+    def _are_resolved(self, squares: Floats) -> Mask:
+        """The components that float32 resolves, in columns that have these mean squares."""
         # What each component's variance would be if its columns were uncorrelated. Far less means cancellation.
-        variances = self._column_variance * self.centring.gain**2
-        typical = np.einsum("ij,ij,j->i", self.components, self.components, variances)
-        resolved = (self.explained_variance == 0) | (self.explained_variance >= FLOAT32_SHARE * typical)
-        return self._in_float32_range and bool(resolved.all())
+        typical = np.einsum("ij,ij,j->i", self.components, self.components, squares * self.centring.gain**2)
+        return self.explained_variance >= FLOAT32_SHARE * typical
 
     def covariance(self, power: float = 1) -> Floats:
         """A power of the probabilistic PCA model's covariance. Directions with no variance are left at zero."""
@@ -242,18 +249,9 @@ class ImportedModel(Model):
     plan = Plan(device="cpu", solver="none", precision=Precision.FLOAT64, passes=0, memory=0)
 
     def __init__(self, components: Floats, explained_variance: Floats, mean: Floats, scale: Floats | None) -> None:
-        vars(self).update(
-            components=components,
-            explained_variance=explained_variance,
-            mean=mean,
-            mean_remainder=np.zeros(len(mean)),
-            scale=scale,
-            _affines={},
-        )
+        vars(self).update(components=components, explained_variance=explained_variance, scale=scale)
+        vars(self).update(mean=mean, mean_remainder=np.zeros(len(mean)))
         self.__post_init__()
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return ImportedModel, (self.components, self.explained_variance, self.mean, self.scale)
 
     def __repr__(self) -> str:
         return f"ImportedModel{self.components.shape}"

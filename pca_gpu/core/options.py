@@ -44,7 +44,7 @@ class PerFeature:
 class Options:
     """What the engine needs of `PCA`'s parameters.
 
-    Those with a number for each feature are set only for a fit, by `estimator/scaling.py`, once the features are known.
+    Those with a number for each feature are set only for a fit, by `estimator/schema.py`, once the features are known.
     """
 
     n_components: int | float | str | None

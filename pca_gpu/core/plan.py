@@ -1,12 +1,9 @@
 """How a fit runs."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 
 from pca_gpu._util.memory import format_bytes
 from pca_gpu.core.precision import Precision
-
-Solver: TypeAlias = Literal["covariance", "qr", "gram", "krylov", "em", "none"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Plan:
     """
 
     device: str
-    solver: Solver
+    solver: str
     precision: Precision
     passes: int
     memory: int

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Precision(StrEnum):
-    """Ordered from the least accurate to the most. Each equals its name as text, which is what `plan_` shows.
+    """A kind of product. They are ordered from the least accurate, and each equals the name that `plan_` shows.
 
     ``int8xN`` rounds each value to N signed 8-bit digits, whose products are exact. ``int8`` is for 8-bit data, which
     is one such digit already. Those are for a GPU. ``int16`` is the CPU's way, which rounds each value to 16 bits.
@@ -32,7 +32,7 @@ class Precision(StrEnum):
 
     @property
     def typical_error(self) -> float:
-        """Of a scatter matrix, relative to its diagonal. It only guides the plan: a fit measures its own."""
+        """The usual error of a scatter matrix, relative to its diagonal. It guides plans; a fit measures its own."""
         return _TYPICAL_ERROR[self]
 
     def error_over(self, n_rows: int) -> float:

@@ -103,7 +103,7 @@ class Totals:
         ).in_pairs()
 
     def _with_empty(self, empty: Mask | None) -> "Totals":
-        """The same rows if only these of their empty columns stay so. In the others, every row has a gap."""
+        """The totals with only these columns still empty. In the others that were, every row now has a gap."""
         if self.empty is None or not self.n_rows or are_same_columns(self.empty, empty):
             return self
         rule = GAP_RULES[self.missing]
@@ -118,7 +118,7 @@ class Totals:
         return replace(self, joint=replace(joint, origin=origin), fill=fill, n_filled=n_filled)
 
     def in_pairs(self) -> "Totals":
-        """The same with all rows in `pairs`, if any are. Kept apart, a lone incomplete row would show there."""
+        """The totals with all rows in `pairs`, if any are. Kept apart, a lone incomplete row would show there."""
         return replace(self, joint=None, pairs=self._all_pairs()) if self.pairs and self.joint else self
 
     def _all_pairs(self) -> Pairs:

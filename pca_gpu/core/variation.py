@@ -52,7 +52,7 @@ class RowSample:
         return replace(merged, parts=(Block(values[chosen], weights=step * n_points[chosen]),))
 
     def variations(self, model: "Model") -> list["Variation"]:
-        """What was `measured`, for each count of the model's components."""
+        """The variations of the `measured` rows, for each count of the model's components."""
         return [variation for part in self.measured if (variation := part.fitted_to(model))]
 
     def joined(self) -> tuple[Matrix, Floats]:
@@ -73,7 +73,7 @@ NO_SAMPLE = RowSample()
 
 @dataclass(frozen=True, eq=False)
 class Variation:
-    """Each array has a row for T² and one for SPE. Column j is for the model's first j components."""
+    """The means and spreads of T² and SPE. Each array has a row for each, and column j is for j components."""
 
     means: Floats
     excess: Floats  # the mean square over the squared mean, as a ratio to that of Gaussian rows, less 1
@@ -84,7 +84,7 @@ class Variation:
     @classmethod
     @np.errstate(all="ignore")
     def of_new_rows(cls, model: "Model", distances: Floats, weights: Floats) -> "Variation":
-        """From the result of `by_count`, for rows that the model has not seen."""
+        """The variation of rows that the model has not seen, from their distances as `by_count` gives them."""
         means, squared_cv = _moments(distances, weights)
         excess = (1 + squared_cv) / (1 + 2 * _concentrations(model)) - 1
         return cls(means, np.nan_to_num(excess), np.zeros_like(means), float(weights.sum()), is_calibrated=True)
@@ -92,7 +92,7 @@ class Variation:
     @classmethod
     @np.errstate(all="ignore")
     def of_fitted_rows(cls, model: "Model", distances: Floats, weights: Floats) -> "Variation | None":
-        """The same for some rows of the fit, whose outliers are left out. None if the fit had too few rows."""
+        """The variation of some rows of the fit, whose outliers are left out. None if the fit had too few rows."""
         total_freedom = model.count - model.centered
         if total_freedom < LEAST_FREEDOM or len(weights) < LEAST_FREEDOM:
             return None
@@ -137,7 +137,7 @@ class Variation:
         return excess - chance**2 / excess if abs(excess) > chance else 0.0
 
     def fitted_to(self, model: "Model") -> "Variation":
-        """The same for each count up to the model's. Counts that were not measured vary as the last that was."""
+        """The variation for each count up to the model's. Counts that were not measured vary as the last that was."""
         expected = _fitted_means(model)
         places = np.minimum(np.arange(expected.shape[1]), self.means.shape[1] - 1)
         means = self.means[:, places]
@@ -148,7 +148,7 @@ class Variation:
         return Variation(means, self.excess[:, places], self.errors[:, places], self.weight, is_calibrated)
 
     def rearranged(self, places: NDArray[np.intp]) -> "Variation":
-        """The same for a model of the components at these places."""
+        """The variation under a model of the components at these places."""
         places = places[places < self.means.shape[1] - 1]  # the others are null
         counts = np.append(0, places + 1)
         ends = np.maximum.accumulate(counts)  # the fewest leading components that include the chosen ones
@@ -164,14 +164,14 @@ class Variation:
 
 @dataclass(frozen=True, eq=False)
 class ScoredRows:
-    """What the Gram matrix of wide data shows of every fitted row, so that no sample is needed."""
+    """The scores and lengths of all fitted rows, which the Gram matrix of wide data gives in place of a sample."""
 
     scores: Floats
     squared_lengths: Floats
     weights: Floats
 
     def fitted_to(self, model: "Model") -> Variation | None:
-        """Their variation under the model that they were scored by."""
+        """The variation of these rows, under the model that they were scored by."""
         spe = np.maximum(self.squared_lengths - np.vecdot(self.scores, self.scores), 0)
         variation = Variation.of_fitted_rows(model, by_count(model, self.scores, spe), self.weights)
         return variation and variation.fitted_to(model)
@@ -193,12 +193,13 @@ def _moments(distances: Floats, weights: Floats) -> tuple[Floats, Floats]:
 
 
 def _fitted_means(model: "Model") -> Floats:
+    """The mean T² and SPE of the fitted rows, for each count of components."""
     variances = np.append(model.explained_variance[: model.rank], model.residual_variance)
     return np.stack([np.arange(len(variances)), _sums_from_the_end(variances)])
 
 
 def _concentrations(model: "Model") -> Floats:
-    """A Gaussian row's distance is a weighted sum of chi-squares. These are the sums of the weights' squared shares."""
+    """The sums of the squared shares of the weights, with a Gaussian row's distance as a sum of chi-squares."""
     counts, residuals = _fitted_means(model)
     shares = np.append(model.explained_variance[: model.rank], model.residual_variance) / residuals[0]
     of_residual = min(model.residual_shape[0], 1) if model.residual_variance else 0
