@@ -10,6 +10,7 @@ import numpy as np
 from pca_gpu.analysis import diagnostics, tables
 from pca_gpu.analysis.diagnostics.contributions import chosen_rows, contributions
 from pca_gpu.analysis.diagnostics.limits import Limits
+from pca_gpu.analysis.likelihood import log_likelihoods, mean_log_likelihood
 from pca_gpu.analysis.rotation import varimax
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.maps import Affine
@@ -219,6 +220,80 @@ class AnalysisMethods(FittedState):
         t2, spe = contributions(monitor, values)
         table = tables.by_row_and_feature(numbers, self._schema.labels, t2, spe)
         return labels.beside(self, table, table["row"].to_numpy())
+
+    def score_samples(self, X: Any) -> Any:
+        """The log-likelihood of each row under probabilistic PCA.
+
+        Parameters
+        ----------
+        X : anything that `transform` takes
+
+        Returns
+        -------
+        array of shape (n_samples,)
+            NaN for a row that `missing` drops, or that has no values.
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> pca = PCA(1).fit([[-2, 0], [2, 0], [0, -1], [0, 1], [0, 0]])
+        >>> pca.score_samples([[0, 0], [0, 3]]).round(2)
+        array([ -1.84, -10.84])
+        """
+        return log_likelihoods(self._rows(X), self._model, self._options())
+
+    def score(self, X: Any, y: object = None) -> float:
+        """The mean log-likelihood of the rows, leaving out those for which `score_samples` is NaN.
+
+        Parameters
+        ----------
+        X : anything that `transform` takes
+        y : ignored
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> pca = PCA(1).fit([[-2, 0], [2, 0], [0, -1], [0, 1], [0, 0]])
+        >>> round(pca.score([[0, 0], [0, 3]]), 2)
+        -6.34
+        """
+        return mean_log_likelihood(self._rows(X), self._model, self._options())
+
+    def get_covariance(self) -> Floats:
+        """The covariance of the probabilistic PCA model. The data's own is ``moments_.covariance()``.
+
+        Returns
+        -------
+        array of shape (n_features_in_, n_features_in_)
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> pca = PCA(1).fit([[-2, 0], [2, 0], [0, -1], [0, 1], [0, 0]])
+        >>> pca.get_covariance().diagonal()
+        array([2. , 0.5])
+        """
+        return self._model.covariance()
+
+    def get_precision(self) -> Floats:
+        """The inverse of `get_covariance`, or its pseudo-inverse if it has none.
+
+        Returns
+        -------
+        array of shape (n_features_in_, n_features_in_)
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> pca = PCA(1).fit([[-2, 0], [2, 0], [0, -1], [0, 1], [0, 0]])
+        >>> pca.get_precision().diagonal()
+        array([0.5, 2. ])
+        """
+        return self._model.covariance(power=-1)
 
     def _by_feature(self, matrix: np.ndarray, columns: Sequence[str]) -> Any:
         return as_output(self, tables.by_feature(matrix, self._schema.labels, columns))

@@ -8,15 +8,13 @@ from typing import Any, Self
 import numpy as np
 
 from pca_gpu._util.paths import StorageOptions
-from pca_gpu.analysis.likelihood import log_likelihoods, mean_log_likelihood
-from pca_gpu.core.arrays import Floats
 from pca_gpu.core.plan import Plan
 from pca_gpu.estimator.analysis import AnalysisMethods
 from pca_gpu.estimator.deriving import DerivingMethods
 from pca_gpu.estimator.exporting import ExportMethods
 from pca_gpu.estimator.imputing import ImputingMethods
+from pca_gpu.estimator.merging import MergingMethods
 from pca_gpu.estimator.outputs import FileMethods, shaped_rows, shaped_scores
-from pca_gpu.estimator.ranks import RankMethods
 from pca_gpu.estimator.schema import Schema
 from pca_gpu.estimator.storage import entries
 from pca_gpu.estimator.storage.model_file import ModelPlace, read_model, write_model
@@ -33,7 +31,7 @@ from pca_gpu.sources.weight_column import split_weights
 FITTED = ("_batches", "_schema", "_skips_components")  # the attributes that `_adopt` sets, and a pickle has as entries
 
 
-class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, ImputingMethods, RankMethods):
+class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, ImputingMethods, MergingMethods):
     """Exact principal component analysis of data of any size, on a GPU or the CPU.
 
     The steps from `normalize` to `feature_weight` run in that order while the data is read. The model keeps them, so
@@ -176,10 +174,6 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
         self.n_oversamples = n_oversamples
         self.power_iteration_normalizer = power_iteration_normalizer
 
-    def _parameters(self) -> dict[str, Any]:
-        """Those of this class, without any that a subclass adds."""
-        return {name: getattr(self, name) for name in sorted(vars(Core()))}
-
     def save(
         self, path: ModelPlace, *, moments: bool = True, rows: bool = False, storage_options: StorageOptions = None
     ) -> None:
@@ -208,7 +202,8 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
         options = pca._fit_options(pca._schema)  # a parameter that is not valid would make a file that does not load
         is_solved = hasattr(pca, "_model")  # with too few rows so far there are only moments, which may yet grow
         options = fit.options if is_solved else replace(options, preprocessing=fit.options.preprocessing)
-        parameters = pca._parameters() | entries.fitted_parameters(options, entries.SOLVED_WITH)
+        parameters = {name: getattr(pca, name) for name in sorted(vars(Core()))}  # without any that a subclass adds
+        parameters |= entries.fitted_parameters(options, entries.SOLVED_WITH)
         write_model(entries.to_entries(fit, pca._schema, parameters, rows), path, storage_options)
 
     @classmethod
@@ -219,7 +214,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
     def __getstate__(self) -> dict[str, Any]:
         """The attributes as they stand, and the fit as the entries of a model file."""
         pca = copy(self)  # which no other thread adds rows to
-        state = {name: entries.plain_parameter(value) for name, value in vars(pca).items() if name not in FITTED}
+        state = {name: value for name, value in vars(pca).items() if name not in FITTED}
         if not hasattr(pca, "_batches"):
             return state
         fit = pca._state
@@ -231,7 +226,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgraded(state)
         stored = state.pop("_entries", None)
-        vars(self).update(vars(Core()) | {name: entries.restored_parameter(value) for name, value in state.items()})
+        vars(self).update(vars(Core()) | state)
         if stored:
             entries.check_version(stored["version"], "This pickle")
             fit, schema, _ = entries.from_entries(stored, vars(Core()))
@@ -273,11 +268,12 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
         array([2.25, 3.  ])
         """
         self._options()  # a bad parameter is refused before the input is opened
-        X, sample_weight = split_weights(X, sample_weight)
+        if isinstance(sample_weight, str):
+            X, sample_weight = split_weights(X, sample_weight)
         source = as_source(X)
         options = self._options_for(source)
         fit = driver.fit(source, options, checked_weights(sample_weight, source.n_rows))
-        return self._adopt(fit, Schema.of(source))
+        return self._start_anew(fit, source)
 
     def partial_fit(self, X: Any, y: object = None, sample_weight: Any = None) -> Self:
         """Add rows. The result equals one `fit` of all rows so far, and is solved when it is first read.
@@ -309,52 +305,16 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
         X, sample_weight = split(X, sample_weight)
         with self._lock:
             self._check_takes_rows()
-            is_started = hasattr(self, "_batches")
-            source = self._matched(X, adds_rows=True) if is_started else as_source(X)
-            options = self._fit_options(self._schema) if is_started else self._options_for(source)
+            if not hasattr(self, "_batches"):
+                source = as_source(X)
+                weights = checked_weights(sample_weight, source.n_rows)
+                return self._start_anew(with_rows(None, source, self._options_for(source), weights), source)
+            source = self._matched(X, adds_rows=True)
             weights = checked_weights(sample_weight, source.n_rows)
-            if not is_started:
-                return self._adopt(with_rows(None, source, options, weights), Schema.of(source))
-            self._batches = self._batches.with_batch(source, options, weights)
+            self._batches = self._batches.with_batch(source, self._fit_options(self._schema), weights)
             if isinstance(X, Source):
                 self._schema = self._schema.joined(Schema.of(X))
             return self
-
-    def merge(self, other: "Core") -> Self:
-        """Add the rows that `other` has seen, which is left as it is.
-
-        Parameters
-        ----------
-        other : PCA
-            A model of the same features, perhaps from another process.
-
-        Returns
-        -------
-        PCA
-            This model, which now equals one `fit` of both sets of rows.
-
-        Examples
-        --------
-        >>> from pca_gpu import PCA
-        >>> first = PCA(1).fit([[0, 0], [3, 4]])
-        >>> second = PCA(1).fit([[6, 8], [9, 12]])
-        >>> first.merge(second).mean_
-        array([4.5, 6. ])
-        """
-        if not isinstance(other, Core):
-            raise TypeError(f"Can only merge another pca_gpu.PCA, not a {type(other).__name__}.")
-        # One lock at a time, or two models that merge each other would wait for ever.
-        with other._lock:
-            if not hasattr(other, "_batches"):
-                return self
-            theirs = other._state.continued(self._fit_options(other._schema))
-            their_schema = other._schema
-        with self._lock:
-            if not hasattr(self, "_batches"):
-                return self._adopt(theirs, their_schema)
-            self._check_takes_rows()
-            self._schema.check_mergeable(their_schema)
-            return self._adopt(self._state.merge(theirs), self._schema.joined(their_schema))
 
     def fit_transform(self, X: Any, y: object = None, sample_weight: Any = None) -> Any:
         """`fit`, then `transform`.
@@ -386,8 +346,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
             )
         weights = checked_weights(sample_weight, source.n_rows)
         fit, scores = driver.fit_and_score(source, self._options_for(source), weights, self.whiten)
-        self._adopt(fit, Schema.of(source))
-        return self._shaped_scores(scores, source)
+        return self._start_anew(fit, source)._shaped_scores(scores, source)
 
     def transform(self, X: Any, unit_length: bool = False, unshrink: bool = False) -> Any:
         """The scores of each row: float32 for float32 and narrower floats, otherwise float64.
@@ -445,103 +404,6 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
         source = self._scores(X)
         rows = Application(Reconstruction(self._model, self.whiten), self._options()).to_array(source)
         return shaped_rows(rows, source, self._schema)
-
-    def score_samples(self, X: Any) -> Any:
-        """The log-likelihood of each row under probabilistic PCA.
-
-        Parameters
-        ----------
-        X : anything that `transform` takes
-
-        Returns
-        -------
-        array of shape (n_samples,)
-            NaN for a row that `missing` drops, or that has no values.
-
-        Examples
-        --------
-        >>> from pca_gpu import PCA
-        >>> pca = PCA(1).fit([[-2, 0], [2, 0], [0, -1], [0, 1], [0, 0]])
-        >>> pca.score_samples([[0, 0], [0, 3]]).round(2)
-        array([ -1.84, -10.84])
-        """
-        return log_likelihoods(self._rows(X), self._model, self._options())
-
-    def score(self, X: Any, y: object = None) -> float:
-        """The mean log-likelihood of the rows, leaving out those for which `score_samples` is NaN.
-
-        Parameters
-        ----------
-        X : anything that `transform` takes
-        y : ignored
-
-        Returns
-        -------
-        float
-
-        Examples
-        --------
-        >>> from pca_gpu import PCA
-        >>> pca = PCA(1).fit([[-2, 0], [2, 0], [0, -1], [0, 1], [0, 0]])
-        >>> round(pca.score([[0, 0], [0, 3]]), 2)
-        -6.34
-        """
-        return mean_log_likelihood(self._rows(X), self._model, self._options())
-
-    def get_covariance(self) -> Floats:
-        """The covariance of the probabilistic PCA model. The data's own is ``moments_.covariance()``.
-
-        Returns
-        -------
-        array of shape (n_features_in_, n_features_in_)
-
-        Examples
-        --------
-        >>> from pca_gpu import PCA
-        >>> pca = PCA(1).fit([[-2, 0], [2, 0], [0, -1], [0, 1], [0, 0]])
-        >>> pca.get_covariance().diagonal()
-        array([2. , 0.5])
-        """
-        return self._model.covariance()
-
-    def get_precision(self) -> Floats:
-        """The inverse of `get_covariance`, or its pseudo-inverse if it has none.
-
-        Returns
-        -------
-        array of shape (n_features_in_, n_features_in_)
-
-        Examples
-        --------
-        >>> from pca_gpu import PCA
-        >>> pca = PCA(1).fit([[-2, 0], [2, 0], [0, -1], [0, 1], [0, 0]])
-        >>> pca.get_precision().diagonal()
-        array([0.5, 2. ])
-        """
-        return self._model.covariance(power=-1)
-
-    def as_linear(self) -> tuple[Floats, Floats]:
-        """The weight and bias for which ``X @ weight.T + bias`` is ``transform(X)``, as in `torch.nn.Linear`.
-
-        Returns
-        -------
-        weight : array of shape (n_components_, n_features_in_)
-        bias : array of shape (n_components_,)
-
-        Examples
-        --------
-        >>> from pca_gpu import PCA
-        >>> pca = PCA(1).fit([[0, 0], [3, 4], [6, 8]])
-        >>> pca.as_linear()
-        (array([[0.6, 0.8]]), array([-5.]))
-        """
-        if self._model.preprocessing:
-            raise ValueError(
-                "This model has normalize, log1p or clip, which no linear map can do. Use to_sklearn or to_torch, or "
-                "fit a model without them on rows that you preprocess yourself."
-            )
-        affine = self._model.projection(self.whiten, np.dtype(np.float64))
-        return affine.matrix.T.copy(), affine.bias - affine.shift @ affine.matrix
 
 
 def plan(X: Any, n_components: int | float | str | None = None, **params: Any) -> Plan:

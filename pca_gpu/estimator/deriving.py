@@ -1,4 +1,4 @@
-"""The methods of `PCA` that make a model from another one, or from arrays, without reading data."""
+"""Models without a fit: choosing and aligning components, calibrating limits, and importing arrays."""
 
 import warnings
 from collections.abc import Sequence
@@ -29,6 +29,8 @@ SAME_COMPONENT = 0.9  # the least cosine at which a new component can stand in f
 
 
 class DerivingMethods(FittedState):
+    """The methods of `PCA` that change a model, or make one from another or from arrays."""
+
     def select(
         self, which: int | float | str | slice | None = None, whiten: bool | None = None, flip: int | Sequence[int] = ()
     ) -> Self:
@@ -101,7 +103,7 @@ class DerivingMethods(FittedState):
                 f"This model has {self.n_features_in_} features, but the old one has {old.n_features_in_}."
             )
         if (self._schema.feature_names and old._schema.feature_names) or (self._schema.axes and old._schema.axes):
-            old._schema.check(self._schema)
+            old._schema.check(self._schema.features, self._schema.mapped_from)
         model, cosines = aligned(new._model, target)
         if changed := np.array(component_names(len(cosines)))[cosines < SAME_COMPONENT].tolist():
             warnings.warn(
@@ -261,7 +263,8 @@ class DerivingMethods(FittedState):
         model = fit.continued(replace(fit.options, n_components=wanted, min_eigenvalue=None)).unchecked_model()
         error = model.plan.estimated_error or 0
         allowed = fit.accuracy.tolerance * (COARSE_SLACK if fit.is_coarse else 1)
-        if (fit.is_coarse or model.plan.solver == "covariance") and error > allowed:
+        is_squared = fit.totals and not (fit.totals.joint and fit.totals.joint.form == "factor")
+        if (fit.is_coarse or is_squared) and error > allowed:
             raise ValueError(f"{held}, and its moments would leave the others off by {error:.0e}. {remedy}.")
         return aligned(model, self._model)[0]
 

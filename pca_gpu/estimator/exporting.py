@@ -1,4 +1,4 @@
-"""The methods of `PCA` that give its `transform` to other libraries, so that a server needs none of our code."""
+"""Exporting a model as a linear map, to scikit-learn or to PyTorch, so that a server needs none of our code."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,15 +7,41 @@ import numpy as np
 
 from pca_gpu._util.extras import require
 from pca_gpu.core.arrays import Floats
-from pca_gpu.core.model import Model
+from pca_gpu.core.model import ImportedModel, Model
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.estimator.fitted import FittedState
 from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.wide_integers import EXACT_UP_TO
 
 NULL_VARIANCE = 1e-30  # stands in for 0 where another library divides by its root, even in float32
 
 
 class ExportMethods(FittedState):
+    """The methods of `PCA` that give its `transform` in another library's terms."""
+
+    def as_linear(self) -> tuple[Floats, Floats]:
+        """The weight and bias for which ``X @ weight.T + bias`` is ``transform(X)``, as in `torch.nn.Linear`.
+
+        Returns
+        -------
+        weight : array of shape (n_components_, n_features_in_)
+        bias : array of shape (n_components_,)
+
+        Examples
+        --------
+        >>> from pca_gpu import PCA
+        >>> pca = PCA(1).fit([[0, 0], [3, 4], [6, 8]])
+        >>> pca.as_linear()
+        (array([[0.6, 0.8]]), array([-5.]))
+        """
+        if self._model.preprocessing:
+            raise ValueError(
+                "This model has normalize, log1p or clip, which no linear map can do. Use to_sklearn or to_torch, or "
+                "fit a model without them on rows that you preprocess yourself."
+            )
+        affine = self._model.projection(self.whiten, np.dtype(np.float64))
+        return affine.matrix.T.copy(), affine.bias - affine.shift @ affine.matrix
+
     def to_sklearn(self) -> Any:
         """A fitted estimator of scikit-learn's own classes, with the same `transform`.
 
@@ -79,6 +105,13 @@ class ExportMethods(FittedState):
                 f"This model takes {numbers[0]:g} for a missing value, which an export would take for a number. "
                 "Replace it with NaN in the rows, and fit without na_values."
             )
+        if (is_huge := np.abs(model.mean) >= EXACT_UP_TO).any() and not isinstance(model, ImportedModel):
+            is_coarse = np.spacing(model.mean) ** 2 > self._state.accuracy.tolerance * model.variance
+            if len(lost := np.flatnonzero(is_huge & is_coarse & (model.variance > 0))):
+                raise ValueError(
+                    f"The values of {self._schema.labels[lost[0]]!r} are beyond 2^53, and too close together for an "
+                    "export, which rounds them to floats. Subtract the smallest from that column, and fit again."
+                )
         return model
 
 

@@ -20,8 +20,7 @@ from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Options, checked_options
 from pca_gpu.core.pairs import UnpairedError
 from pca_gpu.core.plan import Plan
-from pca_gpu.estimator.scaling import with_scaling
-from pca_gpu.estimator.schema import Schema
+from pca_gpu.estimator.schema import Schema, with_scaling
 from pca_gpu.fitting.batches import BatchedFit
 from pca_gpu.fitting.state import Fit
 from pca_gpu.sources import as_source, named_paths
@@ -61,7 +60,7 @@ class FittedState:
 
     @property
     def _lock(self) -> RLock:
-        """Held from reading the state to replacing it, so that no thread's rows are lost to another's."""
+        """The lock to hold from reading the state to replacing it, so that no thread's rows are lost to another's."""
         return _LOCKS.setdefault(self, RLock())
 
     @property
@@ -133,7 +132,7 @@ class FittedState:
 
     @property
     def n_samples_seen_(self) -> int | float:
-        """The same, under IncrementalPCA's name. It solves nothing, and counts even too few rows for a model."""
+        """`n_samples_` under IncrementalPCA's name. It solves nothing, and counts even too few rows for a model."""
         return _as_count(self._state.count)
 
     @property
@@ -199,8 +198,12 @@ class FittedState:
         with self._lock:
             vars(self).update(_batches=BatchedFit(fit), _schema=schema, n_features_in_=schema.n_features)
             self._skips_components = fit.is_solved and fit.model.skipped_variance is not None
-            vars(self).pop("_reduction", None)
         return self
+
+    def _start_anew(self, fit: Fit, source: Source) -> Self:
+        """Forget all earlier rows, and take on the fit of this input."""
+        vars(self).pop("_reduction", None)
+        return self._adopt(fit, Schema.of(source))
 
     def _check_takes_rows(self) -> None:
         if self._skips_components:
@@ -237,7 +240,7 @@ class FittedState:
         )
 
     def _score_source(self, X: Any) -> Source:
-        """The scores of an N-D input have its axes for the samples, and one for the components."""
+        """Scores opened as a matrix. Those of an N-D input have its axes for the samples, and one for components."""
         count = self.n_components_
         if self._schema.grid is None:
             return as_source(X)
@@ -286,14 +289,14 @@ def view_of(pca: FittedState) -> FittedView:
 
 
 def _axis_lengths(scores: Any) -> Mapping[str, int]:
-    """By name, of an xarray object or of the features of a file with named axes."""
+    """The length of each named axis of an xarray object, or of a file's features."""
     if isinstance(scores, Source):
         return dict(zip(scores.grid.dims, scores.grid.shape, strict=True)) if scores.grid else {}
     return getattr(scores, "sizes", {})
 
 
 def _check_order(names: tuple[str, ...], count: int) -> None:
-    """A bare frame's columns are taken by position, which would silently swap components."""
+    """Refuse score columns that are out of order. A bare frame's are taken by position, which would swap them."""
     for expected in list(component_names(count)), [f"pca{place}" for place in range(count)]:
         if set(names) == set(expected) and list(names) != expected:
             raise ValueError(f"The columns of the scores are out of order. Sort them, with {expected[0]} first.")

@@ -23,7 +23,7 @@ class PCA(Core, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     fit_transform = Core.fit_transform
 
     def _shaped_scores(self, scores: Any, source: Source) -> Any:
-        """A data frame has one row a sample. scikit-learn finds the index of a bare frame, but not through `read`."""
+        """The scores, left flat for a data frame. scikit-learn finds a bare frame's index, but not through `read`."""
         container = getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
         if container == "pandas" and source.origin.index is not None:
             import pandas as pd

@@ -154,3 +154,13 @@ def test_unit_length_of_rows_that_stay_on_the_gpu(device):
     rows = np.vstack([COUNTS, COUNTS[:1] * 1e200, np.zeros(8)])
     scores = PCA(3, center=False).fit(COUNTS).transform(cupy.asarray(rows), unit_length=True).get()
     assert_allclose(np.linalg.norm(scores, axis=1), [*np.ones(len(COUNTS) + 1), 0])
+
+
+@pytest.mark.parametrize("export", ["to_sklearn", "to_torch"])
+def test_integers_that_an_export_would_round_are_refused(export):
+    if export == "to_torch":
+        pytest.importorskip("torch")
+    steps = np.random.default_rng(0).integers(0, 100, (50, 2))
+    with pytest.raises(ValueError, match=r"'x1' are beyond 2\^53"):
+        getattr(PCA(1).fit(steps + np.array([0, 17 * 10**17])), export)()
+    getattr(PCA(1).fit(steps * [1, 10**9] + [0, 17 * 10**17]), export)()  # nanoseconds, over a few minutes

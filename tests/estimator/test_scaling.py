@@ -131,3 +131,14 @@ def test_a_file_names_feature_weight_only_if_it_is_set(params, tmp_path):
     with np.load(tmp_path / "model.npz") as file:
         assert file["version"] == 3
         assert ("feature_weight" in str(file["parameters"])) == ("feature_weight" in params)
+
+
+def test_a_loaded_model_matches_its_weights_by_their_coordinates(tmp_path):
+    xr = pytest.importorskip("xarray")
+    cube = xr.DataArray(genotypes(90, 6).reshape(-1, 2, 3), {"lat": [10, 50], "lon": [0, 1, 2]}, ("time", "lat", "lon"))
+    weights = xr.DataArray([1, 4, 9], {"lon": [2, 0, 1]})
+    pca = PCA(2, feature_weight=weights).fit(cube)
+    pca.save(tmp_path / "model.npz")
+    loaded = load(tmp_path / "model.npz")
+    for model in clone(loaded), loaded:
+        assert_allclose(model.fit(cube[..., ::-1]).explained_variance_, pca.explained_variance_)

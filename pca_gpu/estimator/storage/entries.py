@@ -28,13 +28,12 @@ from pca_gpu.core.precision import Precision
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.core.totals import Totals
 from pca_gpu.core.variation import RowSample, Variation
-from pca_gpu.estimator.scaling import GridValues, with_scaling
-from pca_gpu.estimator.schema import Schema
+from pca_gpu.estimator.schema import Schema, along_axes, is_along_axes, with_scaling
 from pca_gpu.fitting.held import UNSOLVED, HeldFit, room_for
 from pca_gpu.fitting.state import Fit
-from pca_gpu.sources.held import HeldRows
 from pca_gpu.sources.memory.array import canonical, check_matrix
 from pca_gpu.sources.read_options import ReadOptions
+from pca_gpu.sources.row_store import HeldRows
 
 # Each value is a number, text, a tuple of texts, a NumPy array, or a dictionary that a file holds as JSON.
 Entries: TypeAlias = Mapping[str, Any]
@@ -171,11 +170,10 @@ def to_entries(given: Fit, schema: Schema, parameters: Mapping[str, Any], rows: 
     return {name: value for name, value in entries.items() if value is not None}
 
 
-def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Schema, dict[str, Any]]:
+def from_entries(entries: Entries, defaults: dict[str, Any]) -> tuple[Fit, Schema, dict[str, Any]]:
     """The fit, its features, and the parameters that it was made with, of which `defaults` gives any not stored."""
     schema = _stored_schema(entries)
-    stored = dict(entries["parameters"])
-    parameters = {**defaults, **{name: _stored_parameter(value, schema) for name, value in stored.items()}}
+    parameters = defaults | {name: _stored_parameter(value, schema) for name, value in entries["parameters"].items()}
     options = checked_options(parameters)
     accuracy = Accuracy(entries["tolerance"], entries["null_ratio"], entries.get("resolution", 0.0))
     if entries.get("imported"):
@@ -184,7 +182,7 @@ def from_entries(entries: Entries, defaults: Mapping[str, Any]) -> tuple[Fit, Sc
 
     options = _with_learned_steps(with_scaling(options, parameters, schema), entries)
     plan = _stored_plan(entries["plan"])
-    counts = _required(entries, COUNTS) | {"empty": entries.get("empty")}
+    counts: dict[str, Any] = _required(entries, COUNTS) | {"empty": entries.get("empty")}
     variations = (Variation(**_required(entries, VARIATION, "variation_")),) if "variation_means" in entries else ()
     is_solved = any(name in entries for name in MODEL)
     # More rows end a calibration, and bring back the components that a selection has skipped.
@@ -223,38 +221,16 @@ def check_version(version: int, holder: str) -> None:
         )
 
 
-def plain_parameter(value: Any) -> Any:
-    """A parameter with no class of ours in it. Only a loaded model's values along named axes have one."""
-    if not isinstance(value, GridValues):
-        return value
-    coords = {dim: coord.values for dim, coord in value.coords.items()}
-    return {"dims": list(value.dims), "values": value.values, "coords": coords}
-
-
-def restored_parameter(value: Any) -> Any:
-    """The inverse of `plain_parameter`."""
-    if not _is_along_axes(value):
-        return value
-    coords = {dim: Coordinate((dim,), values) for dim, values in value["coords"].items()}
-    return GridValues(tuple(value["dims"]), value["values"], coords)
-
-
-def _is_along_axes(parameter: Any) -> bool:
-    """A mapping by name holds only numbers, so it has no list of dims."""
-    return isinstance(parameter, dict) and isinstance(parameter.get("dims"), list)
-
-
 def _parameter_entry(value: Any) -> Any:
     if isinstance(value, PerFeature):
         value = value.values if value.stated_as is None else value.stated_as
-    if isinstance(value, GridValues):
-        return {"dims": list(value.dims), "values": value.values}  # the coordinates are those of the model's grid
-    return value
+    # The coordinates are those of the model's grid, which has its own entries.
+    return {"dims": value["dims"], "values": value["values"]} if is_along_axes(value) else value
 
 
 def _stored_parameter(stored: Any, schema: Schema) -> Any:
-    if schema.axes and _is_along_axes(stored):
-        return GridValues.along(schema.axes, tuple(stored["dims"]), stored["values"])
+    if schema.axes and is_along_axes(stored):
+        return along_axes(schema.axes, stored["dims"], stored["values"])
     return stored
 
 
@@ -282,15 +258,13 @@ def _schema_entries(schema: Schema) -> dict[str, Any]:
 
 
 def _stored_schema(entries: Entries) -> Schema:
-    read_options = entries.get("read_options", {})
+    stated = entries.get("read_options", {}) | {name: entries[name] for name in OWN_READ_ENTRIES if name in entries}
+    options: dict[str, Any] = {name: tuple(each) if isinstance(each, list) else each for name, each in stated.items()}
     return Schema(
         **_required(entries, ("n_features", "unused_columns")),
         **_optional(entries, SCHEMA_OPTIONAL),
         passed_over=entries.get("passed_over", ()),
-        read_options=ReadOptions(
-            **{name: entries[name] for name in OWN_READ_ENTRIES if name in entries},
-            **{name: tuple(value) if isinstance(value, list) else value for name, value in read_options.items()},
-        ),
+        read_options=ReadOptions(**options),
         axes=_stored_grid(entries) if "grid" in entries else None,
     )
 
@@ -382,7 +356,7 @@ def _stored_totals(entries: Entries, counts: dict[str, Any]) -> Totals:
 
 
 def _held_entries(fit: HeldFit) -> dict[str, Any]:
-    """Chunks that are on disk stay there until they are written."""
+    """The entries of held rows. Chunks that are on disk stay there until they are written."""
     chunks = fit.rows.chunks
     entries = {
         "held_weights": fit.weights,
@@ -395,7 +369,7 @@ def _held_entries(fit: HeldFit) -> dict[str, Any]:
 
 
 def _stored_rows(entries: Entries, options: Options, earlier: Fit | None) -> HeldFit:
-    """The rows come in a chunk at a time, so they may be larger than memory."""
+    """The fit that holds the stored rows. They come in a chunk at a time, so they may be larger than memory."""
     n_features = entries["n_features"]
 
     def chunk(number: int, is_sparse: bool) -> Matrix:
