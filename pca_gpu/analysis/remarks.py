@@ -1,14 +1,13 @@
-"""A fit in words: its steps, and remarks on whether PCA suits the data. A remark is None if there is nothing to say."""
+"""Remarks on whether PCA suits the data. Each is None if there is nothing to say."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pca_gpu.core.arrays import to_host
-from pca_gpu.core.model import Model
+from pca_gpu.core.model import ImportedModel, Model
 from pca_gpu.core.moments import Moments
-from pca_gpu.core.options import Options, PerFeature
-from pca_gpu.core.preprocessing import Preprocessing
+from pca_gpu.sources.read_options import listing
 
 if TYPE_CHECKING:
     from pca_gpu.estimator.fitted import FittedView
@@ -18,13 +17,11 @@ DOMINANT_RATIO = 25  # to the median column's variance: a standard deviation fiv
 ROWS_PER_FEATURE = 5  # the usual rule of thumb
 WEAK_CORRELATION = 0.3  # likewise
 BEYOND_CHANCE = 6  # times a squared correlation's mean in independent columns
-MOST_NAMES = 5
 VISIBLE_FILLING = 0.025  # of the cells, which lowers an eigenvalue by 5%
 VISIBLE_SHRINKAGE = 0.8  # of the spread of the scores
 # A few rows are worth a remark if at most one row in 20 holds a quarter of the variation, each 20 times its part.
 OUTLYING_SHARE = 0.25
 OUTLYING_RATIO = 20
-SCALINGS = {"pareto": "Pareto scaling", "binomial": "binomial scaling"}
 
 
 def dominant_column(view: "FittedView") -> str | None:
@@ -106,10 +103,7 @@ def constant_columns(view: "FittedView") -> str | None:
     columns = np.flatnonzero((view.model.variance == 0) & view.model.used & (view.model.centring.gain > 0))
     if not len(columns):
         return None
-    labels = view.schema.labels
-    names = ", ".join(repr(labels[column]) for column in columns[:MOST_NAMES])
-    if len(columns) > MOST_NAMES:
-        names += ", ..."
+    names = listing(np.take(view.schema.labels, columns).tolist(), most=5)
     subject = "One column is" if len(columns) == 1 else f"{len(columns):,} columns are"
     return f"{subject} constant ({names}). A row in which such a column moves raises an SPE alarm."
 
@@ -138,46 +132,13 @@ def dominant_rows(largest: np.ndarray, total: float, n_rows: int) -> str | None:
     )
 
 
+def cautions(view: "FittedView") -> list[str]:
+    """The remarks that an option can answer, which a summary makes too."""
+    checks = () if isinstance(view.model, ImportedModel) else (dominant_column, lowered_variances, shrunken_scores)
+    return [remark for check in checks if (remark := check(view))]
+
+
 def about_model(view: "FittedView", moments: Moments | None) -> list[str]:
     """All that can be said without reading data."""
-    found = (
-        dominant_column(view),
-        lowered_variances(view),
-        few_rows(view),
-        shrunken_scores(view),
-        weak_correlations(view.model, moments),
-        constant_columns(view),
-        nothing_discarded(view),
-    )
-    return [remark for remark in found if remark]
-
-
-def steps_in_words(model: Model, options: Options) -> list[str]:
-    """What the fit did to the rows before it decomposed them, in order. `options` are those of the fit."""
-    asked = model.preprocessing or Preprocessing()
-    steps = [
-        _normalisation(asked),
-        asked.log1p and "log(1 + x)",
-        model.centered and "centred",
-        model.scale is not None and _scaling(options.standardize),
-        asked.clip and f"clipped at {asked.clip:g}",
-        model.feature_weight is not None and "features weighted",
-    ]
-    return [step for step in steps if step]
-
-
-def _normalisation(asked: Preprocessing) -> str | None:
-    match asked.normalize:
-        case None:
-            return None
-        case "l2":
-            return "rows of unit length"
-        case "pearson":
-            return "Pearson residuals"
-        case "total":
-            return f"rows of the median total, {asked.learned.total:,g}"
-    return f"rows of total {asked.normalize:,g}"
-
-
-def _scaling(kind: bool | str | PerFeature) -> str:
-    return "divided by given scales" if isinstance(kind, PerFeature) else SCALINGS.get(str(kind), "standardised")
+    others = few_rows(view), weak_correlations(view.model, moments), constant_columns(view), nothing_discarded(view)
+    return [*cautions(view), *filter(None, others)]

@@ -12,7 +12,7 @@ from typer import BadParameter, Option
 from pca_gpu._util.atomic import together
 from pca_gpu.cli import options
 from pca_gpu.cli.options import Inputs
-from pca_gpu.cli.terminal import as_given, in_options, say, show_written
+from pca_gpu.cli.terminal import as_given, say, show_written
 
 Solver = Literal["auto", "covariance_eigh", "full", "randomized", "arpack"]
 Scaling = Literal["unit", "pareto", "binomial"]
@@ -118,11 +118,9 @@ def fit(
     if unit_length and scores is None:
         raise BadParameter("it scales the scores, so give --scores too.", param_hint="--unit-length")
 
-    from pca_gpu.analysis.remarks import dominant_column
-    from pca_gpu.cli.summary import show_json, show_summary
+    from pca_gpu.cli.summary import remarks, show_json, show_summary
     from pca_gpu.distributed import on_cluster
     from pca_gpu.estimator.core import Core
-    from pca_gpu.estimator.fitted import view_of
     from pca_gpu.sources.files.concatenated import parse_once
     from pca_gpu.sources.weight_column import split_weights
 
@@ -174,17 +172,12 @@ def fit(
             pca.save(output)
             written.insert(0, [output])
 
-    remark = dominant_column(view_of(pca))
     if as_json:
         files = [as_given(str(path)) for paths in written for path in paths]
-        notes = [*source.origin.notes, in_options(remark)] if remark else source.origin.notes
-        show_json(pca, seconds=seconds, notes=notes, written=files)
+        show_json(pca, seconds=seconds, notes=[*source.origin.notes, *remarks(pca)], written=files)
         return
     show_summary(pca, source.origin.notes, seconds)
     say()
-    if remark:
-        say(in_options(remark))
-        say()
     for paths in written:
         show_written(paths)
     if not written:

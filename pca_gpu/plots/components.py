@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -300,27 +301,32 @@ def curves(
     if x is not None and np.shape(x) != (len(matrix),):
         raise ValueError(f"x needs one value for each of the {len(matrix):,} features, but has shape {np.shape(x)}.")
     ax = axes_for(ax)
-    places = feature_axis(ax, view_of(pca).schema.labels) if x is None else np.asarray(x)
-    order = np.argsort(places, kind="stable")
-    for number, (curve, share) in enumerate(zip(matrix.T, pca.explained_variance_ratio_, strict=False)):
-        color = PALETTE[number % len(PALETTE)]
-        ax.plot(places[order], curve[order], color=color, linewidth=1.3, label=f"PC{number + 1} ({share:.1%})")
+    shares = pca.explained_variance_ratio_
+    draw_curves(pca, {f"PC{number + 1} ({shares[number]:.1%})": curve for number, curve in enumerate(matrix.T)}, ax, x)
     ax.axhline(0, color=GREY, linewidth=0.8, zorder=0)
     ax.set_ylabel(kind.removesuffix("s").capitalize())
-    ax.margins(x=0)
     ax.legend(fontsize=8, edgecolor="none")
     if matrix.shape[1] < pca.n_components_:
         add_note(ax, f"the first {matrix.shape[1]} of {pca.n_components_:,} components")
     return ax
 
 
-def feature_axis(ax: Axes, names: Sequence[str]) -> Floats:
+def draw_curves(pca: Core, series: dict[str, Floats], ax: Axes, x: ArrayLike | None = None) -> None:
+    """Draw some named series, each of which has a value for every feature."""
+    places = _feature_axis(ax, view_of(pca).schema.labels) if x is None else np.asarray(x)
+    order = np.argsort(places, kind="stable")
+    for (name, values), color in zip(series.items(), cycle(PALETTE)):
+        ax.plot(places[order], values[order], color=color, linewidth=1.3, label=name)
+    ax.margins(x=0)
+
+
+def _feature_axis(ax: Axes, names: Sequence[str]) -> Floats:
     """Label the x axis for these features, and give their places on it."""
     matches = [_NUMBERED.fullmatch(name) for name in names]
     parts = [match.groups() for match in matches if match]
     affixes = {(prefix, suffix) for prefix, _, suffix in parts}
     if len(parts) == len(names) and len(affixes) == 1:
-        unit = " ".join(affixes.pop()).strip(" _")
+        unit = " ".join(affixes.pop()).strip(" _=")
         ax.set_xlabel("Feature" if unit in ("", "x") else plain(unit), **VERBATIM)
         return np.array([float(number) for _, number, _ in parts])
     ticks = spread_out(len(names), N_NAMED_TICKS)

@@ -1,6 +1,6 @@
 """Components as maps and pictures, for a model of fields or images; and the scores of a scene's pixels as images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil, prod, sqrt
 
@@ -12,7 +12,7 @@ from pca_gpu.core.arrays import Floats
 from pca_gpu.core.grid import Coordinate, Grid, latitude_name
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.fitted import view_of
-from pca_gpu.plots.canvas import DIVERGING, FIGURE_SIZE, GREY, VERBATIM, add_colorbar, axes_for, need_components, plain
+from pca_gpu.plots.canvas import DIVERGING, GREY, VERBATIM, add_colorbar, axes_for, need_components, plain
 
 FIGURE_WIDTH = 8.0  # inches
 PANELS_ASPECT = 1.3  # the width over the height that all the panels together aim for
@@ -101,28 +101,44 @@ def has_maps(pca: Core) -> bool:
     return grid is not None and pca.n_components_ > 0 and (len(_long_axes(grid)) == 2 or _is_colour(grid))
 
 
-def figure_size(grid: Grid, n_maps: int) -> tuple[float, float]:
-    n_down, n_across = _panel_counts(grid, n_maps)
+def figure_size(grid: Grid, n_panels: int) -> tuple[float, float]:
+    n_down, n_across = _panel_counts(grid, n_panels)
     panel_height = 0.8 * FIGURE_WIDTH / n_across * _height_over_width(grid)
     return FIGURE_WIDTH, min(FIGURE_WIDTH, n_down * (panel_height + MARGIN_INCHES))
 
 
-def _draw_maps(pca: Core, layers: Floats, grid: Grid, limit: float, label: str, ax: Axes) -> Axes:
-    """A panel for each of the leading components, whose row of `layers` has a value for each cell."""
-    n_down, n_across = _panel_counts(grid, len(layers))
+def _panels(pca: Core, grid: Grid, count: int, ax: Axes) -> Iterator[Axes]:
+    """Divide `ax` into a titled panel for each of the leading components. Only the outer ones label their ticks."""
+    n_down, n_across = _panel_counts(grid, count)
     ax.set_axis_off()
-    for number, (layer, share) in enumerate(zip(layers, pca.explained_variance_ratio_, strict=False)):
+    for number, share in enumerate(pca.explained_variance_ratio_[:count]):
         row, column = divmod(number, n_across)
         # As shares of the whole, with a gap to the right and room for a title above.
         panel = ax.inset_axes((column / n_across, 1 - (row + 1) / n_down, 0.95 / n_across, 0.85 / n_down))
-        mesh = _draw(panel, layer, grid, limit)
         panel.set_title(f"PC{number + 1}  {share:.1%}", fontsize=9, pad=3)
-        if column:
-            panel.tick_params(labelleft=False)
-            panel.set_ylabel("")
-        if number + n_across < len(layers):
-            panel.tick_params(labelbottom=False)
-            panel.set_xlabel("")
+        is_lowest = number + n_across >= count
+        panel.tick_params(labelsize=7, length=2, labelleft=not column, labelbottom=is_lowest)
+        panel.xaxis.label.set_visible(is_lowest)
+        panel.yaxis.label.set_visible(not column)
+        yield panel
+
+
+def _draw_maps(pca: Core, layers: Floats, grid: Grid, limit: float, label: str, ax: Axes) -> Axes:
+    """A map for each of the leading components, whose row of `layers` has a value for each cell."""
+    down, across = _long_axes(grid)
+    x = _places(grid, across)
+    y = _places(grid, down)
+    colours = colormaps[DIVERGING].with_extremes(bad=GREY)
+    for panel, layer in zip(_panels(pca, grid, len(layers), ax), layers, strict=True):
+        values = np.moveaxis(layer.reshape(grid.shape), (down, across), (0, 1)).reshape(len(y), len(x))
+        ordered = values[np.ix_(np.argsort(y), np.argsort(x))]
+        mesh = panel.pcolormesh(np.sort(x), np.sort(y), ordered, cmap=colours, vmin=-limit, vmax=limit, rasterized=True)
+        panel.set_box_aspect(_height_over_width(grid))
+        if grid.is_labelled:
+            panel.set_xlabel(plain(grid.dims[across]), fontsize=8, labelpad=1, **VERBATIM)
+            panel.set_ylabel(plain(grid.dims[down]), fontsize=8, labelpad=1, **VERBATIM)
+        else:  # an image, whose first row is at the top
+            panel.invert_yaxis()
     add_colorbar(ax, mesh, label).ax.tick_params(labelsize=8)
     return ax
 
@@ -139,31 +155,13 @@ def _long_axes(grid: Grid) -> list[int]:
 
 
 def _height_over_width(grid: Grid) -> float:
-    height, width = [*(grid.shape[axis] for axis in _long_axes(grid)), 1][:2]
+    height, width = [*(grid.shape[axis] for axis in _long_axes(grid)), 1, 1][:2]
     return float(np.clip(height / width, *SHAPE_LIMITS))
 
 
 def _panel_counts(grid: Grid, count: int) -> tuple[int, int]:
     n_down = ceil(count / max(1, round(sqrt(PANELS_ASPECT * count * _height_over_width(grid)))))
     return n_down, ceil(count / n_down)
-
-
-def _draw(panel: Axes, component: np.ndarray, grid: Grid, limit: float) -> object:
-    down, across = _long_axes(grid)
-    values = np.moveaxis(component.reshape(grid.shape), (down, across), (0, 1)).reshape(grid.shape[down], -1)
-    x = _places(grid, across)
-    y = _places(grid, down)
-    ordered = values[np.ix_(np.argsort(y), np.argsort(x))]
-    colours = colormaps[DIVERGING].with_extremes(bad=GREY)
-    mesh = panel.pcolormesh(np.sort(x), np.sort(y), ordered, cmap=colours, vmin=-limit, vmax=limit, rasterized=True)
-    panel.set_box_aspect(_height_over_width(grid))
-    panel.tick_params(labelsize=7, length=2)
-    if grid.is_labelled:
-        panel.set_xlabel(plain(grid.dims[across]), fontsize=8, labelpad=1, **VERBATIM)
-        panel.set_ylabel(plain(grid.dims[down]), fontsize=8, labelpad=1, **VERBATIM)
-    else:  # an image, whose first row is at the top
-        panel.invert_yaxis()
-    return mesh
 
 
 def _places(grid: Grid, axis: int) -> np.ndarray:
@@ -187,6 +185,7 @@ def images(pca: Core, shape: Sequence[int], ax: Axes | None = None, *, max_compo
     Returns
     -------
     matplotlib.axes.Axes
+        The pictures are its `child_axes`.
 
     Examples
     --------
@@ -200,24 +199,10 @@ def images(pca: Core, shape: Sequence[int], ax: Axes | None = None, *, max_compo
             f"shape must be (height, width) or (height, width, 3), with {pca.n_features_in_} cells, but is {shape}."
         )
     components = pca.components_[:max_components]
-    height, width = shape[:2]
-    n_across = int(np.clip(np.ceil(np.sqrt(PANELS_ASPECT * len(components) * height / width)), 1, len(components)))
-    n_down = ceil(len(components) / n_across)
-    # Each image has a gap on its right, and room for a title above.
-    title_height = 0.2 * max(width, height)
-    cell_width = 1.08 * width
-    cell_height = height + title_height
-    figure_width = FIGURE_SIZE[0]
-    figure_height = figure_width * n_down * cell_height / (n_across * cell_width)
-    ax = axes_for(ax, (figure_width, float(np.clip(figure_height, 1.5, 8))))
-    for number, (component, share) in enumerate(zip(components, pca.explained_variance_ratio_, strict=False)):
-        left = number % n_across * cell_width
-        top = number // n_across * cell_height
+    grid = Grid(("y", "x"), tuple(shape[:2]))
+    ax = axes_for(ax, figure_size(grid, len(components)))
+    for panel, component in zip(_panels(pca, grid, len(components), ax), components, strict=True):
         image = 0.5 + component.reshape(shape) / (2 * np.abs(component).max())  # zero is the middle grey
-        extent = (left, left + width, top + height, top)
-        ax.imshow(image, "gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
-        title = f"PC{number + 1}  {share:.1%}"
-        ax.text(left + width / 2, top - 0.02 * height, title, ha="center", va="bottom", fontsize=8)
-    ax.set(xlim=(0, n_across * cell_width), ylim=(n_down * cell_height - title_height, -title_height))
-    ax.set_axis_off()
+        panel.imshow(image, "gray", vmin=0, vmax=1, interpolation="nearest")
+        panel.set_axis_off()
     return ax

@@ -16,7 +16,7 @@ from pca_gpu.core.arrays import Floats
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.fitted import view_of
 from pca_gpu.plots.canvas import BLUE, PALETTE, RED, VERBATIM, add_note, name_ticks, plain, two_axes
-from pca_gpu.plots.components import are_ordered, feature_axis
+from pca_gpu.plots.components import are_ordered, draw_curves
 from pca_gpu.plots.rows import set_distance_scale
 from pca_gpu.plots.survey import judged_blocks
 from pca_gpu.plots.timeline import MEASURES, Timeline
@@ -90,7 +90,9 @@ def alarm_episodes(timeline: Timeline, monitor: Monitor) -> list[slice]:
 def draw_control(timeline: Timeline, monitor: Monitor, ax: Any) -> tuple[Axes, Axes]:
     upper, lower = two_axes(ax, (2, 1), CONTROL_SIZE)
     bins = timeline.bins
-    starts, ends = (_on_axis(timeline, bins[name]) for name in ("place_min", "place_max"))
+    starts, ends = bins["place_min"], bins["place_max"]
+    if timeline.zone:
+        starts, ends = date2num((np.array([starts, ends]) * 1e6).astype("datetime64[us]"))
     shaded = alarm_episodes(timeline, monitor)
     for name, panel in zip(MEASURES, (upper, lower), strict=True):
         _draw_measure(panel, timeline, monitor, name, (starts + ends) / 2)
@@ -109,10 +111,6 @@ def draw_control(timeline: Timeline, monitor: Monitor, ax: Any) -> tuple[Axes, A
     return upper, lower
 
 
-def _on_axis(timeline: Timeline, places: Floats) -> Floats:
-    return date2num((places * 1e6).astype("datetime64[us]")) if timeline.zone else places
-
-
 def _draw_measure(ax: Axes, timeline: Timeline, monitor: Monitor, name: str, places: Floats) -> None:
     bins = timeline.bins
     counts = bins["rows_sum"]
@@ -123,15 +121,13 @@ def _draw_measure(ax: Axes, timeline: Timeline, monitor: Monitor, name: str, pla
     lows, highs, means = np.minimum([bins[f"{name}_min"], bins[f"{name}_max"], bins[f"{name}_sum"] / counts], top)
 
     ax.plot(places, means, color=BLUE, linewidth=0.7)
-    notes = [f"{n_alarms.sum() / counts.sum():.1%} of rows alarm"]
+    notes = [f"{n_alarms.sum() / counts.sum():.1%} of rows alarm", "this model sets no limit"]
+    if 0 < limit < np.inf:
+        ax.axhline(limit, color=RED, linestyle="--", linewidth=1)
+        notes[1] = f"limit {limit:.4g} at alpha = {monitor.alpha:g}"
     if counts.max() > 1:
         ax.fill_between(places, lows, highs, color=BLUE, alpha=0.25, linewidth=0)
         notes.append(f"range, mean and highest of about {np.median(counts):,.0f} rows at a time")
-    if 0 < limit < np.inf:
-        ax.axhline(limit, color=RED, linestyle="--", linewidth=1)
-        notes.insert(1, f"limit {limit:.4g} at alpha = {monitor.alpha:g}")
-    else:
-        notes.insert(1, "this model sets no limit")
     # A mark is the larger the more of its rows alarm, so that a fault stands out from the usual false alarms.
     loud = n_alarms > 0
     sizes = np.interp(n_alarms[loud] / counts[loud], [0, 1], [4, 10])
@@ -198,12 +194,8 @@ def draw_contributions(pca: Core, series: dict[str, Floats], title: str, ax: Axe
     """Draw some series, each of which has a value for every feature."""
     labels = view_of(pca).schema.labels
     if len(labels) > max_features and are_ordered(pca):
-        places = feature_axis(ax, labels)
-        order = np.argsort(places, kind="stable")
-        for (name, values), color in zip(series.items(), PALETTE, strict=False):
-            ax.plot(places[order], values[order], color=color, linewidth=1.2, label=name)
+        draw_curves(pca, series, ax)
         ax.set(ylabel=title, ylim=(0, None))
-        ax.margins(x=0)
         return
     shown = np.argsort(-np.max(list(series.values()), axis=0), kind="stable")[:max_features]
     height = BAR_SHARE / len(series)

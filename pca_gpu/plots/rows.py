@@ -5,6 +5,7 @@ from math import floor, log10
 from typing import Any
 
 import numpy as np
+import scipy
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
@@ -15,6 +16,7 @@ from pca_gpu.estimator.fitted import view_of
 from pca_gpu.plots.canvas import BLUE, INK, RED, VERBATIM, add_note, axes_for, need_components, plain, strongest
 from pca_gpu.plots.colours import colouring_for
 from pca_gpu.plots.survey import Survey
+from pca_gpu.plots.timeline import has_alarm
 
 # The biplot's layout, in shares of the view's width or height.
 LONGEST_ARROW = 0.42
@@ -148,16 +150,15 @@ def draw_scores(survey: Survey, ax: Axes | None, wash: float = 0) -> Axes:
     ax = axes_for(ax)
     sample = survey.sample
     shares = survey.pca.explained_variance_ratio_
-    columns = ["x", "y"]
     titles = [f"PC{number} ({shares[number - 1]:.1%})" for number in survey.components]
-    if len(titles) == 1:  # a single component is drawn against the row number
-        columns = ["row", "x"]
+    x, y = sample["x"], sample.get("y")
+    if y is None:  # a single component is drawn against the row number
+        x, y = sample["row"], x
         titles.insert(0, "Row")
-    x, y = (sample[column] for column in columns)
     left, right = _axis_limits(x)
     bottom, top = _axis_limits(y)
     ax.set(xlim=(left, right), ylim=(bottom, top), xlabel=titles[0], ylabel=titles[1])
-    colors = survey.colouring.paint(ax, sample["code"], sample["number"]) if survey.colouring else None
+    colors = survey.colouring.paint(ax, sample["label"]) if survey.colouring else None
     _draw_rows(ax, x, y, colors)
     if wash:
         ax.collections[-1].set_alpha(1 - wash)
@@ -209,12 +210,11 @@ def _draw_arrow(ax: Axes, tip: Floats, name: str, name_at: tuple[float, float], 
 
 def _apart(levels: Floats, gap: float, bottom: float, top: float) -> Floats:
     """The nearest rising levels that are `gap` apart and inside the view."""
-    from scipy.optimize import isotonic_regression
-
     if not len(levels):
         return levels
     steps = np.arange(len(levels)) * min(gap, (top - bottom - gap) / len(levels))
-    return np.clip(isotonic_regression(levels - steps).x, bottom + gap / 2, top - gap / 2 - steps[-1]) + steps
+    rising = scipy.optimize.isotonic_regression(levels - steps).x
+    return np.clip(rising, bottom + gap / 2, top - gap / 2 - steps[-1]) + steps
 
 
 def draw_outliers(survey: Survey, ax: Axes | None) -> Axes:
@@ -234,10 +234,10 @@ def draw_outliers(survey: Survey, ax: Axes | None) -> Axes:
             line(limit, color=RED, linestyle="--", linewidth=1)
 
     is_density = len(sample["row"]) > MOST_POINTS
-    is_marked = (sample["t2_alarm"] | sample["spe_alarm"]) & np.isin(sample["row"], extremes["row"])
+    is_marked = has_alarm(sample) & np.isin(sample["row"], extremes["row"])
     ordinary = is_density | ~is_marked
     _draw_rows(ax, sample[across][ordinary], sample[up][ordinary])
-    marked = np.flatnonzero(extremes["t2_alarm"] | extremes["spe_alarm"])  # the worst first
+    marked = np.flatnonzero(has_alarm(extremes))  # the worst first
     if is_density:
         marked = marked[:MOST_ALARMS_OVER_DENSITY]
     ax.scatter(extremes[across][marked], extremes[up][marked], 14, color=RED, linewidths=0, clip_on=False, zorder=3)

@@ -20,38 +20,40 @@ _WITH_OFFSET = r":\d\d(\.\d+)? ?(Z|[+-]\d\d(:?\d\d)?)$"
 # How each kind of column of two bins combines. The kind is the last word of the column's name.
 _COMBINE = {"min": np.minimum, "max": np.maximum, "sum": np.add}
 
-Columns = dict[str, np.ndarray]
+Columns = dict[str, Any]  # arrays, each with an entry for each row or bin
 
 
-class Bins:
-    """Totals and extremes of the rows in each interval of places. Rows may come in any order.
+def rows_of(columns: Columns, places: Any) -> Columns:
+    return {name: column[places] for name, column in columns.items()}
+
+
+def has_alarm(measures: Columns) -> Any:
+    return measures["t2_alarm"] | measures["spe_alarm"]
+
+
+class Bins(dict[str, Any]):
+    """Columns of the totals and extremes of the rows in each interval of places. Rows may come in any order.
 
     A bin holds one place, a row number or a time, until there are too many. Then the intervals double in width.
     """
 
-    def __init__(self) -> None:
-        self.width = 0.0
-        self._columns: Columns = {}
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._columns[name]
+    width = 0.0
 
     def add(self, places: Floats, measures: Columns) -> None:
         rows: Columns = {"place_min": places, "place_max": places, "rows_sum": np.ones(len(places), np.int64)}
-        rows["alarms_sum"] = measures["t2_alarm"] | measures["spe_alarm"]
+        rows["alarms_sum"] = has_alarm(measures)
         for name in MEASURES:
             values = np.fmin(measures[name], np.inf)  # NaN is a value that overflowed
             rows |= {f"{name}_min": values, f"{name}_max": values, f"{name}_sum": values}
             rows[f"{name}_alarms_sum"] = measures[f"{name}_alarm"]
         bins = self._grouped(rows)
-        bins = self._grouped({name: np.append(self._columns.get(name, []), bins[name]) for name in bins})
-        while len(bins["rows_sum"]) > MOST_BINS:
-            typical_step = np.median(np.diff(bins["place_min"]))
-            least_width = typical_step * len(bins["rows_sum"]) / MOST_BINS
+        self.update(self._grouped({name: np.append(self.get(name, []), bins[name]) for name in bins}))
+        while len(self["rows_sum"]) > MOST_BINS:
+            typical_step = np.median(np.diff(self["place_min"]))
+            least_width = typical_step * len(self["rows_sum"]) / MOST_BINS
             # A power of two, so that each new interval is made of whole old ones.
             self.width = max(2 * self.width, 2 ** np.floor(np.log2(least_width)))
-            bins = self._grouped(bins)
-        self._columns = bins
+            self.update(self._grouped(self))
 
     def _grouped(self, bins: Columns) -> Columns:
         keys = np.floor(bins["place_min"] / self.width) if self.width else bins["place_min"]
@@ -75,7 +77,6 @@ class Timeline:
         self.zone: tzinfo | None = None  # set if the times are dates
         self._zone_name = ""
         self._n_rows = 0
-        self._n_measured = 0
         self._by_row = Bins()
         self._by_time = Bins()
 
@@ -97,11 +98,10 @@ class Timeline:
         """Take in the rows that were measured, and give the time of every row, or NaN."""
         measured = ~np.isnan(measures["t2"])
         self._n_rows += len(block)
-        self._n_measured += int(np.count_nonzero(measured))
         times = self._times(block, measured)
         if measured.any():
             rows = slice(None) if measured.all() else measured
-            measures = {name: column[rows] for name, column in measures.items()}
+            measures = rows_of(measures, rows)
             if self.time:
                 self._by_time.add(times[rows], measures)
             if not self.time or self._is_guess:
@@ -111,7 +111,7 @@ class Timeline:
     def finish(self) -> None:
         if self.time:
             self.time.finish(self._n_rows)
-        if not self._n_measured:
+        if not self.bins:
             raise ValueError("The input has no complete rows to show.")
 
     def describe(self, place: float) -> str:
@@ -136,8 +136,7 @@ class Timeline:
             )
         is_unlikely = self._is_guess and not self.zone and not _TIME_NAMES.fullmatch(self.time.name.strip())
         if len(unread) or is_unlikely:
-            self.time = None
-            self.zone = None
+            self.time = self.zone = None
         return times
 
     def _as_numbers(self, column: pl.Series) -> Floats:
@@ -159,10 +158,9 @@ class Timeline:
         if not first.str.contains(_YEAR_FIRST).any():
             return text.cast(pl.Float64, strict=False)
         text = text.str.replace(r"^(\d{4}-\d\d)$", "${1}-01")  # a month is placed at its first day
+        zone = "UTC" if first.str.contains(_WITH_OFFSET).any() else None
         try:
-            return text.str.to_datetime(
-                time_zone="UTC" if first.str.contains(_WITH_OFFSET).any() else None, strict=False
-            )
+            return text.str.to_datetime(time_zone=zone, strict=False)
         except pl.exceptions.ComputeError:  # no format fits
             return text
 

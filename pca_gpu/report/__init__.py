@@ -1,6 +1,5 @@
 """One self-contained page about a model and some data."""
 
-import re
 from math import isclose
 from typing import Any
 
@@ -19,11 +18,10 @@ from pca_gpu.report.page import Html, document
 from pca_gpu.sinks.targets import check_overwrite
 from pca_gpu.sources import named_paths, with_storage_options
 from pca_gpu.sources.base import Source
-from pca_gpu.sources.tables.columns import is_identifier
+from pca_gpu.sources.tables.columns import id_columns, is_identifier
 
 MOST_IDS = 2
 SAME_VARIATION = 1e-4  # relative; rows that differ by less from the fit's are taken for the fitted rows
-_CLASSES = re.compile(r"label|target|class", re.IGNORECASE)
 
 
 def write_report(
@@ -126,7 +124,6 @@ def _are_fitted_rows(survey: Survey) -> bool:
 
 def _id_columns(source: Source, color: Any) -> list[str]:
     """The columns whose names say so, or else the first. Any other may be private, and reports are passed on."""
-    others = [name for name in source.columns.unused if name != str(color) and not _CLASSES.fullmatch(name.strip())]
-    if identifiers := [name for name in others if is_identifier(name)]:
-        return identifiers[:MOST_IDS]
-    return [name for name in source.columns.names[:1] if name in others]
+    names = [name for name in id_columns(source) if name != str(color)]
+    first = [name for name in source.columns.names[:1] if name in names]
+    return [name for name in names if is_identifier(name)][:MOST_IDS] or first

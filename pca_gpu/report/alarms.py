@@ -1,6 +1,5 @@
 """The opening of the report: how many rows raise an alarm, since when, and because of which features."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -9,14 +8,16 @@ from matplotlib.ticker import PercentFormatter
 
 from pca_gpu.analysis.diagnostics.contributions import contributions
 from pca_gpu.analysis.episodes import is_excess
+from pca_gpu.analysis.wording import counted
 from pca_gpu.core.arrays import Floats
-from pca_gpu.core.model import Model
+from pca_gpu.core.blocks import Block
+from pca_gpu.passes.steps import through
 from pca_gpu.plots.canvas import axes_for, plain
 from pca_gpu.plots.components import are_ordered
 from pca_gpu.plots.monitoring import alarm_episodes, draw_contributions, draw_control, expected_share
-from pca_gpu.plots.survey import Outlier, Survey
-from pca_gpu.plots.timeline import Timeline
-from pca_gpu.report.page import Html, counted, figure, percent, table, tag
+from pca_gpu.plots.survey import Survey, joined
+from pca_gpu.plots.timeline import Columns, Timeline, has_alarm, rows_of
+from pca_gpu.report.page import Html, figure, percent, table, tag
 
 MOST_EPISODES = 8  # listed
 MOST_BARS = 8
@@ -40,8 +41,9 @@ def alarms(survey: Survey, timeline: Timeline, are_in_order: bool) -> Html:
     episodes = alarm_episodes(timeline, survey.monitor) if are_in_order else []
     are_many = bool(episodes) or is_excess(n_alarms, survey.n_complete, expected)
     behind = _rows_in(survey, timeline, episodes) if episodes else survey.alarmed
-    worst = survey.outliers[0]
-    is_far_out = bool(n_alarms) and worst.priority >= FAR_OUT
+    n_behind = len(behind["row"]) if are_many else 0
+    worst = rows_of(survey.outliers, [0])
+    is_far_out = bool(n_alarms) and worst["priority"][0] >= FAR_OUT
 
     sentences = [
         f"{percent(n_alarms / survey.n_complete)} of the rows raise an alarm ({n_alarms:,} of "
@@ -55,12 +57,12 @@ def alarms(survey: Survey, timeline: Timeline, are_in_order: bool) -> Html:
         sentences.append("This model sets no control limits, so it cannot tell which rows are unusual.")
     elif n_alarms:
         sentences.append("That is no clear excess" + (", and the alarms do not cluster." if are_in_order else "."))
-    if are_many and behind:
+    if n_behind:
         sentences.append(f"The features behind them: {causes(survey, behind)}.")
     elif is_far_out:
-        sentences.append(f"But row {worst.row:,} is far beyond a limit. The features: {causes(survey, [worst])}.")
-    if survey.n_incomplete:
-        sentences.append(f"Not counted, because of missing values: {counted(survey.n_incomplete, 'more row')}.")
+        sentences.append(f"But row {worst['row'][0]:,} is far beyond a limit. The features: {causes(survey, worst)}.")
+    if n_incomplete := survey.n_rows - survey.n_complete:
+        sentences.append(f"Not counted, because of missing values: {counted(n_incomplete, 'more row')}.")
     paragraphs = (tag("p", sentence) for sentence in sentences)
     parts = [tag("div", *paragraphs, class_="verdict raised" if are_many or is_far_out else "verdict")]
 
@@ -68,10 +70,10 @@ def alarms(survey: Survey, timeline: Timeline, are_in_order: bool) -> Html:
         parts.append(_episode_table(survey, timeline, episodes))
     if are_in_order:
         parts.append(control_chart(survey, timeline))
-    if are_many and behind:
+    if n_behind:
         caption = (
             f"Each feature's share of the rise in T² or SPE, beyond its own usual part, in "
-            f"{counted(len(behind), 'row')} with an alarm. "
+            f"{counted(n_behind, 'row')} with an alarm. "
             "A fault in one feature also raises those that usually move with it."
         )
         parts.append(figure(partial(_draw_causes, survey, behind), CAUSES_SIZE, "Features behind the alarms", caption))
@@ -89,8 +91,7 @@ def _when(timeline: Timeline, episodes: list[slice]) -> str:
     inside[np.r_[tuple(episodes)]] = True
     is_sharp = not bins.width and bins["alarms_sum"][inside].sum() > SHARP_FROM * bins["rows_sum"][inside].sum()
     about = "" if is_sharp else "about "
-    began = timeline.describe(bins["place_min"][episodes[0].start])
-    ended = timeline.describe(bins["place_max"][episodes[-1].stop - 1])
+    began, ended = map(timeline.describe, _span(timeline, inside))
     start = f"are there from the start, at {began}," if inside[0] else f"began at {about}{began}"
     end = "go on to the end" if inside[-1] else f"ended at {about}{ended}"
     stretches = "that stretch" if len(episodes) == 1 else f"{len(episodes):,} separate stretches"
@@ -109,35 +110,30 @@ def _episode_table(survey: Survey, timeline: Timeline, episodes: list[slice]) ->
     largest = sorted(episodes, key=lambda episode: -bins["alarms_sum"][episode].sum())[:MOST_EPISODES]
     lines = []
     for episode in sorted(largest, key=lambda episode: episode.start):
+        first, last = map(timeline.describe, _span(timeline, episode))
         rows = _rows_in(survey, timeline, [episode])
-        lines.append(
-            (
-                timeline.describe(bins["place_min"][episode.start]),
-                timeline.describe(bins["place_max"][episode.stop - 1]),
-                f"{bins['rows_sum'][episode].sum():,.0f}",
-                _share(timeline, episode),
-                causes(survey, rows) if rows else "",
-            )
-        )
+        cause = causes(survey, rows) if len(rows["row"]) else ""
+        lines.append((first, last, f"{bins['rows_sum'][episode].sum():,.0f}", _share(timeline, episode), cause))
     if len(episodes) > len(lines):
         lines.append((f"and {len(episodes) - len(lines):,} with fewer alarms", "", "", "", ""))
     return table(["From", "To", "Rows", "With an alarm", "Mostly from"], lines, [False, False, True, True, False])
 
 
-def _rows_in(survey: Survey, timeline: Timeline, episodes: list[slice]) -> list[Outlier]:
+def _span(timeline: Timeline, bins: slice | np.ndarray) -> tuple[float, float]:
+    return timeline.bins["place_min"][bins][0], timeline.bins["place_max"][bins][-1]
+
+
+def _rows_in(survey: Survey, timeline: Timeline, episodes: list[slice]) -> Columns:
     """The sampled alarms in these episodes. An episode too short to be in the sample may be among the outliers."""
-    bins = timeline.bins
-    spans = [(bins["place_min"][episode.start], bins["place_max"][episode.stop - 1]) for episode in episodes]
-
-    def is_inside(row: Outlier) -> bool:
-        place = row.measures["time"] if timeline.time else row.row
-        has_alarm = row.measures["t2_alarm"] or row.measures["spe_alarm"]
-        return has_alarm and any(first <= place <= last for first, last in spans)
-
-    return list({row.row: row for row in [*survey.alarmed, *survey.outliers] if is_inside(row)}.values())
+    rows = joined([survey.alarmed, survey.outliers])
+    rows = rows_of(rows, np.unique(rows["row"], return_index=True)[1])
+    places = rows["time" if timeline.time else "row"]
+    spans = [_span(timeline, episode) for episode in episodes]
+    is_inside = np.any([(first <= places) & (places <= last) for first, last in spans], axis=0)
+    return rows_of(rows, np.flatnonzero(is_inside & has_alarm(rows)))
 
 
-def _draw_causes(survey: Survey, rows: list[Outlier], ax: Axes) -> None:
+def _draw_causes(survey: Survey, rows: Columns, ax: Axes) -> None:
     draw_contributions(survey.pca, {"share": feature_shares(survey, rows)}, "Share", axes_for(ax), MOST_BARS)
     (ax.xaxis if ax.patches else ax.yaxis).set_major_formatter(PercentFormatter(1))
 
@@ -147,19 +143,20 @@ def _share(timeline: Timeline, bins: slice | np.ndarray) -> str:
 
 
 @np.errstate(all="ignore")
-def feature_shares(survey: Survey, rows: Sequence[Outlier]) -> Floats:
+def feature_shares(survey: Survey, rows: Columns) -> Floats:
     """Each feature's mean share of the measure that is further out. Every row counts equally, however far out it is.
 
     Only what goes beyond a feature's usual contribution counts, or the noisiest feature would be blamed for any fault.
     A row in which a constant column has moved is put down to that column.
     """
-    values = np.concatenate([row.values for row in rows])
-    measures = {name: np.array([row.measures[name] for row in rows]) for name in ("t2", "spe", "spe_alarm")}
-    t2_excess, spe_excess = survey.excess(measures)
+    model = survey.view.model
+    steps = survey.monitor.steps(survey.view.options, checks=True)
+    values = through(steps, Block(rows["values"]), survey.source).values
     t2_parts, spe_parts = contributions(survey.monitor, values)
-    usual_t2, usual_spe = _usual_contributions(survey.monitor.model)
-    t2_parts -= USUAL_UP_TO * usual_t2
-    spe_parts -= USUAL_UP_TO * usual_spe
+    squares = model.components**2  # which give the features' mean contributions in the fitted rows
+    t2_parts -= USUAL_UP_TO * (model.explained_variance > 0) @ squares
+    spe_parts -= USUAL_UP_TO * (model.diagonal - model.explained_variance @ squares).clip(0)
+    t2_excess, spe_excess = survey.excess(rows)
     parts = np.where((spe_excess > t2_excess)[:, None], spe_parts, t2_parts).clip(0)
 
     subspace = survey.monitor.subspace()
@@ -170,14 +167,7 @@ def feature_shares(survey: Survey, rows: Sequence[Outlier]) -> Floats:
     return shares / (shares.sum() or 1)
 
 
-def _usual_contributions(model: Model) -> tuple[Floats, Floats]:
-    """The features' mean contributions to T² and to SPE in the fitted rows."""
-    squares = model.components**2
-    variances = (model.variance + (0 if model.centered else model.mean**2)) * model.centring.gain**2
-    return (model.explained_variance > 0) @ squares, (variances - model.explained_variance @ squares).clip(0)
-
-
-def causes(survey: Survey, rows: Sequence[Outlier]) -> str:
+def causes(survey: Survey, rows: Columns) -> str:
     """The features with the largest shares, as in "flow (62%), level (11%)". In a spectrum they may be bands."""
     shares = feature_shares(survey, rows)
     groups = _bands(shares) if are_ordered(survey.pca) else []

@@ -12,8 +12,6 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pca_gpu.plots.canvas import plain
-
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # The browser sets the letters, since it has fonts for every script. The salt makes the bytes repeat.
 PICTURE_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "pca_gpu", "font.sans-serif": ["DejaVu Sans", "Verdana"]}
@@ -59,20 +57,11 @@ def pair(*parts: Html) -> Html:
     return tag("div", *parts, class_="pair")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def percent(share: float) -> str:
     """A share with one decimal, or as many as tell it from nothing and from all."""
     margin = min(share, 1 - share)
     decimals = max(1, -floor(log10(100 * margin))) if margin > LEAST_SHARE else 1
     return f"{share:.{decimals}%}"
-
-
-def listing(names: Sequence[str], most: int = 8) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(plain(name, 60) or "(unnamed)" for name in names[:most]) + rest
 
 
 def document(title: str, parts: Iterable[Html]) -> str:

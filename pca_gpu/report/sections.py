@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from pca_gpu import __version__, plots
-from pca_gpu.analysis import remarks, tables
-from pca_gpu.analysis.remarks import steps_in_words
+from pca_gpu.analysis import remarks, wording
+from pca_gpu.analysis.wording import counted, some_names
 from pca_gpu.estimator.core import Core
 from pca_gpu.plots.canvas import FIGURE_SIZE, MOST_NAMES, plain
 from pca_gpu.plots.components import are_ordered
 from pca_gpu.plots.fields import MOST_MAPS, figure_size, has_maps
 from pca_gpu.plots.rows import draw_biplot, draw_outliers, draw_scores
-from pca_gpu.plots.survey import Outlier, Survey
+from pca_gpu.plots.survey import Survey
+from pca_gpu.plots.timeline import MEASURES, rows_of
 from pca_gpu.report.alarms import causes
-from pca_gpu.report.page import Html, counted, figure, listing, pair, percent, section, table, tag
+from pca_gpu.report.page import Html, figure, pair, percent, section, table, tag
 
-MOST_TABLE_ROWS = 15
+MOST_TABLE_LINES = 20
+MOST_FACT_LETTERS = 600
 LOG_SCALE_FROM = 100  # the ratio of the first eigenvalue to the last kept, past which small bars would not show
 INCHES_PER_NAME = 0.045  # by which a heat map grows taller
 
@@ -30,27 +33,21 @@ def headline(pca: Core) -> Html:
 
 def what_was_read(survey: Survey) -> Html:
     source = survey.source
-    pca = survey.pca
-    plan = pca.plan_
-    steps = steps_in_words(survey.view.model, survey.view.fit_options)
-    steps += ["not centred"] * (not survey.view.model.centered) + ["not scaled"] * (pca.scale_ is None)
-    if pca.n_rows_dropped_:
-        steps.append(f"{counted(pca.n_rows_dropped_, 'incomplete row')} left out")
-    if pca.n_cells_filled_:
-        steps.append(f"{counted(pca.n_cells_filled_, 'missing cell')} filled")
-    incomplete = f", of which {survey.n_incomplete:,} are incomplete and not shown" if survey.n_incomplete else ""
-    facts = {
-        "Files": listing([path.name for path in source.origin.paths]),
-        "Rows": f"{survey.n_rows:,}{incomplete}",
-        "Features": f"{pca.n_features_in_:,}" + (f": {listing(names)}" if (names := source.feature_names) else ""),
-        "Vector column": listing([source.columns.vector] if source.columns.vector else []),
-        "Not used": listing(source.columns.unused),
+    n_incomplete = survey.n_rows - survey.n_complete
+    of_input = {
+        "Files": some_names([path.name for path in source.origin.paths]),
+        "Rows": f"{survey.n_rows:,}" + f", of which {n_incomplete:,} are incomplete and not shown" * bool(n_incomplete),
+        "Not used": "" if source.sample_grid else some_names(source.columns.unused),
         "Read as": "; ".join(source.origin.notes),
-        "Model": f"fitted on {counted(survey.view.model.n_rows, 'row')}; {', '.join(steps)}",
-        "Method": f"{plan.solver} solver, {plan.precision} products, on {plan.device}",
     }
-    entries = (part for name, value in facts.items() if value for part in (tag("dt", name), tag("dd", value)))
-    return section("What was read", tag("dl", *entries))
+    of_fit = dict([*wording.data_facts(survey.view), *wording.method_facts(survey.view.model)])
+    of_fit.pop("Not used", None)
+    return pair(section("What was read", _facts(of_input)), section("The fit", _facts(of_fit)))
+
+
+def _facts(facts: dict[str, str]) -> Html:
+    entries = [(tag("dt", name), tag("dd", plain(text, MOST_FACT_LETTERS))) for name, text in facts.items() if text]
+    return tag("dl", *chain(*entries))
 
 
 def suitability(survey: Survey) -> Html:
@@ -76,22 +73,12 @@ def score_images(survey: Survey) -> Html | None:
 
 def variance(survey: Survey) -> Html:
     pca = survey.pca
-    rows = [
-        (name, f"{value:.5g}", percent(share), percent(total))
-        for name, value, share, total, *_ in tables.summary(survey.view.model).rows()
-    ]
-    if len(rows) > MOST_TABLE_ROWS:
-        rows[MOST_TABLE_ROWS - 2 : -1] = [("…", "", "", "")]
+    numbers = table(*wording.variance_table(survey.view.model, MOST_TABLE_LINES), [False, True, True, True])
     caption = "Bars are the variance along each component; the curve is their running share."
     values = pca.explained_variance_[pca.explained_variance_ > 0]
     log = True if len(values) and values[0] > LOG_SCALE_FROM * values[-1] else None
-    return section(
-        "Variance",
-        pair(
-            table(["Component", "Eigenvalue", "Share", "Cumulative"], rows, [False, True, True, True]),
-            figure(partial(plots.scree, pca, log=log), FIGURE_SIZE, "Scree plot", caption),
-        ),
-    )
+    scree = figure(partial(plots.scree, pca, log=log), FIGURE_SIZE, "Scree plot", caption)
+    return section("Variance", pair(numbers, scree))
 
 
 def rows_and_features(survey: Survey) -> Iterator[Html]:
@@ -140,7 +127,7 @@ def outliers(survey: Survey) -> Html:
     caption = "Rows over a dashed line raise an alarm. The numbers are row numbers."
     ids = ["Pixel"] * bool(survey.images) + [plain(name, 40) or "(unnamed)" for name in survey.ids]
     headings = ["Row", *ids, "T²", "SPE", "Mostly from"]
-    lines = [_outlier_line(survey, outlier) for outlier in survey.outliers]
+    lines = [_outlier_line(survey, place) for place in range(len(survey.outliers["row"]))]
     return section(
         "Outliers",
         pair(figure(partial(draw_outliers, survey), FIGURE_SIZE, "Outlier map", caption), explanation),
@@ -149,15 +136,13 @@ def outliers(survey: Survey) -> Html:
     )
 
 
-def _outlier_line(survey: Survey, outlier: Outlier) -> list[object]:
-    measures = outlier.measures
-    numbers = [
-        tag("strong" if measures[f"{name}_alarm"] else "span", f"{measures[name]:.4g}") for name in ("t2", "spe")
-    ]
-    ids = ["" if value is None else plain(value, 80) for value in outlier.ids]
-    if survey.images:
-        ids.insert(0, plain(survey.images.pixels.describe(outlier.row), 80))
-    return [outlier.row, *ids, *numbers, causes(survey, [outlier])]
+def _outlier_line(survey: Survey, place: int) -> list[object]:
+    outlier = rows_of(survey.outliers, place)
+    numbers = [tag("strong" if outlier[f"{name}_alarm"] else "span", f"{outlier[name]:.4g}") for name in MEASURES]
+    ids = [survey.images.pixels.describe(outlier["row"])] if survey.images else []
+    ids += ["" if value is None else value for value in outlier["ids"].row(0)] if survey.ids else []
+    cause = causes(survey, rows_of(survey.outliers, [place]))
+    return [outlier["row"], *(plain(value, 80) for value in ids), *numbers, cause]
 
 
 def footer(survey: Survey) -> Html:
@@ -174,5 +159,5 @@ def footer(survey: Survey) -> Html:
     if survey.timeline and survey.timeline.time:
         shown.append("the times in the control chart")
     if survey.ids:
-        shown.append(f"{listing(survey.ids)} for the rows listed")
+        shown.append(f"{plain(some_names(survey.ids), 80)} for the rows listed")
     return tag("footer", f"Made by pca_gpu {__version__}. Of the data, this page holds only: {'; '.join(shown)}.")

@@ -60,6 +60,8 @@ def test_the_commands_say_so_and_undo_it(tmp_path, monkeypatch, capsys):
     for name, is_said in ("tall.npy", False), ("fitted.npy", True):
         run(["fit", name, "-k", "2", "-o", "model.npz"])
         assert ("--unshrink" in capsys.readouterr().out) == is_said
+        run(["fit", name, "-k", "2", "--json"])
+        assert ("--unshrink" in capsys.readouterr().out) == is_said
     run(["report", "model.npz", "new.npy", "-o", "report.html"])
     assert "scores of new rows shrink" in (tmp_path / "report.html").read_text("utf-8")
     run(["transform", "model.npz", "new.npy", "-o", "scores.npy", "--unshrink"])

@@ -26,7 +26,8 @@ def test_images_have_their_first_row_at_the_top():
     pca = PCA(2).fit(read(VALUES[:, 1:, 0]))
     assert all(panel.yaxis_inverted() for panel in plots.maps(pca, Figure().add_subplot()).child_axes)
     colour = PCA(2).fit(read(np.random.default_rng(0).random((9, 4, 5, 3))))
-    assert [image.get_array().shape for image in plots.maps(colour, Figure().add_subplot()).images] == [(4, 5, 3)] * 2
+    panels = plots.maps(colour, Figure().add_subplot()).child_axes
+    assert [panel.images[0].get_array().shape for panel in panels] == [(4, 5, 3)] * 2
     with pytest.raises(ValueError, match="two axes"):
         plots.maps(PCA(2).fit(VALUES[:, 1, 0]))
 

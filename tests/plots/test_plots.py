@@ -115,6 +115,7 @@ def test_numbers_can_be_classes_or_amounts(pca, ax):
     "names, places, title",
     [
         ([f"{1100 + 2.5 * step}nm" for step in range(30)], 1100 + 2.5 * np.arange(30), "nm"),
+        ([f"band={400 + step}" for step in range(30)], 400 + np.arange(30), "band"),
         ([str(4000 - step) for step in range(30)], 4000 - np.arange(30), "Feature"),
         (list(CANCER.feature_names), np.arange(30), "Feature"),
     ],
@@ -142,7 +143,7 @@ def test_many_rows_become_a_density_in_flat_memory(ax, monkeypatch):
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]
     assert np.mean(found.sample["x"] > 20) == pytest.approx(0.5, abs=0.02)
-    assert found.outliers[0].row == 777_777
+    assert found.outliers["row"][0] == 777_777
     assert isinstance(plots.scores(pca, X, ax).collections[0], QuadMesh)
     assert "density of 1,000,000 rows, from a random 20,000" in ax.get_title("right")
 
@@ -171,15 +172,15 @@ def test_rows_on_a_gpu_are_surveyed_as_on_the_host(pca, device):
         resident = backend.put(CANCER.data)
     colouring = Colouring(None, read(CANCER.data), CANCER.target, None, None)
     found, expected = (survey.Survey(pca, rows, colouring=colouring) for rows in (resident, CANCER.data))
-    for name in ("x", "t2", "spe", "code"):
+    for name in ("x", "t2", "spe", "label"):
         np.testing.assert_allclose(found.sample[name], expected.sample[name], atol=1e-9)
-    np.testing.assert_array_equal(found.outliers[0].values, CANCER.data[[expected.outliers[0].row]])
+    np.testing.assert_array_equal(found.outliers["values"], CANCER.data[expected.outliers["row"]])
 
 
 def test_components_as_images(ax):
     pca = PCA(5).fit(load_digits().data)
-    assert len(plots.images(pca, (8, 8), ax).images) == 5
-    assert np.corrcoef(ax.images[3].get_array().ravel(), pca.components_[3])[0, 1] == pytest.approx(1)
+    assert len(plots.images(pca, (8, 8), ax).child_axes) == 5
+    assert np.corrcoef(ax.child_axes[3].images[0].get_array().ravel(), pca.components_[3])[0, 1] == pytest.approx(1)
     with pytest.raises(ValueError, match="with 64 cells"):
         plots.images(pca, (8, 9), ax)
 

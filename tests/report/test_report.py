@@ -63,7 +63,7 @@ def test_the_page_shows_what_was_read_the_plots_and_the_worst_rows(written):
     assert next(iter(page.pictures)) == "Control chart"
     assert list(page.pictures)[-6:] == ["Scree plot", "Scores", "Biplot", "Loadings", "Correlations", "Outlier map"]
     assert "later.csv|Rows|569|" in page.text
-    assert f"PC1|{pca.explained_variance_[0]:.5g}|{pca.explained_variance_ratio_[0]:.1%}" in page.text
+    assert f"PC1|{pca.explained_variance_[0]:.4f}|{pca.explained_variance_ratio_[0]:.2%}" in page.text
     assert "|123|00123|" in page.text and "sensor, constant in the fit" in page.text
     assert page.texts[page.texts.index("00045") + 3].startswith("[red] (")
     assert "One row holds" in page.text
