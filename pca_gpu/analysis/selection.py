@@ -24,6 +24,7 @@ def rearranged(model: Model, places: NDArray[np.intp], signs: Floats) -> Model:
     total = model.total_variance
     if model.pairwise_excess:  # the total is the trace, unless either part exceeds that
         total = max(float(model.diagonal.sum()), float(kept.sum()), residual)
+    skipped = np.append([] if model.skipped_variance is None else model.skipped_variance, dropped[is_skipped])
     measured = tuple(part.rearranged(places) for part in model.sample.variations(model))
     return replace(
         model,
@@ -32,7 +33,7 @@ def rearranged(model: Model, places: NDArray[np.intp], signs: Floats) -> Model:
         total_variance=total,
         residual_variance=residual,
         residual_shape=shape,
-        skipped_variance=_skipped(model, dropped[is_skipped]),
+        skipped_variance=skipped if len(skipped) else None,
         sample=replace(model.sample, measured=measured),
     )
 
@@ -45,12 +46,6 @@ def _joined_residual(model: Model, dropped: Floats) -> tuple[float, Floats]:
     powers = np.array([2, 3])
     from_earlier = model.residual_shape * (model.residual_variance / residual) ** powers
     return residual, from_earlier + ((dropped[:, None] / residual) ** powers).sum(axis=0)
-
-
-def _skipped(model: Model, larger: Floats) -> Floats | None:
-    if model.skipped_variance is not None:
-        larger = np.concatenate([model.skipped_variance, larger])
-    return larger if len(larger) else None
 
 
 def aligned(model: Model, old: Model) -> tuple[Model, Floats]:

@@ -77,9 +77,8 @@ def transform(
     if alpha is not None and not (diagnostics and 0 < alpha < 1):
         raise BadParameter("it is a rate between 0 and 1, and goes with --diagnostics.", param_hint="--alpha")
     pca, source = saved.with_input(inputs, missing, table=output)
-    rate: dict[str, Any] = {} if alpha is None else {"alpha": alpha}
-    scaling: dict[str, Any] = {"unit_length": unit_length, "unshrink": unshrink}
-    show_written(pca.transform_to(source, output, dtype=dtype, diagnostics=diagnostics, **scaling, **rate))
+    scaling: dict[str, Any] = {"dtype": dtype, "unit_length": unit_length, "unshrink": unshrink}
+    show_written(pca.transform_to(source, output, diagnostics=diagnostics, alpha=alpha or 0.01, **scaling))
 
 
 def inverse(
@@ -100,31 +99,28 @@ def impute(saved: SavedModel, inputs: Inputs, output: options.TablePath, dtype: 
     show_written(pca.impute(source, output, dtype=dtype))
 
 
+@dataclass(frozen=True)
+class PageOptions:
+    """The options that are arguments of `write_report`."""
+
+    color: options.Color = None
+    labels: options.Labels = None
+    categorical: Annotated[bool | None, Option("--categorical", help="Numbers in --color are classes.")] = None
+    time: Annotated[str | None, Option(metavar="COLUMN", help="Order the control chart by this column.")] = None
+    alpha: Annotated[float, Option(metavar="RATE", help="The false-alarm rate of each limit.")] = 0.01
+    title: Annotated[str | None, Option(metavar="TEXT", help="The page's heading.")] = None
+
+
 def report(
     saved: SavedModel,
     inputs: Inputs,
+    page: PageOptions,
     output: Annotated[str, Option("--output", "-o", metavar="OUT.html", help="Where to write the page.")],
-    color: options.Color = None,
-    labels: options.Labels = None,
-    categorical: Annotated[bool, Option("--categorical", help="Numbers in the --color column are classes.")] = False,
-    time: Annotated[str | None, Option(metavar="COLUMN", help="Order the control chart by this column.")] = None,
-    alpha: Annotated[float, Option(metavar="RATE", help="The false-alarm rate of each limit.")] = 0.01,
-    title: Annotated[str | None, Option(metavar="TEXT", help="The page's heading.")] = None,
     missing: options.MissingRule = None,
 ) -> None:
     """Write a one-page report of some files under a saved model."""
     from pca_gpu.report import write_report
 
-    pca, source = saved.with_input(inputs, missing, None if labels else color, report=output)
-    write_report(
-        pca,
-        source,
-        output,
-        color=color,
-        categorical=categorical or None,
-        labels=labels,
-        time=time,
-        alpha=alpha,
-        title=title,
-    )
+    pca, source = saved.with_input(inputs, missing, None if page.labels else page.color, report=output)
+    write_report(pca, source, output, **vars(page))
     show_written([output])

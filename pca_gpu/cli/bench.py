@@ -37,13 +37,13 @@ def bench(
     if features is not None and inputs.paths:
         raise BadParameter("it is for generated data. Choose an input's with --columns.", param_hint="--features")
 
+    from pca_gpu._util.memory import default_host_limit
     from pca_gpu.cli import race
+    from pca_gpu.estimator.core import Core
 
-    memory = race.memory_for(device, memory_limit)
-    if inputs.paths:
-        values, notes = race.first_rows(inputs.open(), rows, memory)
-    else:
-        values, notes = race.generated(rows or GENERATED_ROWS, features or GENERATED_FEATURES, memory)
+    memory = Core(device=device, memory_limit=memory_limit)._options().memory_limit or default_host_limit()
+    source = inputs.open() if inputs.paths else race.generated(rows or GENERATED_ROWS, features or GENERATED_FEATURES)
+    values, notes = race.first_rows(source, rows, memory)
     contest = race.Race(values, n_components or min(N_COMPONENTS, *values.shape), repeats)
     if not contest.run_all(device, "from the input" if inputs.paths else "generated", notes):
         raise Exit(1)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from math import inf
 from time import perf_counter
 from typing import Annotated, Any, Literal, get_args
@@ -16,6 +17,15 @@ from pca_gpu.cli.terminal import as_given, say, show_written
 
 Solver = Literal["auto", "covariance_eigh", "full", "randomized", "arpack"]
 Scaling = Literal["unit", "pareto", "binomial"]
+NORMALIZE_HELP = (
+    "Scale each row to unit length (l2), to a total (10000) or to the median total (total), or take Pearson residuals "
+    "of counts (pearson)."
+)
+STANDARDIZE_HELP = (
+    "Give each column unit variance first. With pareto, divide it by the root of its standard deviation; with "
+    "binomial, scale it as a genotype."
+)
+WEIGHT_HELP = "Multiply this feature's variance by W; repeat it for others. coslat weights a grid by area."
 DEMO_TITLE = "Breast cancer Wisconsin (diagnostic) data"
 
 
@@ -46,66 +56,47 @@ def _feature_weight(given: list[str] | None) -> str | dict[str, float] | None:
     raise BadParameter("give NAME=WEIGHT for each feature that has one, or coslat.", param_hint="--feature-weight")
 
 
+@dataclass(frozen=True)
+class ModelOptions:
+    """The options that are parameters of `PCA`, under its names for them."""
+
+    n_components: Annotated[Any, options.components_option("keep", "all")] = None
+    min_eigenvalue: Annotated[
+        float | None, Option(metavar="X", help="Keep only components with at least this variance.")
+    ] = None
+    normalize: Annotated[Any, Option(metavar="HOW", parser=_normalization, help=NORMALIZE_HELP)] = None
+    log1p: Annotated[bool, Option("--log1p", help="Then take log(1 + x).")] = False
+    standardize: Annotated[Scaling | None, Option(metavar="[KIND]", help=STANDARDIZE_HELP)] = None
+    clip: Annotated[float | None, Option(metavar="X", help="Limit the standardised values to plus or minus X.")] = None
+    feature_weight: Annotated[list[str] | None, Option(metavar="NAME=W", help=WEIGHT_HELP)] = None
+    center: Annotated[bool, Option(help="Subtract each column's mean.")] = True
+    whiten: Annotated[bool, Option("--whiten", help="Give the scores unit variance.")] = False
+    missing: Annotated[
+        options.Missing, Option(help="For a gap: stop, drop its row, use the mean, use each pair of cells, or iterate.")
+    ] = "raise"
+    svd_solver: Annotated[Solver, Option("--solver", help="All are exact.")] = "auto"
+    device: options.Device = "auto"
+    memory_limit: options.MemoryLimit = None
+
+    def parameters(self) -> dict[str, Any]:
+        standardize = True if self.standardize == "unit" else self.standardize or False
+        return vars(self) | {"standardize": standardize, "feature_weight": _feature_weight(self.feature_weight)}
+
+
 def fit(
     inputs: Inputs,
-    n_components: Annotated[
-        Any,
-        Option(
-            "--components",
-            "-k",
-            metavar="K",
-            parser=options.count_or_share,
-            help="How many to keep: a count (10), a share of the variance (0.95) or mle. By default, all.",
-        ),
-    ] = None,
+    chosen: ModelOptions,
     output: Annotated[str | None, Option("--output", "-o", metavar="MODEL.npz", help="Save the model.")] = None,
     scores: Annotated[str | None, Option(metavar="OUT", help=f"Write the scores: {options.TABLE_HELP}")] = None,
     report: Annotated[str | None, Option(metavar="OUT.html", help="Write a one-page report with plots.")] = None,
     color: options.Color = None,
     labels: options.Labels = None,
     as_json: options.AsJson = False,
-    normalize: Annotated[
-        Any,
-        Option(
-            metavar="HOW",
-            parser=_normalization,
-            help="Scale each row to unit length (l2), to a total (10000) or to the median total (total), or take "
-            "Pearson residuals of counts (pearson).",
-        ),
-    ] = None,
-    log1p: Annotated[bool, Option("--log1p", help="Then take log(1 + x).")] = False,
-    clip: Annotated[float | None, Option(metavar="X", help="Limit the standardised values to plus or minus X.")] = None,
-    feature_weight: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=W",
-            help="Multiply this feature's variance by W; repeat it for others. coslat weights a grid by area.",
-        ),
-    ] = None,
-    standardize: Annotated[
-        Scaling | None,
-        Option(
-            metavar="[KIND]",
-            help="Give each column unit variance first. With pareto, divide it by the root of its standard deviation; "
-            "with binomial, scale it as a genotype.",
-        ),
-    ] = None,
-    whiten: Annotated[bool, Option("--whiten", help="Give the scores unit variance.")] = False,
-    center: Annotated[bool, Option(help="Subtract each column's mean.")] = True,
-    min_eigenvalue: Annotated[
-        float | None, Option(metavar="X", help="Keep only components with at least this variance.")
-    ] = None,
-    missing: Annotated[
-        options.Missing, Option(help="For a gap: stop, drop its row, use the mean, use each pair of cells, or iterate.")
-    ] = "raise",
     weight_column: Annotated[
         str | None, Option(metavar="COLUMN", help="How many times each row counts. It is no feature.")
     ] = None,
-    solver: Annotated[Solver, Option(help="All are exact.")] = "auto",
     dtype: options.Dtype = None,
     unit_length: options.UnitLength = False,
-    device: options.Device = "auto",
-    memory_limit: options.MemoryLimit = None,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Read the files on the workers of this running Dask cluster.")
     ] = None,
@@ -124,22 +115,7 @@ def fit(
     from pca_gpu.sources.files.concatenated import parse_once
     from pca_gpu.sources.weight_column import split_weights
 
-    pca = Core(
-        n_components,
-        min_eigenvalue=min_eigenvalue,
-        standardize=True if standardize == "unit" else standardize or False,
-        normalize=normalize,
-        log1p=log1p,
-        clip=clip,
-        feature_weight=_feature_weight(feature_weight),
-        center=center,
-        whiten=whiten,
-        missing=missing,
-        svd_solver=solver,
-        device=device,
-        memory_limit=memory_limit,
-        progress=sys.stderr.isatty(),
-    )
+    pca = Core(**chosen.parameters(), progress=sys.stderr.isatty())
     pca._options()  # so that a bad option is refused before the input is opened
     given = [*inputs.paths, *filter(None, [labels])]
     options.check_outputs(given, model=output, table=scores, report=report)

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 Kind = Literal["weights", "correlations", "covariances", "contributions", "varimax"]
 MOST_PRINTED_COMPONENTS = 6  # so that the table fits 80 characters
 MOST_PRINTED_FEATURES = 100
-OUTPUT_HELP = "A .csv, .tsv, .parquet, .npy or .nc file. The last two hold maps, if the features lie on a grid."
+OUTPUT_HELP = "Write them to a .csv, .tsv, .parquet, .npy or .nc file. The last two hold the maps of a grid."
+KIND_HELP = (
+    "weights (the components' entries), correlations or covariances (of features with scores), contributions (squared "
+    "weights) or varimax (rotated, with Kaiser's normalisation)."
+)
 
 
 def info(model: options.ModelPath, as_json: options.AsJson = False) -> None:
@@ -29,20 +33,9 @@ def info(model: options.ModelPath, as_json: options.AsJson = False) -> None:
 
 def loadings(
     model: options.ModelPath,
-    output: Annotated[
-        str | None,
-        Option("--output", "-o", metavar="OUT", help=f"{OUTPUT_HELP} By default, print them."),
-    ] = None,
+    output: Annotated[str | None, Option("--output", "-o", metavar="OUT", help=OUTPUT_HELP)] = None,
     n_components: options.Components = None,
-    kind: Annotated[
-        Kind,
-        Option(
-            "--kind",
-            metavar="KIND",
-            help="weights (the components' entries), correlations or covariances (of features with scores), "
-            "contributions (squared weights) or varimax (rotated, with Kaiser's normalisation).",
-        ),
-    ] = "weights",
+    kind: Annotated[Kind, Option("--kind", metavar="KIND", help=KIND_HELP)] = "weights",
 ) -> None:
     """Show what each component of a saved model is made of."""
     from pca_gpu.estimator.fitted import view_of

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pca_gpu.sources.base import Source
 
 
-def count_or_share(text: str) -> int | float | str:
+def _count_or_share(text: str) -> int | float | str:
     with suppress(ValueError):
         if text == "mle":
             return text
@@ -29,21 +29,17 @@ def count_or_share(text: str) -> int | float | str:
     raise BadParameter(f"{text!r} is not a count such as 10, a share of the variance such as 0.95, or mle.")
 
 
+def components_option(verb: str, default: str) -> Any:
+    text = f"How many to {verb}: a count (10), a share of the variance (0.95) or mle. By default, {default}."
+    return Option("--components", "-k", metavar="K", parser=_count_or_share, help=text)
+
+
 TABLE_HELP = ".npy, .csv, .tsv or .parquet. For one file per input, a folder (out/) or a pattern (out/{name}.npy)."
 
 Missing = Literal["raise", "drop", "mean", "pairwise", "em"]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model that `fit -o` saved.")]
 TablePath = Annotated[str, Option("--output", "-o", metavar="OUT", help=f"Where to write: {TABLE_HELP}")]
-Components = Annotated[
-    Any,
-    Option(
-        "--components",
-        "-k",
-        metavar="K",
-        parser=count_or_share,
-        help="How many to use: a count (10), a share of the variance (0.95) or mle. By default, as fitted.",
-    ),
-]
+Components = Annotated[Any, components_option("use", "as fitted")]
 Dtype = Annotated[
     Literal["float16", "float32", "float64"] | None, Option(help="By default, float32 for float32 or float16 input.")
 ]
@@ -77,10 +73,8 @@ def check_outputs(
     """Refuse bad outputs: by their names before the input is opened, and against its files once there is a `source`."""
     from pca_gpu.sinks.targets import check_apart, check_name, checked_targets
 
-    files: list[StrPath] = [
-        *(path for path in given if as_path(path).is_file()),
-        *(source.origin.paths if source else ()),
-    ]
+    files: list[StrPath] = [path for path in given if as_path(path).is_file()]
+    files += source.origin.paths if source else ()
     for path in (model, report):
         if path is not None:
             check_output(path, files)
@@ -99,10 +93,7 @@ def check_outputs(
 class Inputs:
     """The input files of a command, with every option of `read`."""
 
-    paths: Annotated[
-        list[str],
-        Argument(metavar="INPUT...", help="Files, folders, globs or URLs, or - for standard input."),
-    ]
+    paths: Annotated[list[str], Argument(metavar="INPUT", help="Files, folders, globs, URLs, or - for standard input.")]
     columns: Annotated[
         list[str] | None, Option(metavar="A,B", help="The features. By default, the vector column or the numeric ones.")
     ] = None

@@ -1,9 +1,8 @@
 """What `pca-gpu bench` runs: one dense matrix in memory, the libraries that fit it, and their times and errors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 from statistics import median
 from time import perf_counter
@@ -15,12 +14,12 @@ from scipy.linalg import svdvals
 from sklearn import decomposition
 
 from pca_gpu import PCA
-from pca_gpu._util.memory import default_host_limit, format_bytes
+from pca_gpu._util.memory import format_bytes
 from pca_gpu.backends import NoGpuError, open_backend
 from pca_gpu.backends.base import Backend
 from pca_gpu.cli.terminal import say, show_facts, show_table
 from pca_gpu.core.arrays import Floats, float_dtype, to_dense, to_host
-from pca_gpu.estimator.core import Core
+from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Source
 
 # The matrix, and beside it scikit-learn's centred copy, LAPACK's copy, the singular vectors and a workspace.
@@ -33,29 +32,22 @@ ENOUGH_SECONDS = 10  # of timed fits, after which an entrant is not run again
 LEAST_SHARE = 1e-12  # of the largest eigenvalue. One under it may be rounding, and then has no relative error.
 
 
-def memory_for(device: str, memory_limit: str | None) -> int:
-    return Core(device=device, memory_limit=memory_limit)._options().memory_limit or default_host_limit()
-
-
-def generated(n_rows: int, n_features: int, memory: int) -> tuple[np.ndarray, list[str]]:
-    """Correlated Gaussian float32 columns, whose i-th eigenvalue is about 1 / i, with means near 1; and any notes."""
-    dtype = np.dtype(np.float32)
-    room = _rows_that_fit(n_features, dtype, memory)
+def generated(n_rows: int, n_features: int) -> Source:
+    """Correlated Gaussian float32 columns, whose i-th eigenvalue is about 1 / i, with means near 1."""
     rng = np.random.default_rng(0)
     deviations = np.arange(1, n_features + 1) ** -0.5
-    values = np.empty((min(n_rows, room), n_features), dtype)
     step = max(1, BLOCK_CELLS // n_features)
-    for first in range(0, len(values), step):
-        block = values[first : first + step]
-        # The cosine transform is a rotation that needs no d x d matrix.
-        block[...] = dct(rng.standard_normal(block.shape) * deviations, norm="ortho") + 1
-    return values, [_memory_note(room, memory)] if room < n_rows else []
+    scores = (rng.normal(0, deviations, (min(step, n_rows - first), n_features)) for first in range(0, n_rows, step))
+    # The cosine transform is a rotation that needs no d x d matrix.
+    return as_source((dct(block, norm="ortho") + 1).astype(np.float32) for block in scores)
 
 
 def first_rows(source: Source, most_rows: int | None, memory: int) -> tuple[np.ndarray, list[str]]:
     """The first complete rows, as floats, since the other libraries take no missing values; and any notes."""
     dtype = float_dtype(source.dtype)
-    room = _rows_that_fit(source.n_features, dtype, memory)
+    room = memory // (COPIES * source.n_features * dtype.itemsize)
+    if room < 2:
+        raise MemoryError(f"{format_bytes(memory)} is too little for two rows and their copies. Raise memory_limit.")
     limit = min(room, most_rows or room)
     parts = [np.empty((0, source.n_features), dtype)]
     n_taken = n_incomplete = 0
@@ -70,7 +62,8 @@ def first_rows(source: Source, most_rows: int | None, memory: int) -> tuple[np.n
 
     notes = []
     if n_taken > limit:
-        notes.append(_memory_note(room, memory) if limit == room else f"Only the first {limit:,} rows are used.")
+        why = f": no more fit in {format_bytes(memory)} beside the libraries' copies. For more, raise --memory-limit"
+        notes.append(f"Only the first {limit:,} rows are used{why if limit == room else ''}.")
     if n_incomplete:
         notes.append(f"Of the rows read, those with missing or infinite values are left out: {n_incomplete:,}.")
     if source.density is not None:
@@ -80,26 +73,11 @@ def first_rows(source: Source, most_rows: int | None, memory: int) -> tuple[np.n
     return np.ascontiguousarray(np.concatenate(parts)[:limit]), notes
 
 
-def _rows_that_fit(n_features: int, dtype: np.dtype, memory: int) -> int:
-    room = memory // (COPIES * n_features * dtype.itemsize)
-    if room < 2:
-        raise MemoryError(f"{format_bytes(memory)} is too little for two rows and their copies. Raise memory_limit.")
-    return room
-
-
-def _memory_note(room: int, memory: int) -> str:
-    return (
-        f"Only the first {room:,} rows are used: no more fit in {format_bytes(memory)} beside the copies that the "
-        "libraries make. For more, raise --memory-limit."
-    )
-
-
 @dataclass(frozen=True)
 class Entrant:
     """A library in the race. It runs with its default settings, as a user would call it."""
 
     library: str
-    fit: Callable[[Any, int], Any]  # from the matrix and the number of components to a fitted model
     gpu: Backend | None = None
     resident: bool = False  # whether the matrix is on the GPU before the clock starts
 
@@ -110,6 +88,15 @@ class Entrant:
     @property
     def data_in(self) -> str:
         return "GPU" if self.resident else "host"
+
+    def fit(self, X: Any, n_components: int) -> Any:
+        if self.library == OURS:
+            return PCA(n_components, device=self.device).fit(X)
+        if self.library == SCIKIT_LEARN:
+            return decomposition.PCA(n_components, random_state=0).fit(X)
+        from cuml.decomposition import PCA as CumlPCA
+
+        return CumlPCA(n_components=n_components, output_type="numpy").fit(X)
 
     @contextmanager
     def placed(self, values: np.ndarray) -> Iterator[Any]:
@@ -131,7 +118,7 @@ class Entrant:
 
 def _entrants(device: str) -> tuple[list[Entrant], str]:
     """The entrants, and a line about the GPU. cuML is last, because importing it replaces CuPy's memory allocator."""
-    chosen = [Entrant(OURS, partial(_fit_ours, "cpu")), Entrant(SCIKIT_LEARN, _fit_scikit_learn)]
+    chosen = [Entrant(OURS), Entrant(SCIKIT_LEARN)]
     if device == "cpu":
         return chosen, "not used"
     try:
@@ -140,24 +127,10 @@ def _entrants(device: str) -> tuple[list[Entrant], str]:
         if device != "auto":
             raise
         return chosen, "none can be used; pca-gpu doctor says why"
-    chosen += [Entrant(OURS, partial(_fit_ours, gpu.name), gpu, resident) for resident in (False, True)]
+    chosen += [Entrant(OURS, gpu), Entrant(OURS, gpu, resident=True)]
     if find_spec("cuml") is None:
         return chosen, f"{gpu.description}; cuML is not installed"
-    return chosen + [Entrant(CUML, _fit_cuml, gpu, resident) for resident in (False, True)], gpu.description
-
-
-def _fit_ours(device: str, X: Any, n_components: int) -> Any:
-    return PCA(n_components, device=device).fit(X)
-
-
-def _fit_scikit_learn(X: Any, n_components: int) -> Any:
-    return decomposition.PCA(n_components, random_state=0).fit(X)
-
-
-def _fit_cuml(X: Any, n_components: int) -> Any:
-    from cuml.decomposition import PCA as CumlPCA
-
-    return CumlPCA(n_components=n_components, output_type="numpy").fit(X)
+    return [*chosen, Entrant(CUML, gpu), Entrant(CUML, gpu, resident=True)], gpu.description
 
 
 @dataclass(frozen=True)
@@ -166,7 +139,7 @@ class Outcome:
     seconds: float = np.nan  # the median
     n_runs: int = 0
     error: float = np.nan  # relative, of the worst eigenvalue
-    plan: str | None = None  # only ours has one
+    plan: object = None  # only ours has one
     failure: str | None = None
 
 
@@ -176,10 +149,8 @@ class Race:
     def __init__(self, values: np.ndarray, n_components: int, repeats: int) -> None:
         if len(values) < 2:
             raise ValueError(f"PCA needs at least 2 complete rows, but the input has {len(values)}.")
-        if n_components > (most := min(values.shape)):
-            raise ValueError(
-                f"-k {n_components} is too many: {len(values):,} x {values.shape[1]:,} values have {most:,}."
-            )
+        if n_components > min(values.shape):
+            raise ValueError(f"-k {n_components} is too many for {len(values):,} x {values.shape[1]:,} values.")
         self.values = values
         self.n_components = n_components
         self.repeats = repeats
@@ -204,25 +175,21 @@ class Race:
         return not any(outcome.failure and outcome.entrant.library == OURS for outcome in outcomes)
 
     def run(self, entrant: Entrant) -> Outcome:
+        times: list[float] = []
         try:
-            return self._timed(entrant)
+            with entrant.placed(self.values) as X:
+                entrant.fit(X, self.n_components)  # the warm-up, which imports, compiles and fills memory pools
+                while len(times) < self.repeats and sum(times) < ENOUGH_SECONDS:
+                    entrant.synchronize()
+                    started = perf_counter()
+                    model = entrant.fit(X, self.n_components)
+                    entrant.synchronize()
+                    times.append(perf_counter() - started)
+                found = np.asarray(model.explained_variance_, np.float64)[: len(self.reference)]
         except Exception as error:  # another library may raise anything, and the rest can still be compared
             return Outcome(entrant, failure=f"{type(error).__name__}: {error}")
-
-    def _timed(self, entrant: Entrant) -> Outcome:
-        times: list[float] = []
-        with entrant.placed(self.values) as X:
-            entrant.fit(X, self.n_components)  # the warm-up, which imports, compiles and fills memory pools
-            while len(times) < self.repeats and sum(times) < ENOUGH_SECONDS:
-                entrant.synchronize()
-                started = perf_counter()
-                model = entrant.fit(X, self.n_components)
-                entrant.synchronize()
-                times.append(perf_counter() - started)
-            found = np.asarray(model.explained_variance_, np.float64)[: len(self.reference)]
-        error = float(np.abs(found / self.reference - 1).max())
-        plan = str(model.plan_) if entrant.library == OURS else None
-        return Outcome(entrant, median(times), len(times), error, plan)
+        worst = float(np.abs(found / self.reference - 1).max())
+        return Outcome(entrant, median(times), len(times), worst, getattr(model, "plan_", None))
 
 
 def _eigenvalues(values: np.ndarray) -> Floats:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import TextIO
 
 STAND_INS: dict[str, str] = {}  # the temporary files behind `-`, and what to call them
 # The flag for each parameter of the library that has one.
@@ -87,16 +87,15 @@ def show_facts(facts: Iterable[tuple[str, str]]) -> None:
         say(f"{label:<{width}}  {text}")
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]], justify: Any = "right") -> None:
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
-    columns = [
-        Column(heading, justify=justify if index else "left", overflow="fold") for index, heading in enumerate(headings)
-    ]
+    columns = (Column(heading, justify="right", overflow="fold") for heading in headings)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.columns[0].justify = "left"
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()

@@ -154,7 +154,7 @@ def test_the_reference_has_planted_eigenvalues_and_no_null_ones(shape):
 def test_the_clock_leaves_out_the_warm_up_and_waits_for_the_gpu(monkeypatch, durations, n_runs, seconds):
     clock, durations = SimpleNamespace(now=0, queued=0), iter(durations)
 
-    def launch(X, n_components):
+    def launch(_, X, n_components):
         clock.queued += next(durations)
         return SimpleNamespace(explained_variance_=np.ones(n_components))
 
@@ -162,7 +162,8 @@ def test_the_clock_leaves_out_the_warm_up_and_waits_for_the_gpu(monkeypatch, dur
         clock.now += clock.queued
         clock.queued = 0
 
+    monkeypatch.setattr(Entrant, "fit", launch)
     monkeypatch.setattr(Entrant, "synchronize", synchronize)
     monkeypatch.setattr(race, "perf_counter", lambda: clock.now)
-    result = race.Race(X, 2, repeats=3).run(Entrant("late", launch))
+    result = race.Race(X, 2, repeats=3).run(Entrant("late"))
     assert (result.n_runs, result.seconds) == (n_runs, seconds)

@@ -58,7 +58,7 @@ def measured_blocks(
     monitor: Monitor, whiten: bool, options: Options, source: Source, max_rows: float = np.inf
 ) -> Iterator[tuple[Block, list[Floats]]]:
     """In one read: each block of input, with its scores as `transform` gives them and what `monitor` measures."""
-    applications = _scoring_and_measuring(monitor, Scores(monitor.model, whiten), options)
+    applications = Application(Scores(monitor.model, whiten), options), Application(monitor, options)
     return side_by_side(applications, applications[1].rows(source), max_rows)
 
 
@@ -115,10 +115,8 @@ def _variation_of_sample(model: Model, options: Options, accuracy: Accuracy) -> 
     # Putting an incomplete row on the scale of a complete one takes the variation, so a first round estimates that.
     for _ in range(1 + is_gappy):
         monitor = Monitor(model, accuracy, values.dtype, 0.01, options.gaps, variation and variation.fitted_to(model))
-        is_known, found = (
-            np.concatenate(parts, -1) for parts in zip(*_by_count(monitor, options, as_source(values)), strict=True)
-        )
-        variation = Variation.of_fitted_rows(model, found, weights[is_known])
+        is_known, found = zip(*_by_count(monitor, options, as_source(values)), strict=True)
+        variation = Variation.of_fitted_rows(model, np.concatenate(found, -1), weights[np.concatenate(is_known)])
     return variation
 
 
@@ -134,12 +132,9 @@ def _by_count(
         yield is_known, distances
 
 
-def _scoring_and_measuring(monitor: Monitor, scores: Scores, options: Options) -> list[Application]:
-    return [Application(scores, options), Application(monitor, options)]
-
-
 def _diagnosed(monitor: Monitor, scoring: Scores, options: Options, rows: Rows) -> Iterator[Block]:
-    for block, (scores, found) in side_by_side(_scoring_and_measuring(monitor, scoring, options), rows):
+    applications = Application(scoring, options), Application(monitor, options)
+    for block, (scores, found) in side_by_side(applications, rows):
         frame = _to_frame(monitor, options, found)
         if block.carried is not None and block.carried.width:
             frame = block.carried.hstack(frame)

@@ -7,10 +7,10 @@ import numpy as np
 from pca_gpu.analysis.diagnostics.monitor import Monitor
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.cpu.plain import centre
-from pca_gpu.core.arrays import Array, Floats, to_dense, to_host
+from pca_gpu.core.arrays import Array, Floats, rows_at, to_dense, to_host
 from pca_gpu.core.blocks import Block
 from pca_gpu.passes.incomplete import piece_rows
-from pca_gpu.passes.missing import filled, only_rows
+from pca_gpu.passes.missing import filled
 from pca_gpu.passes.rows import COPIED_BLOCK_BYTES
 from pca_gpu.passes.steps import Step, through
 from pca_gpu.sources.base import Source
@@ -88,8 +88,7 @@ def _read_rows(source: Source, wanted: np.ndarray | None, steps: list[Step]) -> 
 
 def _after(steps: list[Step], block: Block, numbers: np.ndarray, source: Source) -> Array:
     """These rows of a block, dense and on the host."""
-    chosen = only_rows(Block(block.values), np.isin(np.arange(block.start, block.rows.stop), numbers))
-    values = to_dense(to_host(chosen.values))
+    values = to_dense(to_host(rows_at(block.values, numbers - block.start)))
     try:
         return through(steps, Block(values), source).values
     except ValueError as error:
