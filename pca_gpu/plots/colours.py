@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 
 from pca_gpu.core.arrays import Floats
 from pca_gpu.plots.canvas import GREY, PALETTE, VERBATIM, add_colorbar, plain
-from pca_gpu.plots.row_values import LookedUp, RowValues
+from pca_gpu.plots.row_values import LabelTable, RowValues
 from pca_gpu.sources.base import Source
 
 # Paler colours, for the classes after the tenth.
@@ -29,12 +29,14 @@ class Colouring:
     """The labels that colour the rows: classes, which get a legend, or amounts, which get a colour bar."""
 
     def __init__(self, X: Any, source: Source, color: Any, categorical: bool | None, labels: Any) -> None:
-        self.values = RowValues("color", color, X, source) if labels is None else LookedUp(color, labels, X, source)
-        self.name = self.values.name
+        self._table = None if labels is None else LabelTable(color, labels, X, source)
+        self.values = self._table.ids if self._table else RowValues("color", color, X, source)
+        self.name = color if self._table else self.values.name
         self.categorical = categorical  # None lets the labels decide
 
-    def paint(self, ax: Axes, labels: pl.Series) -> Floats:
-        """The colour of each of these labels. Their key is drawn on `ax`."""
+    def paint(self, ax: Axes, values: pl.Series) -> Floats:
+        """The colours of some rows, given their `values`. The key is drawn on `ax`."""
+        labels = self._table.look_up(values) if self._table else values
         if labels.dtype.is_nested() or labels.dtype in (pl.Object, pl.Binary):
             raise ValueError(f"Cannot colour by {self.name!r}, which holds {labels.dtype}. Choose text or numbers.")
         labels = labels.fill_nan(None) if labels.dtype.is_float() else labels

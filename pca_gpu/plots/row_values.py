@@ -58,40 +58,34 @@ class RowValues:
             raise ValueError(f"{self._option} has {len(self._series):,} values, but needs one for each row of X.")
 
 
-class LookedUp:
-    """A column of a separate table, as `RowValues`. Each row of the input finds its own by its id, or has none."""
+class LabelTable:
+    """A column of a separate table, in which each row of the input finds its own value by its id."""
 
     def __init__(self, name: str, labels: Any, X: Any, source: Source) -> None:
         table = _as_table(labels)
         if not isinstance(name, str) or name not in table.columns:
             raise ValueError(f"`color` must name a column of the `labels`, which has {listing(table.columns)}.")
-        self.name = name
         index = X.obs_names if is_anndata(X) else X.index if is_from(X, "pandas") else None
         own = sorted(id_columns(source), key=lambda column: column != "IID")
         if not own and index is None:
             raise ValueError("The input has no ids to find in the `labels`. Give `color` a value for each row.")
-        self.is_carried = bool(own)
         shared = [(mine, column) for mine in own for column in table.columns if _are_one_name(mine, column)]
-        ids, key = shared[0] if shared else (own[0] if own else index, _first_key(table.drop(name)))
-        self._ids = RowValues("labels", ids, X, source)
-        pairs = table.select(key=_as_id(table[key]), value=table[name]).drop_nulls("key").unique()
-        if len(repeated := pairs["key"].filter(pairs["key"].is_duplicated())):
-            raise ValueError(f"In the `labels`, the {key} {repeated.min()!r} has more than one {name}. Keep one.")
-        self._pairs = pairs
-        self._mismatch: str | None = (
-            f"None of the input's ids ({self._ids.name or 'its index'}) is in the column {key!r} of the `labels`, "
-            f"which has {listing(table[key].head(3))}. Give the two columns of ids one name."
-        )
+        ids, self._key = shared[0] if shared else (own[0] if own else index, _first_key(table.drop(name)))
+        self.ids = RowValues("labels", ids, X, source)
+        pairs = table.select(key=_as_id(table[self._key]), value=table[name]).drop_nulls("key")
+        self._pairs = pairs.unique(maintain_order=True)
+        if len(repeated := self._pairs["key"].filter(self._pairs["key"].is_duplicated())):
+            raise ValueError(f"In the `labels`, the {self._key} {repeated[0]!r} has more than one {name}. Keep one.")
 
-    def of(self, block: Block) -> pl.Series:
-        ids = _as_id(self._ids.of(block))
-        if self._mismatch and ids.is_in(self._pairs["key"].implode()).any():
-            self._mismatch = None
+    def look_up(self, ids: pl.Series) -> pl.Series:
+        """The value for each id, or null if the table lacks it."""
+        ids = _as_id(ids)
+        if not ids.is_in(self._pairs["key"].implode()).any():
+            raise ValueError(
+                f"None of the input's ids ({self.ids.name or 'its index'}) is in the column {self._key!r} of the "
+                f"`labels`, which has {listing(self._pairs['key'].head(3))}. Give the two columns of ids one name."
+            )
         return ids.to_frame("key").join(self._pairs, "key", "left", maintain_order="left")["value"]
-
-    def finish(self, n_rows: int) -> None:
-        if self._mismatch:
-            raise ValueError(self._mismatch)
 
 
 def _annotations(X: Any, source: Source) -> Any:

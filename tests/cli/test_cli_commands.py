@@ -190,6 +190,19 @@ def test_help_loads_no_numerical_library():
     assert "--standardize" in words and "typer" in words and words.isdisjoint({"numpy", "sklearn", "polars"})
 
 
+def test_help_groups_the_options_and_ends_with_examples(run):
+    printed = run("fit --help").out
+    parts = [
+        "Arguments:",
+        "Preprocessing:",
+        "--standardize [KIND]",
+        "Running:",
+        "--solver",
+        "Examples:\n  pca-gpu fit ",
+    ]
+    assert sorted(parts, key=printed.index) == parts
+
+
 def test_a_fit_and_its_outputs_need_no_scikit_learn(run):
     code = "import sys; sys.modules['sklearn'] = None; from pca_gpu.cli import main; main()"
     for arguments in ("fit wine.csv -k 2 -o model.npz --scores a.csv", "transform model.npz wine.csv -o b.csv"):

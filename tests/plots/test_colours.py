@@ -39,6 +39,23 @@ def cells():
     return anndata.AnnData(X, obs=pd.DataFrame({"pop": pd.Categorical(GROUPS)}, IDS))
 
 
+def test_files_whose_labels_are_stored_differently():
+    TABLE[:12].with_columns(pop=pl.Series(GROUPS[:12], dtype=pl.Categorical)).write_parquet("1.parquet")
+    TABLE[12:].with_columns(pop=pl.Series(GROUPS[12:])).write_parquet("2.parquet")
+    assert drawn_labels(["1.parquet", "2.parquet"], color="pop") == GROUPS
+
+
+def test_a_feature_and_a_duration_as_colours():
+    steps = np.arange(30) % 3
+    assert drawn_labels(TABLE.select("a", "b", c=steps * 1.0), color="c") == [f"{step}.0" for step in steps]
+    assert drawn_labels(X, color=steps.astype("timedelta64[m]")) == [str(60 * step) for step in steps]
+    assert drawn_labels(X, color=[None] * 30) == ["missing"] * 30
+    with pytest.raises(ValueError, match="not all numbers"):
+        drawn_labels(X, color=GROUPS, categorical=False)
+    with pytest.raises(ValueError, match="Choose text or numbers"):
+        drawn_labels(X, color=pl.Series([[1]] * 30))
+
+
 def test_a_column_of_obs():
     cells()[:12].copy().write_h5ad("1.h5ad")
     cells()[12:].copy().write_h5ad("2.h5ad")

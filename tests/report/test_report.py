@@ -146,6 +146,22 @@ def test_only_a_healthy_process_is_called_so(tmp_path):
     assert "row 1,234 is far beyond a limit. The features: x5 (" in text and is_raised
 
 
+def test_a_fault_with_no_start_is_called_so(tmp_path):
+    rows = process(500, 2)
+    rows[:, 3] += 2
+    text, is_raised = opening(PCA(2).fit(process(2000, 1)), rows, tmp_path / "report.html")
+    assert (
+        "no clear start. The model does not describe these rows" in text and "behind them: x3 (" in text and is_raised
+    )
+
+
+def test_a_stream_of_short_blocks_gets_the_same_opening(tmp_path):
+    pca, rows = PCA(2, log1p=True).fit(20 + process(2000, 1)), 20 + process(3000, 2)
+    rows[1000:, 3] += 2
+    in_blocks = opening(pca, iter(np.split(rows, 50)), tmp_path / "report.html")
+    assert in_blocks == opening(pca, rows, tmp_path / "report.html") and "behind them: x3 (" in in_blocks[0]
+
+
 def test_the_opening_says_how_many_rows_could_not_be_judged(tmp_path):
     rows = process(500, 2)
     rows[400:, 3] = np.nan
@@ -188,6 +204,7 @@ def test_a_cube_gets_score_images_and_no_control_chart(tmp_path):
         page = Page((tmp_path / "report.html").read_text("utf-8"))
         assert "Score images" in page.pictures and "Control chart" not in page.pictures
         assert ("raise an alarm (" in page.text) == is_new
+        assert "Not used" not in page.text
         assert "|127|axis_0=4 axis_1=7|" in page.text
 
 

@@ -84,15 +84,13 @@ def calibrated(view: "FittedView", source: Source) -> Model:
     """The model with its limits taken from these rows."""
     model = view.model
     monitor = monitor_for(view, source.dtype, alpha=0.01)
-    total: list[Variation] = []  # empty until there are rows, and then one item
-    for _, found in _by_count(monitor, view.options, source, CALIBRATION_CELLS // (model.rank + 1)):
-        if found.shape[-1]:
-            total = [Variation.pooled([*total, Variation.of_new_rows(model, found, np.ones(found.shape[-1]))])]
-    if not total or total[0].weight < LEAST_FREEDOM:
+    blocks = _by_count(monitor, view.options, source, CALIBRATION_CELLS // (model.rank + 1))
+    parts = [Variation.of_new_rows(model, found, np.ones(known.sum())) for known, found in blocks if known.any()]
+    if sum(part.weight for part in parts) < LEAST_FREEDOM:
         raise ValueError(
             f"calibrate needs at least {LEAST_FREEDOM} normal rows that can be scored, and does best with a thousand."
         )
-    return replace(model, sample=RowSample(measured=tuple(total)))
+    return replace(model, sample=RowSample(measured=(Variation.pooled(parts),)))
 
 
 def _variation_of_sample(model: Model, options: Options, accuracy: Accuracy) -> Variation | None:
