@@ -12,18 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
-from pca_gpu._util.stores import (
-    BUCKETS,
-    KEPT,
-    SMALL_OBJECT_BYTES,
-    WEB,
-    Item,
-    Key,
-    RangeReader,
-    Store,
-    Url,
-    concurrently,
-)
+from pca_gpu._util.stores import BUCKETS, KEPT, WEB, Item, Key, RangeReader, Store, Url, concurrently
 
 StrPath: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -42,7 +31,7 @@ def located(given: StrPath, storage_options: StorageOptions = None) -> StrPath:
 
 
 def as_path(given: StrPath) -> Path:
-    """Use this in place of ``Path(given).expanduser()``."""
+    """The `Path`, with ~ expanded, or for a URL a `RemotePath` that passes for one."""
     path = given if isinstance(given, RemotePath) else located(given)
     return cast(Path, path) if isinstance(path, RemotePath) else Path(path).expanduser()
 
@@ -67,7 +56,7 @@ def as_they_are_now(paths: Sequence[Path]) -> list[Path]:
 
 
 def absolute(path: Path) -> Path:
-    """Without "..", and with links left as they are."""
+    """The absolute path without "..", and with links left as they are."""
     return path if is_remote(path) else Path(os.path.abspath(path))
 
 
@@ -162,7 +151,7 @@ class RemotePath:
         return self.exists() and not self.is_dir()
 
     def check_writable(self) -> None:
-        """A store has no folders to make, but it may lack the bucket."""
+        """Refuse a web address, a name that may mean another file, and a bucket that does not exist."""
         if self.store.url.scheme in WEB:
             raise ValueError(
                 f"Cannot write {self}: a web address can only be read. Give a path, or a URL such as s3://."
@@ -211,18 +200,13 @@ class RemotePath:
             yield from path._walk()
 
     def open(self, mode: str = "rb", buffering: int = -1) -> Any:
-        """If `buffering` is positive, so many bytes are fetched at a time."""
+        """The object as a file. If `buffering` is positive, so many bytes are fetched at a time."""
         if mode != "rb":
             raise ValueError(f"{self} can be opened only to read bytes, with mode 'rb'.")
         return io.BufferedReader(RangeReader(self.store, self.key, buffering))
 
     def read_bytes(self) -> bytes:
-        if self.downloaded is not None:
-            return self.downloaded
-        if (size := self.store.size(self.key)) <= SMALL_OBJECT_BYTES:
-            return self.store.fetch(self.key, 0, size)
-        with self.open() as file:
-            return bytes(file.read())
+        return self.downloaded or self.store.fetch(self.key, 0, self.store.size(self.key))
 
     @property
     def downloaded(self) -> bytes | None:

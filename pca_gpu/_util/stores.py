@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from threading import Lock, RLock, Semaphore, Thread
+from threading import Lock, RLock, Semaphore
 from typing import Any, Self, TypeAlias, TypeVar
 from urllib.parse import quote, unquote
 
@@ -41,7 +41,7 @@ MOST_AHEAD_BYTES = 2**25
 BUCKETS = {"s3", "gs", "gcs", "abfs", "az"}  # the stores in which an upload appears only once it is complete
 TAG_FIELDS = ("ETag", "etag", "generation")  # the versions that a listing spells as a request for one object does
 VERSION_FIELDS = (*TAG_FIELDS, "mtime", "created", "modify", "Last-Modified")
-LISTED_FOR_A_REQUEST = 100  # objects that cost about as much to list as one does to ask about
+LISTED_PER_REQUEST = 100  # objects that cost about as much to list as one does to ask about
 PART_BYTES = 2**23  # of an upload that waits to be committed
 MOST_PARTS = 9000  # S3 allows 10,000
 UPLOADS_AT_ONCE = 8
@@ -131,15 +131,9 @@ def concurrently(function: Callable[[Any], Item], items: Iterable[Any]) -> list[
 
 def in_background(function: Callable[[], Item]) -> Future[Item]:
     """Start a function that waits for a store, on a thread that ends with it, and so needs no owner."""
-    future: Future[Item] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    Thread(target=run, name="pca_gpu-request").start()
+    pool = ThreadPoolExecutor(1, "pca_gpu-request")
+    future = pool.submit(function)
+    pool.shutdown(wait=False)
     return future
 
 
@@ -251,11 +245,19 @@ class Store:
             self._listings[folder] = list(found)
         return self._listings[folder]
 
+    def _existing(self, key: Key) -> Mapping[str, Any]:
+        if (info := self.info(key)) is None:
+            raise FileNotFoundError(f"No such file: {self.shown(key)}")
+        return info
+
+    def size(self, key: Key) -> int:
+        if (size := self._existing(key)["size"]) is None:
+            raise ConnectionError(f"The server of {self.shown(key)} does not tell its size. Pass a downloaded copy.")
+        return int(size)
+
     def version(self, key: Key) -> str:
         """Text that changes whenever an object, or one in a folder, does."""
-        seen = self.info(key)
-        if seen is None:
-            raise FileNotFoundError(f"No such file: {self.shown(key)}")
+        seen = self._existing(key)
         is_folder = seen.get("type") == "directory"
         if not is_folder and (_has_tag(seen) or key.parent not in self._listings):
             return _version(seen)
@@ -267,27 +269,19 @@ class Store:
         """The store as it is now. If listing these objects' folders is quicker than asking about each, that is done."""
         store = Store(self.url, self.options)
         tagged = Counter(key.parent for key in keys if _has_tag(self._known.get(key) or {}))
-        lengths = {
-            folder: len(self._listings[folder]) for folder, n in tagged.items() if n > 1 and folder in self._listings
-        }
-        concurrently(store.listing, [at for at, n in lengths.items() if n <= tagged[at] * LISTED_FOR_A_REQUEST])
+        listed = [folder for folder, count in tagged.items() if count > 1 and folder in self._listings]
+        concurrently(store.listing, [at for at in listed if len(self._listings[at]) <= tagged[at] * LISTED_PER_REQUEST])
         return store
 
-    def fetch(self, key: Key, start: int, stop: int) -> bytes:
-        """A range of an object's bytes, in one request."""
+    def fetch(self, key: Key, start: int | None = None, stop: int | None = None) -> bytes:
+        """A range of an object's bytes, or else all of them, in one request."""
         with self._asking(key) as (system, name):
-            data: bytes = system.cat_file(name, start=start, end=stop) if stop > start else b""
-        if len(data) != stop - start:
+            data: bytes = b"" if stop == 0 else system.cat_file(name, start=start, end=stop)
+        if start is not None and stop is not None and len(data) != stop - start:
             raise ConnectionError(
                 f"{self.shown(key)} gave {len(data):,} bytes where {stop - start:,} were asked for. It is changing, "
                 "or its server cannot send a part of a file. Download it, and pass the copy."
             )
-        return data
-
-    def fetch_whole(self, key: Key) -> bytes:
-        """An object of unknown size, in one request."""
-        with self._asking(key) as (system, name):
-            data: bytes = system.cat_file(name)
         return data
 
     def fill(self, key: Key, start: int, buffer: memoryview) -> None:
@@ -299,16 +293,6 @@ class Store:
 
         concurrently(fill_range, range(0, len(buffer), RANGE_BYTES))
 
-    def size(self, key: Key) -> int:
-        info = self.info(key)
-        if info is None:
-            raise FileNotFoundError(f"No such file: {self.shown(key)}")
-        if info["size"] is None:
-            raise ConnectionError(
-                f"The server of {self.shown(key)} does not tell its size. Download it, and pass that."
-            )
-        return int(info["size"])
-
     def local_copy(self, key: Key) -> Path:
         """The object in a temporary file of the same name, which lasts as long as this store."""
         with self._lock:
@@ -319,10 +303,6 @@ class Store:
                     shutil.copyfileobj(stored, file, MOST_AHEAD_BYTES)
                 self._copies[key] = Path(folder, key.name)
             return self._copies[key]
-
-    def upload(self, file: Path, key: Key) -> None:
-        with Upload(self, file, key) as upload:
-            upload.commit()
 
 
 class Upload:
@@ -425,12 +405,6 @@ class RangeReader(io.RawIOBase):
             raise OSError("Cannot seek to before the start of a file.")
         self._position = origin + offset
         return self._position
-
-    def readall(self) -> bytes:
-        rest = bytearray(max(0, self._size - self._position))
-        filled = self.readinto(rest)
-        self.readinto(memoryview(rest)[filled:])
-        return bytes(rest)
 
     def readinto(self, buffer: Any) -> int:
         left = max(0, self._size - self._position)

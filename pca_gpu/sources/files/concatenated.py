@@ -28,7 +28,7 @@ from pca_gpu.sources.base import Carrier, Origin, Reopenable, Rereadable, Select
 from pca_gpu.sources.changes import Downloads, SameEachPass, Stamps
 from pca_gpu.sources.na_values import na_as_nan
 from pca_gpu.sources.part import Part
-from pca_gpu.sources.runs import SMALL_BYTES, Workers, grouped, in_one_run, prefetched, stacked, total_rows
+from pca_gpu.sources.runs import SMALL_BYTES, Workers, in_groups, in_one_run, prefetched, stacked, total_rows
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 SAMPLED_FILES = 4
@@ -53,7 +53,7 @@ class Opening:
 
 
 def concatenated(parts: Sequence[Part], opening: Opening, doubt: str | None = None) -> "Concatenated":
-    """`doubt` is a warning about the choice of features, to be given when they are first read."""
+    """The parts as one input. `doubt` is a warning about the choice of features, for when they are first read."""
     kind = Files if all(isinstance(part, Rereadable) for part in parts) else Concatenated
     return kind(parts, opening, doubt)
 
@@ -155,7 +155,7 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
         return files
 
     def shards(self) -> list[Source]:
-        """Their outputs keep the key=value folders, so they have no columns for the keys."""
+        """One source for each file. Their outputs keep the key=value folders, so they have no columns for keys."""
         self._warn()
         shards = [self._of([part], with_keys=False) for part in self.parts]
         downloads = Downloads(self._stamps(self.parts))
@@ -209,7 +209,7 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
                 size = self._whole_bytes(piece)
                 sized.append((piece, size if size <= (largest if pieces or are_remote else usual) else math.inf))
         # Objects are not joined, since one request would then wait for another.
-        runs = grouped(sized, itemgetter(1), -1 if are_remote else usual)
+        runs = in_groups(sized, itemgetter(1), -1 if are_remote else usual)
         return [_Task([piece for piece, _ in run], sum(size for _, size in run)) for run in runs]
 
     def _run(self, tasks: list["_Task"], max_rows: int) -> Iterator[Block]:

@@ -32,7 +32,7 @@ PLAIN_DELTA_FEATURES = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
 
 
 def natural_order(paths: Iterable[Path]) -> list[Path]:
-    """Sorted with runs of digits as numbers, so that 2 comes before 10."""
+    """The paths sorted with runs of digits as numbers, so that 2 comes before 10."""
 
     def key(path: Path) -> tuple[list[str | int], str]:
         text = str(path)
@@ -60,7 +60,7 @@ def _starts_with(path: Path, signature: bytes) -> bool:
 
 
 def grid_format(path: Path) -> str | None:
-    """These are a folder's data only if it has no other, since pictures and results are often left beside that."""
+    """The module for NetCDF or an image. These are often left beside the data, and count only where there is none."""
     if path.suffix.lower() in NETCDF:
         return "netcdf"
     return "image" if path.suffix.lower() in IMAGES else None
@@ -154,20 +154,21 @@ def _listed_around(folder: Path, top: Path, listed_in: Callable[[Path], list[Pat
 
 
 def _ordinary_files(folder: Path) -> list[Path]:
-    entries = natural_order(_entries(folder))
-    files = [entry for entry in entries if format_of(entry)]
+    """The data files of a folder that has no list of them. They must be of one format."""
+    kinds = {entry: format_of(entry) for entry in natural_order(_entries(folder))}
+    files = [entry for entry, kind in kinds.items() if kind]
     # Notes are often left beside the data.
     files = [file for file in files if not _is_note(file)] or files
     if all(file.stem.upper() in ("README", "LICENSE") for file in files):
-        grids = [entry for entry in entries if grid_format(entry)]
+        grids = [entry for entry in kinds if grid_format(entry)]
         files = [file for file in grids if grid_format(file) == "netcdf"] or grids or files
-    if len(formats := {format_of(file) or grid_format(file): file.name for file in files}) > 1:
+    if len(formats := {kinds[file] or grid_format(file): file.name for file in files}) > 1:
         raise ValueError(
             f"The folder {folder} mixes formats ({listing(formats.values())}). "
             f"Choose with a glob such as '{folder / ('*' + files[0].suffix)}'."
         )
     # A subfolder may hold more of the rows, or a test set, a backup or results. Only the user knows.
-    for subfolder in filter(_is_plain_folder, entries):
+    for subfolder in (entry for entry, kind in kinds.items() if not kind and entry.is_dir()):
         for file in _inputs_below(subfolder):
             kind = format_of(file) or grid_format(file)
             if not files or (kind in formats and _is_note(file) == _is_note(files[0])):
@@ -185,7 +186,7 @@ def _entries(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
         if _is_private(path.name):
             continue
-        if "=" in path.name and _is_plain_folder(path):
+        if "=" in path.name and path.is_dir() and not format_of(path):
             yield from _entries(path)
         else:
             yield path
@@ -204,10 +205,6 @@ def _inputs_below(folder: Path) -> Iterator[Path]:
             yield path
         elif path.is_dir() and not path.is_symlink():
             yield from _inputs_below(path)
-
-
-def _is_plain_folder(path: Path) -> bool:
-    return path.is_dir() and format_of(path) is None
 
 
 def _is_note(file: Path) -> bool:

@@ -23,7 +23,7 @@ from pca_gpu.sources.wide_integers import wide_columns
 
 
 class StoredArray(Part, Rereadable):
-    """The file is open only while it is read, so thousands of shards can be held, and pickled."""
+    """An array in a file that is open only while it is read, so thousands of shards can be held, and pickled."""
 
     bytes_per_second = 1e9
     n_rows: int

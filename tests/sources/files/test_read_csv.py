@@ -438,8 +438,9 @@ def test_empty_rows_and_totals_after_many_chunks(table, small_chunks, pack):
 
 
 def test_a_limit_on_threads_holds_for_reading(table, small_chunks, monkeypatch):
-    threads, parse = set(), parser._read_csv
-    monkeypatch.setattr(parser, "_read_csv", lambda *given: threads.add(threading.get_ident()) or parse(*given))
+    threads, parse = set(), parser.Parser.__call__
+    monkeypatch.setattr(pl, "read_csv", None)  # which has threads of its own
+    monkeypatch.setattr(parser.Parser, "__call__", lambda *given: threads.add(threading.get_ident()) or parse(*given))
     source = table("a,b\n" + "0.5,2\n" * 2000)
     with threadpool_limits(1):
         assert len(values(source)) == 2000

@@ -4,14 +4,14 @@ import importlib.util
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
-from pca_gpu.core.arrays import Array
 from pca_gpu.sources.files.delimited.summary_rows import label_of
 from pca_gpu.sources.files.delimited.text import (
     LIMITS,
@@ -83,20 +83,32 @@ class Dialect:
         """The same lines as a CSV library expects them: no padding, and no cell that only seems to be quoted."""
         if not self._is_simply_quoted(data) and re.search(self._word_with_quote, data):
             data = re.sub(b"(%b)|%b" % (self._word_with_quote, self._quoted_cell), _with_word_quoted, data)
-        if not self.is_standard:
-            data = self._outside_quotes(self._without_padding, b"\n" + data)[1:]
-        return data
+        if self.is_standard:
+            return data
+        parts = self._split_at_quotes(b"\n" + data)
+        parts[::2] = map(self._without_padding, parts[::2])
+        return b"".join(parts)[1:]
 
-    def one_cell_a_line(self, data: bytes) -> bytes:
-        """Standard text as a table of one column."""
-        return self._outside_quotes(lambda text: _with_line_feeds(text).replace(self.separator.encode(), b"\n"), data)
+    def cells(self, file: TextFile, chunk: Chunk, width: int) -> pl.Series | None:
+        """The cells of the rows that are not blank, row after row. None unless each row has `width` of them."""
+        file.decode(chunk)  # which reports another encoding
+        # While the rows are cut, a quote mark stands for each quoted cell.
+        parts = Dialect(self.separator)._split_at_quotes(self.standard(chunk.data))
+        lines = _with_line_feeds(b'"'.join(parts[::2])).decode().split("\n")
+        rows = pl.Series([line for line in lines if self.separator in line or line.strip()], dtype=pl.String)
+        rows = rows.str.split(self.separator)
+        if (rows.list.len() != width).any():
+            return None
+        cells = rows.explode()
+        if quoted := [cell[1:-1].replace(b'""', b'"').decode() for cell in parts[1::2]]:
+            places = cells.str.starts_with('"').arg_true()
+            return cells.scatter(places, quoted) if len(places) == len(quoted) else None
+        return cells
 
-    def count_cells(self, data: bytes) -> tuple[Array, Array]:
-        """For each row of standard text, its number of cells and whether it is blank."""
-        rows = _with_line_feeds(re.sub(self._quoted_cell, b"quoted", data)).split(b"\n")[:-1]
-        separator = self.separator.encode()
-        counts = np.array([row.count(separator) + 1 for row in rows])
-        return counts, (counts == 1) & np.array([not row.strip() for row in rows])
+    def has_cells(self, chunk: Chunk, width: int) -> bool:
+        """Whether a count of the separators shows for sure that lines of at most `width` cells all have as many."""
+        is_countable = self.is_standard and b'"' not in chunk.data
+        return is_countable and chunk.count(self.separator) == chunk.n_lines * (width - 1)
 
     def open_quote(self, data: bytes, end: int) -> int | None:
         """Where the first quoted cell starts that is not properly closed before `end`, if there is one."""
@@ -112,14 +124,12 @@ class Dialect:
         if b'"' not in data:
             return True
         codes = np.frombuffer(data, np.uint8)
-        marks = np.flatnonzero((codes == ord('"')) | (codes == ord("\n")))
-        quotes = np.flatnonzero(codes[marks] == ord('"'))
-        opening = quotes[0::2]
-        closing = quotes[1::2]
-        if not np.array_equal(opening + 1, closing):
+        quotes = np.flatnonzero(codes == ord('"'))
+        lines = np.searchsorted(np.flatnonzero(codes == ord("\n")), quotes)
+        if not np.array_equal(lines[0::2], lines[1::2]):
             return False
-        before = codes[marks[opening] - 1].tobytes()  # at the very start, this is the last line break
-        after = codes[marks[closing] + 1].tobytes()
+        before = codes[quotes[0::2] - 1].tobytes()  # at the very start, this is the last line break
+        after = codes[quotes[1::2] + 1].tobytes()
         boundaries = f"{self.separator}\n".encode()
         return not before.translate(None, boundaries) and not after.translate(None, boundaries + b"\r")
 
@@ -134,10 +144,9 @@ class Dialect:
             if width > MOST_COLUMNS:
                 raise ValueError(f"{file.path}, line {number} has too many columns. {LIMITS}: save wider data as .npy.")
 
-    def _outside_quotes(self, change: Callable[[bytes], bytes], data: bytes) -> bytes:
-        parts = re.split(b"(%b)" % self._quoted_cell, data) if b'"' in data else [data]
-        parts[::2] = map(change, parts[::2])
-        return b"".join(parts)
+    def _split_at_quotes(self, data: bytes) -> list[bytes]:
+        """The text outside quoted cells and those cells, by turns."""
+        return re.split(b"(%b)" % self._quoted_cell, data) if b'"' in data else [data]
 
     def _without_padding(self, text: bytes) -> bytes:
         if self.separator == " ":
@@ -247,7 +256,7 @@ def row_chunks(file: TextFile, dialect: Dialect, size: int, skip_lines: int) -> 
 
 
 def _check_quotes(file: TextFile, dialect: Dialect, chunk: Chunk) -> None:
-    """Without this check, pyarrow would take the rows after an open quote for the text of one cell."""
+    """Refuse an open quote, since the rows after it would be taken for the text of one cell."""
     quote = dialect.open_quote(chunk.data, len(chunk.data))
     if quote is not None:
         raise ValueError(

@@ -1,10 +1,8 @@
 """Working out from its first lines how a text table is written, and where its data starts."""
 
-import io
 from collections import Counter
 from collections.abc import Generator, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -27,12 +25,13 @@ from pca_gpu.sources.tables.table import HEAD_ROWS
 
 HEAD_BYTES = 2**19  # the start of a file, which shows how it is written
 FEWEST_LINES = 8  # in the head, however long they are
-GLANCED_LINES = 60  # more than the titles and the header can take up
 MOST_HEADER_ROWS = 4  # a data logger writes names, units and kinds of average
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a text table is written, and where its data starts."""
+
     file: TextFile
     dialect: Dialect
     numerals: Numerals
@@ -86,22 +85,7 @@ def read_head(file: TextFile, skip_lines: int, dialect: Dialect | None = None) -
 def sniff(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, TextCells]:
     """The layout of a file that starts with `head`, and its first rows of data."""
     dialect = find_dialect(file, head, options.separator)
-    return _find_header(file, dialect, read_head(file, options.skip_rows, dialect), options)
-
-
-def glance(file: TextFile, head: Chunk, options: ReadOptions) -> tuple[Layout, TextCells] | None:
-    """`sniff` of a few lines, if those leave no doubt: a header, then rows of one width with decimal points in them."""
-    top = replace(head, data=b"".join(islice(io.BytesIO(head.data), GLANCED_LINES)))
-    if len(top.data) == len(head.data) or b"." not in top.data:
-        return None
-    with suppress(ValueError):
-        layout, cells = _find_header(file, find_dialect(file, top, options.separator), top, options)
-        if not layout.notes and len(cells.values) == GLANCED_LINES - 1 and cells.fractions.any():
-            return layout, cells
-    return None
-
-
-def _find_header(file: TextFile, dialect: Dialect, head: Chunk, options: ReadOptions) -> tuple[Layout, TextCells]:
+    head = read_head(file, options.skip_rows, dialect)
     rows = _without_comments(list(islice(dialect.records(file, head), HEAD_ROWS)), dialect.separator)
     numerals = _numerals(rows[1:], dialect.separator, options)
     top = _Top(file.path, rows, numerals)

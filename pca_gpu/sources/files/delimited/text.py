@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, AnyStr
 
 import numpy as np
 from isal import isal_zlib
 
-from pca_gpu._util.paths import is_remote
 from pca_gpu.sources.files.formats import COMPRESSIONS
 from pca_gpu.sources.read_options import option
 
@@ -28,6 +27,8 @@ PACKED_READ_BYTES = 2**15  # small beside the head of a file, from which its num
 
 @dataclass(frozen=True)
 class Chunk:
+    """Some consecutive lines of a file, in UTF-8."""
+
     data: bytes  # whole lines, each with its line break
     line: int  # the number of the first
     progress: float  # the fraction of the file that has been read with it, which is 1 for the last chunk alone
@@ -62,6 +63,8 @@ def start_of_line(data: bytes, offset: int) -> int:
 
 @dataclass(frozen=True)
 class TextFile:
+    """A file of text, which is opened anew for each pass."""
+
     path: Path
     encoding: str | None = None
     skip_footer: int = 0
@@ -94,10 +97,13 @@ class TextFile:
                 file_bytes = self.path.stat().st_size
                 for _ in range(skip_lines):
                     self._rest_of_line(stream)
-                while data := self._whole_lines(
-                    stream, size, can_look_ahead=stream is stored and not is_remote(self.path)
-                ):
-                    progress = min(stored.tell() / file_bytes, 0.99) if stream.peek(1) else 1
+                following = stream.read(1)  # which tells whether a chunk is the last
+                while following:
+                    data = _in_utf8(following, stream.read(size), self._rest_of_line(stream))
+                    following = stream.read(1)
+                    progress = min(stored.tell() / file_bytes, 0.99) if following else 1
+                    if line == 1:
+                        data = data.removeprefix(codecs.BOM_UTF8)
                     if not data.endswith(b"\n"):
                         data += b"\n"
                     chunk = Chunk(data, line, progress)
@@ -110,17 +116,7 @@ class TextFile:
         except (EOFError, OSError, isal_zlib.error, lzma.LZMAError) as error:  # type: ignore[misc]
             raise ValueError(f"{self.path} is truncated or damaged, at or after line {line} ({error}).") from None
 
-    def _whole_lines(self, stream: IO[bytes], size: int, can_look_ahead: bool) -> bytes:
-        """So many bytes and the rest of their last line. Finding its end first spares a copy of them."""
-        if not can_look_ahead:
-            return stream.read(size) + self._rest_of_line(stream)
-        start = stream.tell()
-        stream.seek(start + size)
-        size += len(self._rest_of_line(stream))
-        stream.seek(start)
-        return stream.read(size)
-
-    def _rest_of_line(self, stream: IO[bytes]) -> bytes:
+    def _rest_of_line(self, stream: IO[AnyStr]) -> AnyStr:
         rest = stream.readline(LONGEST_LINE_BYTES)
         if len(rest) == LONGEST_LINE_BYTES:
             raise ValueError(f"{self.path} has a line that is too long. {LIMITS}: save wider data as .npy.")
@@ -134,7 +130,7 @@ class TextFile:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, IO[bytes]]]:
-        """The text as a stream of UTF-8, and the file under it."""
+        """The unpacked stream, which gives text if it must be decoded and otherwise bytes, and the file under it."""
         module = COMPRESSIONS.get(self.path.suffix.lower())
         with _ShortReads(self.path.open("rb", buffering=0)) if module else self.path.open("rb") as stored:
             stream: Any = import_module(module).open(stored) if module else stored
@@ -142,9 +138,7 @@ class TextFile:
             stream.seek(0)
             ends_lines_with_cr = b"\r" in start[:-2] and b"\n" not in start
             if self.encoding or ends_lines_with_cr:
-                stream = io.BufferedReader(_Recoded(io.TextIOWrapper(stream, self.encoding or "utf-8")))
-            if stream.peek(3).startswith(codecs.BOM_UTF8):
-                stream.read(3)
+                stream = io.TextIOWrapper(stream, self.encoding or "utf-8")
             with stream:
                 yield stream, stored
 
@@ -156,20 +150,5 @@ class _ShortReads(io.BufferedReader):
         return super().readinto(memoryview(buffer)[:PACKED_READ_BYTES])
 
 
-class _Recoded(io.RawIOBase):
-    """Text as UTF-8 bytes."""
-
-    def __init__(self, text: IO[str]) -> None:
-        self.text = text
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.text.read(len(buffer) // 4).encode()  # a character takes up to four bytes
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self.text.close()
-        super().close()
+def _in_utf8(*parts: Any) -> bytes:
+    return b"".join(part.encode() if isinstance(part, str) else part for part in parts)

@@ -52,6 +52,8 @@ class ScannedTable(typed_table.TypedTable, Rereadable):
 
 
 class ArrowFile(ScannedTable):
+    """A file in the layout that has an index, as Feather has since its second version."""
+
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options, pl.scan_ipc)
         # polars alone reads 128-bit integers, and writes no metadata of interest beside them.
@@ -60,7 +62,7 @@ class ArrowFile(ScannedTable):
 
 
 class ArrowStream(ArrowBatches, Rereadable):
-    """It has no index, so its length is a guess."""
+    """A file in the stream layout. It has no index, so its length is a guess."""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.origin = Origin(paths=(path,))

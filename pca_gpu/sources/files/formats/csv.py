@@ -1,13 +1,12 @@
 """CSV, TSV and other delimited text, compressed or not."""
 
-import math
 import warnings
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import compress, islice, takewhile
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,22 +14,21 @@ import polars as pl
 from pca_gpu.core.arrays import Array
 from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Origin, Rereadable
-from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, glance, read_head, sniff
+from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, read_head, sniff
 from pca_gpu.sources.files.delimited.parser import Parsed, Parser
 from pca_gpu.sources.files.delimited.summary_rows import count_summary_rows, last_labels
 from pca_gpu.sources.files.delimited.text import Chunk, TextFile
 from pca_gpu.sources.files.formats import COMPRESSIONS
 from pca_gpu.sources.files.paths import refuse_by_content
 from pca_gpu.sources.read_options import ReadOptions, listing
-from pca_gpu.sources.runs import Workers, prefetched
+from pca_gpu.sources.runs import Workers
 from pca_gpu.sources.tables.numerals import MOST_STATUSES, TextCells
 from pca_gpu.sources.tables.table import HEAD_ROWS, Kind, Table
 from pca_gpu.sources.wide_integers import EXACT_UP_TO
 
 OPTIONS = ("columns", "exclude", "na_values", "header", "separator", "decimal", "encoding", "skip_rows", "skip_footer")
-CHUNK_BYTES = 2**21  # what one thread parses at a time, while it is still in the cache
-CHUNK_COLUMNS = 200  # each costs a chunk some time, so the chunks of a wider table are longer
-BLOCK_CHUNKS = 4  # enough cells for the back end to use its kernels; more where there are more threads
+CHUNK_BYTES = 2**23  # of text for one block: enough cells for the back end to use its kernels
+LEAST_CHUNK_BYTES = 2**21  # as each chunk has a fixed cost
 SAMPLE_BYTES = 2**25  # the most text that is parsed for a sample
 PLAIN_BYTES_PER_SECOND = 5e8
 PACKED_BYTES_PER_SECOND = 1e8
@@ -42,30 +40,17 @@ def open_file(path: Path, options: ReadOptions) -> "CsvFile":
     return CsvFile(path, options)
 
 
-class _Ordinary(NamedTuple):
-    """What a glance showed of a file, which holds for any other shard that has the same header."""
-
-    header: bytes
-    layout: Layout
-    measured: list[str]
-
-
-class _Batch(NamedTuple):
-    """Some chunks that threads are parsing."""
-
-    last: Chunk
-    parts: Iterator[Parsed]
-
-
 class CsvFile(Table, Rereadable):
-    def __init__(self, path: Path, options: ReadOptions, like: _Ordinary | None = None) -> None:
+    """A text table. If it has the same plain header as the shard that it is `like`, it is taken to be written alike."""
+
+    def __init__(self, path: Path, options: ReadOptions, like: "CsvFile | None" = None) -> None:
         self.label = str(path)
         refuse_by_content(path)
         file = TextFile(path, options.encoding, options.skip_footer)
         head = read_head(file, options.skip_rows)
-        self._ordinary = like if like and head.data.startswith(like.header) else _glance(file, head, options)
-        if self._ordinary:
-            self.contents = Contents(replace(self._ordinary.layout, file=file), self._ordinary.measured)
+        self._first_line = head.data[: head.data.index(b"\n")]
+        if like and like._first_line == self._first_line and like.layout.skip_lines == head.line:
+            self.contents = Contents(replace(like.layout, file=file), like.contents.measured)
         else:
             self.contents = _sniff(file, head, options)
         self.layout = self.contents.layout
@@ -79,8 +64,8 @@ class CsvFile(Table, Rereadable):
         head_rows = head.line + head.n_lines - 1 - self.layout.skip_lines
         self._expected_rows = round(head_rows / head.progress)
 
-    def sibling(self, path: Path, options: ReadOptions) -> "CsvFile":
-        return CsvFile(path, options, self._ordinary)
+    def sibling(self, path: Path, options: ReadOptions) -> "CsvFile | None":
+        return CsvFile(path, options, self) if self.contents.measured and not self.layout.notes else None
 
     @property
     def expected_rows(self) -> int:
@@ -88,7 +73,7 @@ class CsvFile(Table, Rereadable):
 
     def kinds(self, names: Sequence[str]) -> list[Kind]:
         self.contents.study(names)
-        self.contents.follow(names, CHUNK_BYTES)
+        self.contents.follow(names)
         return [self.contents.kinds[name] for name in names]
 
     def measure(self) -> None:
@@ -108,12 +93,11 @@ class CsvFile(Table, Rereadable):
         watched = {name: set[str | None]() for name in self.passed_over if name in self.contents.statuses}
         parser = self._parser(dict.fromkeys([*self.carried, *watched]))
         start = 0
-        with Workers() as workers, closing(self._batches(max_rows, parser, workers)) as batches:
-            for last, parts in batches:
-                values, texts = parser.join(parts)
+        with closing(self._parsed(parser, max_rows)) as parts:
+            for chunk, values, texts, *_ in map(parser.checked, parts):
                 for name, words in watched.items():
                     self._check_still_text(texts[name], words)
-                if last.is_last and (n_left_out := self._summary_rows(last)):
+                if chunk.is_last and (n_left_out := self._summary_rows(chunk)):
                     values = values[:-n_left_out]
                     texts = texts[:-n_left_out]
                 carried = texts[list(self.carried)] if self.carried else None
@@ -122,35 +106,29 @@ class CsvFile(Table, Rereadable):
 
     def sample(self, n_rows: int) -> Array:
         size = min(SAMPLE_BYTES, max(HEAD_BYTES, round(n_rows * self._line_bytes)))
-        for chunk in self.layout.chunks(size):
-            return self._parser().parse(chunk).values[:n_rows]
+        for parsed in self._parser().each(size):
+            return parsed.values[:n_rows]
         return np.empty((0, self.n_features))
 
     def place(self, row: int) -> str:
-        parser = Parser(self.layout, texts=self.names[:1])
         passed = 0
-        for chunk in self.layout.chunks(CHUNK_BYTES):
-            n_rows = len(parser.parse(chunk).texts)
-            if row < passed + n_rows:
+        for chunk, values, *_ in Parser(self.layout).each(CHUNK_BYTES):
+            if row < passed + len(values):
                 record = next(islice(self.layout.records(chunk), row - passed, None))
                 return f"{self.label}, line {record.line}"
-            passed += n_rows
+            passed += len(values)
         return f"{self.label}, row {row}"
 
-    def _batches(self, max_rows: int, parser: Parser, workers: Workers) -> Generator[_Batch, None, None]:
-        """The chunks of each block. Those of a long file are begun a block ahead, so that no thread waits."""
-        wanted = workers.count * math.ceil(BLOCK_CHUNKS / workers.count)
+    def _parsed(self, parser: Parser, max_rows: int) -> Generator[Parsed, None, None]:
+        """The chunks, a thread parsing each, with no more at once than `max_rows` leaves room for."""
         room = max_rows * self._line_bytes
-        size = max(CHUNK_BYTES, int(min(CHUNK_BYTES * len(self.names) / CHUNK_COLUMNS, 4 * CHUNK_BYTES, room / wanted)))
-        count = min(wanted, math.ceil(room / size))
-
-        def batches() -> Generator[_Batch, None, None]:
+        n_bytes = self.expected_rows * self._line_bytes
+        with Workers() as workers:
+            share = int(min(room, n_bytes) / (workers.count + 1))
+            size = min(CHUNK_BYTES, max(LEAST_CHUNK_BYTES, share))
             with closing(self.layout.chunks(size)) as chunks:
-                while batch := list(islice(chunks, count)):
-                    yield _Batch(batch[-1], workers.each(parser.parse_part, batch))
-
-        is_long = self.expected_rows * self._line_bytes > count * size
-        return prefetched(batches()) if is_long else batches()
+                is_shared = n_bytes > size and workers.count > 1
+                yield from workers.ahead(parser, chunks, max(1, int(room / size))) if is_shared else map(parser, chunks)
 
     def _parser(self, texts: Iterable[str] = ()) -> Parser:
         flags = self.contents.flags.intersection(self.features)
@@ -166,9 +144,7 @@ class CsvFile(Table, Rereadable):
         seen.update(words.head(HEAD_ROWS))
         cells = TextCells(words, 1, self.layout.numerals)
         if cells.is_number.any() and cells.numeric.item():
-            parser = Parser(self.layout, [column.name])
-            for chunk in self.layout.chunks(CHUNK_BYTES):
-                parser.parse(chunk)  # raises at the first word
+            deque(Parser(self.layout, [column.name]).each(CHUNK_BYTES), maxlen=0)  # raises at the first word
 
     def _summary_rows(self, last: Chunk) -> int:
         """How many of the last rows are statistics of the others. If their labels suggest so, all are read again."""
@@ -177,7 +153,7 @@ class CsvFile(Table, Rereadable):
             return 0
         features = self.features[: max(1, CHECKED_CELLS // max(1, self.expected_rows))]
         parser = Parser(self.layout, features, flags=self.contents.flags)
-        values = np.concatenate([parser.parse(chunk).values for chunk in self.layout.chunks(CHUNK_BYTES)])
+        values = np.concatenate([parsed.values for parsed in parser.each(CHUNK_BYTES)])
         if count := count_summary_rows(labels, values):
             named = listing(filter(None, labels[-count:]), most=count)
             warnings.warn(
@@ -186,18 +162,9 @@ class CsvFile(Table, Rereadable):
         return count
 
 
-def _glance(file: TextFile, head: Chunk, options: ReadOptions) -> _Ordinary | None:
-    seen = glance(file, head, options)
-    if seen is None:
-        return None
-    layout, cells = seen
-    header = head.data[: head.data.index(b"\n") + 1]
-    return _Ordinary(header, layout, list(compress(layout.names, cells.fractions)))
-
-
 def _sniff(file: TextFile, head: Chunk, options: ReadOptions) -> "Contents":
     layout, cells = sniff(file, head, options)
-    contents = Contents(layout)
+    contents = Contents(layout, list(compress(layout.names, cells.fractions)))
     contents.learn(layout.names, cells)
     first = layout.names[0]
     if not layout.has_header and contents.kinds[first] == Kind.NUMBER and _starts_with_keys(cells):
@@ -217,8 +184,9 @@ class Contents:
     `measured` are columns that are already known to hold numbers with fractions.
     """
 
-    def __init__(self, layout: Layout, measured: Sequence[str] = ()) -> None:
+    def __init__(self, layout: Layout, measured: Sequence[str]) -> None:
         self.layout = layout
+        self.measured = measured
         self.kinds = dict.fromkeys(measured, Kind.NUMBER)
         self.flags: set[str] = set()
         self.integers: set[str] = set()
@@ -248,13 +216,13 @@ class Contents:
         cells = [row.cells[column] for row in records if len(row.cells) == len(position) for column in columns]
         self.learn(unknown, TextCells(cells, len(unknown), layout.numerals))
 
-    def follow(self, names: Sequence[str], chunk_bytes: int) -> None:
+    def follow(self, names: Sequence[str]) -> None:
         """Read on until each of these columns that starts empty shows what it holds."""
         numerals = self.layout.numerals
         unknown = [name for name in names if name in self.empty]
-        chunks = self.layout.chunks(chunk_bytes)
+        chunks = self.layout.chunks(CHUNK_BYTES)
         while unknown and (chunk := next(chunks, None)):
-            for column in Parser(self.layout, texts=unknown).parse(chunk).texts:
+            for column in Parser(self.layout, texts=unknown)(chunk).texts:
                 values, is_word = numerals.parse(column)
                 filled = column.filter(is_word | ~np.isnan(values))
                 if len(filled):

@@ -64,28 +64,23 @@ class NpyArray:
 
     def __getitem__(self, index: slice | Box) -> Array:
         """Some rows of a matrix, or a box of an array of any shape."""
-        if isinstance(index, slice):
-            start, stop, _ = index.indices(self.shape[0])
-            return self.read(start, stop, np.empty((stop - start) * self.shape[1], self.dtype))
-        if self.is_fortran:
-            return self.transposed()[index[::-1]].T
-        values = np.empty(box_shape(index), self.dtype)
-        self._fill(contiguous_runs(self.shape, index, values))
-        return values
+        box = (slice(*index.indices(self.shape[0])), slice(0, self.shape[1])) if isinstance(index, slice) else index
+        return self.read(box, np.empty(math.prod(box_shape(box)), self.dtype))
 
-    def read(self, start: int, stop: int, buffer: Array, each: Callable[..., Iterator[None]] = map) -> Array:
-        """Rows, in the file's own layout, at the start of a flat buffer. `each` may share the work among threads."""
-        n_rows, n_columns = self.shape
-        cells = buffer[: (stop - start) * n_columns]
-        if self.is_fortran and stop - start < n_rows:  # one run for each column
-            places = range(start, n_rows * n_columns, n_rows)
-            runs = list(zip(places, cells.reshape(n_columns, -1), strict=True))
-        else:
-            step = THREAD_BYTES // self.dtype.itemsize
-            runs = [(start * n_columns + first, cells[first : first + step]) for first in range(0, len(cells), step)]
-        n_tasks = min(len(runs), math.ceil(cells.nbytes / THREAD_BYTES))
+    def read(self, box: Box, buffer: Array, each: Callable[..., Iterator[None]] = map) -> Array:
+        """A box, in the file's own layout, at the start of a flat buffer. `each` may share the work among threads."""
+        if self.is_fortran:
+            return self.transposed().read(box[::-1], buffer, each).T
+        values = buffer[: math.prod(box_shape(box))].reshape(box_shape(box))
+        step = THREAD_BYTES // self.dtype.itemsize
+        runs = [
+            (place + first, run[first : first + step])
+            for place, run in (contiguous_runs(self.shape, box, values) if values.size else ())
+            for first in range(0, len(run), step)
+        ]
+        n_tasks = min(len(runs), math.ceil(values.nbytes / THREAD_BYTES))
         list(each(self._fill, [runs[task::n_tasks] for task in range(n_tasks)]))
-        return cells.reshape((stop - start, n_columns), order="F" if self.is_fortran else "C")
+        return values
 
     def _fill(self, runs: Iterable[tuple[int, Array]]) -> None:
         """Fill each array, from the place in the file's array that is given with it."""
@@ -152,11 +147,12 @@ def _rows_at_once(source: Source, max_rows: int) -> int:
 
 
 def _blocks(array: NpyArray, step: int, reuses_memory: bool) -> Iterator[Block]:
-    """If it reuses memory, two buffers take turns: one is in use while the other is filled. That lowers the peak."""
+    """The rows, `step` at a time. If it reuses memory, one buffer is in use while a second is filled."""
     n_rows, n_columns = array.shape
     starts = range(0, n_rows, step)
     fresh = (np.empty(min(step, n_rows - start) * n_columns, array.dtype) for start in starts)
     buffers = cycle(islice(fresh, 2)) if reuses_memory else fresh
     with naming(array.path, *NpyFile.damage), Workers(REQUESTS_AT_ONCE if is_remote(array.path) else None) as workers:
         for start in starts:
-            yield Block(array.read(start, min(start + step, n_rows), next(buffers), workers.each), start)
+            box = slice(start, min(start + step, n_rows)), slice(0, n_columns)
+            yield Block(array.read(box, next(buffers), workers.each), start)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute
 from pyarrow.parquet import ParquetReader
 
 from pca_gpu._util.paths import is_remote
@@ -18,7 +19,7 @@ from pca_gpu.core.blocks import Block
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.formats.arrow import ScannedTable
 from pca_gpu.sources.read_options import ReadOptions
-from pca_gpu.sources.runs import SAMPLED_RUNS, grouped, own_threads, staggered
+from pca_gpu.sources.runs import SAMPLED_RUNS, in_groups, own_threads, staggered
 from pca_gpu.sources.tables import typed_table
 from pca_gpu.sources.tables.typed_table import TypedTable
 
@@ -29,18 +30,6 @@ BYTES_PER_SAMPLED_RUN = 2**29  # a run costs a page of each column, so a small f
 HELD_STEPS = 4  # so many times the rows that are wanted at once may be fetched together
 LEAST_HELD_BYTES = 2**22  # however few rows are wanted at once, as shorter requests would mostly wait
 REMOTE_BYTES_PER_SECOND = 2e8
-TENSOR_TYPES = {
-    pl.Int8,
-    pl.Int16,
-    pl.Int32,
-    pl.Int64,
-    pl.UInt8,
-    pl.UInt16,
-    pl.UInt32,
-    pl.UInt64,
-    pl.Float32,
-    pl.Float64,
-}
 
 
 def open_file(path: Path, options: ReadOptions) -> TypedTable:
@@ -88,7 +77,7 @@ class ParquetFile(TypedTable, Rereadable):
         self.sample_seconds = min(size, PAGE_BYTES * len(self.names)) / self.bytes_per_second
 
     def pieces(self, row_bytes: float, usual_bytes: float) -> list["ParquetFile"]:
-        runs = grouped(self._group_rows, lambda group: self._group_rows[group] * row_bytes, usual_bytes)
+        runs = list(in_groups(self._group_rows, lambda group: self._group_rows[group] * row_bytes, usual_bytes))
         if len(runs) <= 1:
             return [self]
         footer = cache(self._read_footer)
@@ -125,21 +114,18 @@ class ParquetFile(TypedTable, Rereadable):
         return np.concatenate([self.values(*head) for head in heads])
 
     def _as_they_are(self, features: Any) -> Array | None:
-        """The values, if they are floats or stand beside floats, and so need none of polars' conversions and checks."""
-        if not self.feature_types <= TENSOR_TYPES or self.feature_types.isdisjoint({pl.Float32, pl.Float64}):
+        """The values, if they are plain floats, and so need none of polars' conversions and checks."""
+        if not self.feature_types <= {pl.Float32, pl.Float64}:
             return None
         if self.vector_column is None:
             is_round = staggered(len(features)) > len(features)
             return None if is_round else np.asarray(features.to_tensor(null_to_nan=True, row_major=False))
         vectors = features.column(0)
-        if not isinstance(vectors, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) or vectors.null_count:
+        is_list = isinstance(vectors, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
+        if not is_list or not pa.types.is_floating(vectors.type.value_type):
             return None
-        ends = (vectors.offset + np.arange(len(vectors) + 1)) * self.n_features
-        if not pa.types.is_floating(vectors.type.value_type) or not np.array_equal(
-            getattr(vectors, "offsets", ends), ends
-        ):
-            return None
-        return vectors.values[ends[0] : ends[-1]].to_numpy(zero_copy_only=False).reshape(-1, self.n_features)
+        are_whole = (np.asarray(pa.compute.list_value_length(vectors)) == self.n_features).all()
+        return np.asarray(vectors.flatten()).reshape(-1, self.n_features) if are_whole else None
 
     def _batches(self, names: Sequence[str], step: int) -> Iterator[Any]:
         wanted = set(names)

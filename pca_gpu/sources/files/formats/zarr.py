@@ -152,7 +152,7 @@ class RemoteStore(zarr.abc.store.Store):  # type: ignore[name-defined]
         store, key_in_store = self._path.store, self._path.key / key
         try:
             if byte_range is None:
-                return store.fetch_whole(key_in_store)
+                return store.fetch(key_in_store)
             if hasattr(byte_range, "end"):
                 return store.fetch(key_in_store, byte_range.start, byte_range.end)
             size = store.size(key_in_store)
