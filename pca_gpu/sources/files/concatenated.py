@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -219,6 +219,7 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
             for are_whole, group in groupby(tasks, lambda task: task.n_bytes < math.inf):
                 run = list(group)
                 read = partial(self._whole_blocks, max_rows=max_rows)
+                blocks: Iterable[Iterable[Block]]
                 if not are_whole:
                     blocks = (self._part_blocks(task.parts[0], max_rows) for task in run)
                 elif len(run) == 1:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -16,7 +17,7 @@ MOST_DECIMALS = 15
 _BOTH_WAYS = (0, 1)  # a variance may be that of the population or of a sample
 
 # By a pattern for its label, what a statistic may be for one column. The last ones are taken on the others' word.
-STATISTICS: dict[str, list[Callable[[Array], float]]] = {
+STATISTICS: dict[str, list[Callable[..., SupportsFloat]]] = {
     r"(grand )?totals?|sum": [np.sum],
     r"mean|average|avg": [np.mean],
     r"median|50%": [np.median],

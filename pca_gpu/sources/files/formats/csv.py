@@ -43,6 +43,10 @@ def open_file(path: Path, options: ReadOptions) -> "CsvFile":
 class CsvFile(Table, Rereadable):
     """A text table. If it has the same plain header as the shard that it is `like`, it is taken to be written alike."""
 
+    contents: "Contents"
+    layout: Layout
+    _first_line: bytes
+
     def __init__(self, path: Path, options: ReadOptions, like: "CsvFile | None" = None) -> None:
         self.label = str(path)
         refuse_by_content(path)
