@@ -116,8 +116,7 @@ def _known_answers(device: str) -> dict[str, Callable[[], float]]:
 
     from pca_gpu import PCA
     from pca_gpu.backends import open_backend
-    from pca_gpu.core.arrays import to_host
-    from pca_gpu.core.blocks import Block
+    from pca_gpu.core.arrays import Block, to_host
     from pca_gpu.core.precision import Precision
 
     def breast_cancer() -> float:

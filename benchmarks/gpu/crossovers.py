@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.gpu.races import sparse_rows, variances
 from pca_gpu import PCA
 from pca_gpu.backends.cuda import backend, eigen, gram, projection, sizes, transfers
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.precision import Precision
 from pca_gpu.solvers import symmetric
 

@@ -12,8 +12,7 @@ from numpy.typing import DTypeLike
 from scipy.sparse import csr_array
 
 from pca_gpu.anndata.references import cells_at, input_place
-from pca_gpu.core.arrays import Floats, Mask
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, Floats, Mask
 from pca_gpu.core.features import ABSENT, Absence, Places, places_of
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options, PerFeature

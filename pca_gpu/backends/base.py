@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from pca_gpu.backends import systems
 from pca_gpu.core.accuracy import STEEP
-from pca_gpu.core.arrays import Array, Floats, Matrix, rows_at
-from pca_gpu.core.blocks import MOST_CELLS, Block
+from pca_gpu.core.arrays import MOST_CELLS, Array, Block, Floats, Matrix, rows_at
 from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Affine, Centring, Subspace

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import TINY, Array, Floats, beside, namespace, to_dense
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import TINY, Array, Block, Floats, beside, namespace, to_dense
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.moments import FLOAT64_NOISE, Moments, float64_noise
 from pca_gpu.core.precision import Precision

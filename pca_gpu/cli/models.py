@@ -61,7 +61,7 @@ def _show(table: "pl.DataFrame") -> None:
 
 def _write(table: "pl.DataFrame", output: str, model: str) -> None:
     """Write the table as scores are written, with the features' names in the place of ids."""
-    from pca_gpu.core.blocks import Block
+    from pca_gpu.core.arrays import Block
     from pca_gpu.sinks.layout import Layout
     from pca_gpu.sinks.writing import Output
     from pca_gpu.sources.memory.array import ArraySource

@@ -6,11 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, Floats, beside, namespace
-from pca_gpu.core.moments import Moments
-from pca_gpu.core.options import Options, PerFeature
-
-ALL = slice(None)
+from pca_gpu.core.arrays import Array, Floats
+from pca_gpu.core.moments import ALL, Moments, column_scales
+from pca_gpu.core.options import Options
 
 
 @dataclass(frozen=True)
@@ -49,31 +47,6 @@ class Affine:
     def bordered(self) -> Array:
         """The matrix, with the bias as its last row."""
         return np.vstack([self.matrix, self.bias])
-
-
-def column_divisors(moments: Moments, options: Options, columns: slice = ALL) -> Array:
-    """What `standardize` divides each column by. The moments may be those of only some `columns`."""
-    xp = namespace(moments.origin)
-    kind = options.standardize
-    if not kind:
-        return xp.ones(len(moments.origin))
-    if options.preprocessing and options.preprocessing.learned.divisors is not None:  # those before clipping
-        return xp.asarray(options.preprocessing.learned.divisors[columns])
-    if isinstance(kind, PerFeature):
-        return xp.asarray(kind.values[columns])
-    mean = moments.mean  # of genotypes it is 2p, and their binomial variance is 2p(1 - p)
-    variance = mean * (1 - mean / 2) if kind == "binomial" else moments.variance(options.scale_ddof)
-    deviation = xp.sqrt(xp.where(variance > 0, variance, 1.0))
-    return xp.sqrt(deviation) if kind == "pareto" else deviation
-
-
-def column_scales(moments: Moments, options: Options, columns: slice = ALL) -> Array:
-    """What each column is divided by, its weight included: infinity for a weight of 0."""
-    divisors = column_divisors(moments, options, columns)
-    if options.feature_weight is None:
-        return divisors
-    with np.errstate(divide="ignore"):
-        return divisors * beside(divisors, 1 / np.sqrt(options.feature_weight.values[columns]))
 
 
 def centring_for(moments: Moments, options: Options, columns: slice = ALL) -> Centring:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pca_gpu.core.arrays import Array, Floats, beside, namespace, to_host
 from pca_gpu.core.linalg import cholesky_factor
+from pca_gpu.core.options import Options, PerFeature
 from pca_gpu.core.precision import Precision
 
 Form: TypeAlias = Literal["scatter", "factor", "diagonal"]
@@ -17,6 +18,7 @@ Form: TypeAlias = Literal["scatter", "factor", "diagonal"]
 FLOAT64_NOISE = 1e-15  # what rounding leaves in a float64 scatter matrix, relative to its diagonal
 LONG_SUM_ROWS = 64  # from here that noise grows as the root of the number of rows
 MOST_NOISE_GROWTH = 8  # longer sums are taken in parts
+ALL = slice(None)
 
 
 def float64_noise(n_rows: int) -> float:
@@ -255,3 +257,28 @@ def split_sum(first: Array, second: Array) -> tuple[Array, Array]:
     total = first + second
     from_second = total - first
     return total, (first - (total - from_second)) + (second - from_second)
+
+
+def column_divisors(moments: Moments, options: Options, columns: slice = ALL) -> Array:
+    """What `standardize` divides each column by. The moments may be those of only some `columns`."""
+    xp = namespace(moments.origin)
+    kind = options.standardize
+    if not kind:
+        return xp.ones(len(moments.origin))
+    if options.preprocessing and options.preprocessing.learned.divisors is not None:  # those before clipping
+        return xp.asarray(options.preprocessing.learned.divisors[columns])
+    if isinstance(kind, PerFeature):
+        return xp.asarray(kind.values[columns])
+    mean = moments.mean  # of genotypes it is 2p, and their binomial variance is 2p(1 - p)
+    variance = mean * (1 - mean / 2) if kind == "binomial" else moments.variance(options.scale_ddof)
+    deviation = xp.sqrt(xp.where(variance > 0, variance, 1.0))
+    return xp.sqrt(deviation) if kind == "pareto" else deviation
+
+
+def column_scales(moments: Moments, options: Options, columns: slice = ALL) -> Array:
+    """What each column is divided by, its weight included: infinity for a weight of 0."""
+    divisors = column_divisors(moments, options, columns)
+    if options.feature_weight is None:
+        return divisors
+    with np.errstate(divide="ignore"):
+        return divisors * beside(divisors, 1 / np.sqrt(options.feature_weight.values[columns]))

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pca_gpu.core.arrays import TINY, Array, Floats, Mask, namespace, to_host
-from pca_gpu.core.errors import LEAST_COUNT, TooFewRowsError
+from pca_gpu.core.errors import TooFewRowsError
 from pca_gpu.core.moments import Moments, float64_noise
+from pca_gpu.core.options import LEAST_COUNT
 
 MATRICES = ("counts", "means", "squares", "products")
 

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, issparse, vstack
 
-from pca_gpu.core.arrays import TINY, Floats, Matrix, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import TINY, Block, Floats, Matrix, to_host
 
 if TYPE_CHECKING:
     from pca_gpu.core.model import Model

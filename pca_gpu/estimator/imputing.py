@@ -8,8 +8,7 @@ import numpy as np
 
 from pca_gpu._util.paths import StorageOptions, StrPath
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array, Matrix, beside, namespace, to_dense
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, beside, namespace, to_dense
 from pca_gpu.core.gap_rules import GapRule
 from pca_gpu.core.options import Options
 from pca_gpu.estimator.fitted import FittedState, view_of

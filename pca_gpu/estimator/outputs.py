@@ -11,8 +11,7 @@ import numpy as np
 from pca_gpu._util.paths import StorageOptions, StrPath
 from pca_gpu.analysis.diagnostics import COLUMNS, diagnosed_blocks
 from pca_gpu.analysis.tables import component_names
-from pca_gpu.core.arrays import Floats, float_dtype
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, Floats, float_dtype
 from pca_gpu.core.grid import UNCOUNTED, Grid, component_grid
 from pca_gpu.core.options import Options
 from pca_gpu.estimator.fitted import FittedState, FittedView, view_of

@@ -8,8 +8,8 @@ from typing import Any, cast
 import numpy as np
 
 from pca_gpu.core.arrays import Floats
-from pca_gpu.core.errors import NotConvergedError, check_size, check_width
-from pca_gpu.core.options import Options
+from pca_gpu.core.errors import NotConvergedError
+from pca_gpu.core.options import Options, check_size, check_width
 from pca_gpu.core.pairs import UnpairedError
 from pca_gpu.core.plan import Plan
 from pca_gpu.fitting.preprocessing_statistics import learn_preprocessing

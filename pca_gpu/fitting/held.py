@@ -14,11 +14,10 @@ from pca_gpu.backends import NoGpuError
 from pca_gpu.backends.cpu.plain import deviations
 from pca_gpu.backends.nvidia import driver_version
 from pca_gpu.core.accuracy import accuracy_for
-from pca_gpu.core.arrays import Floats, Matrix
-from pca_gpu.core.blocks import Block
-from pca_gpu.core.errors import TOO_LARGE, check_width
+from pca_gpu.core.arrays import Block, Floats, Matrix
+from pca_gpu.core.errors import TOO_LARGE
 from pca_gpu.core.model import Model
-from pca_gpu.core.options import Options
+from pca_gpu.core.options import Options, check_width
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Totals

@@ -6,8 +6,7 @@ from math import sqrt
 import numpy as np
 
 from pca_gpu.core.arrays import TINY
-from pca_gpu.core.maps import column_divisors
-from pca_gpu.core.moments import Moments
+from pca_gpu.core.moments import Moments, column_divisors
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.fitting.run import Run
 from pca_gpu.passes import accumulate

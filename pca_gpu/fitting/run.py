@@ -18,11 +18,11 @@ from pca_gpu.passes.columns import Columns
 from pca_gpu.passes.preprocess import Preprocess
 from pca_gpu.passes.rows import KeptRows, Rows, kept_on_device
 from pca_gpu.passes.steps import FillGaps, LeaveOutEmpty, steps_for
-from pca_gpu.planning.devices import DeviceChoice
+from pca_gpu.planning.devices import DeviceChoice, prices_of
 from pca_gpu.planning.job import Job, job_for
 from pca_gpu.planning.outlook import outlook_for
 from pca_gpu.planning.planner import Planner, Solver
-from pca_gpu.planning.prices import Prices, prices_of
+from pca_gpu.planning.prices import Prices
 from pca_gpu.solvers.covariance import Covariance, Qr
 from pca_gpu.solvers.em import Em
 from pca_gpu.solvers.gram import Gram

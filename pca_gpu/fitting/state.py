@@ -15,9 +15,8 @@ from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import Array, Floats, device_of, to_host
 from pca_gpu.core.errors import TOO_LARGE, TooFewRowsError
 from pca_gpu.core.gap_rules import warn_of_dropped_rows
-from pca_gpu.core.maps import column_divisors
 from pca_gpu.core.model import Model
-from pca_gpu.core.moments import Moments, split_sum
+from pca_gpu.core.moments import Moments, column_divisors, split_sum
 from pca_gpu.core.options import Options
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision

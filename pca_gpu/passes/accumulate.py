@@ -9,8 +9,7 @@ from itertools import chain, groupby, islice
 import numpy as np
 
 from pca_gpu.backends.base import PRODUCT_BYTES_PER_ENTRY, Backend
-from pca_gpu.core.arrays import Array, Mask, float_dtype, namespace, to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Mask, float_dtype, namespace, to_dense, to_host
 from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.gap_rules import DROP, MEAN, PAIRWISE, GapRule
 from pca_gpu.core.maps import Centring

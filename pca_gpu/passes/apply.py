@@ -10,8 +10,7 @@ import numpy as np
 
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array, float_dtype, namespace, on_device
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, float_dtype, namespace, on_device
 from pca_gpu.core.options import Options
 from pca_gpu.passes import executors
 from pca_gpu.passes.incomplete import piece_rows

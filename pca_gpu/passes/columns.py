@@ -10,12 +10,10 @@ from scipy.sparse import issparse
 
 from pca_gpu.backends.base import State
 from pca_gpu.core.accuracy import accuracy_for
-from pca_gpu.core.arrays import Array, to_host
-from pca_gpu.core.blocks import Block
-from pca_gpu.core.errors import check_size
-from pca_gpu.core.maps import ALL, Centring, centring_for
-from pca_gpu.core.moments import Moments
-from pca_gpu.core.options import Options
+from pca_gpu.core.arrays import Array, Block, to_host
+from pca_gpu.core.maps import Centring, centring_for
+from pca_gpu.core.moments import ALL, Moments
+from pca_gpu.core.options import Options, check_size
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.totals import Observed
 from pca_gpu.passes.accumulate import complete_rows

@@ -16,8 +16,7 @@ from pca_gpu._util.threads import Result, on_all_threads, on_one_thread, thread_
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cpu.team import Team, result_of, split
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.passes.rows import COPIED_BLOCK_BYTES, Rows
 from pca_gpu.passes.steps import Step
 from pca_gpu.sources.base import Partitioned, Source

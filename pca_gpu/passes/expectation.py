@@ -8,8 +8,7 @@ import numpy as np
 
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.systems import Solved, packing
-from pca_gpu.core.arrays import Array, Floats, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, to_host
 from pca_gpu.core.maps import Centring
 from pca_gpu.passes import executors
 from pca_gpu.passes.rows import Rows

@@ -13,8 +13,7 @@ import numpy as np
 
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.systems import packing
-from pca_gpu.core.arrays import Array, Floats, Matrix
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, Matrix
 from pca_gpu.core.model import Model, NotKnownError
 
 FEW_COMPONENTS = 16  # up to here, an equation for each is quick however few the gaps are

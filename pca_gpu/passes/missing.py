@@ -13,6 +13,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.core.arrays import (
     TINY,
     Array,
+    Block,
     Floats,
     Mask,
     Matrix,
@@ -24,7 +25,6 @@ from pca_gpu.core.arrays import (
     to_host,
     unpacked,
 )
-from pca_gpu.core.blocks import Block
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.moments import FLOAT64_NOISE, Moments
 from pca_gpu.core.totals import Observed

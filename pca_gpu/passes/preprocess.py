@@ -13,6 +13,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.arrays import (
     Array,
+    Block,
     Floats,
     Matrix,
     beside,
@@ -23,7 +24,6 @@ from pca_gpu.core.arrays import (
     to_host,
     unpacked,
 )
-from pca_gpu.core.blocks import Block
 from pca_gpu.core.preprocessing import Learned, Preprocessing
 from pca_gpu.passes.missing import infinity_at, zeroed
 from pca_gpu.passes.steps import Step

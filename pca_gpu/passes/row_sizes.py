@@ -7,8 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, Floats, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, to_host
 from pca_gpu.core.preprocessing import Preprocessing
 from pca_gpu.passes import executors
 from pca_gpu.passes.preprocess import FLOAT64, Preprocess, row_sizes, stored_cells

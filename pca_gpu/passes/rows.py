@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from pca_gpu._util.progress import tracked
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Array, to_dense
-from pca_gpu.core.blocks import MOST_CELLS, Block
+from pca_gpu.core.arrays import MOST_CELLS, Array, Block, to_dense
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.variation import NO_SAMPLE, RowSample
 from pca_gpu.passes.missing import incomplete_rows, only_rows

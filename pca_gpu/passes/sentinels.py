@@ -15,8 +15,7 @@ from pca_gpu._util.threads import serial_blas
 from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cpu.plain import SMALL_CELLS
 from pca_gpu.core.accuracy import accuracy_for
-from pca_gpu.core.arrays import Array, Floats, is_sparse, on_device, to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, is_sparse, on_device, to_dense, to_host
 from pca_gpu.core.maps import Affine
 from pca_gpu.core.moments import Moments
 from pca_gpu.passes.missing import only_rows

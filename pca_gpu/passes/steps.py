@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from pca_gpu.backends.base import Backend
-from pca_gpu.core.arrays import Floats, Mask, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, Floats, Mask, to_host
 from pca_gpu.core.options import Options
 from pca_gpu.passes.missing import empty_columns, empty_rows, filled, incomplete_rows, zeroed
 from pca_gpu.sources.base import Source

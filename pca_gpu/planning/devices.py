@@ -13,7 +13,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cpu import CpuBackend
 from pca_gpu.core.options import Options
 from pca_gpu.planning.job import job_for
-from pca_gpu.planning.prices import Prices, cpu_prices, gpu_prices, prices_of
+from pca_gpu.planning.prices import Prices, cpu_prices, gpu_prices
 from pca_gpu.sources.base import Partitioned, Source
 
 WARM_VARIABLE = "PCA_GPU_WARM"  # in the environment, so that worker processes inherit it
@@ -52,6 +52,13 @@ def has_started(start: Start) -> bool:
     """Whether jobs of any size may use it. ``PCA_GPU_WARM=0`` and ``=1`` pin the answer."""
     pinned = os.environ.get(WARM_VARIABLE)
     return pinned == "1" if pinned in ("0", "1") else start.has_paid
+
+
+def prices_of(backend: Backend) -> Prices:
+    if backend.name == "cpu":
+        return cpu_prices(backend.threads, backend.compiled)  # type: ignore[attr-defined]
+    card = backend.card  # type: ignore[attr-defined]
+    return gpu_prices(backend.name, card.n_processors, card.capability, card.float64_slowdown)
 
 
 @dataclass(frozen=True)

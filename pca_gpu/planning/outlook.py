@@ -17,9 +17,10 @@ from pca_gpu.core.maps import Centring, centring_for
 from pca_gpu.core.moments import Moments
 from pca_gpu.core.options import Options
 from pca_gpu.core.precision import Precision
+from pca_gpu.planning.devices import prices_of
 from pca_gpu.planning.job import Job, Outlook
 from pca_gpu.planning.planner import Planner
-from pca_gpu.planning.prices import PASS_SECONDS, Prices, prices_of
+from pca_gpu.planning.prices import PASS_SECONDS, Prices
 
 FEWEST_PASSES = 6  # of an iteration
 # The share of the fit's time that a sample may take. It is worth more where a wrong guess is likely.

@@ -10,7 +10,6 @@ from math import inf, sqrt
 
 import numpy as np
 
-from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cpu.plain import SMALL_CELLS
 from pca_gpu.backends.cuda.sizes import is_narrow_gram
 from pca_gpu.core.precision import Precision
@@ -90,13 +89,6 @@ class Prices:
         arithmetic = self.thin_product(job, n_results, Precision.FLOAT32)
         writing = 4 * job.n_rows * n_results / min(self.memory_bytes, inf if job.is_on_gpu else self.link_bytes)
         return max(self.read(job), arithmetic) + writing
-
-
-def prices_of(backend: Backend) -> Prices:
-    if backend.name == "cpu":
-        return cpu_prices(backend.threads, backend.compiled)  # type: ignore[attr-defined]
-    card = backend.card  # type: ignore[attr-defined]
-    return gpu_prices(backend.name, card.n_processors, card.capability, card.float64_slowdown)
 
 
 @cache

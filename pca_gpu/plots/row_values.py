@@ -9,8 +9,7 @@ import polars as pl
 
 from pca_gpu._util.extras import require
 from pca_gpu._util.paths import as_path
-from pca_gpu.core.arrays import to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, to_dense, to_host
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.files.delimited.dialect import find_dialect
 from pca_gpu.sources.files.delimited.text import TextFile

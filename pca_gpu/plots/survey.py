@@ -8,8 +8,7 @@ import polars as pl
 
 from pca_gpu.analysis.diagnostics import measured_blocks, monitor_for
 from pca_gpu.analysis.diagnostics.monitor import Monitor
-from pca_gpu.core.arrays import Array, Floats, rows_at, to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, rows_at, to_dense, to_host
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.fitted import FittedView, view_of
 from pca_gpu.plots.colours import Colouring

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from pca_gpu.core.arrays import Floats
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, Floats
 from pca_gpu.plots.row_values import RowValues
 from pca_gpu.sources.base import Source
 

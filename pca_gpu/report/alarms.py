@@ -9,8 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from pca_gpu.analysis.diagnostics.contributions import contributions
 from pca_gpu.analysis.episodes import is_excess
 from pca_gpu.analysis.wording import counted
-from pca_gpu.core.arrays import Floats
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, Floats
 from pca_gpu.passes.steps import through
 from pca_gpu.plots.canvas import axes_for, plain
 from pca_gpu.plots.components import are_ordered

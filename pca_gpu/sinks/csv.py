@@ -12,7 +12,7 @@ from typing import Any
 
 import polars as pl
 
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.sinks.layout import Layout
 from pca_gpu.sources.runs import Workers
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pca_gpu._util.threads import check_not_forked
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources.read_options import listing, option
 

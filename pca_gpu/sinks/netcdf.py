@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pca_gpu._util.extras import require
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.grid import Coordinate, Grid
 from pca_gpu.sinks.layout import Layout
 from pca_gpu.sources.cubes.boxes import Arrangement

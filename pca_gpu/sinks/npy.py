@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.grid import Grid
 from pca_gpu.sinks.layout import Layout
 from pca_gpu.sources.cubes.boxes import Arrangement, contiguous_runs

@@ -8,7 +8,7 @@ from typing import Any
 from polars.exceptions import PolarsError
 from polars.io.plugins import register_io_source
 
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.sinks.layout import Layout
 
 # A writer holds a few row groups, and until the end a record of each column of every group: 5 kB in polars.

@@ -17,7 +17,7 @@ from pca_gpu._util.atomic import replacing, together
 from pca_gpu._util.paths import StorageOptions, StrPath, located
 from pca_gpu._util.progress import tracked
 from pca_gpu._util.threads import serial_blas
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.sinks import format_for
 from pca_gpu.sinks.layout import Layout, converted
 from pca_gpu.sinks.targets import check_overwrite, checked_targets, folders_for, record_outputs

@@ -17,8 +17,8 @@ from pca_gpu.core.accuracy import Accuracy
 from pca_gpu.core.arrays import TINY, Floats, to_host
 from pca_gpu.core.errors import TooFewRowsError
 from pca_gpu.core.gap_rules import MEAN
-from pca_gpu.core.maps import centring_for, column_divisors
-from pca_gpu.core.moments import Moments
+from pca_gpu.core.maps import centring_for
+from pca_gpu.core.moments import Moments, column_divisors
 from pca_gpu.core.options import Options, PerFeature
 from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision

@@ -12,8 +12,7 @@ import numpy as np
 
 from pca_gpu.core.accuracy import in_float32_range
 from pca_gpu.core.arrays import TINY, Floats
-from pca_gpu.core.factors import Factors
-from pca_gpu.core.linalg import Eigenpairs
+from pca_gpu.core.linalg import Eigenpairs, Factors
 from pca_gpu.core.totals import Observed
 from pca_gpu.solvers.problem import Problem, Spectrum, spectrum_of
 

@@ -8,8 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from pca_gpu.core.accuracy import EIGH_ERROR, RESIDUAL_SHARE, in_float32_range
-from pca_gpu.core.arrays import TINY, Array, Floats, namespace
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import TINY, Array, Block, Floats, namespace
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Centring, centring_for
 from pca_gpu.core.options import ITERATIVE
@@ -17,9 +16,10 @@ from pca_gpu.core.plan import Plan
 from pca_gpu.core.precision import Precision
 from pca_gpu.passes.accumulate import normal_product
 from pca_gpu.passes.rows import Rows
+from pca_gpu.planning.devices import prices_of
 from pca_gpu.planning.job import Job, Outlook
 from pca_gpu.planning.planner import Solver, float_precisions
-from pca_gpu.planning.prices import PASS_SECONDS, READS_FOR_GAPS, Prices, prices_of
+from pca_gpu.planning.prices import PASS_SECONDS, READS_FOR_GAPS, Prices
 from pca_gpu.solvers.lanczos import BLOCK, Budget, Goal, Operator, basis_size, leading_eigenpairs
 from pca_gpu.solvers.problem import Attempt, Problem, Spectrum, spectrum_of
 

@@ -14,11 +14,10 @@ import scipy  # which loads scipy.special only when it is first used
 from pca_gpu._util.threads import serial_blas
 from pca_gpu.core.accuracy import EIGH_ERROR, READ_ONCE_FLOOR, SVD_FLOOR, Accuracy
 from pca_gpu.core.arrays import TINY, Array, Floats, Mask, namespace, to_host
-from pca_gpu.core.errors import TOO_LARGE, TooFewRowsError, check_size
+from pca_gpu.core.errors import TOO_LARGE, TooFewRowsError
 from pca_gpu.core.linalg import Eigenpairs
-from pca_gpu.core.maps import column_scales
-from pca_gpu.core.moments import Moments
-from pca_gpu.core.options import Options
+from pca_gpu.core.moments import Moments, column_scales
+from pca_gpu.core.options import Options, check_size
 from pca_gpu.core.pairs import PairwiseMoments
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.rounding import correlated_squares

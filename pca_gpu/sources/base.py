@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, Matrix, to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, to_dense, to_host
 from pca_gpu.core.features import Features
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources.read_options import NO_OPTIONS, ReadOptions

@@ -14,8 +14,7 @@ import numpy as np
 
 from pca_gpu._util.paths import RemotePath, as_they_are_now, for_each, is_remote
 from pca_gpu._util.stores import REQUESTS_AT_ONCE, SMALL_OBJECT_BYTES, in_background
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 
 HEAD_BYTES = 4096  # catches a new header even within one tick of a file system's clock
 SUM_TOLERANCE = 1e-6  # a query may add up float32 numbers in another order each time it runs

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, Matrix, float_dtype, on_device, row_range, to_dense, to_host, unpacked
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, float_dtype, on_device, row_range, to_dense, to_host, unpacked
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import (
     Carrier,

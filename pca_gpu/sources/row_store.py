@@ -13,8 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse, vstack
 
 from pca_gpu._util.memory import format_bytes
-from pca_gpu.core.arrays import Array, Matrix, to_dense
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, to_dense
 from pca_gpu.sources.base import ColumnReadable
 from pca_gpu.sources.memory.array import canonical, density_of
 from pca_gpu.sources.runs import in_groups, in_one_run

@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pca_gpu._util.threads import thread_count
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 
 BLOCK_BYTES = 32 * 2**20  # read at a time: enough to hide the fixed cost of a block
 LARGEST_BLOCK_BYTES = 128 * 2**20  # read at a time from a GPU, or to take a tall chunk whole

@@ -8,8 +8,7 @@ from itertools import chain
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from pca_gpu.core.arrays import to_dense, to_host, unpacked
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, to_dense, to_host, unpacked
 from pca_gpu.sources.base import ColumnReadable, Rereadable, Source
 from pca_gpu.sources.memory.array import SparseSource, numpy_source
 from pca_gpu.sources.wrappers import Resumed

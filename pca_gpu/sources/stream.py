@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import on_device
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, on_device
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources.base import Alignable, Origin, Rereadable, Source, features_of, matched
 from pca_gpu.sources.changes import changed

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.core.arrays import Floats
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, Floats
 from pca_gpu.sources.base import Reopenable, Rereadable, Source
 from pca_gpu.sources.opener import as_source
 from pca_gpu.sources.read_options import listing

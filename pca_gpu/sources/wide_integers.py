@@ -5,8 +5,7 @@ from collections.abc import Generator, Iterable, Sequence
 import numpy as np
 
 from pca_gpu.core.accuracy import STRICT_NULL_RATIO
-from pca_gpu.core.arrays import Array, Mask
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Mask
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.read_options import listing
 

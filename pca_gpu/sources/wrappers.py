@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.sources.base import Rereadable, Source
 from pca_gpu.sources.memory.array import ArraySource, canonical
 

@@ -12,8 +12,7 @@ from scipy import sparse
 
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.shifts import choose_shift
-from pca_gpu.core.arrays import on_device, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, on_device, to_host
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.core.precision import Precision

@@ -11,8 +11,7 @@ from scipy import sparse
 
 from pca_gpu import PCA
 from pca_gpu.backends import NoGpuError, open_backend
-from pca_gpu.core.arrays import to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, to_host
 from pca_gpu.core.maps import Affine
 from pca_gpu.core.precision import Precision
 from tests.cuda.stand_in import installed

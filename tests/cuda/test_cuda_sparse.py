@@ -12,8 +12,7 @@ from sklearn import clone
 
 from pca_gpu import PCA
 from pca_gpu.backends import open_backend
-from pca_gpu.core.arrays import to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, to_host
 from pca_gpu.core.maps import Affine, Centring
 from pca_gpu.sources import as_source
 from tests.cuda.stand_in import installed

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pca_gpu.backends import open_backend
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.maps import Affine
 from pca_gpu.core.precision import Precision
 from tests.cuda.stand_in import OFFERED, arrays, installed, machine

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from pca_gpu import PCA
 from pca_gpu.backends import open_backend
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.maps import Affine, Centring, Subspace
 from pca_gpu.core.precision import Precision
 

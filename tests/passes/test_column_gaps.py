@@ -6,8 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pca_gpu import PCA
 from pca_gpu.backends import open_backend
-from pca_gpu.core.arrays import to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, to_host
 from pca_gpu.passes.missing import measured_with_gaps
 from tests.reference import assert_exact, planted, reference
 

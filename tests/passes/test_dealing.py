@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from pca_gpu.backends.cpu.team import Team
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.passes.executors import dealt
 from pca_gpu.sources import as_source
 

@@ -11,8 +11,7 @@ from pca_gpu.analysis.diagnostics.monitor import ALARMS, COLUMNS, Monitor
 from pca_gpu.analysis.diagnostics.subspace import per_model
 from pca_gpu.analysis.selection import rearranged
 from pca_gpu.core.accuracy import Accuracy
-from pca_gpu.core.arrays import TINY, Floats, Mask
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import TINY, Block, Floats, Mask
 from pca_gpu.core.model import Model
 from pca_gpu.core.options import Options
 from pca_gpu.core.variation import LEAST_FREEDOM, T2, RowSample, Variation, by_count

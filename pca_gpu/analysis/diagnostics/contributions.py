@@ -7,8 +7,7 @@ import numpy as np
 from pca_gpu.analysis.diagnostics.monitor import Monitor
 from pca_gpu.backends import open_backend
 from pca_gpu.backends.cpu.plain import centre
-from pca_gpu.core.arrays import Array, Floats, rows_at, to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, rows_at, to_dense, to_host
 from pca_gpu.passes.incomplete import piece_rows
 from pca_gpu.passes.missing import filled
 from pca_gpu.passes.rows import COPIED_BLOCK_BYTES

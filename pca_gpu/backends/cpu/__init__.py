@@ -28,8 +28,7 @@ from pca_gpu.backends.cpu.team import Team, split, symmetric_sum
 from pca_gpu.backends.shifts import assemble
 from pca_gpu.backends.systems import Solved
 from pca_gpu.core import linalg
-from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, Matrix, to_dense, to_host
 from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Affine, Centring, Subspace

@@ -7,8 +7,7 @@ import numpy as np
 
 from pca_gpu.backends.cpu.plain import deviations, shifted
 from pca_gpu.backends.cpu.products import sparse_product
-from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, Matrix, to_dense
 from pca_gpu.core.maps import Subspace
 
 CACHED_CELLS = 1 << 16  # so many stay in the cache through several operations

@@ -12,11 +12,10 @@ from scipy.sparse import csr_array, issparse
 
 from pca_gpu.backends.shifts import ShiftedSums, choose_shift
 from pca_gpu.core.accuracy import in_float32_range
-from pca_gpu.core.arrays import Array, Floats, Matrix, to_dense
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, Matrix, to_dense
 from pca_gpu.core.errors import NotFiniteError
-from pca_gpu.core.maps import ALL, Affine, Centring
-from pca_gpu.core.moments import Moments, float64_noise
+from pca_gpu.core.maps import Affine, Centring
+from pca_gpu.core.moments import ALL, Moments, float64_noise
 
 SMALL_CELLS = 1 << 19  # NumPy takes a few milliseconds over so many
 SAMPLE_ROWS = 32  # whose mean is the shift

@@ -8,8 +8,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from pca_gpu.backends.cpu import plain
-from pca_gpu.core.arrays import Array, Floats, Matrix
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, Matrix
 from pca_gpu.core.maps import Affine, Centring
 
 SAMPLE_ROWS = 32  # enough to tell which columns are mostly filled

@@ -9,8 +9,7 @@ from scipy.sparse import issparse
 
 from pca_gpu.backends.cpu.plain import shifted
 from pca_gpu.backends.shifts import ShiftedSums, choose_shift
-from pca_gpu.core.arrays import Floats, to_dense
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, Floats, to_dense
 from pca_gpu.core.deflation import Deflation
 from pca_gpu.core.errors import NotFiniteError
 from pca_gpu.core.precision import Precision

@@ -12,8 +12,7 @@ from scipy.sparse import issparse
 
 from pca_gpu._util.threads import Result, on_one_thread, serial_blas
 from pca_gpu.backends.cpu.plain import is_small
-from pca_gpu.core.arrays import Floats
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block, Floats
 
 SPARSE_COST = 8  # of a stored entry, in dense cells
 # Other costs, as the number of arithmetic operations that take as long:

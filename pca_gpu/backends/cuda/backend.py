@@ -24,8 +24,7 @@ from pca_gpu.backends.cuda.sizes import SHARE_OF_FREE_MEMORY, Budgets, ceil_div
 from pca_gpu.backends.cuda.sparse import SparseRows
 from pca_gpu.backends.cuda.variants import device_dtype, real_for
 from pca_gpu.backends.shifts import SAMPLE_ROWS, ShiftedSums, assemble, choose_shift
-from pca_gpu.core.arrays import Array, Floats, Matrix, is_sparse, on_device
-from pca_gpu.core.blocks import MOST_CELLS, Block
+from pca_gpu.core.arrays import MOST_CELLS, Array, Block, Floats, Matrix, is_sparse, on_device
 from pca_gpu.core.linalg import Eigenpairs
 from pca_gpu.core.maps import Affine, Centring, Subspace
 from pca_gpu.core.moments import Moments

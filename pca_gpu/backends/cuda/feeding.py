@@ -13,8 +13,7 @@ from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.sizes import SORT_BYTES, Budgets, ceil_div, round_up
 from pca_gpu.backends.cuda.sparse import SparseRows
 from pca_gpu.backends.cuda.transfers import Transfers
-from pca_gpu.core.arrays import Array, Matrix, is_sparse, on_device, row_range, unpacked
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, is_sparse, on_device, row_range, unpacked
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
 from pca_gpu.backends.cuda.launches import Digits
 from pca_gpu.backends.cuda.sizes import SAMPLE_ROWS, Slabs
 from pca_gpu.backends.cuda.variants import real_for
-from pca_gpu.core.arrays import Array, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, to_host
 from pca_gpu.core.precision import Precision
 from pca_gpu.core.rounding import correlated_squares, error_noise, suits_any_spectrum
 

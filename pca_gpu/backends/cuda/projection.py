@@ -13,8 +13,7 @@ from pca_gpu.backends.base import Backend
 from pca_gpu.backends.cuda import blas, launches, sparse
 from pca_gpu.backends.cuda.card import Card
 from pca_gpu.backends.cuda.feeding import Feeder, Piece, empty_panel
-from pca_gpu.core.arrays import Array, Matrix, on_device
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, on_device
 from pca_gpu.core.maps import Affine, Subspace
 
 NARROW_PROJECT_COLUMNS = 1024  # of longer rows, a piece holds too few to fill the GPU with a thread for every two

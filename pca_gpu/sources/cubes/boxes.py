@@ -11,8 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.core.grid import UNCOUNTED, Grid
 from pca_gpu.sources.base import Source
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from pca_gpu._util.paths import is_remote
 from pca_gpu._util.stores import concurrently
-from pca_gpu.core.arrays import Array, namespace, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, namespace, to_host
 from pca_gpu.core.features import ABSENT, Features, check_same_quantity, places_of
 from pca_gpu.core.grid import Coordinate, Grid, joined
 from pca_gpu.sources.base import (

@@ -16,8 +16,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from pca_gpu.core.arrays import Array, namespace
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, namespace
 from pca_gpu.sources import as_source
 from pca_gpu.sources.base import LAZY, Carrier, Reopenable, Selectable, Source, carrying, selected, shards
 from pca_gpu.sources.engines import EngineSource, Merge

@@ -12,8 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import pyarrow as pa
 
-from pca_gpu.core.arrays import Array, Floats, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Floats, to_host
 from pca_gpu.sources.base import LAZY, Carrier, Reopenable, Rereadable, Selectable, Source, carrying
 from pca_gpu.sources.engines import EngineSource, Merge, UnnamedColumns
 from pca_gpu.sources.read_options import ReadOptions, listing

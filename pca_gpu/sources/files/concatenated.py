@@ -22,8 +22,7 @@ import numpy as np
 from pca_gpu._util.paths import is_remote
 from pca_gpu._util.stores import REQUESTS_AT_ONCE, SMALL_OBJECT_BYTES
 from pca_gpu._util.threads import thread_count
-from pca_gpu.core.arrays import Array, Matrix
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix
 from pca_gpu.sources.base import Carrier, Origin, Reopenable, Rereadable, Selectable, Sharded, Source
 from pca_gpu.sources.changes import Downloads, SameEachPass, Stamps
 from pca_gpu.sources.na_values import na_as_nan

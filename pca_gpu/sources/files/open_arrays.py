@@ -11,8 +11,7 @@ from typing import IO, Any
 import numpy as np
 from scipy.sparse import hstack
 
-from pca_gpu.core.arrays import Array, Matrix, row_range
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, row_range
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.changes import Stamps, changed
 from pca_gpu.sources.files.conventions import decoded, integer_columns

@@ -11,8 +11,7 @@ import numpy as np
 
 from pca_gpu._util.paths import is_remote
 from pca_gpu._util.stores import concurrently
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.conventions import integer_columns

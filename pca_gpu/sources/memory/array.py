@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from pca_gpu.core.arrays import Array, Matrix, device_of, float_dtype, to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, device_of, float_dtype, to_dense, to_host
 from pca_gpu.sources.base import ColumnReadable, InMemory, Origin, Owner, Rereadable, Source
 from pca_gpu.sources.changes import changed
 from pca_gpu.sources.wide_integers import unrounded, wide_columns

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, device_of, float_dtype, on_device
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, device_of, float_dtype, on_device
 from pca_gpu.sources.base import Owner, Source
 from pca_gpu.sources.memory.array import ArraySource, check_matrix, density_of
 from pca_gpu.sources.memory.sliced import SlicedSource, Slices

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from pca_gpu._util.threads import check_not_forked
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.sources.base import Rereadable, Source
 from pca_gpu.sources.memory.array import ArraySource
 from pca_gpu.sources.recognise import is_from

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu.core.arrays import Array, Matrix, to_dense, to_host
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block, Matrix, to_dense, to_host
 from pca_gpu.sources.base import ColumnReadable, Owner, Source
 from pca_gpu.sources.memory.array import check_matrix
 from pca_gpu.sources.runs import BLOCK_BYTES, LARGEST_BLOCK_BYTES, sampled_runs, whole_chunks

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.sources.part import naming
 from pca_gpu.sources.read_options import ReadOptions, option
 from pca_gpu.sources.runs import BLOCK_BYTES, rows_at_once

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.sparse import csr_array
 
 from pca_gpu.backends.cpu import CpuBackend
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.maps import Centring
 from pca_gpu.core.precision import Precision
 

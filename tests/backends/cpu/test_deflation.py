@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pca_gpu import PCA, load
 from pca_gpu.backends import open_backend
 from pca_gpu.core.accuracy import SINGLE
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.precision import Precision
 from pca_gpu.planning.outlook import deflation_of
 from pca_gpu.solvers import covariance

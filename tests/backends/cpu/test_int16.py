@@ -16,7 +16,7 @@ from scipy import sparse
 from pca_gpu import PCA, load, plan
 from pca_gpu.backends import open_backend
 from pca_gpu.core.accuracy import SINGLE
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.precision import Precision
 from pca_gpu.kernels.round_pairs import CROSS, ERROR_SQUARES, ERROR_SUM, SQUARES, SUM
 from pca_gpu.kernels.rounded_gram import add_rounded_gram

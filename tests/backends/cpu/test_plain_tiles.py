@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pca_gpu.backends.cpu import CpuBackend
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Block
 from pca_gpu.core.maps import Centring
 
 

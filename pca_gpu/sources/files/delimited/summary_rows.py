@@ -65,7 +65,7 @@ def count_summary_rows(labels: Sequence[str], values: Array) -> int:
     return 0
 
 
-def _holds(function: Callable[[Array], float], row: Array, above: Array) -> bool:
+def _holds(function: Callable[..., SupportsFloat], row: Array, above: Array) -> bool:
     """Whether each number in a row is this function of the column above it, to the digits that the row shows."""
     columns = np.flatnonzero(np.isfinite(row) & (np.isfinite(above).sum(axis=0) > 1))
     found = [function(column[np.isfinite(column)]) for column in above.T[columns]]

@@ -19,8 +19,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.core.features import ABSENT, Places
 from pca_gpu.sources.base import Carrier, ColumnReadable, Origin, Reopenable, Selectable, TableColumns
 from pca_gpu.sources.changes import Stamps

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.delimited.layout import HEAD_BYTES, Layout, read_head, sniff
 from pca_gpu.sources.files.delimited.parser import Parsed, Parser

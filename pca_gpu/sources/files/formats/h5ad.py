@@ -11,8 +11,7 @@ import numpy as np
 import polars as pl
 
 from pca_gpu._util.extras import require
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.conventions import text_of
 from pca_gpu.sources.files.hierarchy import load_filters

@@ -14,8 +14,7 @@ from numpy.lib import format as npy_format
 from pca_gpu._util.paths import is_remote
 from pca_gpu._util.stores import REQUESTS_AT_ONCE
 from pca_gpu._util.threads import thread_count
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.sources.base import ColumnReadable, Reopenable, Source
 from pca_gpu.sources.changes import Stamps
 from pca_gpu.sources.cubes.boxes import Box, box_shape, contiguous_runs

@@ -14,8 +14,7 @@ import pyarrow.compute
 from pyarrow.parquet import ParquetReader
 
 from pca_gpu._util.paths import is_remote
-from pca_gpu.core.arrays import Array
-from pca_gpu.core.blocks import Block
+from pca_gpu.core.arrays import Array, Block
 from pca_gpu.sources.base import Origin, Rereadable
 from pca_gpu.sources.files.formats.arrow import ScannedTable
 from pca_gpu.sources.read_options import ReadOptions
