@@ -194,9 +194,9 @@ def test_each_task_keeps_to_one_thread(monkeypatch):
         ours = [library for library in threadpool_info() if "faiss" not in library["filepath"]]  # other tests load it
         return {library["num_threads"] for library in ours if library["user_api"] == "blas"}
 
-    def fold(self, *arguments):
+    def fold(self, *arguments, **named):
         seen.append({self.threads, *blas_threads()})
-        return real(self, *arguments)
+        return real(self, *arguments, **named)
 
     seen, real, before, data = [], CpuBackend.fold, blas_threads(), da.from_array(X.repeat(200, axis=0), (50_000, -1))
     monkeypatch.setattr(CpuBackend, "fold", fold)

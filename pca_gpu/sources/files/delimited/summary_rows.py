@@ -68,7 +68,7 @@ def count_summary_rows(labels: Sequence[str], values: Array) -> int:
 def _holds(function: Callable[..., SupportsFloat], row: Array, above: Array) -> bool:
     """Whether each number in a row is this function of the column above it, to the digits that the row shows."""
     columns = np.flatnonzero(np.isfinite(row) & (np.isfinite(above).sum(axis=0) > 1))
-    found = [function(column[np.isfinite(column)]) for column in above.T[columns]]
+    found = [float(function(column[np.isfinite(column)])) for column in above.T[columns]]
     shown = row[columns]
     decimals = next((count for count in range(MOST_DECIMALS) if (shown.round(count) == shown).all()), MOST_DECIMALS)
     return bool(found) and np.allclose(shown, found, rtol=TOLERANCE, atol=0.5 * 10.0**-decimals)
