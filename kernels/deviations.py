@@ -1,4 +1,7 @@
-"""Reading rows of any dtype and layout into a panel, less a shift."""
+"""Emits code that copies a part of ``x - shift`` into a panel, whatever the dtype and layout of `x`.
+
+These functions run while a kernel is compiled. The kernel calls `store_deviations` without `builder`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +16,7 @@ GROUP = 4  # rows of column-major data that are transposed together, since shuff
 
 
 class Cells(NamedTuple):
-    """``x[row : row + n_rows, column:]``, one vector wide."""
+    """The part to copy: `n_rows` rows from `row` on, and one SIMD vector of columns from `column` on."""
 
     row: Any
     n_rows: Any
@@ -24,8 +27,8 @@ class Cells(NamedTuple):
 def store_deviations(builder: Any, x: ArrayOperand, cells: Cells, shift: ArrayOperand, out: Strided) -> None:
     """Write `cells` of ``x - shift`` to `out`.
 
-    `x` has any strides and any real dtype, with float16 as a record. Lanes past its last column get junk.
-    A 2-D `shift` is a column, with an entry for each row.
+    `x` has any strides and any real dtype. Numba lacks float16, so a record dtype stands in for that.
+    Lanes past the last column get junk. A 2-D `shift` is a column, with an entry for each row.
     """
     reader = _Reader(x, cells, shift, out)
     with builder.if_else(reader.rows_are_vectors()) as (whole_vectors, otherwise):
@@ -55,7 +58,7 @@ class _Reader:
         self.column_shifts = None if self.row_shifts else shift.start.moved(cells.column).load(self.simd.float64)
 
     def rows_are_vectors(self) -> Any:
-        """Whether each row can be loaded at once. A vector may run on into later rows that follow without a gap."""
+        """Whether one vector load a row is safe. It may read on into later rows, if they are contiguous in memory."""
         builder = self.builder
         n_rows, n_columns = self.x.shape
         adjacent = builder.icmp_signed("==", self.column_bytes, self.x.itemsize)
@@ -76,7 +79,7 @@ class _Reader:
         in_whole_groups = builder.and_(self.cells.n_rows, _index(-GROUP))
         n_rows = builder.select(is_column_major, in_whole_groups, _index(0))
         with cgutils.for_range_slice(builder, _index(0), n_rows, _index(GROUP)) as (row, _):
-            tops = self._cells_of(row)
+            tops = self._lane_pointers(row)
             for top in tops:
                 emit_prefetch(top.moved(self.cells.n_rows, self.row_bytes))
             columns = [top.load(ir.VectorType(self.element, GROUP)) for top in tops]
@@ -87,12 +90,12 @@ class _Reader:
     def copy_cell_by_cell(self, first: Any) -> None:
         with cgutils.for_range_slice(self.builder, first, self.cells.n_rows, _index(1)) as (row, _):
             vector = self.stored(ir.Undefined)
-            for lane, cell in enumerate(self._cells_of(row)):
+            for lane, cell in enumerate(self._lane_pointers(row)):
                 vector = self.builder.insert_element(vector, cell.load(self.element), INT32(lane))
             self._store(row, vector)
 
-    def _cells_of(self, row: Any) -> list[Pointer]:
-        """A cell for each lane. Lanes past the last column repeat the first, which is safe to read."""
+    def _lane_pointers(self, row: Any) -> list[Pointer]:
+        """A pointer for each lane. Lanes past the last column repeat the first, which is safe to read."""
         start = self.rows.row(row)
         pointers = []
         for lane in map(_index, range(self.simd.lanes)):

@@ -1,6 +1,9 @@
-"""Rounding a strip to 16-bit integers, packed in pairs of rows, and measuring what that loses.
+"""Emits code that rounds a strip of float32 columns to int16, and measures what that loses.
 
-    value = (whole + error) * step        with a step for each column of the strip
+`rounded_gram` multiplies these integers, which is twice as fast as float32. Each int32 holds a column's values from
+two consecutive rows, as the instruction for that product expects.
+
+    value = (whole + error) * step        where a column's step is the spacing of its integers, 1 / scale
 
 A value goes up or down at random, to the nearer integer the more often, so that its error is zero on average. Errors
 are then unrelated to the data and to each other, even where values or whole rows repeat.
@@ -14,14 +17,16 @@ from numba.core import cgutils
 from .operands import Pointer, Strided, operation
 from .simd import FUSED, INT32, RUN_ROWS, VECTOR_BYTES, Vectors
 
-MOST_NORM = 46_300  # of a column's run. By Cauchy's inequality, no sum of products then reaches 2**31.
+# The largest norm of a scaled column in a run of `RUN_ROWS` rows. By Cauchy's inequality, no sum then reaches 2**31.
+MOST_NORM = 46_300
 MOST_WHOLE = 32_766  # which may still be rounded up
 MOST_SCALE = 2.0**120  # for a column of zeros
 SAFE_PEAKS = (1e-15, 1e15)  # between which squares neither underflow nor overflow in float32
 SCALE_BITS = 5  # with so few significant bits in a scale, small whole numbers and markers of gaps are not rounded
 FLOAT32_BITS = 24
 MULTIPLIER = 0x2C9277B5  # of the random numbers, modulo 2**32
-SUM, SQUARES, ERROR_SUM, CROSS, ERROR_SQUARES = range(N_SUMS := 5)  # as in round_digits.cu
+# The rows of `Rounded.sums`, as in round_digits.cu. CROSS is the sum of each rounded value times its error.
+SUM, SQUARES, ERROR_SUM, CROSS, ERROR_SQUARES = range(N_SUMS := 5)
 
 
 class Rounded(NamedTuple):
@@ -91,6 +96,7 @@ def _scales(simd: Vectors, strip: Pointer, n_runs: Any) -> Any:
     for_any_norm = builder.fmul(peak, simd.constant(RUN_ROWS**0.5 / MOST_NORM))
     for_peak = builder.fmul(peak, simd.constant(1 / MOST_WHOLE))
     step = simd.largest(builder.select(is_safe, for_norm, for_any_norm), for_peak, simd.constant(1 / MOST_SCALE))
+    # Round each scale down to `SCALE_BITS` significant bits.
     bits = builder.bitcast(builder.fdiv(simd.constant(1), step), simd.int32)
     leading = simd.int32([-(1 << FLOAT32_BITS - SCALE_BITS)] * simd.lanes)
     return builder.bitcast(builder.and_(bits, leading), simd.own)

@@ -175,11 +175,17 @@ class Store:
     def _system(self) -> Any:
         import fsspec
 
+        options = dict(self.options)
         if self.url.scheme in ("s3", "s3a"):
             require("s3fs", "s3", "An s3:// URL")
+            # botocore's default of 10 connections would hold our requests back.
+            options["config_kwargs"] = {
+                "max_pool_connections": REQUESTS_AT_ONCE,
+                **(options.get("config_kwargs") or {}),
+            }
         fsspec.get_filesystem_class(self.url.scheme)  # whose errors say which package to install
         with self.explained(self.url.key):
-            return fsspec.url_to_fs(self.address(self.url.key), **self.options)[0]
+            return fsspec.url_to_fs(self.address(self.url.key), **options)[0]
 
     @contextmanager
     def explained(self, key: Key) -> Iterator[None]:

@@ -27,7 +27,7 @@ from pca_gpu.passes.row_sizes import all_sizes
 from pca_gpu.passes.rows import Rows
 from pca_gpu.planning.devices import DeviceChoice
 from pca_gpu.sources.base import Partitioned, Rereadable, Source
-from pca_gpu.sources.gene_matrix import GeneMatrix, cells_of
+from pca_gpu.sources.gene_matrix import GeneMatrix, gene_matrix_of
 from pca_gpu.sources.mapped import with_na_as_nan
 from pca_gpu.sources.wrappers import Selected
 
@@ -88,7 +88,9 @@ def project(
         raise TypeError(f"Expected an AnnData, got {type(query).__name__}. For a bare matrix, use model.transform.")
     _ = model.components_  # raises unless fitted
     is_default = use is None and layer is None
-    cells = cells_of(query, model._schema.dataset) if is_default else cells_at(query, input_place(use, layer, None))
+    cells = (
+        gene_matrix_of(query, model._schema.dataset) if is_default else cells_at(query, input_place(use, layer, None))
+    )
     if model._schema.feature_names and cells.names:
         scores = _matched_scores(model, cells)
     else:  # the columns are taken in order, and their number must agree

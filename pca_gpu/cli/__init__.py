@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 from pca_gpu import __version__
 from pca_gpu.cli.apply import impute, inverse, report, transform
 from pca_gpu.cli.bench import bench, doctor
-from pca_gpu.cli.fit import demo, fit, with_kind_of_scaling
+from pca_gpu.cli.fit import demo, expand_bare_standardize, fit
 from pca_gpu.cli.help import GroupedCommand
 from pca_gpu.cli.models import info, loadings, select
 from pca_gpu.cli.places import as_command
@@ -74,7 +74,7 @@ def main(args: Sequence[str] | None = None) -> None:
         # The process is ours. Its libraries make many objects to keep, which are not worth searching for garbage.
         gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
-    args = with_kind_of_scaling(sys.argv[1:] if args is None else args)
+    args = expand_bare_standardize(sys.argv[1:] if args is None else args)
     settings = {"traceback": False}
     heeded = [number for number in STOPPING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup ignores one
     earlier_handlers = {number: signal.signal(number, _stop) for number in heeded}

@@ -25,12 +25,16 @@ STANDARDIZE_HELP = (
     "Give each column unit variance first. With pareto, divide it by the root of its standard deviation; with "
     "binomial, scale it as a genotype."
 )
+MISSING_HELP = (
+    "What to do with a missing value: stop, drop its row, fill in the mean, compute covariances pairwise, or estimate "
+    "it by EM."
+)
 WEIGHT_HELP = "Multiply this feature's variance by W; repeat it for others. coslat weights a grid by area."
 DEMO_TITLE = "Breast cancer Wisconsin (diagnostic) data"
 
 
-def with_kind_of_scaling(args: Sequence[str]) -> list[str]:
-    """A bare --standardize means unit variance. Typer has no option whose value may be left out."""
+def expand_bare_standardize(args: Sequence[str]) -> list[str]:
+    """Replace a bare --standardize with --standardize=unit, because Typer has no optional values."""
     return [
         f"{arg}=unit" if arg == "--standardize" and following not in get_args(Scaling) else arg
         for arg, following in zip(args, [*args[1:], ""], strict=False)
@@ -58,7 +62,7 @@ def _feature_weight(given: list[str] | None) -> str | dict[str, float] | None:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """The options that are parameters of `PCA`, under its names for them."""
+    """The options that are parameters of `PCA`, under its names for them. `cli.places` makes each field an option."""
 
     n_components: Annotated[Any, options.components_option("keep", "all")] = None
     min_eigenvalue: Annotated[
@@ -71,9 +75,7 @@ class ModelOptions:
     feature_weight: Annotated[list[str] | None, Option(metavar="NAME=W", help=WEIGHT_HELP)] = None
     center: Annotated[bool, Option(help="Subtract each column's mean.")] = True
     whiten: Annotated[bool, Option("--whiten", help="Give the scores unit variance.")] = False
-    missing: Annotated[
-        options.Missing, Option(help="For a gap: stop, drop its row, use the mean, use each pair of cells, or iterate.")
-    ] = "raise"
+    missing: Annotated[options.Missing, Option(help=MISSING_HELP)] = "raise"
     svd_solver: Annotated[Solver, Option("--solver", help="All are exact.")] = "auto"
     device: options.Device = "auto"
     memory_limit: options.MemoryLimit = None
@@ -85,7 +87,7 @@ class ModelOptions:
 
 def fit(
     inputs: Inputs,
-    chosen: ModelOptions,
+    model_options: ModelOptions,
     output: Annotated[str | None, Option("--output", "-o", metavar="MODEL.npz", help="Save the model.")] = None,
     scores: Annotated[str | None, Option(metavar="OUT", help=f"Write the scores: {options.TABLE_HELP}")] = None,
     report: Annotated[str | None, Option(metavar="OUT.html", help="Write a one-page report with plots.")] = None,
@@ -93,7 +95,7 @@ def fit(
     labels: options.Labels = None,
     as_json: options.AsJson = False,
     weight_column: Annotated[
-        str | None, Option(metavar="COLUMN", help="How many times each row counts. It is no feature.")
+        str | None, Option(metavar="COLUMN", help="The column of the rows' weights. It is not used as a feature.")
     ] = None,
     dtype: options.Dtype = None,
     unit_length: options.UnitLength = False,
@@ -103,7 +105,9 @@ def fit(
 ) -> None:
     """Find the principal components of some files."""
     if (color or labels) and report is None:
-        raise BadParameter("it colours the report, so give --report too.", param_hint="--color")
+        raise BadParameter(
+            "it colours the report, so give --report too.", param_hint="--color" if color else "--labels"
+        )
     if dtype is not None and scores is None:
         raise BadParameter("it is the type of the scores, so give --scores too.", param_hint="--dtype")
     if unit_length and scores is None:
@@ -112,10 +116,10 @@ def fit(
     from pca_gpu.cli.summary import remarks, show_json, show_summary
     from pca_gpu.distributed import on_cluster
     from pca_gpu.estimator.core import Core
-    from pca_gpu.sources.files.concatenated import parse_once
+    from pca_gpu.sources.files.concatenated import cache_parsed_tables
     from pca_gpu.sources.weight_column import split_weights
 
-    pca = Core(**chosen.parameters(), progress=sys.stderr.isatty())
+    pca = Core(**model_options.parameters(), progress=sys.stderr.isatty())
     pca._options()  # so that a bad option is refused before the input is opened
     given = [*inputs.paths, *filter(None, [labels])]
     options.check_outputs(given, model=output, table=scores, report=report)
@@ -127,7 +131,7 @@ def fit(
         colouring_for(None, source, color, None, labels)  # so that a wrong name is refused before the fit
     source, weights = split_weights(source, weight_column)
     if (scores or report) and scheduler is None:
-        parse_once(source)
+        cache_parsed_tables(source)
 
     with on_cluster(source, scheduler) if scheduler else nullcontext(source) as placed:
         started = perf_counter()

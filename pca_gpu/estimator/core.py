@@ -28,14 +28,14 @@ from pca_gpu.sources import as_source
 from pca_gpu.sources.base import Rereadable, Source
 from pca_gpu.sources.weight_column import split_weights
 
-FITTED = ("_batches", "_schema", "_skips_components")  # the attributes that `_adopt` sets, and a pickle has as entries
+FITTED = ("_batches", "_schema", "_skips_components")  # the private state that a pickle holds as a model file's entries
 
 
 class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, ImputingMethods, MergingMethods):
     """Exact principal component analysis of data of any size, on a GPU or the CPU.
 
-    The steps from `normalize` to `feature_weight` run in that order while the data is read. The model keeps them, so
-    every method takes raw input.
+    The parameters from `normalize` to `feature_weight` take effect in that order as the data is read. The model keeps
+    them, so every method takes raw input.
 
     Parameters
     ----------
@@ -185,8 +185,8 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
         moments : bool
             Without them the file has no d x d matrix: it is smaller, but `partial_fit` cannot go on from it.
         rows : bool
-            Save any rows that `partial_fit` holds in place of the moments of wide data. By default the file tells no
-            more than moments would.
+            Save any rows that `partial_fit` holds in place of the moments of wide data. By default the file reveals
+            only what their count, mean and covariance would.
         storage_options : dict, optional
             For a URL, the arguments of its fsspec file system. They are not saved.
 
@@ -195,7 +195,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
         >>> from pca_gpu import PCA
         >>> PCA(1).fit([[0, 0], [3, 4], [6, 8]]).save("model.npz")
         """
-        pca = copy(self)  # which no other thread adds rows to
+        pca = copy(self)  # a snapshot, in case another thread calls `partial_fit`
         if not moments:
             pca.drop_moments()
         fit = pca._state
@@ -213,7 +213,7 @@ class Core(AnalysisMethods, DerivingMethods, ExportMethods, FileMethods, Imputin
 
     def __getstate__(self) -> dict[str, Any]:
         """The attributes as they stand, and the fit as the entries of a model file."""
-        pca = copy(self)  # which no other thread adds rows to
+        pca = copy(self)  # a snapshot, in case another thread calls `partial_fit`
         state = {name: value for name, value in vars(pca).items() if name not in FITTED}
         if not hasattr(pca, "_batches"):
             return state

@@ -40,7 +40,7 @@ def write_report(
 ) -> None:
     """Write an HTML page with the variance table, plots and the most outlying rows.
 
-    For new rows, or rows that have times, it opens with the alarms and their causes.
+    For new rows, or rows that have times, it opens with those that exceed a control limit, and the causes.
     It reads `X` once, in bounded memory. The page works offline, and has no scripts.
 
     Parameters
@@ -58,7 +58,7 @@ def write_report(
     title : str, optional
         The page's heading.
     overwrite : bool
-        Replace an existing file even though `X` is lazy, so that the file may be one that `X` reads.
+        Replace an existing file even if `X` is a query or an iterator, which may be reading that very file.
     storage_options : dict, optional
         If `X` or `out` is a URL, the arguments of its fsspec file system.
 
@@ -110,9 +110,9 @@ def _parts(survey: Survey, timeline: Timeline, are_in_order: bool) -> list[Html 
 
 
 def _are_fitted_rows(survey: Survey) -> bool:
-    """Whether the rows are as many as the model's, and vary as much.
+    """Guess whether these are the fitted rows, from their count and their total sum of squares.
 
-    Cells that the fit filled blur that comparison, so it allows for them unless the rows raise many alarms.
+    The tolerance is wider if the fit filled missing values, unless the rows raise many alarms.
     """
     model = survey.view.model
     tolerance = SAME_VARIATION
@@ -123,7 +123,7 @@ def _are_fitted_rows(survey: Survey) -> bool:
 
 
 def _id_columns(source: Source, color: Any) -> list[str]:
-    """The columns whose names say so, or else the first. Any other may be private, and reports are passed on."""
+    """The columns that are named like identifiers, or else the first. Others may be private, and reports are shared."""
     names = [name for name in id_columns(source) if name != str(color)]
     first = [name for name in source.columns.names[:1] if name in names]
     return [name for name in names if is_identifier(name)][:MOST_IDS] or first

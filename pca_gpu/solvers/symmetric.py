@@ -14,27 +14,30 @@ from pca_gpu.solvers import lanczos
 from pca_gpu.solvers.problem import Problem
 
 FEW_SHARE = 0.1  # of the eigenpairs; more are found sooner all together
-# Rows of the matrix:
-LEAST_ITERATED = 200  # a smaller one is decomposed in a millisecond or two
-LEAST_ITERATED_FLOAT64 = 400  # an iteration leaves float64 vectors short of their last digits, so it must save more
-MOST_CACHED = 4096  # a larger one is slow to read, and block Lanczos needs the least reading and arithmetic together
-DIRECT_PRODUCTS = 0.5  # a direct decomposition takes as long as multiplying so many vectors for each row
+LEAST_SIZE_TO_ITERATE = 200  # a matrix with fewer rows is decomposed in a millisecond or two
+LEAST_SIZE_TO_ITERATE_FLOAT64 = 400  # iterating leaves float64 vectors short of their last digits, so it must save more
+BLOCK_LANCZOS_ABOVE_SIZE = 4096  # a larger matrix is slow to read, and block Lanczos reads it the fewest times
+DIRECT_PRODUCTS = 0.5  # decomposing an n x n matrix costs as much as this times n products with a vector
 
 
-def iterates(size: int, count: int | None) -> bool:
+def iterates(size: int, count: int, is_single: bool) -> bool:
     """Whether an iteration is tried for `count` leading eigenpairs of a matrix with `size` rows."""
-    return size >= LEAST_ITERATED and 0 < (count or 0) <= FEW_SHARE * size
+    least_size = LEAST_SIZE_TO_ITERATE if is_single else LEAST_SIZE_TO_ITERATE_FLOAT64
+    return size >= least_size and 0 < count <= FEW_SHARE * size
 
 
 def eigenpairs(matrix: Array, problem: Problem, backend: Backend, n_wanted: Callable[[Floats], int]) -> Eigenpairs:
-    """The leading eigenpairs of a positive semi-definite matrix: at least those wanted."""
+    """The leading eigenpairs of a positive semi-definite matrix: at least those wanted.
+
+    `n_wanted` takes the eigenvalues, and says how many eigenvectors are needed.
+    """
     size = len(matrix)
     if not size:
         return Eigenpairs(np.empty(0), np.empty((0, 0)), 0)
     count = problem.options.fixed_count or 0
-    if iterates(size, count) and (problem.accuracy.is_single or size >= LEAST_ITERATED_FLOAT64):
+    if iterates(size, count, problem.accuracy.is_single):
         with suppress(NotConvergedError, np.linalg.LinAlgError, MemoryError):
-            if size <= MOST_CACHED:
+            if size <= BLOCK_LANCZOS_ABOVE_SIZE:
                 return backend.few_eigenpairs(matrix, count, problem.accuracy.residual, problem.rng)
             return _by_block_lanczos(backend.put(matrix), problem, backend, n_wanted)
     values, vectors = backend.leading_eigh(matrix, None if problem.options.keeps_all else n_wanted)
@@ -52,5 +55,5 @@ def _by_block_lanczos(
         lanczos.Budget(steps=DIRECT_PRODUCTS * len(matrix) / lanczos.BLOCK),
     )
     if EIGH_ERROR * pairs.values[0] >= tolerance * pairs.values[-1]:
-        raise NotConvergedError("The spectrum is too steep")
+        raise NotConvergedError("Rounding in the largest eigenvalue exceeds the error allowed in the smallest")
     return pairs

@@ -79,15 +79,21 @@ class Stamps(dict[Path, Stamp]):
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Check before and after reading. A change also takes the place of whatever error it led to."""
+        """Check before and after reading rows."""
         # Asking a store takes a while, and the check afterwards finds any earlier change too.
         self.only(path for path in self if not is_remote(path)).check()
+        with self.checked_on_error():
+            yield
+        self.check()
+
+    @contextmanager
+    def checked_on_error(self) -> Iterator[None]:
+        """Report a change in place of whatever error it led to. This is enough for headers, as each pass checks too."""
         try:
             yield
         except Exception:
             self.check()
             raise
-        self.check()
 
 
 class Downloads:

@@ -18,10 +18,10 @@ class GeneMatrix(NamedTuple):
 
     matrix: Any
     names: tuple[str, ...] | None  # of its genes
-    is_logged: bool = False  # as in `Origin`
+    is_logged: bool = False  # whether it is `X`, taken by default, and scanpy has noted `log1p` in `uns`
 
     def source(self, genes: Places | None = None) -> Source:
-        """These columns, or all. They are copied once from a matrix in memory, and by blocks from one in a file."""
+        """A source of the columns in `genes`, or of all. They are copied once from memory, or by blocks from a file."""
         matrix = self.matrix
         source = as_source(matrix)
         if genes is None or np.array_equal(genes, np.arange(source.n_features)):
@@ -35,8 +35,8 @@ class GeneMatrix(NamedTuple):
         return source
 
 
-def cells_of(adata: Any, dataset: str | None) -> GeneMatrix:
-    """The matrix that an .h5ad file has under this name or, if there is none, ``adata.X``."""
+def gene_matrix_of(adata: Any, dataset: str | None) -> GeneMatrix:
+    """The matrix that `dataset` names, as "layers/NAME" or "raw/X". If there is no such matrix, it is ``adata.X``."""
     group, _, key = (dataset or "").strip("/").partition("/")
     if group == "layers" and key in adata.layers:
         return GeneMatrix(adata.layers[key], gene_names(adata))
@@ -48,8 +48,8 @@ def cells_of(adata: Any, dataset: str | None) -> GeneMatrix:
 
 
 def anndata_source(adata: Any, wanted: Sequence[str] | None = None, dataset: str | None = None) -> Source:
-    """The matrix of `cells_of`. If it has all the `wanted` genes, then only those, in that order."""
-    cells = cells_of(adata, dataset)
+    """The matrix of `gene_matrix_of`. If it has all the `wanted` genes, then only those, in that order."""
+    cells = gene_matrix_of(adata, dataset)
     genes = places_of(wanted, cells.names, "genes") if wanted and cells.names else None
     source = cells.source(None if genes is None or ABSENT in genes else genes)
     source.origin = replace(source.origin, index=adata.obs_names)

@@ -31,8 +31,8 @@ from pca_gpu.sources.runs import BLOCK_BYTES
 from pca_gpu.sources.wide_integers import is_wide, unrounded, wide_columns
 from pca_gpu.sources.wrappers import Partition, Resumed, Wrapper, first_row
 
-TRIED_ROWS = 64  # which show what a function returns
-RETRIED_ROWS = 2  # which are tried again without the others
+TRIED_ROWS = 64  # are mapped at once, to learn the width and dtype of a function's results
+RETRIED_ROWS = 2  # of those are mapped again alone, to check that rows do not affect one another
 ROW_TOLERANCE = 0.02  # a network in bfloat16 gives a row slightly different results in batches of other sizes
 BYTES_PER_SECOND = 1e9  # a guess at the speed of a function
 
@@ -55,7 +55,7 @@ class BlockFunction:
 
 
 class UsersFunction(BlockFunction):
-    """A user's function, whose results are checked. A model cannot repeat it, and so asks for it on later input."""
+    """A user's function, whose results are checked. A model does not save it, so later input must be mapped too."""
 
     def __init__(self, function: Callable[[Any], Any], first_rows: Matrix) -> None:
         self.function = function
@@ -134,7 +134,7 @@ def wrapped(source: Source, function: BlockFunction) -> "Mapped":
     """The kind of `Mapped` that keeps the source's abilities."""
     if isinstance(source, Partitioned):
         return _MappedPartitions(source, function)
-    return _MappedAgain(source, function) if isinstance(source, Rereadable) else Mapped(source, function)
+    return _RereadableMapped(source, function) if isinstance(source, Rereadable) else Mapped(source, function)
 
 
 class Mapped(Wrapper, Carrier, Sharded, Reopenable):
@@ -203,7 +203,7 @@ def _reopened(reopen: Callable[..., Source], function: Callable[[Any], Any], **a
     return mapped(reopen(**arguments), function)
 
 
-class _MappedAgain(Mapped, Rereadable):
+class _RereadableMapped(Mapped, Rereadable):
     _inner: Rereadable
 
     def __init__(self, inner: Rereadable, function: BlockFunction) -> None:
@@ -219,7 +219,7 @@ class _MappedAgain(Mapped, Rereadable):
         return to_dense(to_host(next(self._function(rows).blocks(len(rows))).values))
 
 
-class _MappedPartitions(_MappedAgain, Partitioned):
+class _MappedPartitions(_RereadableMapped, Partitioned):
     """A source on a cluster, whose function is sent to the workers with each task."""
 
     _inner: Partitioned
@@ -249,7 +249,7 @@ def _on_partition(function: BlockFunction, task: Callable[[Source], Result], par
 
 
 def with_na_as_nan(source: Source, na_values: Sequence[str]) -> Source:
-    """The source with NaN for these marks. It is for what `read` cannot open again with them, such as an array."""
+    """The source with NaN for the `na_values`. It is for what `read` cannot open again with them, such as an array."""
     new = tuple(word for word in na_values if word not in source.origin.na_values)
     marks = ReadOptions(na_values=new).na_numbers if new else ()
     if not marks:
@@ -271,6 +271,6 @@ def with_na_as_nan(source: Source, na_values: Sequence[str]) -> Source:
 
 
 def _with_nan(marks: Sequence[float], dtype: np.dtype, values: Matrix) -> Matrix:
-    """Values in `dtype` or a wider one, with NaN for the marks. Wide integers that have no mark keep their digits."""
+    """Values in `dtype` or a wider one, with NaN for each of `marks`. 64-bit integers without one keep their digits."""
     values = na_as_nan(values, marks)
     return values if is_wide(values.dtype) else values.astype(np.result_type(dtype, values.dtype), copy=False)

@@ -35,9 +35,10 @@ from pca_gpu.sources.read_options import InapplicableError, ReadOptions, as_word
 from pca_gpu.sources.recognise import is_engine_table, is_from, is_table, named_paths, with_storage_options
 
 SKIPPING = {"skip_rows", "skip_footer"}
-# Which of a fit's options to do without, in turn, for a later file.
-LEFT_OUT = [names | skips for skips in (set(), SKIPPING) for names in (set(), {"exclude"}, {"exclude", "columns"})]
-ADDING_UP = ("exclude", "na_values")  # stating these anew adds to those of the fit
+# The sets of a fit's options to drop for a later file, which are tried in order until its features match.
+LEFT_OUT: list[set[str]] = [set(), {"exclude"}, {"exclude", "columns"}]
+LEFT_OUT += [names | SKIPPING for names in LEFT_OUT]
+CUMULATIVE_OPTIONS = ("exclude", "na_values")  # the caller's values are added to the fit's, and do not replace them
 EDGE_ROWS = 2**14  # that are read at a time, on the way to a table's last row
 
 
@@ -128,7 +129,7 @@ def read(
     source.mapper = mapped
     again = path_or_frame
     if isinstance(source, Concatenated) and not isinstance(source, Rereadable):
-        again = source.parts[0]  # opening a reader takes its first rows, which from then on only its table has
+        again = source.parts[0]  # opening an Arrow reader consumes its first rows, and this table has kept them
     if isinstance(source, Mapped) and not isinstance(source, Rereadable):
         return source  # opening an iterator again would lose its first block
     source.reopen = partial(read, again, **options.stated)
@@ -141,7 +142,7 @@ def read_as_fitted(given: Any, fitted: ReadOptions, features: Features, **stated
     A file may be saved in another way than the fit's was. So if it does not show the model's features, it is tried with
     fewer of the fit's options, down to `dataset` and `na_values`.
     """
-    usual = {name: value for name, value in fitted.stated.items() if name in ADDING_UP or name not in stated}
+    usual = {name: value for name, value in fitted.stated.items() if name in CUMULATIVE_OPTIONS or name not in stated}
     layout = frozenset(usual) - {"dataset", "na_values"}
     attempts: list[tuple[float, Source | ValueError]] = []
     for left_out in dict.fromkeys(layout & names for names in (*LEFT_OUT, layout)):
@@ -163,7 +164,9 @@ def read_as_fitted(given: Any, fitted: ReadOptions, features: Features, **stated
 def _read_with_defaults(given: Any, defaults: dict[str, Any], stated: dict[str, Any]) -> Source:
     """`read`, without those of the defaults that mean nothing for this input."""
     while True:
-        both = {name: [*stated[name], *defaults[name]] for name in ADDING_UP if name in stated and name in defaults}
+        both = {
+            name: [*stated[name], *defaults[name]] for name in CUMULATIVE_OPTIONS if name in stated and name in defaults
+        }
         arguments: dict[str, Any] = defaults | stated | both
         try:
             return read(given, **arguments)
@@ -174,7 +177,7 @@ def _read_with_defaults(given: Any, defaults: dict[str, Any], stated: dict[str, 
 
 
 def _likeness(source: Source, features: Features) -> float:
-    """How well an input shows these features, from 0 to 1. Any of their names count for more than their number."""
+    """How well an input matches these features, from 0 to 1. Sharing any name scores more than an equal width."""
     is_as_wide = source.n_features == features.count
     if not features.names:
         return float(is_as_wide)
@@ -184,7 +187,7 @@ def _likeness(source: Source, features: Features) -> float:
 
 
 def _check_skips_no_rows(source: Any, name: str) -> None:
-    """Refuse a table that has rows where the fit's had a title or a footer. Names above the rows rule out the first."""
+    """Raise if the fit's `skip_rows` or `skip_footer` would drop data here. A header vouches for `skip_rows`."""
     is_top = name == "skip_rows"
     if source.origin.options.transpose or (is_top and source.feature_names):
         return
@@ -227,7 +230,7 @@ def _open(given: Any, options: ReadOptions) -> Any:
     root = common_folder(given)
     keys = {path.absolute(): found for path in paths if (found := folder_keys(path, root))}
     stamps = Stamps.of(path.absolute() for path in paths if path.is_file())
-    with stamps.unchanged():
+    with stamps.checked_on_error():
         first = _open_file(paths[0], options)
         parts = [first, *for_each(partial(_open_file, options=options, first=first), paths[1:])]
         for part in parts:

@@ -73,11 +73,6 @@ def in_groups(items: Iterable[Item], size: Callable[[Item], float], most: float)
         yield run
 
 
-def grouped(items: Iterable[Item], size: Callable[[Item], float], most: float) -> list[list[Item]]:
-    """The former form of `in_groups`, until its callers have moved."""
-    return list(in_groups(items, size, most))
-
-
 def total_rows(counts: Sequence[int | None]) -> int | None:
     """The sum, if all are known."""
     return None if None in counts else sum(filter(None, counts))

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterable
-from contextlib import nullcontext
 from itertools import chain
 
 import numpy as np
@@ -25,11 +24,6 @@ def spool(source: Source, max_rows: int) -> ColumnReadable:
         copy = SparseSource(vstack(parts or [csr_array((0, source.n_features))], format="csr"))
     copy.locate = source.locate  # type: ignore[method-assign]
     return copy
-
-
-def spooled(source: Source, max_rows: int) -> "nullcontext[ColumnReadable]":
-    """The former form of `spool`, until its caller has moved."""
-    return nullcontext(spool(source, max_rows))
 
 
 def on_disk(arrays: Iterable[np.ndarray], n_columns: int) -> np.ndarray:

@@ -78,7 +78,10 @@ def test_a_signal_leaves_no_copy_of_standard_input(number, nohup, tmp_path):
     (folder := tmp_path / "temporary").mkdir()
     command = [*nohup, *COMMAND, "fit", "-", "-o", "m.npz"]
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(folder)}, **streams) as process:
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be under nohup themselves
+    process = subprocess.Popen(command, env=os.environ | {"TMPDIR": str(folder)}, **streams)
+    signal.signal(signal.SIGHUP, inherited)
+    with process:
         process.stdin.write(Path("x.npy").read_bytes())
         process.stdin.flush()
         while process.poll() is None and not list(folder.glob("*/stdin.npy")):

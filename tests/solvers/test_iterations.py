@@ -114,7 +114,7 @@ def test_a_flat_spectrum_is_given_up_early():
 
 @pytest.mark.parametrize("power", [0.02, 1, 20])
 def test_a_large_matrix_takes_block_lanczos_or_else_a_direct_solver(device, monkeypatch, power):
-    monkeypatch.setattr(symmetric, "MOST_CACHED", SIZE - 1)
+    monkeypatch.setattr(symmetric, "BLOCK_LANCZOS_ABOVE_SIZE", SIZE - 1)
     values = np.maximum(FALLING**power, 1e-12)
     X = np.r_[AXES.T, -AXES.T] * np.sqrt(np.tile(values, 2))[:, None]
     pca = PCA(4, svd_solver="covariance_eigh", device=device).fit(X)

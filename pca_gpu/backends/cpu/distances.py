@@ -1,4 +1,8 @@
-"""One thread's part of `Backend.distances`."""
+"""Each row's squared distances from a model, as one thread of the CPU computes them for `Backend.distances`.
+
+``out[0]`` is Hotelling's T², and ``out[1]`` is the squared residual. If some columns were constant in the fit,
+``out[2]`` is the squared change in those.
+"""
 
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
@@ -16,7 +20,7 @@ BY_COLUMN_UNDER = 32  # columns; NumPy is slow on shorter rows, so they are held
 
 Writer = Callable[[Matrix, Floats], bool]  # writes the rows' distances, and says whether all are finite
 
-_packed: WeakKeyDictionary[Subspace, Writer] = WeakKeyDictionary()
+_dense_writers: WeakKeyDictionary[Subspace, Writer] = WeakKeyDictionary()
 
 
 def writer(subspace: Subspace, sparse: bool, compiled: bool) -> Writer:
@@ -57,8 +61,12 @@ def plain_distances(values: Matrix, subspace: Subspace, out: Array) -> bool:
     return bool(np.isfinite(out).all())
 
 
-def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-    """The matrix and bias that give the scores of rows less `shift`, and the gain and offset of what counts."""
+def _maps_after_shift(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """A matrix, bias, gain and offset for ``y = x - shift``.
+
+    The whitened scores are ``y @ matrix + bias``. The centred and scaled row is ``y * gain + offset``, with zeros in
+    the columns that the residual ignores.
+    """
     centring = subspace.centring
     counted = subspace.counted
     offset = centring.apply(shift)
@@ -69,10 +77,10 @@ def _about(subspace: Subspace, shift: Floats) -> tuple[Floats, Floats, Floats, F
 def _dense_writer(subspace: Subspace) -> Writer:
     from pca_gpu.kernels.distances import dense_writer
 
-    if subspace not in _packed:
+    if subspace not in _dense_writers:
         shift = subspace.mean.astype(subspace.precision)
-        forward, bias, gain, offset = _about(subspace, shift)
-        _packed[subspace] = dense_writer(
+        forward, bias, gain, offset = _maps_after_shift(subspace, shift)
+        _dense_writers[subspace] = dense_writer(
             shift=shift,
             forward=forward,
             bias=bias,
@@ -82,14 +90,17 @@ def _dense_writer(subspace: Subspace) -> Writer:
             constant=subspace.constant,
             tolerance=subspace.tolerance,
         )
-    return _packed[subspace]
+    return _dense_writers[subspace]
 
 
 def _sparse_writer(subspace: Subspace, compiled: bool) -> Writer:
-    """A writer that goes by Pythagoras in float64, and so only visits stored entries. A thin residual defeats it."""
+    """A writer that visits only stored entries: the squared residual is a row's squared norm less its projection's.
+
+    That difference loses its digits if the residual is tiny, which `Subspace.thin` tells.
+    """
     # Only a mostly filled column can have a mean beyond two standard deviations, so the rows stay sparse.
     shift = subspace.mean * (subspace.mean**2 > 4 * subspace.variance)
-    matrix, bias, gain, offset = _about(subspace, shift)
+    matrix, bias, gain, offset = _maps_after_shift(subspace, shift)
     variances = (subspace.axes**2).sum(axis=1)
     tolerance = subspace.column_tolerance
 
@@ -99,9 +110,9 @@ def _sparse_writer(subspace: Subspace, compiled: bool) -> Writer:
         squares = sparse_product(rows, matrix, compiled)
         squares += bias
         squares *= squares
-        whole, out[2:] = _sparse_squares(rows, gain, offset, tolerance, compiled)
+        squared_norms, out[2:] = _sparse_squares(rows, gain, offset, tolerance, compiled)
         out[0] = squares @ np.ones(len(bias))
-        out[1] = np.maximum(whole - squares[:, : len(variances)] @ variances, 0)
+        out[1] = np.maximum(squared_norms - squares[:, : len(variances)] @ variances, 0)
         return bool(np.isfinite(out).all())
 
     return write
@@ -119,5 +130,5 @@ def _sparse_squares(rows: Matrix, gain: Floats, offset: Floats, tolerance: Float
 
     values = rows.data.astype(np.float64)
     scaled = values * gain[rows.indices]
-    whole = offset @ offset + row_sums(scaled * (scaled + 2 * offset[rows.indices]))
-    return np.stack([whole, row_sums(values * values * (np.abs(values) > tolerance[rows.indices]))])
+    squared_norms = offset @ offset + row_sums(scaled * (scaled + 2 * offset[rows.indices]))
+    return np.stack([squared_norms, row_sums(values * values * (np.abs(values) > tolerance[rows.indices]))])

@@ -57,7 +57,7 @@ def concatenated(parts: Sequence[Part], opening: Opening, doubt: str | None = No
     return kind(parts, opening, doubt)
 
 
-def parse_once(source: Source) -> None:
+def cache_parsed_tables(source: Source) -> None:
     """Have slow tables, such as text, keep what their first pass parses, if there is room. They then cannot pickle."""
     if not isinstance(source, Files) or not source.columns.names or source.bytes_per_second >= COPY_BYTES_PER_SECOND:
         return
@@ -130,7 +130,7 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
     def select(self, names: Sequence[str]) -> Source | None:
         if not any(part.is_table for part in self.parts):
             return None
-        with self._stamps(self.parts).unchanged():
+        with self._stamps(self.parts).checked_on_error():
             parts = [selected for part in self.parts if (selected := part.select(names)) is not None]
         if len(parts) < len(self.parts):
             return None

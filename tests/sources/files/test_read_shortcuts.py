@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pca_gpu import PCA, read
 from pca_gpu.cli import main
-from pca_gpu.sources.files.concatenated import parse_once
+from pca_gpu.sources.files.concatenated import cache_parsed_tables
 from pca_gpu.sources.files.formats.csv import CsvFile
 
 X = np.random.default_rng(0).normal(size=(90, 3))
@@ -59,7 +59,7 @@ def test_fit_with_scores_parses_text_once(tmp_path, monkeypatch):
 
 def test_the_copy_serves_only_whole_passes_of_an_unchanged_file(tmp_path):
     FRAME.write_csv(path := tmp_path / "x.csv")
-    parse_once(source := read(path))
+    cache_parsed_tables(source := read(path))
     next(source.blocks(10))
     for max_rows in 50, 7:
         assert_array_equal(np.vstack([block.values for block in source.blocks(max_rows)]), X)

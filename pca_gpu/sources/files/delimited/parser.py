@@ -83,7 +83,9 @@ class Parser:
         if schema is None or (numerals.decimal != "." and b"." in chunk.data):  # polars always takes it for a decimal
             return None
         # Each of these words slows it down, and would be taken out of the texts too.
-        missing = [word for word in numerals.missing_words if not self.texts and word[:1].encode() in chunk.data]
+        words = [] if self.texts else numerals.missing_words
+        initials = {initial for initial in {word[:1] for word in words} if initial.encode() in chunk.data}
+        missing = [word for word in words if word[:1] in initials]
         try:
             frame = pl.read_csv(
                 chunk.data if dialect.is_standard else dialect.standard(chunk.data),
