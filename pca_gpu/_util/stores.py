@@ -33,7 +33,7 @@ KEPT = "\0"
 Key: TypeAlias = PurePosixPath  # /bucket/folder/file
 Item = TypeVar("Item")
 
-REQUESTS_AT_ONCE = 32  # a request mostly waits, so this does not depend on the number of cores
+REQUESTS_AT_ONCE = 64  # a request mostly waits, so this does not depend on the number of cores
 RANGE_BYTES = 2**23  # in one request: enough to hide the wait for its first byte
 SMALL_OBJECT_BYTES = 2**24  # an object this small is fetched whole, whichever of its bytes are wanted
 LEAST_AHEAD_BYTES = 2**16  # a header or footer is usually whole in this

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -154,9 +155,11 @@ def side_by_side(
     row_bytes = sum(each.row_map.empty(1, dtype).nbytes for each in applications)
     affordable = rows.backend.block_bytes // 2 // max(1, row_bytes)
     block_rows = max(1, int(min(max_rows, affordable, rows.block_rows())))
-    for block in rows.stored_blocks(block_rows):
-        results = [each.row_map.empty(len(block), dtype) for each in applications]
-        with rows.active():
-            for each, out in zip(applications, results, strict=True):
-                each.write(rows, block, out)
-        yield block, results
+    # The CPU's threads last for the whole pass. A GPU's stream must not stay current while the caller has control.
+    with rows.backend.active() if rows.backend.name == "cpu" else nullcontext():
+        for block in rows.stored_blocks(block_rows):
+            results = [each.row_map.empty(len(block), dtype) for each in applications]
+            with rows.active():
+                for each, out in zip(applications, results, strict=True):
+                    each.write(rows, block, out)
+            yield block, results

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pca_gpu._util.paths import is_remote
-from pca_gpu._util.stores import REQUESTS_AT_ONCE, SMALL_OBJECT_BYTES
+from pca_gpu._util.stores import REQUESTS_AT_ONCE, SMALL_OBJECT_BYTES, concurrently
 from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array, Block, Matrix
 from pca_gpu.sources.base import Carrier, Origin, Reopenable, Rereadable, Selectable, Sharded, Source
@@ -31,7 +31,7 @@ from pca_gpu.sources.runs import SMALL_BYTES, Workers, in_groups, in_one_run, pr
 from pca_gpu.sources.wide_integers import is_wide, unrounded
 
 SAMPLED_FILES = 4
-REMOTE_SAMPLE_SECONDS = 0.1  # for one object, since a sample takes several requests in turn
+REMOTE_SAMPLE_SECONDS = 0.1  # since a sample takes several requests in turn
 JOINED_BYTES = 2**22  # of small files that make one block, for each thread that will compute with it
 LARGEST_TASK_BYTES = 96 * 2**20  # of rows that one thread reads whole; more are read a block at a time
 COUNTED_ROWS = 2**20  # at a time, in the search for a row's file
@@ -207,7 +207,7 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
             for piece in pieces or [part]:
                 size = self._whole_bytes(piece)
                 sized.append((piece, size if size <= (largest if pieces or are_remote else usual) else math.inf))
-        # Objects are not joined, since one request would then wait for another.
+        # Objects are joined only once they have come, since one request would otherwise wait for another.
         runs = in_groups(sized, itemgetter(1), -1 if are_remote else usual)
         return [_Task([piece for piece, _ in run], sum(size for _, size in run)) for run in runs]
 
@@ -226,7 +226,13 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
                 else:
                     at_once = max_rows * self.row_bytes // max(1, *(task.n_bytes for task in run))
                     blocks = workers.ahead(read, run, int(at_once))
+                    if are_remote:
+                        blocks = self._joined_as_they_come(chain.from_iterable(blocks), max_rows)
                 yield from chain.from_iterable(blocks)
+
+    def _joined_as_they_come(self, blocks: Iterable[Block], max_rows: int) -> Iterator[list[Block]]:
+        most_rows = min(max_rows, 2 * JOINED_BYTES * thread_count() / self.row_bytes)
+        return ([_joined(run)] if len(run) > 1 else run for run in in_groups(blocks, len, most_rows))
 
     def _held_row_bytes(self, part: Part) -> float:
         return max(self.row_bytes, part.bytes_per_row if part.carried else 0)
@@ -282,8 +288,8 @@ class Files(Concatenated, Rereadable):
     def __init__(self, parts: Sequence[Part], opening: Opening, doubt: str | None = None) -> None:
         super().__init__(parts, opening, doubt)
         sampled = parts[:SAMPLED_FILES]
-        n_remote = sum(any(map(is_remote, part.origin.paths)) for part in sampled)
-        self.sample_seconds = sum(part.sample_seconds for part in sampled) + n_remote * REMOTE_SAMPLE_SECONDS
+        are_remote = any(map(is_remote, self.origin.paths))
+        self.sample_seconds = sum(part.sample_seconds for part in sampled) + are_remote * REMOTE_SAMPLE_SECONDS
 
     def sample(self, n_rows: int) -> Array:
         self._check_process()
@@ -292,7 +298,8 @@ class Files(Concatenated, Rereadable):
         chosen = filled[:: math.ceil(len(filled) / SAMPLED_FILES)]
         rows_each = math.ceil(n_rows / len(chosen))
         with self._stamps(chosen).unchanged():
-            return np.concatenate([self._conform(part.sample(rows_each)) for part in chosen])
+            each: Any = concurrently if any(map(is_remote, self.origin.paths)) else map
+            return np.concatenate(list(each(lambda part: self._conform(part.sample(rows_each)), chosen)))
 
 
 class _Task(NamedTuple):

@@ -131,7 +131,7 @@ class RemoteStore(zarr.abc.store.Store):  # type: ignore[name-defined]
         super().__init__(read_only=True)
         self._path = path
         self._metadata: dict[str, bytes | None] = {}  # which xarray asks for again
-        self._requests = ThreadPoolExecutor(2 * REQUESTS_AT_ONCE, "pca_gpu-request")  # chunks are small
+        self._requests = ThreadPoolExecutor(REQUESTS_AT_ONCE, "pca_gpu-request")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteStore, (self._path,)
