@@ -8,6 +8,7 @@ from time import perf_counter
 
 import numpy as np
 import pytest
+from scipy import sparse
 from sklearn import decomposition
 
 from benchmarks import data
@@ -156,7 +157,9 @@ print(json.dumps([time.perf_counter() - started, adata.uns["pca"]["variance"].to
 def test_a_scanpy_script_under_the_patch(report, tmp_path):
     """Each run is a new process, as a user's is."""
     pytest.importorskip("scanpy")
-    pytest.importorskip("anndata").AnnData(data.counts(30_000, 8_000, 0.08)).write_h5ad(tmp_path / "cells.h5ad")
+    pytest.importorskip("anndata").AnnData(sparse.csr_matrix(data.counts(30_000, 8_000, 0.08))).write_h5ad(
+        tmp_path / "cells.h5ad"
+    )
     (tmp_path / "script.py").write_text(SCANPY_SCRIPT)
     variances = []
     for python in (["-m", "pca_gpu.accel"], []):

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.sparse import csr_matrix
 
 import pca_gpu
 from benchmarks import data
@@ -41,7 +42,7 @@ def test_spark(race, tmp_path, are_vectors):
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_scanpy_under_the_patch(race, is_scaled):
     scanpy = pytest.importorskip("scanpy")
-    cells = scanpy.AnnData(data.counts(30_000, 2000, 0.1))
+    cells = scanpy.AnnData(csr_matrix(data.counts(30_000, 2000, 0.1)))  # scanpy runs out of memory on a csr_array
     scanpy.pp.normalize_total(cells)
     scanpy.pp.log1p(cells)
     if is_scaled:
