@@ -6,6 +6,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+TICKS = [0.5, 1, 2, 5, 10, 20, 50]
+
 
 def draw(results, out):
     races = sorted((race for race in results if (race["target"] or 0) > 1), key=lambda race: race["ratio"])
@@ -15,7 +17,7 @@ def draw(results, out):
     ax.bar_label(bars, [f"{race['ratio']:.1f}x" for race in races], padding=3, fontsize=8)
     ax.tick_params(axis="y", labelsize=8)
     ax.set(xscale="log", xlabel="times as fast as the fastest peer")
-    ax.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    ax.set_xticks(TICKS, map(str, TICKS))
     ax.margins(x=0.1, y=0.01)
     ax.spines[["top", "right"]].set_visible(False)
     figure.savefig(out, dpi=100)

@@ -35,7 +35,7 @@ def race_file(race, job, path, matrix, peer, load, target):
     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-@pytest.mark.parametrize(("peer", "load", "target"), [("pandas", pd.read_csv, 4), ("polars", pl.read_csv, None)])
+@pytest.mark.parametrize(("peer", "load", "target"), [("pandas", pd.read_csv, None), ("polars", pl.read_csv, 1.1)])
 def test_csv(race, tmp_path, peer, load, target):
     matrix = measurements(420_000, 64).round(6)
     pl.DataFrame(matrix).write_csv(path := tmp_path / "table.csv", float_precision=6)
@@ -85,6 +85,12 @@ def test_parquet(race, tmp_path, writer):
     frame = pl.DataFrame(matrix)
     frame.to_pandas().to_parquet(path) if writer == "pandas" else frame.write_parquet(path)
     race_file(race, f"fit 1M x 64 Parquet from {writer}", path, matrix, "pandas", pd.read_parquet, 1.5)
+
+
+def test_parquet_of_float64(race, tmp_path):
+    matrix = measurements(1_000_000, 40)
+    pl.DataFrame(matrix).to_pandas().to_parquet(path := tmp_path / "table.parquet")
+    race_file(race, "fit 1M x 40 float64 Parquet", path, matrix, "pandas", pd.read_parquet, 2)
 
 
 def test_parquet_vectors(race, tmp_path):

@@ -87,9 +87,9 @@ FORMATS = {
     "csv.gz": (write_gzip, 100_000, ["polars", "pyarrow.csv"]),
     "parquet": (write_parquet, 400_000, ["polars", "pyarrow.parquet"]),
     "one-row-group.parquet": (write_one_row_group, 400_000, ["polars", "pyarrow.parquet"]),
-    "arrow": (write_arrow, 400_000, ["polars"]),
+    "arrow": (write_arrow, 1_000_000, ["polars"]),  # fewer rows would not fill the blocks that are read ahead
     "h5": (write_hdf5, 400_000, ["h5py"]),
-    "zarr": (write_zarr, 400_000, ["zarr"]),
+    "zarr": (write_zarr, 1_000_000, ["zarr"]),
 }
 
 

@@ -151,6 +151,22 @@ def test_fit_from_a_slow_store(race, scheme, suffix):
         )
 
 
+def test_fit_the_same_shards_from_disk(race, tmp_path):
+    X = dense(N_OBJECTS * 1500, 384)
+    paths = [tmp_path / f"{at}.parquet" for at in range(N_OBJECTS)]
+    for path, rows in zip(paths, np.split(X, N_OBJECTS), strict=True):
+        path.write_bytes(as_object(rows, "parquet"))
+
+    def with_threads():
+        with ThreadPoolExecutor(16) as pool:
+            shards = list(pool.map(lambda path: from_object(path.read_bytes(), "parquet"), paths))
+        return Reference(K).fit(np.concatenate(shards))
+
+    job = f"fit {N_OBJECTS} .parquet shards of 1,500 x 384 from disk"
+    peers = {"16 threads + scikit-learn": with_threads}
+    race(job, lambda: PCA(K, device="cpu").fit(tmp_path), peers, eigenvalue_error(eigenvalues(X, K)), 1e-5, 2.5)
+
+
 def test_transform_from_and_to_a_slow_store(race):
     X = dense(N_OBJECTS * 1500, 384)
     objects = {f"/in/{at}.npy": as_object(rows, "npy") for at, rows in enumerate(np.split(X, N_OBJECTS))}

@@ -84,7 +84,7 @@ def test_a_bed_file(race, tmp_path):
         {"bed-reader + NumPy's Gram matrix": lambda: by_numpy(bed_reader.open_bed(path).read(), binomial=True)},
         error,
         1e-5,
-        2,
+        3,
     )
 
 
