@@ -134,7 +134,8 @@ class Model:
         It is 1 for a component that does not stand out from the noise, of which nothing can be said.
         """
         n_rows = self.count - self.centered
-        n_features = max(1, int(self.live.sum()))
+        weights = self.live * (1.0 if self.feature_weight is None else self.feature_weight)
+        n_features = weights.sum() ** 2 / (weights @ weights) if weights.any() else 1  # as many of equal weight
         ratio = n_features / n_rows
         # The largest eigenvalue of noise, in units of its variance, and how much that varies (Johnstone, 2001).
         edge = (1 + ratio**0.5) ** 2

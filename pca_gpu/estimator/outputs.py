@@ -292,20 +292,20 @@ class _Identified(Wrapper):
 
 def as_maps(fitted: FittedView, loadings: Floats, kind: str) -> Any:
     """A map for each column of loadings, or a row for each if the features have no axes."""
-    values, grid = _map_cells(fitted, loadings.T, kind)
+    values, grid = map_cells(fitted, loadings.T, kind)
     return _in_shape(values, component_grid(len(values)), grid, grid.is_labelled) if grid else values
 
 
 def write_maps(fitted: FittedView, loadings: Floats, out: StrPath, kind: str = "weights") -> list[Path]:
     """Write a map for each row of loadings, as `as_maps` gives them."""
-    values, grid = _map_cells(fitted, loadings, kind)
+    values, grid = map_cells(fitted, loadings, kind)
     source = ArraySource(values)
     source.sample_grid = component_grid(len(values))
     layout = Layout(fitted.schema.labels, source.dtype, columns=grid)
     return Output(layout, lambda rows: rows.blocks(len(values))).write(source, out)
 
 
-def _map_cells(fitted: FittedView, loadings: Floats, kind: str) -> tuple[Floats, Grid | None]:
+def map_cells(fitted: FittedView, loadings: Floats, kind: str) -> tuple[Floats, Grid | None]:
     """Rows of loadings with NaN where they are not known, and their grid. Only covariances keep the data's units."""
     model, grid = fitted.model, fitted.schema.grid
     is_known = model.used

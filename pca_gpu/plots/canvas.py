@@ -1,5 +1,6 @@
 """What all the plots share: axes, colours, and users' names as harmless text."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -49,6 +50,8 @@ def need_components(n_kept: int, n_needed: int) -> None:
 def plain(name: object, most: int = 24) -> str:
     """One short line. A long name keeps both ends, since such names tend to differ at one of them."""
     text = str(name)
+    if len(text) > most:
+        text = re.sub(r"(?<==)-?\d+\.\d+$", lambda number: f"{float(number[0]):.7g}", text)  # a coordinate
     if len(text) > most:
         text = f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
     return "".join(" " if unicodedata.category(letter) in _UNPRINTABLE else letter for letter in text)

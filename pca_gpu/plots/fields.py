@@ -8,10 +8,12 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from pca_gpu.analysis import tables
 from pca_gpu.core.arrays import Floats
 from pca_gpu.core.grid import Coordinate, Grid, latitude_name
 from pca_gpu.estimator.core import Core
 from pca_gpu.estimator.fitted import view_of
+from pca_gpu.estimator.outputs import map_cells
 from pca_gpu.plots.canvas import DIVERGING, GREY, VERBATIM, add_colorbar, axes_for, need_components, plain
 
 FIGURE_WIDTH = 8.0  # inches
@@ -20,11 +22,12 @@ SHAPE_LIMITS = 0.3, 1.5  # of a panel's height over its width, beyond which cell
 MARGIN_INCHES = 0.45  # for each row of panels, for its title and ticks
 N_COLOURS = 3
 MOST_MAPS = 6
+MOST_TICKS = 4  # on a map's axis, as projected coordinates have many digits
 MOST_PIXELS_ACROSS = 500  # of an image of scores; of more, evenly spaced ones are shown
 SCORE_LIMIT = 3  # standard deviations, at which the colours end
 
 
-def maps(pca: Core, ax: Axes | None = None, *, max_components: int = MOST_MAPS) -> Axes:
+def maps(pca: Core, ax: Axes | None = None, *, kind: str = "weights", max_components: int = MOST_MAPS) -> Axes:
     """The first components as maps, on the coordinates of the input. Cells that were empty throughout are grey.
 
     Parameters
@@ -33,6 +36,8 @@ def maps(pca: Core, ax: Axes | None = None, *, max_components: int = MOST_MAPS) 
         Its features must lie along two axes, or be colour images.
     ax : matplotlib Axes, optional
         The area for all the maps. By default a new figure.
+    kind : {"weights", "covariances", "correlations", "contributions"}
+        As in `PCA.maps`. Colour images always show the weights.
     max_components : int
         How many maps to draw at most.
 
@@ -49,7 +54,8 @@ def maps(pca: Core, ax: Axes | None = None, *, max_components: int = MOST_MAPS) 
     >>> ax = plots.maps(PCA(4).fit(read(frames, sample_dims=0)))
     """
     need_components(pca.n_components_, 1)
-    grid = view_of(pca).schema.grid
+    view = view_of(pca)
+    grid = view.schema.grid
     if grid is None or not has_maps(pca):
         raise ValueError(
             "plots.maps needs features that lie along two axes, as from read(X, sample_dims=...). "
@@ -57,9 +63,9 @@ def maps(pca: Core, ax: Axes | None = None, *, max_components: int = MOST_MAPS) 
         )
     if _is_colour(grid):
         return images(pca, grid.shape, ax, max_components=max_components)
-    weights = np.where(view_of(pca).model.used, pca.components_[:max_components], np.nan)
-    ax = axes_for(ax, figure_size(grid, len(weights)))
-    return _draw_maps(pca, weights, grid, np.nanmax(np.abs(weights)), "weight", ax)
+    layers, _ = map_cells(view, tables.loadings(view.model, kind).T[:max_components], kind)
+    ax = axes_for(ax, figure_size(grid, len(layers)))
+    return _draw_maps(pca, layers, grid, np.nanmax(np.abs(layers)), kind.removesuffix("s"), ax)
 
 
 class ScoreImages:
@@ -133,6 +139,7 @@ def _draw_maps(pca: Core, layers: Floats, grid: Grid, limit: float, label: str, 
         values = np.moveaxis(layer.reshape(grid.shape), (down, across), (0, 1)).reshape(len(y), len(x))
         ordered = values[np.ix_(np.argsort(y), np.argsort(x))]
         mesh = panel.pcolormesh(np.sort(x), np.sort(y), ordered, cmap=colours, vmin=-limit, vmax=limit, rasterized=True)
+        panel.locator_params(nbins=MOST_TICKS)
         panel.set_box_aspect(_height_over_width(grid))
         if grid.is_labelled:
             panel.set_xlabel(plain(grid.dims[across]), fontsize=8, labelpad=1, **VERBATIM)

@@ -66,3 +66,10 @@ def test_the_commands_say_so_and_undo_it(tmp_path, monkeypatch, capsys):
     assert "scores of new rows shrink" in (tmp_path / "report.html").read_text("utf-8")
     run(["transform", "model.npz", "new.npy", "-o", "scores.npy", "--unshrink"])
     assert_allclose(np.load("scores.npy"), PCA(2).fit(FITTED).transform(NEW[:9], unshrink=True))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noise_is_left_alone_under_unequal_feature_weights(seed):
+    fitted, new = np.split(np.random.default_rng(seed).normal(size=(300, 600)), [240])
+    pca = PCA(2, feature_weight=np.cos(np.linspace(-1.5, 1.5, 600))).fit(fitted)
+    np.testing.assert_allclose(pca.transform(new, unshrink=True), pca.transform(new))

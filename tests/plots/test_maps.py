@@ -22,6 +22,15 @@ def test_each_weight_is_drawn_at_its_coordinates():
         assert_allclose([panel.get_xlim(), panel.get_ylim()], [(-22.5, 315), (-30, 80)])
 
 
+def test_maps_of_covariances_are_in_the_units_of_the_data():
+    frames = np.random.default_rng(0).normal(size=(30, 4, 5)) * 100
+    pca = PCA(1).fit(read(frames, sample_dims=0))
+    (panel,) = plots.maps(pca, Figure().add_subplot(), kind="covariances").child_axes
+    scores = pca.transform(frames.reshape(30, -1))[:, 0]
+    expected = np.tensordot(scores / scores.std(ddof=1), frames, 1) / 29
+    assert_allclose(panel.collections[0].get_array(), expected)
+
+
 def test_images_have_their_first_row_at_the_top():
     pca = PCA(2).fit(read(VALUES[:, 1:, 0]))
     assert all(panel.yaxis_inverted() for panel in plots.maps(pca, Figure().add_subplot()).child_axes)

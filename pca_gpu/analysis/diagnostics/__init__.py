@@ -38,7 +38,8 @@ CALIBRATION_CELLS = 1 << 20  # of scores, that are measured at a time
 def monitor_for(view: "FittedView", dtype: np.dtype, alpha: float) -> Monitor:
     """The monitor of a fitted model, for rows of this dtype."""
     variation = variation_of(view.model, view.fit_options, view.accuracy)
-    return Monitor(view.model, view.accuracy, dtype, alpha, view.options.gaps, variation)
+    are_genotypes = view.fit_options.standardize == "binomial"  # most new samples have an allele that the fit lacked
+    return Monitor(view.model, view.accuracy, dtype, alpha, view.options.gaps, variation, not are_genotypes)
 
 
 def diagnose(view: "FittedView", source: Source, alpha: float) -> "pl.DataFrame":

@@ -33,6 +33,7 @@ class Monitor(RowMap):
     alpha: float
     gaps: GapRule
     variation: Variation | None
+    watches_constants: bool = True  # whether a constant column's move is an alarm, or only a part of the residual
 
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
@@ -45,7 +46,8 @@ class Monitor(RowMap):
         # A constant column has moved only if that shows both in these rows' dtype and in the fit's.
         fitted_step = float(np.finfo(np.float32 if self.accuracy.is_single else np.float64).eps)
         dtype = np.dtype(np.float64) if careful else float_dtype(self.dtype)
-        return subspace_of(self.model, dtype, max(self._storage_step, fitted_step))
+        resolution = max(self._storage_step, fitted_step) if self.watches_constants else None
+        return subspace_of(self.model, dtype, resolution)
 
     def empty(self, n_rows: int, stored: np.dtype, xp: Any = np) -> Floats:
         """What `write` fills: float64, since squares outgrow float32, and by columns, as a frame keeps them."""

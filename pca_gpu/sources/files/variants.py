@@ -6,7 +6,7 @@ A name holds both alleles, as in ``rs123_A(/G)`` where A is counted. So whatever
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,13 +61,16 @@ def _keys(variants: Sequence[Variant]) -> list[str]:
     return keys
 
 
-def matched(names: Sequence[str], variants: Sequence[Variant], label: str) -> tuple[Places, NDArray[np.bool_]]:
+def matched(
+    names: Sequence[str], variants: Sequence[Variant], label: str, excluded: Container[int] = ()
+) -> tuple[Places, NDArray[np.bool_]]:
     """The place of each name among the `variants` of the file `label`, or `ABSENT`; and whether it is swapped there."""
     own_keys = _keys(variants)
     by_key = defaultdict(list)  # by id and by locus, since which of them makes a name depends on the whole file
     for place, variant in enumerate(variants):
-        for key in {variant.id, variant.locus}:
-            by_key[key].append(place)
+        if place not in excluded:
+            for key in {variant.id, variant.locus}:
+                by_key[key].append(place)
 
     places = np.full(len(names), ABSENT, np.intp)
     is_swapped = np.zeros(len(names), bool)
@@ -101,7 +104,7 @@ def matched(names: Sequence[str], variants: Sequence[Variant], label: str) -> tu
         counts = "; ".join(f"{len(some):,} {fault} ({listing(some, 3)})" for fault, some in faults.items())
         raise ValueError(
             f"{label} does not match the model. Of its {len(names):,} variants, {counts}. "
-            f"Harmonise the files, or fit on the variants that they share, with {option('columns')}."
+            f"Harmonise the files, or leave those out of this one by their ids, with {option('exclude')}."
         )
     if finding := ABSENCE.finding(label, names, places == ABSENT):
         warnings.warn(finding, stacklevel=2)

@@ -358,3 +358,25 @@ def test_the_calls_are_never_all_in_memory(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 20e6 < calls.nbytes
+
+
+def test_an_excluded_variant_counts_as_absent(tmp_path):
+    calls = genotypes()
+    pca = PCA(2, standardize="binomial", missing="mean").fit(write_bed(tmp_path / "fitted.bed", calls))
+    other_strand = [Variant("1", "rs0", "100", "T", "C"), *variants(399, first=1)]
+    new = write_bed(tmp_path / "new.bed", calls, other_strand)
+    with pytest.raises(ValueError, match="exclude"):
+        pca.transform(new)
+    with pytest.warns(UserWarning, match="missing calls"):
+        scores = pca.transform(read(new, exclude="rs0"))
+    calls[:, 0] = np.nan
+    assert_allclose(scores, pca.transform(calls), atol=1e-4)
+
+
+def test_an_allele_that_the_fit_never_saw_is_no_alarm():
+    rng = np.random.default_rng(0)
+    calls = rng.binomial(2, rng.uniform(0.005, 0.5, 4000), (500, 4000)).astype("f4")
+    fitted, new = calls[:100], calls[100:]
+    assert new[:, fitted.std(axis=0) == 0].any(axis=1).mean() > 0.1
+    pca = PCA(2, standardize="binomial", missing="mean").fit(fitted)
+    assert pca.diagnose(new)["spe_alarm"].mean() < 0.05

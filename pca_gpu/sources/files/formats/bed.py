@@ -194,6 +194,7 @@ class Genotypes(ColumnReadable, Selectable, Carrier, Reopenable):
 
         excluded = [name for name in options.exclude if name not in ID_COLUMNS]
         is_used = ~are_among(excluded) if excluded else np.ones(len(variants), bool)
+        self._excluded = set(np.flatnonzero(~is_used).tolist())  # which a model then takes to be absent
         if options.columns:
             return is_used & are_among(options.columns), ()
         is_coded = np.isin(chromosomes, HUMAN_CODES) & is_used
@@ -237,7 +238,7 @@ class Genotypes(ColumnReadable, Selectable, Carrier, Reopenable):
             with self._stamps.unchanged():
                 variants = [variant for file in self._files for variant in _variants(file.path)]
             selected.reopen = None
-            selected._use(names, *matched(names, variants, self._label))
+            selected._use(names, *matched(names, variants, self._label, self._excluded))
         return selected
 
     def carrying(self) -> Self:
