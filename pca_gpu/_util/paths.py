@@ -3,7 +3,7 @@
 import io
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -40,9 +40,14 @@ def is_remote(path: object) -> bool:
     return isinstance(path, RemotePath)
 
 
+def map_for(paths: Iterable[StrPath]) -> Callable[..., Iterable[Any]]:
+    """The `map` for work on these paths. For URLs it makes its calls side by side, as each waits for a store."""
+    return concurrently if any(map(is_remote, paths)) else map
+
+
 def for_each(function: Callable[[Any], Item], paths: Sequence[StrPath]) -> list[Item]:
-    """The function of each path. For URLs the calls are made side by side, as each waits for a store."""
-    return concurrently(function, paths) if any(map(is_remote, paths)) else list(map(function, paths))
+    """The function of each path, by `map_for`."""
+    return list(map_for(paths)(function, paths))
 
 
 def as_they_are_now(paths: Sequence[Path]) -> list[Path]:

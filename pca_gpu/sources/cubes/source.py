@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu._util.paths import is_remote
-from pca_gpu._util.stores import concurrently
+from pca_gpu._util.paths import map_for
 from pca_gpu.core.arrays import Array, Block, namespace, to_host
 from pca_gpu.core.features import ABSENT, Features, check_same_quantity, places_of
 from pca_gpu.core.grid import Coordinate, Grid, joined
@@ -160,7 +159,7 @@ class CubeSource(Rereadable, Alignable, Sharded, Carrier, Reopenable):
         if not self.n_rows:
             return np.empty((0, self.n_features), self.dtype)
         with self._stamps.unchanged(), self.owner.active(), Workers() as workers:
-            each: Any = concurrently if any(map(is_remote, self.origin.paths)) else map
+            each = map_for(self.origin.paths)
             runs = map(Block, each(lambda run: self._read(run, None, workers), sampled_runs(self.n_rows, n_rows)))
             return np.concatenate([np.array(to_host(block.values)) for block in self.owner.lend(runs)])
 

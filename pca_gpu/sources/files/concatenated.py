@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pca_gpu._util.paths import is_remote
-from pca_gpu._util.stores import REQUESTS_AT_ONCE, SMALL_OBJECT_BYTES, concurrently
+from pca_gpu._util.paths import is_remote, map_for
+from pca_gpu._util.stores import REQUESTS_AT_ONCE, SMALL_OBJECT_BYTES
 from pca_gpu._util.threads import thread_count
 from pca_gpu.core.arrays import Array, Block, Matrix
 from pca_gpu.sources.base import Carrier, Origin, Reopenable, Rereadable, Selectable, Sharded, Source
@@ -102,6 +102,7 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
             index=first.origin.index,
             notes=tuple(dict.fromkeys(note for part in parts for note in part.origin.notes)),
         )
+        self._are_remote = any(map(is_remote, self.origin.paths))
 
     @property
     def expected_rows(self) -> int | None:
@@ -198,7 +199,6 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
 
     def _tasks(self, room: float) -> list["_Task"]:
         """The rows in runs that each make a block: small files together, and large ones in pieces."""
-        are_remote = any(map(is_remote, self.origin.paths))
         largest = min(LARGEST_TASK_BYTES, room)
         usual = min(JOINED_BYTES * thread_count(), largest / 2)
         sized = []
@@ -206,15 +206,14 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
             pieces = part.pieces(self._held_row_bytes(part), usual)
             for piece in pieces or [part]:
                 size = self._whole_bytes(piece)
-                sized.append((piece, size if size <= (largest if pieces or are_remote else usual) else math.inf))
+                sized.append((piece, size if size <= (largest if pieces or self._are_remote else usual) else math.inf))
         # Objects are joined only once they have come, since one request would otherwise wait for another.
-        runs = in_groups(sized, itemgetter(1), -1 if are_remote else usual)
+        runs = in_groups(sized, itemgetter(1), -1 if self._are_remote else usual)
         return [_Task([piece for piece, _ in run], sum(size for _, size in run)) for run in runs]
 
     def _run(self, tasks: list["_Task"], max_rows: int) -> Iterator[Block]:
         """Each task on a thread, as many at once as there is room for. A part that is alone has all the threads."""
-        are_remote = any(map(is_remote, self.origin.paths))
-        with Workers(REQUESTS_AT_ONCE if are_remote else None) as workers:
+        with Workers(REQUESTS_AT_ONCE if self._are_remote else None) as workers:
             for are_whole, group in groupby(tasks, lambda task: task.n_bytes < math.inf):
                 run = list(group)
                 read = partial(self._whole_blocks, max_rows=max_rows)
@@ -226,13 +225,13 @@ class Concatenated(Selectable, Carrier, Sharded, Reopenable):
                 else:
                     at_once = max_rows * self.row_bytes // max(1, *(task.n_bytes for task in run))
                     blocks = workers.ahead(read, run, int(at_once))
-                    if are_remote:
-                        blocks = self._joined_as_they_come(chain.from_iterable(blocks), max_rows)
+                    if self._are_remote:
+                        blocks = [self._joined_as_they_come(chain.from_iterable(blocks), max_rows)]
                 yield from chain.from_iterable(blocks)
 
-    def _joined_as_they_come(self, blocks: Iterable[Block], max_rows: int) -> Iterator[list[Block]]:
+    def _joined_as_they_come(self, blocks: Iterable[Block], max_rows: int) -> Iterator[Block]:
         most_rows = min(max_rows, 2 * JOINED_BYTES * thread_count() / self.row_bytes)
-        return ([_joined(run)] if len(run) > 1 else run for run in in_groups(blocks, len, most_rows))
+        return (_joined(run) if len(run) > 1 else run[0] for run in in_groups(blocks, len, most_rows))
 
     def _held_row_bytes(self, part: Part) -> float:
         return max(self.row_bytes, part.bytes_per_row if part.carried else 0)
@@ -288,8 +287,7 @@ class Files(Concatenated, Rereadable):
     def __init__(self, parts: Sequence[Part], opening: Opening, doubt: str | None = None) -> None:
         super().__init__(parts, opening, doubt)
         sampled = parts[:SAMPLED_FILES]
-        are_remote = any(map(is_remote, self.origin.paths))
-        self.sample_seconds = sum(part.sample_seconds for part in sampled) + are_remote * REMOTE_SAMPLE_SECONDS
+        self.sample_seconds = sum(part.sample_seconds for part in sampled) + self._are_remote * REMOTE_SAMPLE_SECONDS
 
     def sample(self, n_rows: int) -> Array:
         self._check_process()
@@ -298,7 +296,7 @@ class Files(Concatenated, Rereadable):
         chosen = filled[:: math.ceil(len(filled) / SAMPLED_FILES)]
         rows_each = math.ceil(n_rows / len(chosen))
         with self._stamps(chosen).unchanged():
-            each: Any = concurrently if any(map(is_remote, self.origin.paths)) else map
+            each = map_for(self.origin.paths)
             return np.concatenate(list(each(lambda part: self._conform(part.sample(rows_each)), chosen)))
 
 

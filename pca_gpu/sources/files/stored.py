@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pca_gpu._util.paths import is_remote
-from pca_gpu._util.stores import concurrently
+from pca_gpu._util.paths import map_for
 from pca_gpu.core.arrays import Array, Block
 from pca_gpu.core.grid import Grid
 from pca_gpu.sources.base import Origin, Rereadable
@@ -62,7 +61,7 @@ class StoredArray(Part, Rereadable):
             yield from Block(self._rows(start, start + step), start).pieces(max_rows)
 
     def sample(self, n_rows: int) -> Array:
-        each: Any = concurrently if is_remote(self.path) else map
+        each = map_for([self.path])
         return np.concatenate(
             list(each(lambda run: self._rows(run.start, run.stop), sampled_runs(self.n_rows, n_rows)))
         )

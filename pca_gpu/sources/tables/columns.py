@@ -7,8 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from pca_gpu._util.paths import is_remote
-from pca_gpu._util.stores import concurrently
+from pca_gpu._util.paths import map_for
 from pca_gpu.core.arrays import Array
 from pca_gpu.sources.base import Source
 from pca_gpu.sources.read_options import ReadOptions, listing, option
@@ -114,9 +113,9 @@ def choose_features(parts: Sequence[Source], options: ReadOptions) -> tuple[list
 
 def _by_content(tables: list[Table], excluded: set[str]) -> tuple[list[Table], str | None]:
     candidates = partial(_candidates, excluded=excluded)
-    are_remote = any(map(is_remote, tables[-1].origin.paths))
+    each = map_for(tables[-1].origin.paths)
     # The first table goes alone, since what it shows may spare the others a look at their rows.
-    kinds = [candidates(tables[0]), *(concurrently if are_remote else map)(candidates, tables[1:])]
+    kinds = [candidates(tables[0]), *each(candidates, tables[1:])]
 
     def found(*wanted: Kind) -> list[str]:
         """In the order of the header, even if a column is empty in the first file."""
